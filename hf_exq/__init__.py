@@ -1,0 +1,1 @@
+"""A drop-in 4-bit backend for Hugging Face transformers."""

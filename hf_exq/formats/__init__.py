@@ -1,0 +1,1 @@
+"""Checkpoint dialects, to and from one packed-weight type."""

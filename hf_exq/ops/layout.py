@@ -1,0 +1,202 @@
+"""The kernels' weight layout, to and from `PackedWeight`. csrc/record.cuh reads it.
+
+A weight is a grid of records, each for a tile of 32 outputs and a stage of 128 columns:
+the codes in mma fragment order, then a row of 32 scales for each span of columns, then the zero
+points likewise, unless all are the middle code. Columns are the inputs sorted by group and padded so
+that no span holds two groups.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from hf_exq.formats.packed import PackedWeight, consecutive_groups
+from hf_exq.log import warn_once
+
+TILE = 32
+STAGE = 128
+SPANS = (128, 64, 32)
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of ExqDtype
+PLANE_BYTES = TILE * STAGE // 2  # 8-bit codes are two planes of nibbles
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+class Layout(NamedTuple):
+    """All that is needed to read a weight's records. Plain integers, so that it can cross an op's schema."""
+
+    in_features: int
+    out_features: int
+    bits: int
+    group_size: int
+    groups: int
+    stages: int
+    span: int
+    scale_type: int  # an index into DTYPES
+    has_zeros: int
+
+    @classmethod
+    def consecutive(
+        cls, in_features: int, out_features: int, bits: int, group_size: int, symmetric: bool = False
+    ) -> "Layout":
+        """The layout of a weight with fp16 scales and no act-order: what to plan with before the data is read."""
+        sizes = torch.bincount(consecutive_groups(in_features, group_size, "cpu"))
+        span, stages = _choose_span(sizes)
+        return cls(in_features, out_features, bits, group_size, len(sizes), stages, span, 0, int(not symmetric))
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.out_features, TILE)
+
+    @property
+    def columns(self) -> int:
+        return self.stages * STAGE
+
+    @property
+    def sections(self) -> tuple[int, int, int]:
+        """A record's bytes of codes, scales and zero points."""
+        entries = TILE * STAGE // self.span
+        return PLANE_BYTES * self.bits // 4, entries * DTYPES[self.scale_type].itemsize, entries * self.has_zeros
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """The shape of the int32 tensor of records."""
+        return self.tiles, self.stages, sum(self.sections) // 4
+
+
+class KernelWeight(NamedTuple):
+    records: torch.Tensor  # int32, so that casting a model cannot round the scales
+    order: torch.Tensor | None  # int32 [2, columns]: each column's input (-1 pads) and group; None for the identity
+    layout: Layout
+
+
+def _choose_span(group_sizes: torch.Tensor) -> tuple[int, int]:
+    """The widest span that pads no more than the narrowest, and the stages it takes."""
+    stages = {span: ceil_div(int((-(-group_sizes // span)).sum()) * span, STAGE) for span in SPANS}
+    span = min(SPANS, key=stages.__getitem__)
+    return span, stages[span]
+
+
+def _column_order(group_map: torch.Tensor, sizes: torch.Tensor, span: int, columns: int) -> torch.Tensor:
+    padded = -(-sizes // span) * span
+    groups, inputs = group_map.long().sort(stable=True)
+    padding_before = (padded - sizes).cumsum(0) - (padded - sizes)
+    places = torch.arange(len(inputs), device="cpu") + padding_before[groups]
+    order = torch.tensor([[-1], [len(sizes) - 1]], dtype=torch.int32, device="cpu").repeat(1, columns)
+    order[0, places] = inputs.int()
+    order[1, : int(padded.sum())] = torch.repeat_interleave(padded).int()
+    return order
+
+
+def _span_groups(weight_order: torch.Tensor | None, layout: Layout, device: torch.device) -> torch.Tensor:
+    if weight_order is not None:
+        return weight_order[1, :: layout.span].long()
+    groups = consecutive_groups(layout.columns, layout.group_size, device)[:: layout.span]
+    return groups.clamp(max=layout.groups - 1).long()
+
+
+# With two outputs to a byte, a plane is [tile, quad, half tile, stage, chunk, lane, mma step, register, element].
+# A lane's 16 bytes must be adjacent, and a register's two elements 16 bits apart.
+_FRAGMENT_AXES = (0, 3, 4, 1, 5, 2, 6, 8, 7)
+_MATRIX_AXES = tuple(_FRAGMENT_AXES.index(axis) for axis in range(9))
+
+
+def _to_plane(nibbles: torch.Tensor, layout: Layout) -> torch.Tensor:
+    pairs = nibbles[0::2] | (nibbles[1::2] << 4)
+    fragments = pairs.reshape(layout.tiles, 8, 2, layout.stages, 4, 4, 2, 2, 2).permute(_FRAGMENT_AXES)
+    return fragments.reshape(layout.tiles, layout.stages, PLANE_BYTES)
+
+
+def _from_plane(plane: torch.Tensor, layout: Layout) -> torch.Tensor:
+    pairs = plane.unflatten(2, (4, 8, 4, 2, 2, 2, 2)).permute(_MATRIX_AXES).reshape(-1, layout.columns)
+    return torch.stack([pairs & 15, pairs >> 4], dim=1).flatten(0, 1)
+
+
+def _narrowest_exact(scales: torch.Tensor) -> torch.Tensor:
+    if scales.dtype == torch.float32:
+        for dtype in (torch.float16, torch.bfloat16):
+            if torch.equal(scales.to(dtype).float(), scales):
+                return scales.to(dtype)
+    return scales
+
+
+def to_kernel(weight: PackedWeight) -> KernelWeight:
+    """Repack without loss, on the device of the codes."""
+    out_features, in_features = weight.codes.shape
+    device, groups = weight.codes.device, weight.scales.shape[1]
+    group_map = weight.group_map.cpu()
+    sizes = torch.bincount(group_map, minlength=groups)
+    span, stages = _choose_span(sizes)
+    scales = _narrowest_exact(weight.scales)
+    has_zeros = bool((weight.zeros != 1 << (weight.bits - 1)).any())
+    layout = Layout(
+        in_features, out_features, weight.bits, weight.group_size, groups, stages, span,
+        DTYPES.index(scales.dtype), int(has_zeros),
+    )  # fmt: skip
+    if stages > ceil_div(in_features, STAGE) + 1:
+        warn_once(
+            f"groups of {weight.group_size} inputs are padded to a multiple of 32, which costs memory and speed. "
+            "Groups of 32, 64 or 128 need no padding."
+        )
+
+    columns = _column_order(group_map, sizes, span, layout.columns)
+    in_place = torch.equal(columns[0, :in_features], torch.arange(in_features, dtype=torch.int32, device="cpu"))
+    if in_place and torch.equal(group_map, consecutive_groups(in_features, weight.group_size, "cpu")):
+        order, codes = None, pad(weight.codes, (0, layout.columns - in_features))
+    else:
+        order = columns.to(device)
+        codes = weight.codes.index_select(1, order[0].clamp(min=0))
+    missing_outputs = (0, 0, 0, layout.tiles * TILE - out_features)
+    codes = pad(codes, missing_outputs)
+    span_groups = _span_groups(order, layout, device)
+
+    def per_span(values: torch.Tensor) -> torch.Tensor:
+        rows = pad(values[:, span_groups], missing_outputs).reshape(layout.tiles, TILE, -1).transpose(1, 2)
+        return rows.reshape(layout.tiles, stages, -1).contiguous().view(torch.uint8)
+
+    sections = [_to_plane(nibbles, layout) for nibbles in ([codes] if weight.bits == 4 else [codes & 15, codes >> 4])]
+    sections += [per_span(values) for values in ([scales, weight.zeros] if has_zeros else [scales])]
+    return KernelWeight(torch.cat(sections, dim=2).view(torch.int32), order, layout)
+
+
+def read_columns(records: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Codes [out, columns], and scales and zero points [out, spans]."""
+    planes, scale_bytes, zero_bytes = records.view(torch.uint8).split(list(layout.sections), dim=2)
+    codes = _from_plane(planes[..., :PLANE_BYTES], layout)
+    if layout.bits == 8:
+        codes |= _from_plane(planes[..., PLANE_BYTES:], layout) << 4
+
+    def per_output(values: torch.Tensor) -> torch.Tensor:
+        return values.reshape(layout.tiles, -1, TILE).transpose(1, 2).flatten(0, 1)[: layout.out_features]
+
+    scales = per_output(scale_bytes.contiguous().view(DTYPES[layout.scale_type]))
+    zeros = per_output(zero_bytes) if layout.has_zeros else codes.new_full(scales.shape, 1 << (layout.bits - 1))
+    return codes[: layout.out_features], scales, zeros
+
+
+def input_columns(weight: KernelWeight) -> torch.Tensor | slice:
+    """The index that takes columns back to the order of the inputs."""
+    if weight.order is None:
+        return slice(weight.layout.in_features)
+    return weight.order[0].argsort()[-weight.layout.in_features :]
+
+
+def from_kernel(weight: KernelWeight) -> PackedWeight:
+    """The inverse of `to_kernel`."""
+    layout, device = weight.layout, weight.records.device
+    codes, scales, zeros = read_columns(weight.records, layout)
+    columns = input_columns(weight)
+    if weight.order is None:
+        group_map = consecutive_groups(layout.in_features, layout.group_size, device)
+    else:
+        group_map = weight.order[1, columns]
+    span_groups = _span_groups(weight.order, layout, device)
+    first_spans = torch.searchsorted(span_groups, torch.arange(layout.groups, device=device))
+    first_spans = first_spans.clamp(max=len(span_groups) - 1)  # a group without inputs borrows a neighbour's values
+    return PackedWeight(
+        codes[:, columns].contiguous(), scales[:, first_spans], zeros[:, first_spans], group_map,
+        layout.bits, layout.group_size,
+    )  # fmt: skip

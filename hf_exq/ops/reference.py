@@ -1,0 +1,20 @@
+"""The quantized matmul in plain PyTorch: the path without a GPU."""
+
+import torch
+
+from hf_exq.ops.layout import KernelWeight, input_columns, read_columns
+
+
+def dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
+    codes, scales, zeros = read_columns(weight.records, weight.layout)
+    spans = codes.unflatten(1, (-1, weight.layout.span)).float()
+    spans.sub_(zeros.float()[..., None]).mul_(scales.float()[..., None])
+    return spans.flatten(1)[:, input_columns(weight)].to(dtype)
+
+
+def linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> torch.Tensor:
+    # Like the kernels, this neither rounds the weights nor accumulates in 16 bits.
+    wide = torch.promote_types(x.dtype, torch.float32)
+    with torch.autocast(x.device.type, enabled=False):
+        y = torch.nn.functional.linear(x.to(wide), dequantize(weight, wide), None if bias is None else bias.to(wide))
+    return y.to(x.dtype)

@@ -1,0 +1,44 @@
+import dataclasses
+import random
+
+import pytest
+import torch
+
+from hf_exq.ops import reference
+from hf_exq.ops.layout import DTYPES, Layout, from_kernel, to_kernel
+from tests.weights import random_weight
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_repacking_loses_nothing(seed):
+    rng = random.Random(seed)
+    weight = random_weight(
+        rng.choice([1, 8, 100, 128, 480, 576, 1031]),
+        rng.choice([1, 8, 32, 48, 97]),
+        rng.choice([-1, 16, 32, 48, 64, 96, 128, 256, 2048]),
+        bits=rng.choice([4, 8]),
+        symmetric=rng.random() < 0.5,
+        act_order=rng.random() < 0.5,
+        scale_dtype=rng.choice(DTYPES),
+        seed=seed,
+    )
+    packed = to_kernel(weight)
+    restored = from_kernel(packed)
+    assert packed.records.shape == packed.layout.shape
+    for field in ("codes", "scales", "zeros", "group_map"):
+        assert torch.equal(getattr(restored, field), getattr(weight, field)), field
+    assert torch.equal(reference.dequantize(packed, torch.float32), weight.dequantize())
+
+
+def test_uneven_and_empty_groups_keep_their_weights():
+    groups = torch.tensor([0, 0, 0, 2, 2, 3], dtype=torch.int32)
+    group_map = groups[torch.randint(6, (320,), generator=torch.Generator().manual_seed(0))]
+    weight = dataclasses.replace(random_weight(320, 40, 64), group_map=group_map)
+    assert torch.equal(from_kernel(to_kernel(weight)).dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize("group_size", [-1, 32, 64, 96, 128, 1024])
+def test_the_planned_layout_is_the_one_that_loads(group_size):
+    packed = to_kernel(random_weight(576, 48, group_size))
+    assert packed.order is None
+    assert packed.layout == Layout.consecutive(576, 48, 4, group_size)
