@@ -1,0 +1,57 @@
+"""The build runs here on tiny throw-away sources, and mostly on a scripted nvcc, so that it takes no time."""
+
+import importlib.metadata
+import shutil
+
+import pytest
+
+from hf_exq.ops import build, toolchain
+from tests.build.compilers import write_nvcc, write_program
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    for name in ("HF_EXQ_ARCH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_EXQ_CACHE", str(tmp_path / "the $cache"))
+    return tmp_path / "the $cache"
+
+
+@pytest.fixture(autouse=True)
+def sources(tmp_path, monkeypatch):
+    folder = tmp_path / "José's sources"
+    folder.mkdir()
+    (folder / "first.cu").write_text("first\n")
+    (folder / "second.cu").write_text("second\n")
+    (folder / "common.cuh").write_text("// shared\n")
+    monkeypatch.setattr(build, "SOURCES", folder)
+    return folder
+
+
+@pytest.fixture
+def bare_machine(tmp_path, monkeypatch):
+    """No driver, toolkit or compiler. Returns the only folder on PATH."""
+    folder = tmp_path / "my $bin"
+    folder.mkdir()
+    if system_ninja := shutil.which("ninja"):
+        (folder / "ninja").symlink_to(system_ninja)
+    monkeypatch.setenv("PATH", str(folder))
+    monkeypatch.delenv("CUDA_HOME", raising=False)
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(toolchain, "DEFAULT_CUDA_HOME", tmp_path / "nowhere")
+    monkeypatch.setattr(toolchain, "driver_release", lambda: None)
+    site = tmp_path / "site"
+
+    def distribution(name):
+        for found in importlib.metadata.distributions(name=name, path=[str(site)]):
+            return found
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "distribution", distribution)
+    return folder
+
+
+@pytest.fixture
+def nvcc(bare_machine):
+    write_program(bare_machine / "g++", "")
+    return write_nvcc(bare_machine / "nvcc")
