@@ -1,0 +1,76 @@
+"""What a quantized layer shows as `.weight`."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def refuse_write() -> NoReturn:
+    raise RuntimeError(
+        "The weight of a QuantLinear is read-only, so an adapter cannot be merged into it or initialised by changing "
+        "it. Keep the adapter unmerged, or call model.dequantize() on the base model before adding the adapter."
+    )
+
+
+class ReadOnlyWeight(torch.Tensor):
+    """A tensor without storage: an op that reads it gets the dense weight, and one that writes it raises.
+
+    A plain dequantized copy would accept writes and lose them, which is how a merged adapter disappears.
+    """
+
+    _is_param = True  # PEFT tells a dense weight by isinstance(weight, nn.Parameter)
+    _is_hf_initialized = True  # transformers leaves such a tensor out of weight initialisation
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    read: Callable[[], torch.Tensor]
+
+    def __new__(
+        cls, read: Callable[[], torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device,
+        strides: tuple[int, ...] | None = None,
+    ) -> "ReadOnlyWeight":  # fmt: skip
+        weight = torch.Tensor._make_wrapper_subclass(cls, shape, strides=strides, dtype=dtype, device=device)
+        weight.read = read
+        return weight
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        for position, argument in enumerate(func._schema.arguments):
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                value = args[position] if position < len(args) else kwargs.get(argument.name)
+                if any(isinstance(leaf, cls) for leaf in tree_leaves(value)):
+                    refuse_write()
+        dense_args, dense_kwargs = tree_map_only(cls, lambda weight: weight.read(), (args, kwargs))
+        result = func(*dense_args, **dense_kwargs)
+        if not func.is_view or not torch._C._is_alias_of(tree_leaves(result)[0], dense_args[0]):
+            return result
+        # A write through a view would be lost too.
+        return tree_map_only(
+            torch.Tensor, lambda view: cls(lambda: view, view.shape, view.dtype, view.device, view.stride()), result
+        )
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if value is not self:
+            refuse_write()
+
+    def tolist(self) -> Any:
+        return self.read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.read().numpy(force=force)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.read().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.read().clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"ReadOnlyWeight({self.read()})"

@@ -1,0 +1,1 @@
+"""Dense weights to the packed-weight type."""

@@ -1,0 +1,51 @@
+"""Asymmetric round-to-nearest quantization."""
+
+import torch
+from torch.nn.functional import pad
+
+from hf_exq.formats.packed import PackedWeight, consecutive_groups
+
+_CHUNK_ELEMENTS = 1 << 24  # bounds the fp32 copy of a large weight
+_SMALLEST_SCALE = 2.0**-24  # fp16's smallest positive number
+
+
+def check_options(bits: int, group_size: int | None) -> None:
+    if type(bits) is not int or bits not in (4, 8):
+        raise ValueError(f"bits must be 4 or 8, not {bits!r}.")
+    if group_size is not None and (type(group_size) is not int or (group_size < 1 and group_size != -1)):
+        raise ValueError(f"group_size must be a positive integer, or -1 for one group per output, not {group_size!r}.")
+
+
+def default_group_size(in_features: int) -> int:
+    """The largest usual size that divides the width, or else 128 with a short last group."""
+    return next((size for size in (128, 64, 32) if in_features % size == 0), 128)
+
+
+@torch.no_grad()
+def round_to_nearest(weight: torch.Tensor, bits: int, group_size: int) -> PackedWeight:
+    """Quantize a dense [out, in] weight on its device, with fp16 scales."""
+    check_options(bits, group_size)
+    in_features = weight.shape[1]
+    width = in_features if group_size == -1 else min(group_size, in_features)
+    chunks = [_round_rows(rows, (1 << bits) - 1, width) for rows in weight.split(_CHUNK_ELEMENTS // in_features + 1)]
+    codes, scales, zeros = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+    if not scales.isfinite().all():
+        raise ValueError("the weight holds NaN, infinity or values too large for fp16 scales.")
+    return PackedWeight(
+        codes, scales, zeros, consecutive_groups(in_features, group_size, weight.device), bits, group_size
+    )
+
+
+def _round_rows(rows: torch.Tensor, top_code: int, width: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    in_features = rows.shape[1]
+    # Every range includes 0, so padding a short last group with zeros changes nothing.
+    groups = pad(rows.float(), (0, -in_features % width)).unflatten(1, (-1, width))
+    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
+    exact = (high - low) / top_code
+    # Codes are chosen for the scale as it is stored. Rounding it up keeps the whole range within reach.
+    scales = exact.half().clamp(min=_SMALLEST_SCALE)
+    scales = (scales.view(torch.int16) + (scales < exact)).view(torch.float16)
+    # An all-zero group takes the middle code, as a zero point of 0 would rule out GPTQ v1.
+    zeros = torch.where(exact > 0, (-low / scales).round(), (top_code + 1) // 2)
+    codes = (groups / scales).round_().add_(zeros).clamp_(0, top_code).to(torch.uint8)
+    return codes.flatten(1)[:, :in_features], scales.squeeze(2), zeros.squeeze(2).to(torch.uint8)

@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_exq.log import warn_once
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of producers' checkpoints and texts, which is not part of the project."""
+    folder = Path(os.environ.get("HF_EXQ_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (folder / "checkpoints").is_dir():
+        pytest.skip(f"no checkpoints in {folder}; set HF_EXQ_SHARED to the shared folder")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def fresh_warnings():
+    warn_once.cache_clear()

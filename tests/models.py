@@ -1,0 +1,90 @@
+"""Tiny seeded models: dense, loaded through ExqConfig, and the dense twin of a loaded one."""
+
+import copy
+import re
+import tempfile
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import hf_exq
+from hf_exq.nn.linear import QuantLinear
+
+SIZES = dict(
+    vocab_size=96, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4,
+    num_key_value_heads=2, head_dim=16, max_position_embeddings=512, initializer_range=0.08,
+    tie_word_embeddings=False, pad_token_id=0, bos_token_id=1, eos_token_id=None,
+)  # fmt: skip
+
+
+def tiny_config(model_type="llama", **settings):
+    return AutoConfig.for_model(model_type, **(SIZES | settings))
+
+
+def dense_model(config="llama", *, seed=0, auto=AutoModelForCausalLM, **settings):
+    """A random fp32 model, from a config or a model type. Norms and biases are random too, so that they count."""
+    torch.manual_seed(seed)
+    model = auto.from_config(tiny_config(config, **settings) if isinstance(config, str) else config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def load(folder, *, auto=AutoModelForCausalLM, options=None, **kwargs):
+    return auto.from_pretrained(folder, quantization_config=options or hf_exq.ExqConfig(), **kwargs)
+
+
+def quantized_model(model_type="llama", *, options=None, dtype=torch.float32, device="cpu", **settings):
+    """`dense_model`, quantized by loading it."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        dense_model(model_type, **settings).save_pretrained(folder)
+        return load(folder, options=options, dtype=dtype, device_map=device)
+
+
+def quant_layers(model):
+    return {name: module for name, module in model.named_modules() if isinstance(module, QuantLinear)}
+
+
+def dense_twin(model):
+    """The stock fp32 model with the weights that `model` computes with, on its device."""
+    config = copy.deepcopy(model.config)
+    del config.quantization_config
+    twin = type(model)(config).float()
+    state = model.state_dict()
+    for name, layer in quant_layers(model).items():
+        del state[f"{name}.qweight"]
+        state.pop(f"{name}.order", None)
+        weight = layer.dequantize(torch.float32)
+        is_conv1d = ".experts." not in name and not isinstance(twin.get_submodule(name), torch.nn.Linear)
+        state[f"{name}.weight"] = weight.T if is_conv1d else weight
+    twin.load_state_dict(_fuse_experts(state))
+    return twin.to(model.device).eval()
+
+
+def _fuse_experts(state):
+    stacks = {}
+    for key in list(state):
+        if match := re.fullmatch(r"(.*\.experts)\.\d+\.(\w+)\.weight", key):
+            role = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}.get(match[2], match[2])
+            stacks.setdefault(match[1], {}).setdefault(role, []).append(state.pop(key).float())
+    for name, roles in stacks.items():
+        gate, up, down = (torch.stack(roles[role]) for role in ("gate_proj", "up_proj", "down_proj"))
+        state[f"{name}.gate_up_proj"], state[f"{name}.down_proj"] = torch.cat([gate, up], dim=1), down
+    return state
+
+
+def token_ids(model, rows=2, length=9, seed=0):
+    ids = torch.randint(2, 64, (rows, length), generator=torch.Generator().manual_seed(seed))
+    return ids.to(model.device)
+
+
+@torch.no_grad()
+def logits(model, input_ids=None, **inputs):
+    """In fp32, on the CPU."""
+    input_ids = token_ids(model) if input_ids is None else input_ids.to(model.device)
+    return model(input_ids=input_ids, **inputs).logits.float().cpu()
+
+
+def relative_error(actual, expected):
+    return ((actual.float() - expected).norm() / expected.norm()).item()
