@@ -1,0 +1,45 @@
+"""AutoRound's settings. Its tensors are GPTQ's or AWQ's, as `packing_format` says."""
+
+from hf_exq.formats import awq, gptq
+from hf_exq.formats.errors import unsupported
+from hf_exq.formats.settings import Entries, Settings, ZeroRule, declared_group_sizes, declared_widths
+
+_PACKINGS: dict[str, tuple[str, ZeroRule]] = {
+    "auto": ("gptq", "v1"),
+    "auto_round:auto_gptq": ("gptq", "v1"),
+    "auto_round:gptq": ("gptq", "v1"),
+    "auto_round": ("gptq", "v2"),
+    "auto_round:gptqmodel": ("gptq", "v2"),
+    "auto_round:auto_awq": ("awq", "v2"),
+    "auto_round:awq": ("awq", "v2"),
+}
+
+
+def packed_schemes(entries: Entries) -> list[Entries]:
+    """The nominal scheme and the overrides of packed modules, all of which must be plain integer weights."""
+    overrides = [scheme for scheme in entries.sections("extra_config").values() if (scheme.integer("bits") or 0) < 16]
+    for scheme in (entries, *overrides):
+        for key in ("rotation_config", "spinquant_config"):
+            if scheme.values.get(key):
+                raise unsupported(scheme.source, f"AutoRound with rotated activations (`{key}` is set)")
+        if (act_bits := scheme.integer("act_bits") or 16) <= 8:
+            raise unsupported(scheme.source, f"AutoRound with activation quantization (`act_bits` is {act_bits})")
+        if (data_type := scheme.text("data_type", "int")) not in ("int", "int_sym", "int_asym"):
+            raise unsupported(scheme.source, f"AutoRound weights whose `data_type` is {data_type!r}")
+    return [entries, *overrides]
+
+
+def parse(entries: Entries) -> Settings:
+    schemes = packed_schemes(entries)
+    packing = entries.text("packing_format", "auto")
+    if packing not in _PACKINGS:
+        raise unsupported(entries.source, f"AutoRound weights whose `packing_format` is {packing!r}")
+    family, zero_rule = _PACKINGS[packing]
+    return Settings(
+        family,
+        declared_widths(schemes, awq.WIDTHS if family == "awq" else gptq.WIDTHS),
+        declared_group_sizes(schemes),
+        entries.is_symmetric(default=True),
+        zero_rule,
+        producer="auto-round",
+    )

@@ -1,0 +1,121 @@
+"""compressed-tensors, in its `pack-quantized` format.
+
+Each row of `weight_packed` [outputs, inputs * bits / 32] and each column of `weight_zero_point`
+[outputs * bits / 32, groups] holds signed values plus 2 ** (bits - 1), which are our codes and zero points.
+`weight_scale` is [outputs, groups]. Old versions store zero points unpacked and signed, shaped like the scales.
+"""
+
+from collections.abc import Mapping
+
+import torch
+
+from hf_exq.formats.bitstream import unpack, word_count
+from hf_exq.formats.errors import unsupported
+from hf_exq.formats.module import INDEX_DTYPES, SCALE_DTYPES, Headers, PackedModule
+from hf_exq.formats.packed import PackedWeight
+from hf_exq.formats.settings import Entries, Settings, declared_widths
+from hf_exq.log import warn_once
+
+SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
+WIDTHS = (2, 3, 4, 5, 6, 7, 8)
+
+
+def _weight_scheme(group: Entries, default_format: str) -> Entries:
+    for key in ("input_activations", "output_activations"):
+        if group.values.get(key):
+            raise unsupported(group.source, f"compressed-tensors with activation quantization (`{key}` is set)")
+    weights = group.section("weights")
+    if (kind := weights.text("type", "int")) != "int":
+        raise unsupported(weights.source, f"compressed-tensors weights of type {kind!r} (such as FP8 or FP4)")
+    if (layout := group.text("format", default_format)) != "pack-quantized":
+        raise unsupported(group.source, f"compressed-tensors in the {layout!r} format, only in 'pack-quantized'")
+    if (strategy := weights.text("strategy", "group")) not in ("group", "channel"):
+        raise unsupported(weights.source, f"compressed-tensors with the {strategy!r} strategy, only group and channel")
+    return weights
+
+
+def parse(entries: Entries) -> Settings:
+    for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
+        if entries.values.get(key):
+            raise unsupported(entries.source, f"compressed-tensors with a `{key}`")
+    default_format = entries.text("format", "pack-quantized")
+    schemes = [_weight_scheme(group, default_format) for group in entries.sections("config_groups").values()]
+    if not schemes:
+        raise entries.invalid("config_groups", "a JSON object with at least one group")
+    if entries.values.get("kv_cache_scheme"):
+        warn_once(
+            "this checkpoint's `kv_cache_scheme` and its scales are not applied: the cache stays in the model's dtype. "
+            "For a smaller cache, use hf_exq.QuantizedKVCache."
+        )
+    sizes = (-1 if scheme.text("strategy") == "channel" else scheme.group_size() or -1 for scheme in schemes)
+    return Settings(
+        "compressed-tensors",
+        declared_widths(schemes, WIDTHS),
+        tuple(dict.fromkeys(sizes)),
+        symmetric=any(scheme.is_symmetric(default=True) for scheme in schemes),
+    )
+
+
+def _padded_word_count(items: int, bits: int) -> int:
+    return -(-items // (32 // bits))
+
+
+def describe(headers: Headers) -> PackedModule:
+    in_features, out_features = headers.in_features, headers.out_features
+    packed = headers.require("weight_packed", [torch.int32])
+
+    def lengths(items: int, bits: int) -> tuple[int, int]:
+        return word_count(items, bits), _padded_word_count(items, bits)
+
+    def fits(bits: int) -> bool:
+        return packed.shape[0] == out_features and packed.shape[1] in lengths(in_features, bits)
+
+    # A symmetric module has no second tensor to confirm an undeclared width or group size, so none is inferred.
+    bits = headers.only_width("weight_packed", headers.settings.widths, fits)
+    if bits is None:
+        nominal = headers.settings.bits
+        raise headers.wrong_shape(
+            "weight_packed", f"{[out_features, word_count(in_features, nominal)]} for {nominal} bits"
+        )
+    outputs, groups = headers.require("weight_scale", SCALE_DTYPES).shape
+    group_sizes = headers.declared_group_sizes(groups)
+    if outputs != out_features or not group_sizes:
+        raise headers.wrong_shape("weight_scale", f"[outputs, groups] for groups of {headers.settings.group_size}")
+    if "weight_zero_point" in headers.tensors:
+        zeros = headers.require("weight_zero_point", [torch.int32, torch.int8])
+        rows = lengths(out_features, bits) if zeros.dtype == torch.int32 else (out_features,)
+        if zeros.shape[0] not in rows or zeros.shape[1] != groups:
+            raise headers.wrong_shape("weight_zero_point", [rows[0], groups])
+    if "weight_g_idx" in headers.tensors:
+        headers.require_shape("weight_g_idx", INDEX_DTYPES, in_features)
+    if "weight_shape" in headers.tensors:
+        headers.require_shape("weight_shape", INDEX_DTYPES, 2)
+    return PackedModule.of(headers, bits, group_sizes)
+
+
+def _unpack_rows(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
+    if words.shape[1] == word_count(count, bits):
+        return unpack(words, bits, count)
+    return unpack(words.unsqueeze(2), bits, 32 // bits).flatten(1)[:, :count]
+
+
+def read(module: PackedModule, tensors: Mapping[str, torch.Tensor]) -> PackedWeight:
+    bits, scales = module.stored_bits, tensors["weight_scale"]
+    middle = 1 << (bits - 1)
+    module.check_scales("weight_scale", scales)
+    stored_map = tensors["weight_g_idx"].cpu() if "weight_g_idx" in tensors else None
+    if stored_map is not None and (stored_map == -1).all():  # allocated, but never set
+        stored_map = None
+    grouping = module.grouping("weight_g_idx", stored_map, "weight_scale")
+
+    stored_zeros = tensors.get("weight_zero_point")
+    if stored_zeros is None:
+        zeros = torch.full_like(scales, middle, dtype=torch.uint8)
+    elif stored_zeros.dtype == torch.int32:
+        zeros = _unpack_rows(stored_zeros.T, bits, module.out_features).T
+    else:
+        zeros = stored_zeros.view(torch.uint8) + middle
+        if int(zeros.max()) >> bits:
+            raise module.error("weight_zero_point", f"has values that do not fit in {bits} bits")
+    codes = _unpack_rows(tensors["weight_packed"], bits, module.in_features)
+    return module.weight(codes, scales, zeros, *grouping)

@@ -1,0 +1,14 @@
+"""What reading a checkpoint can raise."""
+
+REQUANTIZE = (
+    "Use a GPTQ, AWQ (GEMM), AutoRound or compressed-tensors (W4A16) release of this model, "
+    "or load its unquantized weights with ExqConfig(), which quantizes them"
+)
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, ambiguous, or in a format that is not read."""
+
+
+def unsupported(source: str, what: str, remedy: str = REQUANTIZE) -> CheckpointError:
+    return CheckpointError(f"{source}: hf-exq does not read {what}. {remedy}.")

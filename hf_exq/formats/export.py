@@ -1,0 +1,78 @@
+"""Packed weights as a standard GPTQ checkpoint: each module's tensors, and the whole model's settings."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from hf_exq.formats.bitstream import pack
+from hf_exq.formats.packed import PackedWeight, consecutive_groups
+
+PRODUCER = "hf-exq"
+
+
+class Summary(NamedTuple):
+    """What the settings need to know of one weight, so that a model's weights need not be unpacked all at once."""
+
+    bits: int
+    group_size: int
+    sym: bool
+    desc_act: bool
+    needs_v2: bool  # v1 stores each zero point less one, so it cannot hold a 0
+
+
+def summarize(weight: PackedWeight) -> Summary:
+    lowest, highest = map(int, weight.zeros.aminmax())
+    in_order = consecutive_groups(len(weight.group_map), weight.group_size, weight.group_map.device)
+    return Summary(
+        weight.bits,
+        weight.group_size,
+        sym=lowest == highest == 1 << (weight.bits - 1),
+        desc_act=not torch.equal(weight.group_map, in_order),
+        needs_v2=lowest == 0,
+    )
+
+
+def write(weight: PackedWeight, checkpoint_format: str) -> dict[str, torch.Tensor]:
+    """A module's GPTQ tensors by suffix, on the weight's device. `checkpoint_format` is the one in the settings."""
+    zeros = weight.zeros
+    if checkpoint_format != "gptq_v2":
+        if not zeros.all():
+            raise ValueError("GPTQ v1 cannot store a zero point of 0: write this weight as gptq_v2.")
+        zeros = zeros - 1
+    half = weight.scales.half()  # what other readers expect, but never at the cost of rounding
+    scales = half if torch.equal(half.float(), weight.scales.float()) else weight.scales
+    return {
+        "qweight": pack(weight.codes, weight.bits).T.contiguous(),
+        "qzeros": pack(zeros.T, weight.bits),
+        "scales": scales.T.contiguous(),
+        "g_idx": weight.group_map.to(torch.int32, copy=True),
+    }
+
+
+def quantization_config(packed: Mapping[str, Summary], dense: Iterable[str], head: str = "lm_head") -> dict[str, Any]:
+    """The settings of a model whose linear layers are `packed` and `dense`, by their names in the checkpoint."""
+    if not packed:
+        raise ValueError("The model has no quantized layer, so it cannot be saved as GPTQ.")
+    bits, group_size = Counter((layer.bits, layer.group_size) for layer in packed.values()).most_common(1)[0][0]
+    version = "gptq_v2" if any(layer.needs_v2 for layer in packed.values()) else "gptq"
+    # No two patterns match the same name, so the meaning survives config.json's sorting of keys.
+    dynamic: dict[str, dict[str, int]] = {f"-:^{re.escape(name)}$": {} for name in dense if name != head}
+    for name, layer in packed.items():
+        if (layer.bits, layer.group_size) != (bits, group_size):
+            dynamic[f"+:^{re.escape(name)}$"] = {"bits": layer.bits, "group_size": layer.group_size}
+    return {
+        "quant_method": "gptq",
+        "checkpoint_format": version,
+        "format": version,
+        "bits": bits,
+        "group_size": group_size,
+        "sym": all(layer.sym for layer in packed.values()),
+        "desc_act": any(layer.desc_act for layer in packed.values()),
+        "lm_head": head in packed,
+        "pack_dtype": "int32",
+        "meta": {"quantizer": [PRODUCER]},
+        **({"dynamic": dynamic} if dynamic else {}),
+    }

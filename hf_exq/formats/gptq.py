@@ -1,0 +1,127 @@
+"""GPTQ, as AutoGPTQ, GPTQModel, optimum and GPTQ-for-LLaMa write it.
+
+Each column of `qweight` [inputs * bits / word, outputs] and each row of `qzeros` [groups, outputs * bits / word]
+is one bit stream. `scales` is [groups, outputs], and `g_idx` [inputs] gives each input's group.
+"""
+
+from collections.abc import Mapping
+
+import torch
+
+from hf_exq.formats.bitstream import unpack, word_count
+from hf_exq.formats.errors import CheckpointError, unsupported
+from hf_exq.formats.module import INDEX_DTYPES, SCALE_DTYPES, Headers, PackedModule
+from hf_exq.formats.packed import PackedWeight
+from hf_exq.formats.settings import Entries, Settings, ZeroRule, declared_group_sizes, declared_widths
+from hf_exq.log import warn_once
+
+SUFFIXES = ("qweight", "qzeros", "scales", "g_idx")
+WIDTHS = (2, 3, 4, 8)
+_WORD_DTYPES = (torch.int32, torch.int16, torch.int8, torch.int64)
+_OTHER_LAYOUTS = {"marlin": "Marlin", "bitblas": "BitBLAS", "gptq_p": "bit planes"}
+_RUN_TIME_WORK = {"rotation": "rotated activations", "activation": "activation quantization", "adapter": "an adapter"}
+
+
+def parse(entries: Entries) -> Settings:
+    labels = {label for key in ("checkpoint_format", "format") if (label := entries.text(key))}
+    if entries.flag("is_marlin_format"):
+        labels.add("marlin")
+    for label in sorted(labels - {"gptq", "gptq_v2"}):
+        raise unsupported(
+            entries.source, f"GPTQ weights in the {label!r} layout ({_OTHER_LAYOUTS.get(label, 'unknown')})"
+        )
+    overrides = [scheme for pattern, scheme in entries.sections("dynamic").items() if not pattern.startswith("-:")]
+    schemes = [entries, *overrides]
+    for scheme in schemes:
+        for key, work in _RUN_TIME_WORK.items():
+            if scheme.values.get(key):
+                raise unsupported(scheme.source, f"GPTQ with {work} (`{key}` is set)")
+
+    symmetric = entries.is_symmetric(default=True)
+    if len(labels) > 1 and not all(scheme.is_symmetric(default=symmetric) for scheme in schemes):
+        raise CheckpointError(
+            f"{entries.source}: `checkpoint_format` and `format` disagree (gptq and gptq_v2), and asymmetric zero "
+            "points do not tell which is right. Set both to the version that the weights were saved in."
+        )
+    tools = entries.section("meta").values.get("quantizer", [])
+    tools = [str(tool).lower() for tool in (tools if isinstance(tools, list) else [tools])]
+    v1: ZeroRule = "v1-carry" if any(tool.startswith("gptqmodel:") for tool in tools) else "v1"
+    base_name = entries.values.get("model_file_base_name")
+    return Settings(
+        "gptq",
+        declared_widths(schemes, WIDTHS),
+        declared_group_sizes(schemes),
+        symmetric,
+        zero_rule="v2" if "gptq_v2" in labels else v1,
+        producer=tools[0] if tools else entries.text("provider"),
+        base_name=base_name if isinstance(base_name, str) else None,
+    )
+
+
+def describe(headers: Headers) -> PackedModule:
+    in_features, out_features = headers.in_features, headers.out_features
+    qweight = headers.require("qweight", _WORD_DTYPES)
+    qzeros = headers.require("qzeros", _WORD_DTYPES)
+    if qweight.dtype != qzeros.dtype:
+        wrong, right = ("qweight", qzeros) if qzeros.dtype == torch.int32 else ("qzeros", qweight)
+        headers.require(wrong, [right.dtype])
+    scales = headers.require("scales", SCALE_DTYPES)
+    word_bits = qweight.dtype.itemsize * 8
+
+    def lengths(items: int, bits: int) -> tuple[int, int]:
+        """Producers fill up either the last word or the last run of 32 items."""
+        return word_count(items, bits, word_bits), word_count(items + -items % 32, bits, word_bits)
+
+    def codes_fit(bits: int) -> bool:
+        return qweight.shape[0] in lengths(in_features, bits) and qweight.shape[1] == out_features
+
+    def zeros_fit(bits: int) -> bool:
+        return qzeros.shape[1] in lengths(out_features, bits)
+
+    def fits(bits: int) -> bool:
+        return codes_fit(bits) and zeros_fit(bits)
+
+    declared = headers.settings.widths
+    bits = headers.only_width("qweight", declared, fits)
+    if bits is None and word_bits == 32:  # with other words, int32 tensors that were cast would pass for another width
+        bits = headers.only_width("qweight", WIDTHS, fits)
+    if bits is None:
+        for bits in filter(codes_fit, declared):
+            raise headers.wrong_shape("qzeros", [scales.shape[0], lengths(out_features, bits)[0]])
+        bits = next(filter(zeros_fit, declared), headers.settings.bits)
+        expected = [lengths(in_features, bits)[0], out_features]
+        raise headers.wrong_shape("qweight", f"{expected} for {bits} bits in words of {word_bits}")
+    headers.require_shape("scales", SCALE_DTYPES, scales.shape[0], out_features)
+    if "g_idx" in headers.tensors:
+        headers.require_shape("g_idx", INDEX_DTYPES, in_features)
+    return PackedModule.of(headers, bits, headers.shared_group_sizes("scales", "qzeros"))
+
+
+def _true_zeros(module: PackedModule, qzeros: torch.Tensor) -> torch.Tensor:
+    """The zero points [groups, outputs]."""
+    bits, rule = module.stored_bits, module.settings.zero_rule
+    stored = unpack(qzeros, bits, module.out_features)
+    if module.settings.symmetric:
+        middle = 1 << (bits - 1)
+        lowest, highest = torch.stack(stored.aminmax()).tolist()
+        if lowest == highest and lowest in (middle - 1, middle):
+            if (lowest == middle) != (rule == "v2"):
+                warn_once(
+                    f"this symmetric GPTQ checkpoint is labelled {rule[:2]}, but its zero points are stored as in "
+                    f"{'v1' if rule == 'v2' else 'v2'}. Going by the zero points."
+                )
+            return torch.full_like(stored, middle)
+    if rule == "v2":
+        return stored
+    if rule == "v1-carry" and bits != 3:
+        ones = sum(1 << shift for shift in range(0, qzeros.dtype.itemsize * 8, bits))
+        return unpack(qzeros + ones, bits, module.out_features)
+    return (stored + 1) & ((1 << bits) - 1)
+
+
+def read(module: PackedModule, tensors: Mapping[str, torch.Tensor]) -> PackedWeight:
+    module.check_scales("scales", tensors["scales"])
+    grouping = module.grouping("g_idx", tensors["g_idx"].cpu() if "g_idx" in tensors else None, "scales")
+    zeros = _true_zeros(module, tensors["qzeros"])
+    codes = unpack(tensors["qweight"].T, module.stored_bits, module.in_features)
+    return module.weight(codes, tensors["scales"].T, zeros.T, *grouping)

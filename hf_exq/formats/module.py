@@ -1,0 +1,162 @@
+"""One packed module of a checkpoint, and the checks of shapes and values that all dialects share."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from hf_exq.formats.errors import CheckpointError
+from hf_exq.formats.packed import PackedWeight, consecutive_groups
+from hf_exq.formats.settings import Settings
+from hf_exq.log import warn_once
+
+SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+class TensorInfo(NamedTuple):
+    """What a file's header says about a tensor."""
+
+    file: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def group_count(in_features: int, group_size: int) -> int:
+    return 1 if group_size == -1 else -(-in_features // group_size)
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Headers:
+    """The tensors that a checkpoint has for one linear layer of the model."""
+
+    settings: Settings
+    name: str
+    in_features: int
+    out_features: int
+    tensors: Mapping[str, TensorInfo]  # by suffix, such as "qweight"
+
+    def error(self, suffix: str, problem: str) -> CheckpointError:
+        file = self.tensors.get(suffix, next(iter(self.tensors.values()))).file
+        return CheckpointError(
+            f"{file}: tensor {self.name}.{suffix} {problem}. The checkpoint is damaged or does not belong "
+            "with its config.json: download or export it again."
+        )
+
+    def require(self, suffix: str, dtypes: Collection[torch.dtype], dimensions: int = 2) -> TensorInfo:
+        if suffix not in self.tensors:
+            raise self.error(suffix, f"is missing, though the module has {', '.join(self.tensors)}")
+        info = self.tensors[suffix]
+        if info.dtype not in dtypes:
+            expected = " or ".join(map(_dtype_name, dtypes))
+            raise self.error(suffix, f"has dtype {_dtype_name(info.dtype)}, where {expected} is expected")
+        if len(info.shape) != dimensions or 0 in info.shape:
+            raise self.wrong_shape(suffix, f"a {dimensions}-dimensional tensor that is not empty")
+        return info
+
+    def wrong_shape(self, suffix: str, expected: object) -> CheckpointError:
+        return self.error(
+            suffix,
+            f"has shape {list(self.tensors[suffix].shape)}, but a {self.settings.family} layer with "
+            f"{self.in_features} inputs and {self.out_features} outputs needs {expected}",
+        )
+
+    def require_shape(self, suffix: str, dtypes: Collection[torch.dtype], *shape: int) -> None:
+        if self.require(suffix, dtypes, len(shape)).shape != shape:
+            raise self.wrong_shape(suffix, list(shape))
+
+    def only_width(self, suffix: str, widths: Iterable[int], fits: Callable[[int], bool]) -> int | None:
+        """The one of `widths` that fits the shapes, if any does."""
+        fitting = [bits for bits in widths if fits(bits)]
+        if len(fitting) > 1:
+            raise self.error(suffix, f"is too small to tell which of the widths {fitting} it has")
+        return fitting[0] if fitting else None
+
+    def declared_group_sizes(self, groups: int) -> tuple[int, ...]:
+        """The group sizes in the settings that make this many groups."""
+        sizes = tuple(size for size in self.settings.group_sizes if group_count(self.in_features, size) == groups)
+        return sizes[:1] if groups == 1 else sizes
+
+    def shared_group_sizes(self, scales: str, zeros: str) -> tuple[int, ...]:
+        """The possible group sizes, given scales and zero points that both have one row for each group."""
+        groups, zero_groups = self.tensors[scales].shape[0], self.tensors[zeros].shape[0]
+        if groups != zero_groups:
+            wrong, right = (scales, zeros) if self.declared_group_sizes(zero_groups) else (zeros, scales)
+            raise self.wrong_shape(wrong, f"{self.tensors[right].shape[0]} groups, as in {right}")
+        if groups == 1:
+            return self.declared_group_sizes(groups) or (-1,)
+        even = -(-self.in_features // groups)
+        usual = [1 << (even - 1).bit_length()] + [even] * (self.in_features % groups == 0)
+        undeclared = tuple(size for size in dict.fromkeys(usual) if group_count(self.in_features, size) == groups)
+        if sizes := self.declared_group_sizes(groups) or undeclared:
+            return sizes
+        raise self.wrong_shape(scales, f"one row for each group of {self.settings.group_size or 'its'} inputs")
+
+
+@dataclass(frozen=True)
+class PackedModule(Headers):
+    """A packed linear layer whose tensors have the right names, shapes and dtypes."""
+
+    stored_bits: int
+    group_sizes: tuple[int, ...]  # those that fit the shapes; only a stored group map can choose among several
+
+    @classmethod
+    def of(cls, headers: Headers, bits: int, group_sizes: tuple[int, ...]) -> "PackedModule":
+        return cls(**vars(headers), stored_bits=bits, group_sizes=group_sizes)
+
+    @property
+    def bits(self) -> int:
+        """The width once loaded."""
+        return 4 if self.stored_bits <= 4 else 8
+
+    @property
+    def group_size(self) -> int:
+        return self.group_sizes[0]
+
+    def consecutive_group_size(self, scales: str) -> int:
+        if len(self.group_sizes) > 1:
+            raise CheckpointError(
+                f"{self.tensors[scales].file}: tensor {self.name}.{scales} fits groups of "
+                f"{' or '.join(map(str, self.group_sizes))} inputs, and no group map tells which. "
+                "Declare the right one, and only that, as `group_size` in the quantization settings."
+            )
+        return self.group_size
+
+    def check_scales(self, suffix: str, scales: torch.Tensor) -> None:
+        if not torch.isfinite(scales).all():
+            raise self.error(suffix, "has values that are not finite (NaN or infinity)")
+
+    def grouping(self, suffix: str, stored: torch.Tensor | None, scales: str) -> tuple[torch.Tensor, int]:
+        """The group map, on the CPU, and the group size. `stored` is the checkpoint's map, on the CPU too."""
+        if stored is None or not stored.any():  # some producers write zeros in place of a map
+            size = self.consecutive_group_size(scales)
+            return consecutive_groups(self.in_features, size, "cpu"), size
+        groups = group_count(self.in_features, self.group_size)
+        lowest, highest = map(int, stored.aminmax())
+        if lowest < 0 or highest >= groups:
+            raise self.error(suffix, f"is out of range: it holds {lowest} to {highest}, and there are {groups} groups")
+        largest = int(torch.bincount(stored).max())
+        return stored.int(), largest if group_count(self.in_features, largest) == groups else self.group_size
+
+    def weight(
+        self, codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, group_map: torch.Tensor, group_size: int
+    ) -> PackedWeight:
+        """The weight from its unpacked parts, widened if there is no kernel for the stored width."""
+        if self.bits != self.stored_bits:
+            warn_once(
+                f"{self.stored_bits}-bit layers are widened to {self.bits} bits without loss, so their codes take "
+                f"{self.bits / self.stored_bits:.2f} times as much memory as on disk."
+            )
+            # Moving the middle code to the new middle keeps a symmetric weight symmetric.
+            offset = (1 << (self.bits - 1)) - (1 << (self.stored_bits - 1))
+            codes, zeros = codes.add_(offset), zeros + offset
+        return PackedWeight(
+            codes.contiguous(), scales.contiguous(), zeros.contiguous(), group_map.to(codes.device),
+            self.bits, group_size,
+        )  # fmt: skip

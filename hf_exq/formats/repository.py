@@ -1,0 +1,100 @@
+"""Which of a repository's files hold its quantization settings and its weights."""
+
+import re
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+
+from hf_exq.formats.dialects import parse_settings, quant_method
+from hf_exq.formats.errors import CheckpointError, unsupported
+from hf_exq.formats.export import PRODUCER
+from hf_exq.formats.index import read_json
+from hf_exq.formats.settings import Entries, Settings
+
+SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+
+# In transformers' order of preference.
+_STANDARD_WEIGHTS = (
+    "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json",
+)  # fmt: skip
+_WEIGHT_NAME = re.compile(r"(?P<base>[^./][^/]*)\.(?P<kind>safetensors|bin|pt|pth)(?P<index>\.index\.json)?")
+_SHARD = re.compile(r"-\d+-of-\d+$")
+_NOT_WEIGHTS = re.compile(r"adapter_model|training_args|optimizer|scheduler|scaler|rng_state|tokenizer|openvino_")
+
+
+def embedded_settings(config: Mapping) -> object | None:
+    """The raw quantization settings inside the contents of a config.json, if there are any."""
+    for section in (config, config.get("text_config")):
+        if isinstance(section, Mapping):
+            for key in ("quantization_config", "compression_config"):
+                if section.get(key):
+                    return section[key]
+    return None
+
+
+def _gptq_version(entries: Entries) -> str:
+    return entries.text("checkpoint_format") or entries.text("format")
+
+
+def find_settings(config: Mapping, side_files: Iterable[str | PathLike] = ()) -> Settings | None:
+    """The settings in the contents of config.json and in those of `side_files` that exist. None if there are none.
+
+    The first to have settings decides. Later ones of the same method fill in the keys that it lacks.
+    """
+    embedded = embedded_settings(config)
+    found = [] if embedded is None else [Entries(embedded, "config.json")]
+    if found and (settings := _own_settings(found[0])):
+        return settings
+    for path in map(Path, side_files):
+        raw = read_json(path) if path.is_file() else None
+        # ONNX exports and others use the same file names for something else.
+        if isinstance(raw, Mapping) and quant_method(entries := Entries(raw, str(path))):
+            found.append(entries)
+    if not found:
+        return None
+    method = next(filter(None, map(quant_method, found)), None)
+    agreeing = [entries for entries in found if quant_method(entries) in (method, None)]
+    merged = {key: value for entries in reversed(agreeing) for key, value in entries.values.items()}
+    source = " and ".join(entries.source for entries in agreeing)
+    settings = parse_settings(merged, source)
+    if method == "gptq" and not settings.symmetric and {"gptq", "gptq_v2"} <= set(map(_gptq_version, agreeing)):
+        raise CheckpointError(
+            f"{source} disagree on `checkpoint_format` (gptq and gptq_v2), and asymmetric zero points do not tell "
+            "which is right. Set both to the version that the weights were saved in."
+        )
+    return settings
+
+
+def _own_settings(entries: Entries) -> Settings | None:
+    """Settings that we saved are complete, and a side file next to them is left from an earlier checkpoint."""
+    if entries.section("meta").values.get("quantizer") == [PRODUCER]:
+        return parse_settings(entries.values, entries.source)
+    return None
+
+
+def choose_weights(names: Iterable[str], settings: Settings | None, source: str) -> str:
+    """The weight file or shard index among the file names of the folder or repository `source`."""
+    names = sorted(names)
+    matches = [match for name in names if (match := _WEIGHT_NAME.fullmatch(name)) and not _NOT_WEIGHTS.match(name)]
+    whole = [match for match in matches if match["index"] or not _SHARD.search(match["base"])]
+    if not whole:
+        if matches:
+            raise CheckpointError(f"{source} has shards such as {matches[0][0]}, but no .index.json that lists them.")
+        if gguf := [name for name in names if name.lower().endswith(".gguf")]:
+            raise unsupported(source, f"GGUF files such as {gguf[0]}")
+        raise CheckpointError(f"{source} has no weight file: none of its files ends in .safetensors, .bin or .pt.")
+
+    # The same weights are often published in several containers, so candidates are counted by base name.
+    by_base: dict[str, str] = {}
+    for match in sorted(whole, key=lambda match: (match["kind"] != "safetensors", bool(match["index"]))):
+        by_base.setdefault("model" if match[0] in _STANDARD_WEIGHTS else match["base"], match[0])
+    if settings and settings.base_name in by_base:
+        return by_base[settings.base_name]
+    if "model" in by_base:
+        return by_base["model"]
+    if len(by_base) > 1:
+        raise CheckpointError(
+            f"{source} has several weight files that could be the model: {', '.join(sorted(by_base.values()))}. "
+            "Keep one, or give its name without the suffix as `model_file_base_name` in the quantization settings."
+        )
+    return next(iter(by_base.values()))

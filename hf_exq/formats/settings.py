@@ -1,0 +1,127 @@
+"""The little that is taken from a checkpoint's settings. The tensors decide the rest."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from hf_exq.formats.errors import CheckpointError
+
+_ALIASES = {
+    "w_bit": "bits",
+    "wbits": "bits",
+    "num_bits": "bits",
+    "q_group_size": "group_size",
+    "groupsize": "group_size",
+    "method": "quant_method",
+    "quantization_method": "quant_method",
+    "symmetric": "sym",
+}
+
+# How stored zero points relate to true ones. Both v1 rules add 1: to each field on its own, or to
+# the whole word with carries. They differ only where a zero point is 0.
+ZeroRule = Literal["v1", "v1-carry", "v2"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a checkpoint says about itself."""
+
+    family: str  # the tensor layout: "gptq", "awq" or "compressed-tensors"
+    widths: tuple[int, ...]  # every width in bits that is declared, the nominal one first
+    group_sizes: tuple[int, ...]  # likewise; empty if none is declared
+    symmetric: bool = False
+    zero_rule: ZeroRule = "v2"
+    producer: str = ""  # such as "gptqmodel:7.7.0", where the settings tell
+    base_name: str | None = None  # the weight file's name without its suffix, where the settings tell
+
+    @property
+    def bits(self) -> int:
+        return self.widths[0]
+
+    @property
+    def group_size(self) -> int | None:
+        return self.group_sizes[0] if self.group_sizes else None
+
+
+class Entries:
+    """One JSON object of settings, with its keys in lower case, aliases resolved and nulls left out."""
+
+    def __init__(self, raw: object, source: str) -> None:
+        if not isinstance(raw, Mapping):
+            raise CheckpointError(f"{source}: expected a JSON object of settings, but found {raw!r:.80}.")
+        self.source = source
+        self.values: dict[str, Any] = {}
+        spellings: dict[str, str] = {}
+        for spelling, value in raw.items():
+            if value is None or value == "None":
+                continue
+            key = _ALIASES.get(str(spelling).lower(), str(spelling).lower())
+            if key in self.values and _folded(self.values[key]) != _folded(value):
+                raise CheckpointError(
+                    f"{source}: `{spellings[key]}` is {self.values[key]!r} but `{spelling}` is {value!r}. "
+                    "They name the same setting, so remove the wrong one."
+                )
+            self.values[key], spellings[key] = value, spelling
+
+    def invalid(self, key: str, expected: str) -> CheckpointError:
+        found = f"{self.values[key]!r:.80}" if key in self.values else "missing"
+        return CheckpointError(f"{self.source}: `{key}` must be {expected}, but it is {found}. Correct that file.")
+
+    def text(self, key: str, default: str = "") -> str:
+        value = self.values.get(key, default)
+        if not isinstance(value, str):
+            raise self.invalid(key, "a string")
+        return value.strip().lower() or default
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.values.get(key, default)
+        if value not in (True, False):
+            raise self.invalid(key, "true or false")
+        return bool(value)
+
+    def integer(self, key: str) -> int | None:
+        value = self.values.get(key)
+        if value is None:
+            return None
+        if (isinstance(value, float) and value.is_integer()) or str(value).removeprefix("-").isdecimal():
+            return int(value)
+        raise self.invalid(key, "a whole number")
+
+    def section(self, key: str) -> "Entries":
+        return Entries(self.values.get(key) or {}, f"{self.source}, `{key}`")
+
+    def sections(self, key: str) -> dict[str, "Entries"]:
+        """The objects under `key`, by names or patterns that are kept as they are."""
+        named = self.values.get(key) or {}
+        if not isinstance(named, Mapping):
+            raise self.invalid(key, "a JSON object")
+        return {name: Entries(raw or {}, f"{self.source}, `{key}` entry {name!r}") for name, raw in named.items()}
+
+    def group_size(self) -> int | None:
+        size = self.integer("group_size")
+        if size is not None and size != -1 and not 0 < size < 2**31:
+            raise self.invalid("group_size", "-1 or a number of inputs")
+        return size
+
+    def is_symmetric(self, default: bool) -> bool:
+        return self.flag("sym", not self.flag("zero_point", not default))
+
+
+def _folded(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
+
+
+def declared_widths(schemes: Iterable[Entries], readable: tuple[int, ...]) -> tuple[int, ...]:
+    """The widths of a nominal scheme and its overrides, in that order."""
+    widths: list[int] = []
+    for scheme in schemes:
+        bits = scheme.integer("bits")
+        if bits in readable:
+            widths.append(bits)
+        elif not widths or bits not in (None, 16, 32):  # an override of 16 or 32 bits marks dense modules
+            raise scheme.invalid("bits", f"a width that hf-exq reads in this format ({', '.join(map(str, readable))})")
+    return tuple(dict.fromkeys(widths))
+
+
+def declared_group_sizes(schemes: Iterable[Entries]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(size for scheme in schemes if (size := scheme.group_size())))
