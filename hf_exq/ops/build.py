@@ -99,28 +99,37 @@ def built_libraries() -> dict[str, Path]:
 
 def library_path(target: str) -> Path:
     """The library for a target, built now unless the cache has it. Needs no GPU."""
-    parsed = Target.parse(target)
-    try:
-        toolchain = find_toolchain()
-    except BuildError:
-        if built := built_libraries().get(target):
-            return built
-        raise
-    _check_compiler(toolchain.nvcc, parsed)
     sources = _read_sources()
-    path = cache_folder() / f"{_digest(sources)}-{target}-cuda{dotted(toolchain.nvcc.release)}.so"
+    path = _location(sources, target)
     if os.path.exists(path):
         return path
     try:
         with _locked(path.parent):
             if not path.exists():
-                _build(sources, target, toolchain, path)
+                _build(sources, target, find_toolchain(), path)
     except OSError as error:
         raise BuildError(
             f"Cannot build the CUDA kernels into {path.parent}: {error}. "
             "HF_EXQ_CACHE and TMPDIR choose the folders, which must be writable and have room."
         ) from error
     return path
+
+
+def planned_path(target: str) -> Path:
+    """What `library_path` would return, without building it."""
+    return _location(_read_sources(), target)
+
+
+def _location(sources: dict[str, bytes], target: str) -> Path:
+    parsed = Target.parse(target)
+    try:
+        nvcc = find_toolchain().nvcc
+    except BuildError:
+        if built := built_libraries().get(target):
+            return built
+        raise
+    _check_compiler(nvcc, parsed)
+    return cache_folder() / f"{_digest(sources)}-{target}-cuda{dotted(nvcc.release)}.so"
 
 
 def _check_compiler(nvcc: Nvcc, target: Target) -> None:

@@ -1,6 +1,5 @@
 import pytest
 
-from hf_exq.log import warn_once
 from hf_exq.ops import toolchain
 from hf_exq.ops.build import library_path, target_for
 from hf_exq.ops.toolchain import BuildError
@@ -19,7 +18,6 @@ def test_an_old_card_is_refused(bare_machine):
 
 @pytest.mark.parametrize(("card", "target"), [((13, 0), "compute_120"), ((10, 3), "compute_100")])
 def test_an_unknown_card_gets_the_nearest_ptx_and_a_warning(nvcc, caplog, card, target):
-    warn_once.cache_clear()
     assert target_for(card) == target
     assert target in caplog.text
 

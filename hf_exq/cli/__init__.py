@@ -1,0 +1,52 @@
+"""The `hf-exq` command. Its modules import torch only when they run, so that help and usage errors are instant."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from hf_exq.cli import doctor, generate
+from hf_exq.ops.toolchain import BuildError
+
+COMMANDS = {"generate": generate, "doctor": doctor}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hf-exq", description="Run Hugging Face models in 4 bits.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        # No abbreviations: a new option would break the scripts that use them.
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    return parser
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, BuildError):
+        return str(error)  # may quote the compiler, line by line
+    message = " ".join(str(error).split())
+    if message and isinstance(error, (OSError, RuntimeError, ValueError)):
+        return message
+    return f"{type(error).__name__}: {message} (`python -X dev -m hf_exq ...` shows the traceback)"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        status = COMMANDS[arguments.command].run(arguments)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("\nhf-exq: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python flushes stdout once more on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        print(f"hf-exq: error: {_describe(error)}", file=sys.stderr)
+        return 1

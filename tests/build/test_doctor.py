@@ -1,0 +1,87 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from hf_exq.cli import main
+from hf_exq.ops import toolchain
+from tests.build.compilers import steps
+
+
+@pytest.fixture
+def plug_in(monkeypatch):
+    def plug_in(*capabilities, torch_cuda="13.0"):
+        cards = [SimpleNamespace(name="A card", total_memory=2**33, major=a, minor=b) for a, b in capabilities]
+        monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(cards))
+        monkeypatch.setattr(torch.cuda, "device_count", cards.__len__)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
+
+    return plug_in
+
+
+def test_versions_and_the_cpu_path_are_reported(plug_in, capsys):
+    plug_in()
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert f"transformers {transformers.__version__}\n" in report
+    assert "reference path, on the CPU" in report
+
+
+def test_the_report_follows_the_build(nvcc, plug_in, capsys):
+    plug_in((8, 6))
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert "A card, 8 GiB, sm_86" in report and f"nvcc 13.0, {nvcc}" in report
+    assert "for sm_86, to be built on first use" in report
+    assert not steps(nvcc)
+
+    assert main(["doctor", "--build"]) == 0
+    nvcc.unlink()
+    assert main(["doctor"]) == 0
+    assert "for sm_86, already built" in capsys.readouterr().out
+
+
+def test_a_card_without_a_compiler_fails_with_the_remedy(bare_machine, plug_in, capsys):
+    plug_in((8, 6))
+    assert main(["doctor"]) == 1
+    assert "install 'cuda-toolkit[" in capsys.readouterr().out
+
+
+def test_every_card_is_reported_after_one_that_is_too_old(nvcc, plug_in, capsys):
+    plug_in((6, 1), (12, 0))
+    assert main(["doctor"]) == 1
+    report = capsys.readouterr().out
+    assert "This GPU is sm_61" in report and "the CUDA kernels for sm_120" in report
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "reason"), [(None, "built without CUDA"), ("13.0", "needs CUDA 13.0"), ("12.6", "nvidia-smi")]
+)
+def test_a_card_that_torch_cannot_use_is_explained(nvcc, plug_in, monkeypatch, capsys, torch_cuda, reason):
+    monkeypatch.setattr(toolchain, "driver_release", lambda: (12, 8))
+    plug_in(torch_cuda=torch_cuda)
+    main(["doctor"])
+    assert reason in capsys.readouterr().out
+
+
+def test_named_architectures_build_without_a_gpu(nvcc, cache, plug_in, capsys):
+    plug_in()
+    assert main(["doctor", "--build", "sm_75", "sm_120"]) == 0
+    printed = capsys.readouterr().out.splitlines()
+    assert len(printed) == 2 and set(printed) == set(map(str, cache.iterdir()))
+
+
+@pytest.mark.parametrize(("targets", "message"), [([], "Name an architecture"), (["sm_80", "8.6"], "'8.6' is not")])
+def test_a_bad_request_builds_nothing(nvcc, plug_in, capsys, targets, message):
+    plug_in()
+    assert main(["doctor", "--build", *targets]) == 1
+    assert message in capsys.readouterr().err
+    assert not steps(nvcc)
+
+
+def test_a_failed_build_keeps_the_compilers_lines(nvcc, capsys):
+    nvcc.write_text(nvcc.read_text().replace('echo "$@" >>', 'echo one; echo two; exit 1; echo "$@" >>'))
+    assert main(["doctor", "--build", "sm_80"]) == 1
+    assert "\none\ntwo\n" in capsys.readouterr().err
