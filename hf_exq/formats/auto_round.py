@@ -29,9 +29,17 @@ def packed_schemes(entries: Entries) -> list[Entries]:
     return [entries, *overrides]
 
 
+def _packing_of_backend(backend: str) -> str:
+    """Early versions name only a kernel, such as "auto_round:gptq:exllamav2", which implies the packing."""
+    if "awq" in backend:
+        return "auto_round:auto_awq"
+    is_v2 = backend.startswith("auto_round") and "gptq" not in backend and not backend.endswith("_zp")
+    return "auto_round" if is_v2 else "auto"
+
+
 def parse(entries: Entries) -> Settings:
     schemes = packed_schemes(entries)
-    packing = entries.text("packing_format", "auto")
+    packing = entries.text("packing_format") or _packing_of_backend(entries.text("backend"))
     if packing not in _PACKINGS:
         raise unsupported(entries.source, f"AutoRound weights whose `packing_format` is {packing!r}")
     family, zero_rule = _PACKINGS[packing]

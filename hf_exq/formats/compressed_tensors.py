@@ -5,13 +5,14 @@ Each row of `weight_packed` [outputs, inputs * bits / 32] and each column of `we
 `weight_scale` is [outputs, groups]. Old versions store zero points unpacked and signed, shaped like the scales.
 """
 
+import re
 from collections.abc import Mapping
 
 import torch
 
 from hf_exq.formats.bitstream import unpack, word_count
 from hf_exq.formats.errors import unsupported
-from hf_exq.formats.module import INDEX_DTYPES, SCALE_DTYPES, Headers, PackedModule
+from hf_exq.formats.module import INDEX_DTYPES, SCALE_DTYPES, Headers, PackedModule, group_count
 from hf_exq.formats.packed import PackedWeight
 from hf_exq.formats.settings import Entries, Settings, declared_widths
 from hf_exq.log import warn_once
@@ -47,16 +48,27 @@ def parse(entries: Entries) -> Settings:
             "this checkpoint's `kv_cache_scheme` and its scales are not applied: the cache stays in the model's dtype. "
             "For a smaller cache, use hf_exq.QuantizedKVCache."
         )
-    sizes = (-1 if scheme.text("strategy") == "channel" else scheme.group_size() or -1 for scheme in schemes)
+    sizes = [-1 if scheme.text("strategy") == "channel" else scheme.group_size() or -1 for scheme in schemes]
+    symmetric = [scheme.is_symmetric(default=True) for scheme in schemes]
+    version = str(entries.values.get("version", ""))
+    drops_zeros = not version or re.match(r"0\.\d\.", version)  # before 0.10, signed zero points of all 0 were left out
     return Settings(
         "compressed-tensors",
         declared_widths(schemes, WIDTHS),
         tuple(dict.fromkeys(sizes)),
-        symmetric=any(scheme.is_symmetric(default=True) for scheme in schemes),
+        symmetric=all(symmetric),
+        act_order=all(str(scheme.values.get("actorder")).lower() in ("group", "dynamic", "true") for scheme in schemes),
+        zeroless=frozenset(
+            (scheme.integer("bits") or 0, size)
+            for scheme, size, sym in zip(schemes, sizes, symmetric, strict=True)
+            if sym or drops_zeros
+        ),
+        producer=f"compressed-tensors:{version}".rstrip(":"),
     )
 
 
 def _padded_word_count(items: int, bits: int) -> int:
+    """Older versions never let a value span two words, which matters for 3, 5, 6 and 7 bits."""
     return -(-items // (32 // bits))
 
 
@@ -77,16 +89,22 @@ def describe(headers: Headers) -> PackedModule:
         raise headers.wrong_shape(
             "weight_packed", f"{[out_features, word_count(in_features, nominal)]} for {nominal} bits"
         )
+    for items in (in_features, out_features):
+        if 32 % bits and items > 32 // bits and len(set(lengths(items, bits))) == 1:
+            raise headers.error("weight_packed", f"is too small to tell whether its {bits}-bit values span words")
     outputs, groups = headers.require("weight_scale", SCALE_DTYPES).shape
     group_sizes = headers.declared_group_sizes(groups)
     if outputs != out_features or not group_sizes:
         raise headers.wrong_shape("weight_scale", f"[outputs, groups] for groups of {headers.settings.group_size}")
-    if "weight_zero_point" in headers.tensors:
+    sizes_without_zeros = [size for width, size in headers.settings.zeroless if width == bits]
+    if "weight_zero_point" in headers.tensors or groups not in [
+        group_count(in_features, size) for size in sizes_without_zeros
+    ]:
         zeros = headers.require("weight_zero_point", [torch.int32, torch.int8])
         rows = lengths(out_features, bits) if zeros.dtype == torch.int32 else (out_features,)
         if zeros.shape[0] not in rows or zeros.shape[1] != groups:
             raise headers.wrong_shape("weight_zero_point", [rows[0], groups])
-    if "weight_g_idx" in headers.tensors:
+    if "weight_g_idx" in headers.tensors or (headers.settings.act_order and groups > 1):
         headers.require_shape("weight_g_idx", INDEX_DTYPES, in_features)
     if "weight_shape" in headers.tensors:
         headers.require_shape("weight_shape", INDEX_DTYPES, 2)
@@ -103,6 +121,9 @@ def read(module: PackedModule, tensors: Mapping[str, torch.Tensor]) -> PackedWei
     bits, scales = module.stored_bits, tensors["weight_scale"]
     middle = 1 << (bits - 1)
     module.check_scales("weight_scale", scales)
+    expected = [module.out_features, module.in_features]
+    if "weight_shape" in tensors and (shape := tensors["weight_shape"].tolist()) != expected:
+        raise module.error("weight_shape", f"holds {shape}, but the model's layer is {expected}")
     stored_map = tensors["weight_g_idx"].cpu() if "weight_g_idx" in tensors else None
     if stored_map is not None and (stored_map == -1).all():  # allocated, but never set
         stored_map = None

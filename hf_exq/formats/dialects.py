@@ -20,6 +20,9 @@ _PARSERS: dict[str, Callable[[Entries], Settings]] = {
 }
 _READERS: dict[str, ModuleType] = {"gptq": gptq, "awq": awq, "compressed-tensors": compressed_tensors}
 SUFFIXES = tuple(dict.fromkeys(suffix for reader in _READERS.values() for suffix in reader.SUFFIXES))
+_METHOD_NAMES = {
+    name.lower(): f"{name} ({name.lower()!r})" for name in ("EXL2", "EXL3", "GGUF", "FP8", "HQQ", "Marlin")
+}
 
 # Tensors by which a linear layer gives away a format that is not read, whatever the settings say.
 _FOREIGN_TENSORS = {
@@ -63,7 +66,7 @@ def parse_settings(raw: object, source: str = "config.json") -> Settings:
     if method is None:
         raise entries.invalid("quant_method", "gptq, awq, auto-round or compressed-tensors")
     if method not in _PARSERS:
-        raise unsupported(source, f"checkpoints quantized with {method} ({method.upper()} is the `quant_method`)")
+        raise unsupported(source, f"checkpoints quantized with {_METHOD_NAMES.get(method, method)}")
     if entries.text("provider") == "auto-round":
         auto_round.packed_schemes(entries)
     return _PARSERS[method](entries)
@@ -94,6 +97,11 @@ def describe(
         if suffix not in reader.SUFFIXES:
             raise headers.error(suffix, f"is no part of the {settings.family} format that the settings declare")
     module = reader.describe(headers)
+    if settings.act_order and "g_idx" in reader.SUFFIXES and "g_idx" not in tensors:
+        # Old files have no group maps at all, and settings that mean little. One map short is damage.
+        others = (key.removesuffix("qweight") for key in index if key.endswith(".qweight") and key != f"{name}.qweight")
+        if f"{next(others, '')}g_idx" in index:
+            raise headers.error("g_idx", "is missing, though the checkpoint is act-order and other modules have one")
     if dense:
         raise headers.error(reader.SUFFIXES[0], f"and {name}.weight both hold this layer's weight")
     return module

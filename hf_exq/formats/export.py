@@ -11,6 +11,8 @@ from hf_exq.formats.bitstream import pack
 from hf_exq.formats.packed import PackedWeight, consecutive_groups
 
 PRODUCER = "hf-exq"
+# GPTQModel opens an asymmetric v1 file only if this entry vouches that no zero point was lost, as AutoGPTQ loses them.
+_INTACT_V1_ZEROS = "gptqmodel:0.9.0"
 
 
 class Summary(NamedTuple):
@@ -58,6 +60,7 @@ def quantization_config(packed: Mapping[str, Summary], dense: Iterable[str], hea
         raise ValueError("The model has no quantized layer, so it cannot be saved as GPTQ.")
     bits, group_size = Counter((layer.bits, layer.group_size) for layer in packed.values()).most_common(1)[0][0]
     version = "gptq_v2" if any(layer.needs_v2 for layer in packed.values()) else "gptq"
+    symmetric = all(layer.sym for layer in packed.values())
     # No two patterns match the same name, so the meaning survives config.json's sorting of keys.
     dynamic: dict[str, dict[str, int]] = {f"-:^{re.escape(name)}$": {} for name in dense if name != head}
     for name, layer in packed.items():
@@ -69,10 +72,10 @@ def quantization_config(packed: Mapping[str, Summary], dense: Iterable[str], hea
         "format": version,
         "bits": bits,
         "group_size": group_size,
-        "sym": all(layer.sym for layer in packed.values()),
+        "sym": symmetric,
         "desc_act": any(layer.desc_act for layer in packed.values()),
         "lm_head": head in packed,
         "pack_dtype": "int32",
-        "meta": {"quantizer": [PRODUCER]},
+        "meta": {"quantizer": [PRODUCER] if symmetric or version == "gptq_v2" else [PRODUCER, _INTACT_V1_ZEROS]},
         **({"dynamic": dynamic} if dynamic else {}),
     }

@@ -22,6 +22,17 @@ _OTHER_LAYOUTS = {"marlin": "Marlin", "bitblas": "BitBLAS", "gptq_p": "bit plane
 _RUN_TIME_WORK = {"rotation": "rotated activations", "activation": "activation quantization", "adapter": "an adapter"}
 
 
+def producers(entries: Entries) -> list[str]:
+    """The tools that the settings credit, such as "gptqmodel:7.7.0"."""
+    tools = entries.section("meta").values.get("quantizer", [])
+    return [str(tool).lower() for tool in (tools if isinstance(tools, list) else [tools])]
+
+
+def _is_act_order(scheme: Entries, nominal: Entries) -> bool:
+    static_groups = nominal.flag("static_groups") or nominal.section("meta").flag("static_groups")
+    return scheme.flag("desc_act", nominal.flag("desc_act")) and not static_groups
+
+
 def parse(entries: Entries) -> Settings:
     labels = {label for key in ("checkpoint_format", "format") if (label := entries.text(key))}
     if entries.flag("is_marlin_format"):
@@ -43,8 +54,7 @@ def parse(entries: Entries) -> Settings:
             f"{entries.source}: `checkpoint_format` and `format` disagree (gptq and gptq_v2), and asymmetric zero "
             "points do not tell which is right. Set both to the version that the weights were saved in."
         )
-    tools = entries.section("meta").values.get("quantizer", [])
-    tools = [str(tool).lower() for tool in (tools if isinstance(tools, list) else [tools])]
+    tools = producers(entries)
     v1: ZeroRule = "v1-carry" if any(tool.startswith("gptqmodel:") for tool in tools) else "v1"
     base_name = entries.values.get("model_file_base_name")
     return Settings(
@@ -53,6 +63,7 @@ def parse(entries: Entries) -> Settings:
         declared_group_sizes(schemes),
         symmetric,
         zero_rule="v2" if "gptq_v2" in labels else v1,
+        act_order=all(_is_act_order(scheme, entries) for scheme in schemes),
         producer=tools[0] if tools else entries.text("provider"),
         base_name=base_name if isinstance(base_name, str) else None,
     )
@@ -91,6 +102,8 @@ def describe(headers: Headers) -> PackedModule:
         bits = next(filter(zeros_fit, declared), headers.settings.bits)
         expected = [lengths(in_features, bits)[0], out_features]
         raise headers.wrong_shape("qweight", f"{expected} for {bits} bits in words of {word_bits}")
+    if bits == 3 and word_bits != 32:
+        raise unsupported(str(qweight.file), f"3-bit GPTQ in {word_bits}-bit words, as in {headers.name}.qweight")
     headers.require_shape("scales", SCALE_DTYPES, scales.shape[0], out_features)
     if "g_idx" in headers.tensors:
         headers.require_shape("g_idx", INDEX_DTYPES, in_features)
@@ -119,9 +132,25 @@ def _true_zeros(module: PackedModule, qzeros: torch.Tensor) -> torch.Tensor:
     return (stored + 1) & ((1 << bits) - 1)
 
 
+def _warn_if_off_centre(module: PackedModule, zeros: torch.Tensor) -> None:
+    """Trained weights have 4-bit zero points in a narrow bell around 7.5, which a wrong version moves by one."""
+    if module.stored_bits != 4 or module.settings.symmetric or zeros.numel() < 1024:
+        return
+    spread, mean = torch.stack(torch.std_mean(zeros.float())).tolist()
+    label, other, misread_mean = (
+        ("gptq_v2", "gptq", 6.5) if module.settings.zero_rule == "v2" else ("gptq", "gptq_v2", 8.5)
+    )
+    if abs(mean - misread_mean) < 0.2 and 0 < spread < 2.5:
+        warn_once(
+            f"this checkpoint is labelled {label}, but its zero points look like those of {other}. Going by the label: "
+            f'if the output is poor, set `checkpoint_format` and `format` to "{other}" in its quantization settings.'
+        )
+
+
 def read(module: PackedModule, tensors: Mapping[str, torch.Tensor]) -> PackedWeight:
     module.check_scales("scales", tensors["scales"])
     grouping = module.grouping("g_idx", tensors["g_idx"].cpu() if "g_idx" in tensors else None, "scales")
     zeros = _true_zeros(module, tensors["qzeros"])
+    _warn_if_off_centre(module, zeros)
     codes = unpack(tensors["qweight"].T, module.stored_bits, module.in_features)
     return module.weight(codes, tensors["scales"].T, zeros.T, *grouping)

@@ -68,7 +68,7 @@ def _index_pickle(path: Path) -> dict[str, TensorInfo]:
     except pickle.UnpicklingError as error:
         raise CheckpointError(
             f"{path} is damaged, or holds Python objects other than weights, which are never loaded because that "
-            "could run code. Download it again, or use a safetensors release of this model."
+            f"could run code. Use a safetensors release if there is one. Otherwise: {_DOWNLOAD_AGAIN}"
         ) from error
     except Exception as error:  # a damaged pickle can raise almost anything
         raise CheckpointError(f"{path} is truncated or damaged ({error}). {_DOWNLOAD_AGAIN}") from error

@@ -75,7 +75,7 @@ class Headers:
         """The one of `widths` that fits the shapes, if any does."""
         fitting = [bits for bits in widths if fits(bits)]
         if len(fitting) > 1:
-            raise self.error(suffix, f"is too small to tell which of the widths {fitting} it has")
+            raise self.error(suffix, f"has a shape that fits each of the widths {fitting}, which is ambiguous")
         return fitting[0] if fitting else None
 
     def declared_group_sizes(self, groups: int) -> tuple[int, ...]:
@@ -134,10 +134,15 @@ class PackedModule(Headers):
 
     def grouping(self, suffix: str, stored: torch.Tensor | None, scales: str) -> tuple[torch.Tensor, int]:
         """The group map, on the CPU, and the group size. `stored` is the checkpoint's map, on the CPU too."""
+        groups = group_count(self.in_features, self.group_size)
         if stored is None or not stored.any():  # some producers write zeros in place of a map
+            if self.settings.act_order and groups > 1:
+                warn_once(
+                    f"this checkpoint's settings say act-order, but its {suffix} tensors are missing or all zero. "
+                    "Taking the inputs' groups in order: if the output is poor, the group maps were lost."
+                )
             size = self.consecutive_group_size(scales)
             return consecutive_groups(self.in_features, size, "cpu"), size
-        groups = group_count(self.in_features, self.group_size)
         lowest, highest = map(int, stored.aminmax())
         if lowest < 0 or highest >= groups:
             raise self.error(suffix, f"is out of range: it holds {lowest} to {highest}, and there are {groups} groups")

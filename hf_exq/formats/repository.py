@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 
+from hf_exq.formats import gptq
 from hf_exq.formats.dialects import parse_settings, quant_method
 from hf_exq.formats.errors import CheckpointError, unsupported
 from hf_exq.formats.export import PRODUCER
@@ -43,8 +44,8 @@ def find_settings(config: Mapping, side_files: Iterable[str | PathLike] = ()) ->
     """
     embedded = embedded_settings(config)
     found = [] if embedded is None else [Entries(embedded, "config.json")]
-    if found and (settings := _own_settings(found[0])):
-        return settings
+    if found and gptq.producers(found[0])[:1] == [PRODUCER]:
+        side_files = ()  # we write none, so any is left from an earlier checkpoint
     for path in map(Path, side_files):
         raw = read_json(path) if path.is_file() else None
         # ONNX exports and others use the same file names for something else.
@@ -65,13 +66,6 @@ def find_settings(config: Mapping, side_files: Iterable[str | PathLike] = ()) ->
     return settings
 
 
-def _own_settings(entries: Entries) -> Settings | None:
-    """Settings that we saved are complete, and a side file next to them is left from an earlier checkpoint."""
-    if entries.section("meta").values.get("quantizer") == [PRODUCER]:
-        return parse_settings(entries.values, entries.source)
-    return None
-
-
 def choose_weights(names: Iterable[str], settings: Settings | None, source: str) -> str:
     """The weight file or shard index among the file names of the folder or repository `source`."""
     names = sorted(names)
@@ -87,11 +81,13 @@ def choose_weights(names: Iterable[str], settings: Settings | None, source: str)
     # The same weights are often published in several containers, so candidates are counted by base name.
     by_base: dict[str, str] = {}
     for match in sorted(whole, key=lambda match: (match["kind"] != "safetensors", bool(match["index"]))):
-        by_base.setdefault("model" if match[0] in _STANDARD_WEIGHTS else match["base"], match[0])
+        by_base.setdefault(match["base"], match[0])
     if settings and settings.base_name in by_base:
         return by_base[settings.base_name]
-    if "model" in by_base:
-        return by_base["model"]
+    # A standard name wins, as in transformers, unless it may be the dense original of the file beside it.
+    standard = [name for name in _STANDARD_WEIGHTS if name in names]
+    if standard and not any(base.startswith("gptq_model") for base in by_base):
+        return standard[0]
     if len(by_base) > 1:
         raise CheckpointError(
             f"{source} has several weight files that could be the model: {', '.join(sorted(by_base.values()))}. "

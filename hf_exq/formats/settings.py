@@ -31,6 +31,8 @@ class Settings:
     group_sizes: tuple[int, ...]  # likewise; empty if none is declared
     symmetric: bool = False
     zero_rule: ZeroRule = "v2"
+    act_order: bool = False  # whether inputs are said to be grouped out of order
+    zeroless: frozenset[tuple[int, int]] = frozenset()  # (width, group size) of modules that may omit zero points
     producer: str = ""  # such as "gptqmodel:7.7.0", where the settings tell
     base_name: str | None = None  # the weight file's name without its suffix, where the settings tell
 
