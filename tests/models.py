@@ -5,16 +5,19 @@ import re
 import tempfile
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import hf_exq
 from hf_exq.nn.linear import QuantLinear
 
-SIZES = dict(
-    vocab_size=96, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=4,
-    num_key_value_heads=2, head_dim=16, max_position_embeddings=512, initializer_range=0.08,
-    tie_word_embeddings=False, pad_token_id=0, bos_token_id=1, eos_token_id=None,
-)  # fmt: skip
+SIZES = {
+    "vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 512, "initializer_range": 0.08,
+    "tie_word_embeddings": False, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
+}  # fmt: skip
 
 
 def tiny_config(model_type="llama", **settings):
@@ -88,3 +91,10 @@ def logits(model, input_ids=None, **inputs):
 
 def relative_error(actual, expected):
     return ((actual.float() - expected).norm() / expected.norm()).item()
+
+
+def save_tokenizer(folder):
+    """Reads "w5 w7" as the tokens 5 and 7."""
+    words = Tokenizer(WordLevel({f"w{token}": token for token in range(SIZES["vocab_size"])}, unk_token="w2"))
+    words.pre_tokenizer = Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0").save_pretrained(folder)

@@ -22,6 +22,7 @@ class QuantLinear(nn.Linear):
     qweight: nn.Parameter
     order: nn.Parameter | None
     layout: Layout
+    _is_hf_initialized = True  # transformers leaves such a module out of weight initialisation
 
     def __init__(self, weight: KernelWeight, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight

@@ -44,7 +44,7 @@ class ReadOnlyWeight(torch.Tensor):
                     refuse_write()
         dense_args, dense_kwargs = tree_map_only(cls, lambda weight: weight.read(), (args, kwargs))
         result = func(*dense_args, **dense_kwargs)
-        if not func.is_view or not torch._C._is_alias_of(tree_leaves(result)[0], dense_args[0]):
+        if not func.is_view or tree_leaves(result)[0].untyped_storage() is not dense_args[0].untyped_storage():
             return result
         # A write through a view would be lost too.
         return tree_map_only(
@@ -72,5 +72,5 @@ class ReadOnlyWeight(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.read().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"ReadOnlyWeight({self.read()})"

@@ -1,0 +1,63 @@
+"""The options that `from_pretrained` takes."""
+
+import copy
+from typing import Any
+
+from transformers.quantizers import register_quantization_config
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from hf_exq.quantize.rounding import check_options
+
+METHOD = "exq"
+
+
+@register_quantization_config(METHOD)
+class ExqConfig(QuantizationConfigMixin):
+    """Load a model on hf-exq's kernels. A quantized checkpoint is read as it is; a dense one is quantized as it loads.
+
+    Args:
+        bits: 4 or 8.
+        group_size: The inputs that share a scale, or -1 for all of them. By default each layer gets 128, or 64 or 32
+            where only that divides its width.
+        modules_to_not_convert: Modules to leave dense, with everything in them: full names, their endings, or
+            regular expressions. The output head, routers and vision towers stay dense without being listed.
+        calibration: Must be None, which is plain rounding.
+        fast_decode: Whether `generate` may use the fused decode step. It is not saved with the model.
+    """
+
+    def __init__(
+        self,
+        bits: int = 4,
+        group_size: int | None = None,
+        modules_to_not_convert: list[str] | None = None,
+        calibration: None = None,
+        fast_decode: bool = True,
+    ) -> None:
+        check_options(bits, group_size)
+        names = [] if modules_to_not_convert is None else modules_to_not_convert
+        if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) and name for name in names):
+            raise ValueError(f"modules_to_not_convert must be a list of module names, not {names!r}.")
+        if calibration is not None:
+            raise ValueError("Calibration is not available: pass calibration=None, which rounds to nearest.")
+        if not isinstance(fast_decode, bool):
+            raise ValueError(f"fast_decode must be True or False, not {fast_decode!r}.")
+        self.quant_method = METHOD
+        self.bits = bits
+        self.group_size = group_size
+        self.modules_to_not_convert = list(names) or None
+        self.calibration = calibration
+        self.fast_decode = fast_decode
+        self._saved_as: dict[str, Any] | None = None
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        options = {key: value for key, value in config_dict.items() if key != "quant_method"}
+        return super().from_dict(options, return_unused_kwargs, **kwargs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What config.json gets. Once the model was saved, these are the GPTQ settings of its files."""
+        keys = ("quant_method", "bits", "group_size", "modules_to_not_convert")
+        return copy.deepcopy(self._saved_as or {key: getattr(self, key) for key in keys})
+
+    def __eq__(self, other: object) -> bool:  # the base class compares quant_method alone
+        return isinstance(other, ExqConfig) and vars(self) == vars(other)

@@ -1,0 +1,107 @@
+"""The quantizer that transformers drives."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from accelerate.hooks import add_hook_to_module
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import HfQuantizer, register_quantizer
+
+from hf_exq.integration.config import METHOD, ExqConfig
+from hf_exq.integration.plan import Plan, plan_load
+from hf_exq.integration.repository import Checkpoint
+from hf_exq.integration.saving import gptq_checkpoint
+from hf_exq.nn.linear import QuantLinear
+
+
+@register_quantizer(METHOD)
+class ExqQuantizer(HfQuantizer):
+    quantization_config: ExqConfig
+
+    def __init__(self, quantization_config: ExqConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        # These three live only while the model loads.
+        self.checkpoint: Checkpoint | None = None
+        self.skeleton: nn.Module | None = None
+        self.plan: Plan | None = None
+        self.transposed: set[str] = set()
+        self.state_to_save: Mapping[str, torch.Tensor] | None = None
+
+    def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
+        """Called with the device map as given, and again once "auto" is resolved."""
+        places = set(device_map.values()) if isinstance(device_map, dict) else set()
+        if "disk" in places:
+            raise ValueError(
+                "hf-exq does not offload to disk, and this device_map puts modules there. "
+                'Give them "cpu" instead, or raise max_memory.'
+            )
+        for device in map(torch.device, places):
+            if device.type == "cuda":
+                from hf_exq.ops import library
+
+                library.load(device)
+
+    def _process_model_before_weight_loading(self, model: nn.Module, **kwargs: Any) -> None:
+        self.skeleton = model
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
+        """The layers are replaced here: the names in the checkpoint are known now, and devices not yet assigned."""
+        if self.skeleton is None:
+            return weight_conversions
+        if self.checkpoint is None:
+            raise ValueError("ExqConfig loads weights from files: pass a folder or a Hub id, not a state_dict.")
+        self.plan = plan_load(self.skeleton, self.checkpoint, self.quantization_config, weight_conversions)
+        self.transposed = self.plan.transposed
+        self.skeleton = self.checkpoint = None
+        return self.plan.transforms
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        if model._hf_peft_config_loaded:  # transformers then saves the adapter alone
+            return self.state_to_save, {}
+        state = model.state_dict() if self.state_to_save is None else self.state_to_save
+        tensors, self.quantization_config._saved_as = gptq_checkpoint(model, state)
+        model.config.quantization_config = self.quantization_config
+        return tensors, {}
+
+    def _dequantize(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+        names = [name for name, module in model.named_modules() if isinstance(module, QuantLinear)]
+        if any(parameter.is_meta for parameter in model.parameters()):
+            raise ValueError('An offloaded model cannot be dequantized. Load it with device_map="cpu" for that.')
+        for name in names:
+            layer: Any = model.get_submodule(name)
+            weight = layer.dequantize(dtype)
+            with torch.device("meta"):
+                if name in self.transposed:
+                    dense, weight = Conv1D(*weight.shape), weight.T.contiguous()
+                else:
+                    dense = nn.Linear(layer.in_features, layer.out_features)
+            dense.weight = nn.Parameter(weight)
+            dense.bias = None if layer.bias is None else nn.Parameter(layer.bias.detach().to(weight.dtype))
+            if hasattr(layer, "_hf_hook"):
+                add_hook_to_module(dense, layer._hf_hook)
+            model.set_submodule(name, dense.train(layer.training))
+        return model
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """The whole model ends up in one dtype: the one given, or else the one it has now."""
+        dense = super().dequantize(model, dtype or model.dtype)
+        if dtype is not None and dtype != dense.dtype:
+            for parameter in dense.parameters():
+                parameter.data = parameter.data.to(dtype)
+        return dense
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True

@@ -1,0 +1,81 @@
+"""A checkpoint's files, in a local folder or on the Hub."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils.hub import get_checkpoint_shard_files, hf_api
+
+from hf_exq.formats.dialects import is_readable_method
+from hf_exq.formats.index import index_checkpoint, read_json
+from hf_exq.formats.module import TensorInfo
+from hf_exq.formats.repository import SIDE_FILES, choose_weights, embedded_settings, find_settings
+from hf_exq.formats.settings import Settings
+from hf_exq.log import logger
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    settings: Settings | None
+    index: dict[str, TensorInfo]
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    hub_options: Mapping[str, Any]  # keywords of `cached_file`: revision, subfolder, token and so on
+
+    def fetch(self, filename: str) -> Path | None:
+        """The local path of a file that may not exist."""
+        path = cached_file(
+            self.name,
+            filename,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+            **self.hub_options,
+        )
+        return None if path is None else Path(path)
+
+    def settings(self, embedded: object | None) -> Settings | None:
+        """`embedded` is what the model's config object holds, which the caller may have replaced or edited."""
+        config = {"quantization_config": embedded or self._embedded_settings()}
+        return find_settings(config, filter(None, map(self.fetch, SIDE_FILES)))
+
+    def has_only_side_settings(self) -> bool:
+        """Whether a side file has settings of a method that we read, and config.json has none."""
+        sides = (read_json(path) for path in map(self.fetch, SIDE_FILES) if path)
+        is_quantized = any(isinstance(side, Mapping) and is_readable_method(side) for side in sides)
+        return is_quantized and self._embedded_settings() is None
+
+    def _embedded_settings(self) -> object | None:
+        path = self.fetch("config.json")
+        return embedded_settings(read_json(path)) if path else None
+
+    def weights(self, settings: Settings | None, safetensors_only: bool) -> dict[str, TensorInfo]:
+        """Choose the weight files, download them and read their headers."""
+        names = [name for name in self._file_names(settings) if ".safetensors" in name or not safetensors_only]
+        entry = Path(cached_file(self.name, choose_weights(names, settings, self.name), **self.hub_options))
+        if entry.suffix == ".json" and not os.path.isdir(self.name):
+            get_checkpoint_shard_files(self.name, entry, **self.hub_options)  # downloads them beside the index
+        return index_checkpoint(entry)
+
+    def _file_names(self, settings: Settings | None) -> list[str]:
+        subfolder = self.hub_options.get("subfolder") or ""
+        if os.path.isdir(self.name):
+            return os.listdir(Path(self.name, subfolder))
+        if settings is None or settings.base_name in (None, "model"):
+            for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):
+                if self.fetch(name):
+                    return [name]
+        if not self.hub_options.get("local_files_only"):
+            try:
+                options = {key: self.hub_options.get(key) for key in ("revision", "token")}
+                paths = hf_api().list_repo_files(self.name, **options)
+                return [path.name for path in map(Path, paths) if path.parent == Path(subfolder)]
+            except Exception as error:  # as in transformers, a Hub that cannot be reached leaves the cache
+                logger.warning("hf-exq: cannot list the files of %s (%s); using those in the cache.", self.name, error)
+        return os.listdir(Path(cached_file(self.name, "config.json", **self.hub_options)).parent)

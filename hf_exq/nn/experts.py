@@ -1,0 +1,35 @@
+"""The experts of a mixture as separate linear layers, where transformers stacks them in 3-D parameters."""
+
+import torch
+from torch import nn
+
+
+class Expert(nn.Module):
+    """A gated MLP whose gate, up and down projections have the checkpoint's `names`."""
+
+    def __init__(self, names: tuple[str, ...], projections: list[nn.Linear], activation: nn.Module) -> None:
+        super().__init__()
+        self.names = names
+        for name, projection in zip(names, projections, strict=True):
+            self.add_module(name, projection)
+        self.act_fn = activation
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate, up, down = (getattr(self, name) for name in self.names)
+        return down(self.act_fn(gate(x)) * up(x))
+
+
+class Experts(nn.ModuleList):
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        """The weighted sum of each token's chosen experts: [tokens, hidden] from that and two of [tokens, k]."""
+        choices = top_k_index.flatten()
+        by_expert = choices.argsort(stable=True)
+        counts = choices.bincount(minlength=len(self)).tolist()  # the layer's one wait for the device
+        inputs = hidden_states[by_expert // top_k_index.shape[1]].split(counts)
+        outputs = [expert(x) for expert, x in zip(self, inputs, strict=True) if len(x)]
+        if not outputs:
+            return torch.zeros_like(hidden_states)
+        chosen = torch.cat(outputs)[by_expert.argsort()].unflatten(0, top_k_index.shape)
+        return (chosen * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
