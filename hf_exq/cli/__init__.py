@@ -4,6 +4,7 @@ import argparse
 import os
 import signal
 import sys
+import textwrap
 from collections.abc import Sequence
 
 from hf_exq.cli import doctor, generate
@@ -26,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
 def _describe(error: Exception) -> str:
     if isinstance(error, BuildError):
         return str(error)  # may quote the compiler, line by line
-    message = " ".join(str(error).split())
+    message = textwrap.shorten(str(error), 1000)  # torch lists a mismatch for every layer
     if message and isinstance(error, (OSError, RuntimeError, ValueError)):
         return message
     return f"{type(error).__name__}: {message} (`python -X dev -m hf_exq ...` shows the traceback)"

@@ -56,35 +56,52 @@ def _check_name(name: str) -> None:
         raise ValueError(f"There is no folder {name}.")
 
 
-def _encode(tokenizer: Any, prompt: str) -> Any:
+def _read_context_length(name: str) -> int:
+    _check_name(name)
+    if os.path.isdir(name) and not has_file(name, "config.json"):
+        raise ValueError(f"{name} has no config.json. If it is an adapter, name its base model and add --adapter.")
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+    return getattr(config, "max_position_embeddings", None) or sys.maxsize
+
+
+def _read_tokenizer(name: str) -> Any:
+    problem = f"{name} has no usable tokenizer. Copy in the tokenizer files of the model it was made from."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except ValueError as error:
+        raise ValueError(f"{problem} transformers said: {error}") from error
+    # For some models, transformers makes up for missing files with a tokenizer that drops every word.
+    if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
+        raise ValueError(problem)
+    return tokenizer
+
+
+def _encode(tokenizer: Any, prompt: str, context: int) -> Any:
     if tokenizer.chat_template:
         turns = [{"role": "user", "content": prompt}]
-        return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-    return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-
-
-def _room_after(prompt_tokens: int, model_name: str) -> int:
-    config = AutoConfig.from_pretrained(model_name, trust_remote_code=False).get_text_config()
-    context = getattr(config, "max_position_embeddings", None) or sys.maxsize
-    if prompt_tokens == 0:
+        inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    length = inputs["input_ids"].shape[1]
+    if length == 0:
         raise ValueError("The prompt is empty.")
-    if prompt_tokens >= context:
-        raise ValueError(f"The prompt's {prompt_tokens:,} tokens fill the model's context of {context:,}. Shorten it.")
-    return context - prompt_tokens
+    if length >= context:
+        raise ValueError(f"The prompt's {length:,} tokens fill the model's context of {context:,}. Shorten it.")
+    return inputs
 
 
 def answer(model_name: str, prompt: str, adapter: str | None, max_new_tokens: int) -> None:
     # All that can be refused without the weights comes before they are read.
-    _check_name(model_name)
+    context = _read_context_length(model_name)
     tokenizer_name = model_name
     if adapter is not None:
         _check_name(adapter)
         PeftConfig.from_pretrained(adapter)
         if has_file(adapter, "tokenizer.json"):  # with the chat template it was trained on
             tokenizer_name = adapter
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name, trust_remote_code=False)
-    inputs = _encode(tokenizer, prompt)
-    room = _room_after(inputs["input_ids"].shape[1], model_name)
+    tokenizer = _read_tokenizer(tokenizer_name)
+    inputs = _encode(tokenizer, prompt, context)
+    limit = min(max_new_tokens, context - inputs["input_ids"].shape[1])
 
     model = AutoModelForCausalLM.from_pretrained(
         model_name, quantization_config=ExqConfig(), device_map="auto", trust_remote_code=False
@@ -92,10 +109,9 @@ def answer(model_name: str, prompt: str, adapter: str | None, max_new_tokens: in
     if adapter is not None:
         model = PeftModel.from_pretrained(model, adapter)
     streamer = TimedStreamer(tokenizer)
-    model.generate(**inputs.to(model.device), max_new_tokens=min(max_new_tokens, room), streamer=streamer)
+    model.generate(**inputs.to(model.device), max_new_tokens=limit, num_beams=1, streamer=streamer)
 
-    if len(streamer.arrivals) == min(max_new_tokens, room):
-        print(
-            f"Stopped at {'--max-new-tokens' if max_new_tokens < room else 'the end of the context'}.", file=sys.stderr
-        )
+    if len(streamer.arrivals) == limit:
+        reason = "--max-new-tokens" if limit == max_new_tokens else "the end of the context"
+        print(f"Stopped at {reason}.", file=sys.stderr)
     print(f"{describe_speed(streamer.arrivals)}; {_describe_memory(model)}", file=sys.stderr)

@@ -17,15 +17,13 @@ from tests.build.compilers import steps, write_nvcc, write_program
 LIBRARY = "first\nsecond\n"
 STEPS = 3
 
-# Enters the package below its __init__, whose imports would cost each process several seconds.
 FIRST_USE = """
-import pathlib, sys, types
-sys.modules["hf_exq"] = types.ModuleType("hf_exq")
-sys.modules["hf_exq"].__path__ = [sys.argv[1]]
+import pathlib, sys
 from hf_exq.ops import build, toolchain
 toolchain.driver_release = lambda: None
-build.SOURCES = pathlib.Path(sys.argv[2])
+build.SOURCES = pathlib.Path(sys.argv[1])
 print(build.library_path("sm_80"), end="")
+sys.exit("torch" in sys.modules)  # the build knows nothing of torch, so no upgrade of it can matter
 """
 
 
@@ -41,7 +39,8 @@ def start_first_use(nvcc, sources, tmp_path):
     def start():
         started.append(
             subprocess.Popen(
-                [sys.executable, "-c", FIRST_USE, Path(build.__file__).parents[1], sources],
+                [sys.executable, "-c", FIRST_USE, sources],
+                cwd=Path(__file__).parents[2],
                 env={**os.environ, "CUDA_HOME": str(home), "TMPDIR": str(tmp_path)},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -157,6 +156,7 @@ def test_a_second_process_waits_for_the_first_one(nvcc, cache, start_first_use):
     assert "waiting for another build" in second.stderr.readline()
     release(nvcc)
     assert first.stdout.read() == second.stdout.read() == str(*cache.iterdir())
+    assert first.wait() == second.wait() == 0
     assert len(steps(nvcc)) == STEPS
 
 
