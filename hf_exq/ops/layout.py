@@ -6,6 +6,7 @@ points likewise, unless all are the middle code. Columns are the inputs sorted b
 that no span holds two groups.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -64,7 +65,12 @@ class Layout(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int]:
         """The shape of the int32 tensor of records."""
-        return self.tiles, self.stages, sum(self.sections) // 4
+        return _records_shape(self)
+
+
+@functools.cache  # checked before every launch
+def _records_shape(layout: Layout) -> tuple[int, int, int]:
+    return layout.tiles, layout.stages, sum(layout.sections) // 4
 
 
 class KernelWeight(NamedTuple):

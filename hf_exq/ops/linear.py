@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
-from hf_exq.ops import reference
+from hf_exq.log import warn_once
+from hf_exq.ops import library, matmul, reference
 from hf_exq.ops.layout import KernelWeight, Layout
+from hf_exq.ops.queue import Queue
 
 
 def dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
@@ -15,16 +17,106 @@ def dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
 
 def linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None = None) -> torch.Tensor:
     """x @ weight.T + bias, in the dtype of x or of autocast."""
-    if torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+    device_type = x.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type) and x.is_floating_point():
+        x = x.to(torch.get_autocast_dtype(device_type))
+    # The dispatcher costs more than the launch, so it is skipped where nothing could be listening.
+    if is_plain_inference(x) and device_type != "meta":
+        return _linear(x, weight, bias)
     return _linear_op(x, weight.records, weight.order, list(weight.layout), bias)
+
+
+def is_plain_inference(x: torch.Tensor) -> bool:
+    """Whether neither autograd nor any tracer has to see what is done with x."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or type(x) is not torch.Tensor
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+def check_weight(weight: KernelWeight) -> None:
+    records, order, layout = weight
+    if (
+        records.dtype != torch.int32
+        or records.shape != layout.shape
+        or not records.is_contiguous()
+        or records.data_ptr() % 16
+        or (order is not None and not _is_order(order, layout, records.device))
+    ):
+        raise ValueError(
+            f"The packed tensors of a {layout.in_features} -> {layout.out_features} QuantLinear were replaced, cast "
+            "or moved apart. Move a layer as a whole with .to(), or load the model again."
+        )
+
+
+def _is_order(order: torch.Tensor, layout: Layout, device: torch.device) -> bool:
+    expected = (torch.int32, (2, layout.columns), device, True)
+    return (order.dtype, order.shape, order.device, order.is_contiguous()) == expected
+
+
+def _check_arguments(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> None:
+    layout, device = weight.layout, weight.records.device
+    if x.ndim == 0 or x.shape[-1] != layout.in_features:
+        problem = f"an input of shape {tuple(x.shape)}. Its last dimension must be {layout.in_features}"
+    elif not x.is_floating_point() or x.itemsize < 2:
+        problem = f"a {x.dtype} input. Cast it to float16, bfloat16 or float32"
+    elif x.device != device:
+        problem = f"an input on {x.device}, but is on {device}. Move one of them with .to()"
+    elif bias is not None and (bias.shape != (layout.out_features,) or bias.device != device):
+        problem = f"a bias of shape {tuple(bias.shape)} on {bias.device}. It needs ({layout.out_features},) on {device}"
+    else:
+        return check_weight(weight)
+    raise ValueError(f"A {layout.in_features} -> {layout.out_features} QuantLinear got {problem}.")
+
+
+def _was_read_before(records: torch.Tensor) -> bool:
+    """A kernel may read weights early only if nothing in flight writes them, and a first use may follow a repack."""
+    address = records.data_ptr()
+    if getattr(records, "_exq_read_at", None) == address:
+        return True
+    records._exq_read_at = address  # type: ignore[attr-defined]
+    return False
+
+
+def _linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> torch.Tensor:
+    _check_arguments(x, weight, bias)
+    kernels = library.find(x.device)
+    if kernels is None:
+        warn_once(f"layers on the {x.device.type} device run on a slow PyTorch path. The kernels need an NVIDIA GPU.")
+        return reference.linear(x, weight, bias).contiguous()
+    if bias is not None:
+        bias = bias.to(x.dtype).contiguous()
+    if x.dtype not in kernels.dtypes:
+        warn_once(
+            f"{x.dtype} inputs dequantize the weights on every call, which is slow. "
+            f"The kernels on this GPU take {' or '.join(map(str, kernels.dtypes))}."
+        )
+        return torch.nn.functional.linear(x, matmul.dequantize(Queue(kernels), weight, x.dtype), bias)
+
+    in_features, out_features = weight.layout[:2]
+    out = x.new_empty((*x.shape[:-1], out_features))
+    if x.numel():
+        rows = x.reshape(-1, in_features)
+        if rows.stride(1) != 1:
+            rows = rows.contiguous()
+        queue = Queue(kernels, overlap=_was_read_before(weight.records))
+        matmul.matmul(queue, rows, (matmul.Part(weight, bias),), out.view(-1, out_features))
+    return out
 
 
 @torch.library.custom_op("hf_exq::dequantize", mutates_args=())
 def _dequantize_op(
     records: torch.Tensor, order: torch.Tensor | None, layout: list[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    return reference.dequantize(KernelWeight(records, order, Layout(*layout)), dtype).contiguous()
+    weight = KernelWeight(records, order, Layout(*layout))
+    check_weight(weight)
+    kernels = library.find(records.device)
+    dense = matmul.dequantize(Queue(kernels), weight, dtype) if kernels else reference.dequantize(weight, dtype)
+    return dense.contiguous()
 
 
 @_dequantize_op.register_fake
@@ -37,7 +129,7 @@ def _(records: torch.Tensor, order: torch.Tensor | None, layout: list[int], dtyp
 def _linear_op(
     x: torch.Tensor, records: torch.Tensor, order: torch.Tensor | None, layout: list[int], bias: torch.Tensor | None
 ) -> torch.Tensor:
-    return reference.linear(x, KernelWeight(records, order, Layout(*layout)), bias).contiguous()
+    return _linear(x, KernelWeight(records, order, Layout(*layout)), bias)
 
 
 @_linear_op.register_fake

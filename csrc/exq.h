@@ -1,0 +1,143 @@
+// The C ABI. hf_exq/ops/abi.py mirrors these structs, and hf_exq/ops validates everything it puts in them.
+// Functions return a cudaError_t. Strides count elements. Pointers are on the current device.
+#pragma once
+
+#include <stdint.h>
+
+#define EXQ_API extern "C" __attribute__((visibility("default")))
+
+enum ExqDtype { EXQ_F16, EXQ_BF16, EXQ_F32 };
+
+// Where a kernel goes: onto the end of `graph` if there is one, else onto `stream`.
+struct ExqQueue {
+  void* stream;
+  struct ExqGraph* graph;
+  // The kernel may start, and read weights, before the one ahead of it ends. No kernel in flight may write them.
+  int32_t overlap;
+};
+
+struct ExqWeight {
+  const void* records;
+  const void* bias;  // optional, in the activations' dtype
+  int32_t outputs;   // 0 for an unused slot
+};
+
+// Up to three weights of one format that read the same input. Their outputs lie side by side.
+struct ExqWeights {
+  ExqWeight parts[3];
+  int32_t stages, bits, span, scale_dtype, has_zeros;
+};
+
+struct ExqMatmul {
+  ExqWeights weights;
+  const void* x;  // rows are 16-byte aligned
+  void* out;
+  const void* residual;  // optional; strided like `out`, which it may be
+  const void* norm;      // optional RMSNorm weight applied to x first; one row only
+  float* partials;       // [splits, rows, 32 * tiles], when splits > 1
+  int64_t x_stride, out_stride, rows;
+  int32_t inputs;  // a multiple of 8; later columns count as zero
+  int32_t dtype;
+  int32_t gated;  // out = silu(first part) * second part
+  float norm_eps;
+  int32_t block_rows, blocks, warps, depth, splits, shared_bytes;  // see hf_exq/ops/plan.py
+};
+
+// Writes outputs [first, first + count) as a dense [count, 128 * stages] matrix.
+struct ExqDequantize {
+  ExqWeights weights;
+  void* out;
+  int32_t first, count, dtype;
+};
+
+// out[r, c] = x[r, order[c]], zero where that is -1 or past `inputs`, after an optional RMSNorm.
+struct ExqGather {
+  const void* x;  // any alignment, but 16 bytes with a norm
+  void* out;      // [rows, columns]
+  const int32_t* order;
+  const void* norm;
+  int64_t x_stride, rows;
+  int32_t inputs, columns, dtype;
+  float norm_eps;
+};
+
+// out = silu(x[:, :width]) * x[:, width:], both contiguous; width is a multiple of 8.
+struct ExqGate {
+  const void* x;
+  void* out;
+  int64_t rows;
+  int32_t width, dtype;
+};
+
+// A contiguous projection whose rows hold the query heads, then the key heads, then the value heads.
+struct ExqHeads {
+  void* qkv;
+  const void* query_norm;  // optional per-head RMSNorm weights
+  const void* key_norm;
+  int64_t rows;
+  int32_t query_heads, kv_heads, head_size, dtype;
+  float norm_eps;
+};
+
+// Normalises and rotates queries and keys in place. Row r takes row r % angle_rows of cos and sin.
+struct ExqRope {
+  ExqHeads heads;
+  const void* cos;
+  const void* sin;
+  int64_t angle_rows;
+};
+
+struct ExqCursor {
+  int32_t index;     // of the new token
+  int32_t first;     // index of the first token that is not padding
+  int32_t position;  // of the new token, for RoPE
+};
+
+// A layer's keys and values, each [rows, kv_heads, capacity, head_size]. Token i lies at i % capacity.
+struct ExqCache {
+  void* keys;
+  void* values;
+  int64_t capacity;  // a multiple of 16
+};
+
+// One new token a row: rotates it, adds it to the cache and attends.
+struct ExqAttention {
+  ExqHeads heads;
+  void* out;              // [rows, query_heads * head_size]
+  const ExqCache* cache;  // on the device, like the cursors, so that a graph outlives the cache's growth
+  const ExqCursor* cursors;
+  const float* frequencies;  // [head_size / 2]
+  float* partials;           // [rows, query_heads, splits, head_size + 4]
+  int32_t* arrivals;         // [rows, query_heads]; zero before and after
+  int32_t window;            // 0 for none
+  int32_t splits, split_tokens;  // at most `splits` blocks share a context, each taking `split_tokens` or more
+  float score_scale, rope_scale;
+};
+
+// Top-k, then top-p, then the token with the largest probability / noise.
+struct ExqSample {
+  const float* scores;  // [rows, vocabulary]
+  const float* noise;   // of the same shape, contiguous
+  uint64_t* candidates;  // scratch, likewise
+  int64_t* tokens;
+  int32_t* failed;  // set if a row has a NaN, +inf or no finite score
+  int64_t scores_stride;
+  int32_t rows, vocabulary, top_k;  // top_k is at most 1024
+  float dropped_mass;               // 1 - top_p
+};
+
+EXQ_API int exq_matmul_narrow(const ExqQueue*, const ExqMatmul*);
+EXQ_API int exq_matmul_tiled(const ExqQueue*, const ExqMatmul*);
+EXQ_API int exq_dequantize(const ExqQueue*, const ExqDequantize*);
+EXQ_API int exq_gather(const ExqQueue*, const ExqGather*);
+EXQ_API int exq_gate(const ExqQueue*, const ExqGate*);
+EXQ_API int exq_rope(const ExqQueue*, const ExqRope*);
+EXQ_API int exq_attention(const ExqQueue*, const ExqAttention*);
+EXQ_API int exq_sample(const ExqQueue*, const ExqSample*);
+
+EXQ_API int exq_graph_create(ExqGraph**);
+EXQ_API int exq_graph_launch(ExqGraph*, void* stream);
+EXQ_API void exq_graph_destroy(ExqGraph*);
+
+EXQ_API int exq_architecture();  // that the library was built for, as in 90
+EXQ_API const char* exq_error_text(int error);

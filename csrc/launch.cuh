@@ -1,0 +1,51 @@
+// From run-time options to template arguments, and from a kernel to a queue.
+#pragma once
+
+#include <atomic>
+#include <type_traits>
+
+#include "exq.h"
+#include "ptx.cuh"
+
+namespace exq {
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+cudaError_t allow_all_shared_memory(const void* kernel, int device);
+cudaError_t enqueue(const ExqQueue& queue, const void* kernel, Grid grid, const void* arguments);
+
+template <auto Kernel, class Arguments>
+cudaError_t launch(const ExqQueue& queue, Grid grid, const Arguments& arguments) {
+  static std::atomic<uint64_t> ready_devices;
+  const void* kernel = reinterpret_cast<const void*>(Kernel);
+  int device;
+  if (cudaError_t error = cudaGetDevice(&device)) return error;
+  const uint64_t bit = device < 64 ? uint64_t(1) << device : 0;
+  if (!(ready_devices & bit)) {
+    if (cudaError_t error = allow_all_shared_memory(kernel, device)) return error;
+    ready_devices |= bit;
+  }
+  return enqueue(queue, kernel, grid, &arguments);
+}
+
+template <class Body>
+cudaError_t with_dtype(int dtype, Body body) {
+  if (dtype == EXQ_F16) return body(F16());
+  if constexpr (kArchitecture >= 80) {
+    if (dtype == EXQ_BF16) return body(BF16());
+  }
+  return cudaErrorInvalidValue;
+}
+
+template <int First, int... Rest, class Body>
+cudaError_t with_constant(int value, Body body) {
+  if (value == First) return body(std::integral_constant<int, First>());
+  if constexpr (sizeof...(Rest) > 0) return with_constant<Rest...>(value, body);
+  return cudaErrorInvalidValue;
+}
+
+}  // namespace exq

@@ -1,0 +1,163 @@
+// Every inline instruction and every difference between architectures.
+// tests/emulator stands in for this file, by its guard, to run the kernels on a CPU.
+#ifndef EXQ_PTX_CUH
+#define EXQ_PTX_CUH
+
+#include <cuda_runtime.h>
+#include <stdint.h>
+
+namespace exq {
+
+constexpr int kArchitecture = (__CUDA_ARCH_LIST__) / 10;
+
+__device__ inline char* dynamic_shared() {
+  extern __shared__ __align__(128) char shared[];
+  return shared;
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// The two 16-bit float types. A "pair" is two of them in a word, the first in the low half.
+struct F16 {
+  uint16_t bits;
+
+  static __device__ float2 widen(uint32_t pair) {
+    float2 out;
+    asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
+        : "=f"(out.x), "=f"(out.y) : "r"(pair));
+    return out;
+  }
+  static __device__ uint32_t narrow(float first, float second) {
+    uint32_t out;
+    asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+        : "=r"(out) : "f"(first), "f"(second));
+    return out;
+  }
+  static __device__ uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    return c;
+  }
+  // sum[16 x 8] += a[16 x 16] * b[16 x 8]
+  static __device__ void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#endif
+  }
+};
+
+// Before sm_80 only `widen` exists; `with_dtype` instantiates no kernel that needs more.
+struct BF16 {
+  uint16_t bits;
+
+  static __device__ float2 widen(uint32_t pair) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+  static __device__ uint32_t narrow(float first, float second) {
+    uint32_t out;
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(out) : "f"(first), "f"(second));
+    return out;
+  }
+  static __device__ uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    return c;
+  }
+  static __device__ void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  }
+};
+
+// (word & mask) | bits. The compiler would spend two instructions on two constants.
+__device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+  uint32_t out;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(out) : "r"(word), "r"(mask), "r"(bits));
+  return out;
+}
+
+// Programmatic dependent launch. Every kernel waits before it reads activations or writes anything,
+// so a kernel that has waited knows that all earlier ones are complete.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
+
+// Copies 16 bytes to shared memory, or zeros if not `present`. Asynchronous from sm_80 on.
+__device__ inline void copy_async(void* to, const void* from, bool present = true) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
+#else
+  *static_cast<uint4*>(to) = present ? __ldcg(static_cast<const uint4*>(from)) : uint4{};
+#endif
+}
+
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until no more than `pending` of this thread's commits are unfinished.
+__device__ inline void wait_for_copies(int pending) {
+#if __CUDA_ARCH__ >= 800
+  if (pending >= 4) asm volatile("cp.async.wait_group 4;" ::: "memory");
+  else if (pending == 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
+  else if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  else if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
+  else asm volatile("cp.async.wait_group 0;" ::: "memory");
+#endif
+}
+
+// Bulk copies, from sm_90 on: one thread moves a whole range, and a barrier in shared memory tells when it is there.
+#if __CUDA_ARCH__ >= 900 && !defined(EXQ_NO_BULK)
+#define EXQ_BULK_COPIES
+
+__device__ inline bool elect_one_lane() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+__device__ inline void init_copy_barrier(uint64_t* barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;"
+               ::"r"(shared_address(barrier)) : "memory");
+}
+
+// The data is read once, so it is the first to leave L2.
+__device__ inline void copy_bulk(void* to, const void* from, int bytes, uint64_t* barrier) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy;}"
+      ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
+}
+
+__device__ inline void wait_for_bulk(uint64_t* barrier, int parity) {
+  uint32_t done;
+  do {
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done) : "r"(shared_address(barrier)), "r"(parity) : "memory");
+  } while (!done);
+}
+#endif
+
+}  // namespace exq
+
+#endif

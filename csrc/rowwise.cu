@@ -1,0 +1,79 @@
+// The passes over activations that a matmul could not absorb: gathering, RMSNorm and the gate.
+// A thread writes 8 adjacent values of one row.
+#include "launch.cuh"
+#include "numeric.cuh"
+
+namespace exq {
+namespace {
+
+constexpr int kMaxThreads = 512;
+
+__device__ int first_column() { return 8 * (blockIdx.y * blockDim.x + threadIdx.x); }
+
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads) gather(const __grid_constant__ ExqGather args) {
+  let_next_kernel_start();
+  const int column = first_column();
+  const bool writes = column < args.columns;
+  int sources[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    sources[i] = args.order && writes ? args.order[column + i] : column + i < args.inputs ? column + i : -1;
+  }
+  auto read = [&](const T* row) {
+    if (!args.order && column + 8 <= args.inputs && reinterpret_cast<uintptr_t>(row) % 16 == 0) return vector_at<8>(row + column);
+    Vector<T, 8> values = {};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (sources[i] >= 0) values.at[i] = row[sources[i]];
+    }
+    return values;
+  };
+  const Vector<T, 8> weights = args.norm ? read(static_cast<const T*>(args.norm)) : Vector<T, 8>{};
+
+  wait_for_previous_kernel();
+  const T* x = static_cast<const T*>(args.x) + blockIdx.x * args.x_stride;
+  Vector<T, 8> values = read(x);
+  if (args.norm) {
+    const float scale = inverse_rms(x, args.inputs, args.norm_eps);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values.at[i] = from_float<T>(normalise(to_float(values.at[i]), scale, weights.at[i]));
+  }
+  if (writes) vector_at<8>(static_cast<T*>(args.out) + int64_t(blockIdx.x) * args.columns + column) = values;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads) gate(const __grid_constant__ ExqGate args) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const int column = first_column();
+  if (column >= args.width) return;
+  const int64_t row_start = int64_t(blockIdx.x) * args.width;
+  const T* x = static_cast<const T*>(args.x) + 2 * row_start + column;
+  const Vector<T, 8> gates = vector_at<8>(x), ups = vector_at<8>(x + args.width);
+  Vector<T, 8> result;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) result.at[i] = from_float<T>(silu_gate<T>(to_float(gates.at[i]), to_float(ups.at[i])));
+  vector_at<8>(static_cast<T*>(args.out) + row_start + column) = result;
+}
+
+// Small blocks spread a few rows over more multiprocessors; large ones repeat a row's norm less often.
+Grid rowwise_grid(int64_t rows, int columns, bool normalises) {
+  const int threads = normalises && rows > 16 ? kMaxThreads : 128;
+  return {dim3(rows, ceil_div(columns, 8 * threads)), threads};
+}
+
+}  // namespace
+}  // namespace exq
+
+int exq_gather(const ExqQueue* queue, const ExqGather* args) {
+  using namespace exq;
+  const Grid grid = rowwise_grid(args->rows, args->columns, args->norm);
+  return with_dtype(args->dtype, [&](auto dtype) { return launch<gather<decltype(dtype)>>(*queue, grid, *args); });
+}
+
+int exq_gate(const ExqQueue* queue, const ExqGate* args) {
+  using namespace exq;
+  const Grid grid = rowwise_grid(args->rows, args->width, false);
+  return with_dtype(args->dtype, [&](auto dtype) { return launch<gate<decltype(dtype)>>(*queue, grid, *args); });
+}

@@ -1,0 +1,72 @@
+"""The built kernels, opened for one device."""
+
+import ctypes
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hf_exq.ops import abi, build
+from hf_exq.ops.plan import Limits
+
+TURING_SHARED_BYTES = 64 << 10
+
+
+class Library:
+    def __init__(self, path: Path, device: torch.device, multiprocessors: int, shared_bytes: int) -> None:
+        self.device = device
+        self.functions = ctypes.CDLL(str(path))
+        for name, arguments in abi.KERNELS.items():
+            getattr(self.functions, name).argtypes = [ctypes.POINTER(abi.Queue), ctypes.POINTER(arguments)]
+        self.functions.exq_graph_launch.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
+        self.functions.exq_error_text.restype = ctypes.c_char_p
+
+        # What counts is what the library was built for, which may be older than the card.
+        architecture = self.functions.exq_architecture()
+        self.dtypes = (torch.float16, torch.bfloat16) if architecture >= 80 else (torch.float16,)
+        if architecture < 80:
+            shared_bytes = min(shared_bytes, TURING_SHARED_BYTES)
+        self.limits = Limits(multiprocessors, shared_bytes, architecture)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if error := self._on_device(getattr(self.functions, name), arguments):
+            text = self.functions.exq_error_text(error).decode()
+            kind = torch.OutOfMemoryError if text == "out of memory" else RuntimeError
+            raise kind(f"CUDA error in {name} on {self.device}: {text}")
+
+    def _on_device(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> int:
+        # The public equivalents of these calls cost more than a small matmul's launch.
+        previous = torch.cuda._exchange_device(self.device.index)
+        try:
+            return function(*arguments)
+        finally:
+            torch.cuda._maybe_exchange_device(previous)
+
+    def stream_handle(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.device.index)
+
+    def current_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self.device)
+
+    def new_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
+
+
+_opened: dict[torch.device, Library] = {}
+
+
+def load(device: torch.device) -> Library:
+    """The kernels for a CUDA device, built now if this is their first use."""
+    if device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    if device not in _opened:
+        card = torch.cuda.get_device_properties(device)
+        path = build.library_path(build.target_for((card.major, card.minor)))
+        _opened[device] = Library(path, device, card.multi_processor_count, card.shared_memory_per_block_optin)
+    return _opened[device]
+
+
+def find(device: torch.device) -> Library | None:
+    """The kernels for a device, or None if it is of a kind that they do not run on."""
+    return _opened.get(device) or (load(device) if device.type == "cuda" and not torch.version.hip else None)

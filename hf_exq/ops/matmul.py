@@ -1,0 +1,152 @@
+"""The quantized matmul on the kernels, with what can be fused around it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hf_exq.ops import abi, rowwise
+from hf_exq.ops.layout import TILE, KernelWeight, Layout, ceil_div, input_columns
+from hf_exq.ops.plan import NARROW_ROWS, Limits, plan_narrow, plan_tiled
+from hf_exq.ops.queue import Queue
+from hf_exq.ops.rowwise import Norm
+
+DENSE_SLICE_BYTES = 256 << 20
+STAGED_NORM_INPUTS = 8192
+
+
+class Part(NamedTuple):
+    """One linear. Up to three can run together if they agree in `shared_format` and in their order."""
+
+    weight: KernelWeight
+    bias: torch.Tensor | None = None  # contiguous, in the dtype of x
+
+
+def shared_format(layout: Layout) -> Layout:
+    return layout._replace(out_features=0)
+
+
+def matmul(
+    queue: Queue,
+    x: torch.Tensor,
+    parts: Sequence[Part],
+    out: torch.Tensor,
+    norm: Norm | None = None,
+    gated: bool = False,
+    residual: torch.Tensor | None = None,
+) -> None:
+    """out = residual + the parts' outputs for norm(x), side by side, or if gated silu(first) * second.
+
+    All are matrices with adjacent columns. `residual` is strided like `out`, and may be it.
+    """
+    rows, inputs = x.shape
+    _, order, layout = parts[0].weight
+    through_cublas = rows >= queue.library.limits.cublas_rows
+    if (
+        order is not None
+        or (inputs | x.stride(0)) % 8
+        or x.data_ptr() % 16
+        or (norm is not None and (rows > 1 or inputs > STAGED_NORM_INPUTS))
+    ):
+        x, norm = rowwise.gather(queue, x, layout.columns, order, norm), None
+    if through_cublas:
+        _matmul_through_cublas(queue, x, parts, out, gated, residual)
+        return
+
+    layouts = tuple([part.weight.layout for part in parts])
+    kernel, template = _prepare(queue.library.limits, layouts, *x.shape, x.dtype, gated, norm is not None)
+    arguments = abi.Matmul.from_buffer_copy(template)
+    _point_at(arguments.weights, parts)
+    arguments.x, arguments.x_stride = x.data_ptr(), x.stride(0)
+    arguments.out, arguments.out_stride = out.data_ptr(), out.stride(0)
+    if residual is not None:
+        arguments.residual = residual.data_ptr()
+    if norm is not None:
+        arguments.norm, arguments.norm_eps = norm.weight.data_ptr(), norm.eps
+    if arguments.splits > 1:
+        shape = (arguments.splits, rows, TILE * sum(layout.tiles for layout in layouts))
+        partials = queue.empty("partials", shape, torch.float32)
+        arguments.partials = partials.data_ptr()
+    queue.run(kernel, arguments)
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepare(
+    limits: Limits, layouts: tuple[Layout, ...], rows: int, inputs: int, dtype: torch.dtype, gated: bool, norm: bool
+) -> tuple[str, bytes]:
+    """The kernel and its arguments, less the pointers. An eager decode is bound by the host, so this is kept."""
+    tiles, record_bytes = sum(layout.tiles for layout in layouts), sum(layouts[0].sections)
+    if rows <= NARROW_ROWS:
+        kernel, plan = "exq_matmul_narrow", plan_narrow(limits, tiles, gated, record_bytes, 2 * inputs * norm)
+    else:
+        kernel, plan = "exq_matmul_tiled", plan_tiled(limits, rows, tiles, layouts[0].stages, record_bytes)
+    arguments = abi.Matmul(
+        weights=_describe(layouts),
+        rows=rows,
+        inputs=inputs,
+        dtype=abi.DTYPE_CODES[dtype],
+        gated=gated,
+        **plan._asdict(),
+    )
+    return kernel, bytes(arguments)
+
+
+def _describe(layouts: Sequence[Layout]) -> Any:
+    first = layouts[0]
+    parts = tuple(abi.Weight(outputs=layout.out_features) for layout in layouts)
+    return abi.Weights(parts, first.stages, first.bits, first.span, first.scale_type, first.has_zeros)
+
+
+def _point_at(weights: Any, parts: Sequence[Part]) -> None:
+    slots = weights.parts
+    for index, (weight, bias) in enumerate(parts):
+        slot = slots[index]
+        slot.records = weight.records.data_ptr()
+        if bias is not None:
+            slot.bias = bias.data_ptr()
+
+
+def _dense_columns(queue: Queue, parts: Sequence[Part], first: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+    weights = _describe([part.weight.layout for part in parts])
+    _point_at(weights, parts)
+    dense = queue.empty("dense", (count, parts[0].weight.layout.columns), dtype)
+    queue.run("exq_dequantize", abi.Dequantize(weights, dense.data_ptr(), first, count, abi.DTYPE_CODES[dtype]))
+    return dense
+
+
+def dequantize(queue: Queue, weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
+    written = dtype if dtype in queue.library.dtypes else torch.float32
+    dense = _dense_columns(queue, [Part(weight)], 0, weight.layout.out_features, written)
+    return dense[:, input_columns(weight)].to(dtype)
+
+
+def _matmul_through_cublas(
+    queue: Queue, x: torch.Tensor, parts: Sequence[Part], out: torch.Tensor, gated: bool, residual: torch.Tensor | None
+) -> None:
+    rows, inputs = x.shape
+    widths = [part.weight.layout.out_features for part in parts]
+    direct = not gated and residual is not out
+    product = out if direct else queue.empty("product", (rows, sum(widths)), x.dtype)
+    bias = None
+    if any(part.bias is not None for part in parts):
+        bias = torch.cat([x.new_zeros(n) if p.bias is None else p.bias for p, n in zip(parts, widths, strict=True)])
+
+    step = max(1, DENSE_SLICE_BYTES // (2 * inputs * 256)) * 256
+    for first in range(0, sum(widths), step):
+        target = product[:, first : first + step]
+        dense = _dense_columns(queue, parts, first, target.shape[1], x.dtype)[:, :inputs].T
+        if ceil_div(rows, 128) * ceil_div(target.shape[1], 128) < 2 * queue.library.limits.multiprocessors:
+            # cuBLAS may split so small a product, and would then keep partial sums in the output's dtype.
+            exact = torch.mm(x, dense, out_dtype=torch.float32)
+            target.copy_(exact if bias is None else exact.add_(bias[first : first + step]))
+        elif bias is None:
+            torch.mm(x, dense, out=target)
+        else:
+            torch.addmm(bias[first : first + step], x, dense, out=target)
+        del dense
+
+    if gated:
+        rowwise.gate(queue, product, out)
+    elif residual is not None:
+        torch.add(product, residual, out=out)

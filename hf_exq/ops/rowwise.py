@@ -1,0 +1,43 @@
+"""Passes over activations: gathering, RMSNorm and the gate."""
+
+from typing import NamedTuple
+
+import torch
+
+from hf_exq.ops import abi
+from hf_exq.ops.queue import Queue
+
+
+class Norm(NamedTuple):
+    weight: torch.Tensor  # contiguous and 16-byte aligned, a multiple of 8 long
+    eps: float
+
+
+def gather(queue: Queue, x: torch.Tensor, columns: int, order: torch.Tensor | None, norm: Norm | None) -> torch.Tensor:
+    """Aligned rows of `columns` values: x, normalised, in `order`, and padded with zeros."""
+    rows, inputs = x.shape
+    out = queue.empty("gathered", (rows, columns), x.dtype)
+    arguments = abi.Gather(
+        x=x.data_ptr(),
+        out=out.data_ptr(),
+        order=abi.address(order),
+        x_stride=x.stride(0),
+        rows=rows,
+        inputs=inputs,
+        columns=columns,
+        dtype=abi.DTYPE_CODES[x.dtype],
+    )
+    if norm is not None:
+        arguments.norm, arguments.norm_eps = norm.weight.data_ptr(), norm.eps
+    queue.run("exq_gather", arguments)
+    return out
+
+
+def rms_norm(queue: Queue, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    return gather(queue, x, x.shape[1], None, norm)
+
+
+def gate(queue: Queue, x: torch.Tensor, out: torch.Tensor) -> None:
+    """out = silu(the left half of x) * the right half."""
+    rows, width = out.shape
+    queue.run("exq_gate", abi.Gate(x.data_ptr(), out.data_ptr(), rows, width, abi.DTYPE_CODES[x.dtype]))

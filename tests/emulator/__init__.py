@@ -1,0 +1,78 @@
+"""The CUDA sources compiled for the CPU, so that their logic and all that drives them is tested without a GPU."""
+
+import fcntl
+import hashlib
+import platform
+import shutil
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from hf_exq.ops import build, library
+
+HERE = Path(__file__).parent
+FLAGS = ["-std=c++17", "-O1", "-mavx2", "-mf16c", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE}"]
+# A misaligned access, which a GPU would fault on, stops the process.
+FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{build.SOURCES}"]
+
+
+class ImmediateStream:
+    cuda_stream = None
+
+    def wait_stream(self, other):
+        pass
+
+    def synchronize(self):
+        pass
+
+
+class EmulatedLibrary(library.Library):
+    def _on_device(self, function, arguments):
+        return function(*arguments)
+
+    def stream_handle(self):
+        return None
+
+    def current_stream(self):
+        return ImmediateStream()
+
+    new_stream = current_stream
+
+
+def compiled():
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not shutil.which("g++"):
+        pytest.skip("the emulator needs g++ 12 or later on x86-64 Linux")
+    files = sorted([*build.SOURCES.iterdir(), HERE / "runtime.cpp", HERE / "cuda_runtime.h", Path(__file__)])
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+    path = HERE / "__pycache__" / f"emulator-{digest}.so"
+    path.parent.mkdir(exist_ok=True)
+    with open(__file__) as lock, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+
+        def compile_unit(file):
+            flags = [*FLAGS, "-include", "cuda_runtime.h"] if file.suffix == ".cu" else [*FLAGS, "-O3"]
+            subprocess.run(["g++", *flags, "-xc++", "-c", file, "-o", f"{scratch}/{file.name}.o"], check=True)
+            return f"{scratch}/{file.name}.o"
+
+        if not path.exists():
+            with ThreadPoolExecutor(2) as pool:
+                objects = list(pool.map(compile_unit, [file for file in files if file.suffix in (".cu", ".cpp")]))
+            subprocess.run(["g++", "-shared", *objects, "-o", f"{scratch}/linked"], check=True)
+            Path(scratch, "linked").rename(path)
+    return path
+
+
+def install(monkeypatch, multiprocessors=6, shared_bytes=227 << 10):
+    """Until the test ends, CPU tensors take the kernels' path."""
+    cpu = torch.device("cpu")
+    monkeypatch.setitem(library._opened, cpu, EmulatedLibrary(compiled(), cpu, multiprocessors, shared_bytes))
+    real_mm = torch.mm
+
+    def mm(a, b, out_dtype=None, **options):  # only CUDA has out_dtype
+        return real_mm(a.to(out_dtype), b.to(out_dtype)) if out_dtype else real_mm(a, b, **options)
+
+    monkeypatch.setattr(torch, "mm", mm)

@@ -1,0 +1,140 @@
+// Enough of CUDA to run csrc/ on a CPU, in place of the real header and of ptx.cuh.
+// A block's threads are coroutines, and blocks run one after another. This checks indexing, layouts, barriers and
+// arithmetic. It says nothing about the inline PTX, memory ordering or speed: those need a GPU.
+#pragma once
+#define EXQ_PTX_CUH
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <algorithm>
+
+#define __host__
+#define __device__
+#define __global__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __noinline__
+#define __launch_bounds__(...)
+#define __shared__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define CUDART_VERSION 13000
+
+using std::max;
+using std::min;
+
+struct dim3 {
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+struct alignas(8) uint2 { uint32_t x, y; };
+struct alignas(16) uint4 { uint32_t x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+// The runtime.
+enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
+enum {
+  cudaDevAttrMaxSharedMemoryPerBlockOptin, cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared,
+  cudaLaunchAttributeProgrammaticStreamSerialization, cudaGraphKernelNodePortProgrammatic,
+  cudaGraphDependencyTypeProgrammatic,
+};
+using cudaStream_t = void*;
+using cudaGraphNode_t = void*;
+using cudaGraph_t = struct EmulatedGraph*;
+using cudaGraphExec_t = cudaGraph_t;
+struct cudaFuncAttributes { int sharedSizeBytes = 0; };
+struct cudaGraphEdgeData { int from_port, type; };
+struct cudaLaunchAttribute { int id; struct { int programmaticStreamSerializationAllowed; } val; };
+struct cudaLaunchConfig_t { dim3 gridDim, blockDim; int dynamicSmemBytes; cudaStream_t stream; cudaLaunchAttribute* attrs; int numAttrs; };
+struct cudaKernelNodeParams { void* func; dim3 gridDim, blockDim; int sharedMemBytes; void** kernelParams; };
+
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) { return *value = 0, cudaSuccess; }
+inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
+inline cudaError_t cudaFuncSetAttribute(const void*, int, int) { return cudaSuccess; }
+inline cudaError_t cudaGraphAddDependencies(cudaGraph_t, const void*, const void*, const void*, int) { return cudaSuccess; }
+inline cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* out, cudaGraph_t graph, int) { return *out = graph, cudaSuccess; }
+inline void cudaGraphExecDestroy(cudaGraphExec_t) {}
+inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void* kernel, void** arguments);
+cudaError_t cudaGraphCreate(cudaGraph_t*, int);
+cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t*, cudaGraph_t, const void*, int, const cudaKernelNodeParams*);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t);
+void cudaGraphDestroy(cudaGraph_t);
+
+// Intrinsics.
+int __syncthreads_count(int predicate);
+inline void __syncthreads() { __syncthreads_count(0); }
+void __syncwarp();
+inline void __threadfence() {}
+
+// Each lane gives up to 32 bytes, and gets all lanes' in 32-byte slots.
+const char* share_with_warp(const void* mine, int bytes);
+
+template <class V>
+V __shfl_sync(unsigned, V value, int lane) {
+  memcpy(&value, share_with_warp(&value, sizeof value) + 32 * lane, sizeof value);
+  return value;
+}
+template <class V>
+V __shfl_xor_sync(unsigned mask, V value, int distance) { return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance); }
+
+template <class V>
+V __ldcg(const V* pointer) { return *pointer; }
+inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
+inline int __clz(int value) { return __builtin_clz(value); }
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
+inline unsigned atomicInc(unsigned* at, unsigned last) {
+  const unsigned old = *at;
+  *at = old >= last ? 0 : old + 1;
+  return old;
+}
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t out = 0;
+  for (int i = 0; i < 4; ++i) out |= uint32_t((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return out;
+}
+
+// ptx.cuh.
+namespace exq {
+
+constexpr int kArchitecture = 90;
+
+char* dynamic_shared();
+void copy_async(void* to, const void* from, bool present = true);
+void commit_copies();
+void wait_for_copies(int pending);
+void emulate_mma(float2 (*widen)(uint32_t), float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return (word & mask) | bits; }
+inline void let_next_kernel_start() {}
+inline void wait_for_previous_kernel() {}
+inline void prefetch_to_l2(const void*) {}
+
+template <bool Brain>
+struct Half {
+  uint16_t bits;
+
+  static float read(uint16_t bits) { return Brain ? __uint_as_float(uint32_t(bits) << 16) : float(__builtin_bit_cast(_Float16, bits)); }
+  static uint32_t write(float value) {
+    if (!Brain) return __builtin_bit_cast(uint16_t, _Float16(value));
+    const uint32_t bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+  static float2 widen(uint32_t pair) { return {read(pair), read(pair >> 16)}; }
+  static uint32_t narrow(float first, float second) { return write(first) | write(second) << 16; }
+  static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
+    return narrow(read(a) * read(b) + read(c), read(a >> 16) * read(b >> 16) + read(c >> 16));
+  }
+  static void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { emulate_mma(widen, sum, a, b0, b1); }
+};
+using F16 = Half<false>;
+using BF16 = Half<true>;
+
+}  // namespace exq

@@ -1,0 +1,40 @@
+"""Fixtures that run a test on the kernels: emulated on the CPU, and on a GPU where there is one."""
+
+import pytest
+import torch
+
+from hf_exq.ops import library
+from tests import emulator
+from tests.conftest import needs_gpu
+
+LIMITS = {torch.float16: 1e-3, torch.bfloat16: 5e-3, torch.float32: 1e-5}
+
+
+@pytest.fixture(params=["emulated", pytest.param("cuda", marks=needs_gpu)])
+def kernels(request, monkeypatch):
+    if request.param == "emulated":
+        emulator.install(monkeypatch)
+        return library.find(torch.device("cpu"))
+    return library.load(torch.device("cuda"))
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=needs_gpu)])
+def gpu():
+    return library.load(torch.device("cuda"))
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+def dtype(request, kernels):
+    if request.param not in kernels.dtypes:
+        pytest.skip("the kernels for this architecture have no bf16")
+    return request.param
+
+
+def randn(*shape, seed=0, **options):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(**options)
+
+
+def error(actual, expected):
+    """Relative, and infinite for a NaN."""
+    ratio = (actual.double() - expected.double()).norm() / expected.double().norm()
+    return ratio.nan_to_num(torch.inf).item()

@@ -1,0 +1,1 @@
+from tests.kernels import dtype, gpu, kernels  # noqa: F401

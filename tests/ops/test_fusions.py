@@ -1,0 +1,46 @@
+"""What is fused around the matmul, against the same steps in fp64."""
+
+import pytest
+import torch
+from torch.nn.functional import rms_norm, silu
+
+from hf_exq.ops.layout import to_kernel
+from hf_exq.ops.matmul import Part, matmul
+from hf_exq.ops.queue import Queue
+from hf_exq.ops.rowwise import Norm
+from tests.kernels import LIMITS, error, randn
+from tests.weights import random_weight
+
+
+@pytest.mark.parametrize("rows", [1, 5, 20, 70, 800])
+@pytest.mark.parametrize(
+    ("inputs", "widths", "gated", "act_order"),
+    [
+        (576, (200, 72, 41), False, False),
+        (1280, (72,), False, True),
+        (1280, (104, 104), True, False),
+        (256, (840, 840), True, False),
+    ],
+)
+def test_norm_parts_gate_and_residual(kernels, dtype, rows, inputs, widths, gated, act_order):
+    options = {"dtype": dtype, "device": kernels.device}
+    weights = [
+        random_weight(inputs, width, 64, act_order=act_order, seed=seed, device=kernels.device)
+        for seed, width in enumerate(widths)
+    ]
+    biases = [randn(width, seed=seed, **options) if seed != 1 else None for seed, width in enumerate(widths)]
+    x, norm = 3 * randn(rows, inputs, **options), Norm(1 + randn(inputs, seed=1, **options) / 4, 0.5)
+
+    normed = rms_norm(x.double(), [inputs], norm.weight.double(), norm.eps)
+    outputs = [
+        normed @ weight.dequantize().double().T + (0 if bias is None else bias)
+        for weight, bias in zip(weights, biases, strict=True)
+    ]
+    expected = silu(outputs[0]) * outputs[1] if gated else torch.cat(outputs, dim=1)
+    out = randn(*expected.shape, seed=2, **options)
+    if not gated:
+        expected += out
+
+    parts = [Part(to_kernel(weight), bias) for weight, bias in zip(weights, biases, strict=True)]
+    matmul(Queue(kernels), x, parts, out, norm, gated, None if gated else out)
+    assert error(out, expected) <= 2 * LIMITS[dtype]

@@ -1,0 +1,159 @@
+"""The linear op on the kernels, against a dense fp64 product."""
+
+import dataclasses
+import random
+
+import pytest
+import torch
+
+from hf_exq.ops import matmul
+from hf_exq.ops.layout import DTYPES, to_kernel
+from hf_exq.ops.linear import dequantize, linear
+from tests.kernels import LIMITS, error, randn
+from tests.weights import random_weight
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def check(x, weight, bias=None):
+    packed = to_kernel(weight)
+    expected = x.double() @ weight.dequantize().double().T + (0 if bias is None else bias.double())
+    actual = linear(x, packed, bias)
+    assert (actual.shape, actual.dtype) == (expected.shape, x.dtype)
+    assert error(actual, expected) <= LIMITS[x.dtype]
+    assert torch.equal(linear(x, packed, bias), actual)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_any_shape_and_format(kernels, seed):
+    rng = random.Random(seed)
+    rows = [1, 3, 8, 9, 16, 17, 32, 33, 64, 65, 130, 800][seed % 12]
+    inputs, outputs = rng.choice([8, 100, 128, 480, 576, 1031, 2304]), rng.choice([8, 31, 48, 256, 290])
+    weight = random_weight(
+        inputs,
+        outputs,
+        rng.choice([-1, 16, 32, 48, 64, 64, 128, 128, 256]),
+        bits=rng.choice([4, 4, 8]),
+        symmetric=rng.random() < 0.5,
+        act_order=rng.random() < 0.3,
+        scale_dtype=rng.choice(DTYPES),
+        seed=seed,
+        device=kernels.device,
+    )
+    options = {"dtype": rng.choice(kernels.dtypes), "device": kernels.device}
+    bias = randn(outputs, **options) if rng.random() < 0.5 else None
+    check(randn(rows, inputs, seed=seed, **options), weight, bias)
+
+
+@pytest.mark.parametrize("rows", [1, 17])
+@pytest.mark.parametrize(("inputs", "outputs"), [(4304, 48), (96, 32002), (14336, 8)])
+def test_wide_layers(kernels, rows, inputs, outputs):
+    weight = random_weight(inputs, outputs, device=kernels.device)
+    check(randn(rows, inputs, dtype=torch.float16, device=kernels.device), weight)
+
+
+@pytest.mark.parametrize("shared_kib", [64, 99, 163])
+@pytest.mark.parametrize("rows", [2, 12, 30, 64])
+@pytest.mark.parametrize(("bits", "group_size"), [(4, 128), (8, 32)])
+def test_launch_shapes_of_cards_with_less_shared_memory(kernels, monkeypatch, shared_kib, rows, bits, group_size):
+    if shared_kib << 10 > kernels.limits.shared_bytes:
+        pytest.skip("this card has less")
+    monkeypatch.setattr(kernels, "limits", kernels.limits._replace(shared_bytes=shared_kib << 10, architecture=80))
+    weight = random_weight(1536, 288, group_size, bits=bits, scale_dtype=torch.float32, device=kernels.device)
+    check(randn(rows, 1536, dtype=torch.float16, device=kernels.device), weight)
+
+
+@pytest.mark.parametrize("rows", [2, 20, 800])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda big: big[:, 1:129],
+        lambda big: big[:, 8:136],
+        lambda big: big[:, :256:2],
+        lambda big: big.flatten()[3 : 3 + 128 * len(big)].view(-1, 128),
+        lambda big: big[:, :128].T.contiguous().T,
+        lambda big: big[:1, :128].expand(len(big), -1),
+        lambda big: big[:, :128].unflatten(0, (2, -1)).transpose(0, 1),
+        lambda big: big[0, :128],
+    ],
+    ids=["odd offset", "slice", "every other", "flat offset", "transposed", "expanded", "3d", "1d"],
+)
+def test_strided_inputs(kernels, rows, view):
+    options = {"dtype": torch.float16, "device": kernels.device}
+    check(view(randn(rows, 264, **options)), random_weight(128, 40, device=kernels.device), randn(81, **options)[1::2])
+
+
+@pytest.mark.parametrize("shape", [(0, 128), (2, 0, 128)])
+def test_no_rows(kernels, shape):
+    packed = to_kernel(random_weight(128, 40, device=kernels.device))
+    assert linear(torch.zeros(shape, dtype=torch.float16, device=kernels.device), packed).shape == (*shape[:-1], 40)
+
+
+def test_fp32_inputs_stay_exact_and_say_that_they_are_slow(kernels, caplog):
+    weight = random_weight(480, 48, act_order=True, device=kernels.device)
+    check(randn(5, 480, device=kernels.device) * 1e6, weight, randn(48, device=kernels.device))
+    assert sum("torch.float32 inputs" in message for message in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("rows", [1, 40, 800])
+def test_large_activations_whose_sums_cancel_stay_finite(kernels, dtype, rows):
+    weight = random_weight(4096, 32, symmetric=True, device=kernels.device)
+    weight = dataclasses.replace(weight, codes=weight.codes.fill_(15), scales=weight.scales.fill_(0.25))
+    x = torch.full((rows, 4096), 2e4, dtype=dtype, device=kernels.device)
+    x[:, 2048:] *= -1
+    x[:, 0] /= 2
+    check(x, weight)
+
+
+@pytest.mark.parametrize("rows", [2, 20, 800])
+def test_a_nan_stays_in_its_row(kernels, rows):
+    x = randn(rows, 104, dtype=torch.float16, device=kernels.device)
+    x[1, 0] = torch.nan
+    out = linear(x, to_kernel(random_weight(104, 40, device=kernels.device)))
+    assert out.isnan().any(1).tolist() == [row == 1 for row in range(rows)]
+
+
+def test_a_large_weight_is_dequantized_in_slices(kernels, monkeypatch):
+    monkeypatch.setattr(matmul, "DENSE_SLICE_BYTES", 1)
+    monkeypatch.setattr(kernels, "limits", kernels.limits._replace(multiprocessors=5))
+    options = {"dtype": torch.float16, "device": kernels.device}
+    for bias in (None, randn(602, **options)):
+        check(randn(800, 128, **options), random_weight(128, 602, device=kernels.device), bias)
+
+
+@pytest.mark.parametrize("out_dtype", [*DTYPES, torch.float64])
+@pytest.mark.parametrize(("bits", "group_size", "act_order"), [(4, 128, False), (4, 48, True), (8, 64, True)])
+def test_dequantize_is_exact(kernels, out_dtype, bits, group_size, act_order):
+    weight = random_weight(484, 45, group_size, bits=bits, act_order=act_order, device=kernels.device)
+    assert torch.equal(dequantize(to_kernel(weight), out_dtype), weight.dequantize().to(out_dtype))
+
+
+def test_gradients_match_the_dense_layer(kernels):
+    weight = random_weight(128, 48, act_order=True, device=kernels.device)
+    options = {"dtype": torch.float16, "device": kernels.device}
+    x, bias, grad = randn(2, 3, 128, **options), randn(48, **options), randn(2, 3, 48, seed=1, **options)
+    with torch.enable_grad():
+        linear(x.requires_grad_(), to_kernel(weight), bias.requires_grad_()).backward(grad)
+    assert error(x.grad, grad.float() @ weight.dequantize()) <= 1e-3
+    assert error(bias.grad, grad.float().sum((0, 1))) <= 1e-3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x, w: (x[:, :64], w, None), "last dimension must be 128"),
+        (lambda x, w: (x.long(), w, None), "Cast it"),
+        (lambda x, w: (x, w, x[0, :3]), r"It needs \(48,\)"),
+        (lambda x, w: (x, w._replace(records=w.records[:1]), None), "replaced, cast or moved"),
+        (lambda x, w: (x, w._replace(records=w.records.float()), None), "replaced, cast or moved"),
+        (lambda x, w: (x, w._replace(order=w.order[:, :5]), None), "replaced, cast or moved"),
+    ],
+)
+def test_bad_arguments_are_refused(kernels, change, message):
+    packed = to_kernel(random_weight(128, 48, 32, act_order=True, device=kernels.device))
+    with pytest.raises(ValueError, match=message):
+        linear(*change(randn(2, 128, dtype=torch.float16, device=kernels.device), packed))

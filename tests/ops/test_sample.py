@@ -1,0 +1,39 @@
+"""The sampling kernel draws the very tokens that transformers' warpers and torch.multinomial draw."""
+
+import pytest
+import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from hf_exq.ops.queue import Queue
+from hf_exq.ops.sample import sample
+from tests.kernels import randn
+
+
+def draw(kernels, scores, top_k, top_p, seed):
+    failed = torch.zeros(1, dtype=torch.int32, device=kernels.device)
+    torch.manual_seed(seed)
+    return sample(Queue(kernels), scores, top_k, top_p, failed).tolist(), bool(failed)
+
+
+@pytest.mark.parametrize("vocabulary", [50, 5003, 128256])
+@pytest.mark.parametrize(("top_k", "top_p"), [(1, 1.0), (50, 1.0), (50, 0.9), (5, 0.5), (1024, 0.8), (20, 0.0)])
+def test_same_tokens_as_transformers(kernels, vocabulary, top_k, top_p):
+    for seed in range(20 if kernels.device.type == "cuda" else 1):
+        scores = (2 * randn(4, vocabulary + 1, seed=seed, device=kernels.device))[:, :vocabulary]
+        scores[1, 7:] = -torch.inf
+        if top_p == 1 or (kernels.device.type == "cuda" and vocabulary > 5000):  # where torch's sort is stable
+            scores[2] = scores[2].bfloat16()
+            scores[3] = scores[3].round().clamp(max=1)
+        kept = TopKLogitsWarper(top_k)(None, scores)
+        kept = TopPLogitsWarper(top_p)(None, kept) if top_p < 1 else kept
+        torch.manual_seed(seed)
+        expected = torch.multinomial(kept.softmax(1), 1).flatten().tolist()
+        actual, failed = draw(kernels, scores, top_k, top_p, seed)
+        assert (actual, failed) == (expected, False)
+
+
+@pytest.mark.parametrize(("where", "value"), [(3, torch.nan), (3, torch.inf), (slice(None), -torch.inf)])
+def test_scores_without_a_distribution_are_reported(kernels, where, value):
+    scores = randn(2, 100, device=kernels.device)
+    scores[1, where] = value
+    assert draw(kernels, scores, 5, 0.9, 0)[1]
