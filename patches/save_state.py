@@ -1,16 +1,23 @@
 """Let `save_pretrained(state_dict=...)` reach the quantizer.
 
-transformers replaces that argument with whatever the quantizer returns, without showing it to the quantizer.
+transformers replaces that argument with whatever the quantizer returns, without showing it to the quantizer. It also
+leaves an earlier model.safetensors beside new shards, where it would be loaded in their place, with their settings.
 """
 
 import functools
 import inspect
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_exq.integration.quantizer import ExqQuantizer
 from hf_exq.nn.linear import QuantLinear
+
+
+def _modified(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.is_file() else None
 
 
 def install() -> None:
@@ -27,10 +34,15 @@ def install() -> None:
                     "its files could not be read back. Save the model that from_pretrained returned."
                 )
             return stock(model, *args, **kwargs)
-        quantizer.state_to_save = signature.bind(model, *args, **kwargs).arguments.get("state_dict")
+        arguments = signature.bind(model, *args, **kwargs).arguments
+        index = Path(arguments["save_directory"], SAFE_WEIGHTS_INDEX_NAME)
+        earlier_index = _modified(index)
+        quantizer.state_to_save = arguments.get("state_dict")
         try:
-            return stock(model, *args, **kwargs)
+            stock(model, *args, **kwargs)
         finally:
             quantizer.state_to_save = None
+        if _modified(index) != earlier_index:
+            index.with_name(SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
 
     PreTrainedModel.save_pretrained = save_pretrained

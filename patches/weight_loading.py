@@ -29,7 +29,7 @@ def install() -> None:
             return stock(model, state_dict, dense_config, **kwargs)
         with Loader(plan, state_dict) as loader:
             report, offload_index = stock(model, loader.other_tensors(), dense_config, **kwargs)
-            loader.fill(model, load_config.device_map, report.missing_keys.discard)
+            report.missing_keys.difference_update(loader.fill(model, load_config.device_map))
         return report, offload_index
 
     modeling_utils.convert_and_load_state_dict_in_model = load

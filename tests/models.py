@@ -67,7 +67,7 @@ def dense_twin(model):
 
 def _fuse_experts(state):
     stacks = {}
-    for key in list(state):
+    for key in sorted(state, key=lambda key: (len(key), key)):  # by expert number
         if match := re.fullmatch(r"(.*\.experts)\.\d+\.(\w+)\.weight", key):
             role = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}.get(match[2], match[2])
             stacks.setdefault(match[1], {}).setdefault(role, []).append(state.pop(key).float())

@@ -1,6 +1,7 @@
 """The options that `from_pretrained` takes."""
 
 import copy
+import re
 from typing import Any
 
 from transformers.quantizers import register_quantization_config
@@ -37,6 +38,11 @@ class ExqConfig(QuantizationConfigMixin):
         names = [] if modules_to_not_convert is None else modules_to_not_convert
         if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) and name for name in names):
             raise ValueError(f"modules_to_not_convert must be a list of module names, not {names!r}.")
+        for name in names:
+            try:
+                re.compile(name)
+            except re.error as error:
+                raise ValueError(f"modules_to_not_convert: {name!r} is not a regular expression ({error}).") from None
         if calibration is not None:
             raise ValueError("Calibration is not available: pass calibration=None, which rounds to nearest.")
         if not isinstance(fast_decode, bool):

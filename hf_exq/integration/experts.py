@@ -15,7 +15,7 @@ from hf_exq.nn.experts import Expert, Experts
 
 _PROJECTIONS = {"gate_proj": ("gate_proj", "up_proj", "down_proj"), "w1": ("w1", "w3", "w2")}
 _PER_EXPERT = re.compile(r"\.experts\.(?:0|\*)\.(gate_proj|w1)\.")
-_STACKS = ("gate_up_proj", "down_proj")
+STACKS = ("gate_up_proj", "down_proj")
 
 
 class Part(NamedTuple):
@@ -30,7 +30,7 @@ def _is_plain(stack: Any) -> bool:
     gating = getattr(stack, "_apply_gate", None)
     return (
         getattr(gating, "__module__", None) == "transformers.integrations.moe"
-        and {name for name, _ in stack.named_parameters()} == set(_STACKS)
+        and {name for name, _ in stack.named_parameters()} == set(STACKS)
         and not stack.is_transposed
     )
 
@@ -48,14 +48,14 @@ def _unstacked(stack: Any, names: tuple[str, ...]) -> Experts:
 
 def _parts(name: str, stack: Any, names: tuple[str, ...], sources: Names) -> Iterator[tuple[str, Part]]:
     count, _, inner = stack.down_proj.shape
-    gate_up, down = (sources.renamed[f"{name}.{suffix}"] for suffix in _STACKS)
+    gate_up, down = (sources.renamed[f"{name}.{suffix}"] for suffix in STACKS)
     for expert in range(count):
         parts = Part(gate_up, (expert, slice(inner))), Part(gate_up, (expert, slice(inner, None))), Part(down, expert)
         yield from zip((f"{name}.{expert}.{projection}" for projection in names), parts, strict=True)
 
 
 def _stacks_experts(transform: Any) -> bool:
-    targets = tuple(f"experts.{suffix}" for suffix in _STACKS)
+    targets = tuple(f"experts.{suffix}" for suffix in STACKS)
     return isinstance(transform, WeightConverter) and transform.target_patterns[0].endswith(targets)
 
 
@@ -76,7 +76,7 @@ def unstack_experts(model: Any, checkpoint: Checkpoint, transforms: list[Any]) -
         return key is not None and checkpoint.index[key].shape == model.get_parameter(name).shape
 
     if not all(map(_is_plain, stacks.values())) or not (
-        per_expert or all(is_stored_as_it_is(f"{name}.{suffix}") for name in stacks for suffix in _STACKS)
+        per_expert or all(is_stored_as_it_is(f"{name}.{suffix}") for name in stacks for suffix in STACKS)
     ):
         warn_once(f"the experts of {type(model).__name__} have a layout that is not quantized, so they stay dense.")
         return transforms, {}

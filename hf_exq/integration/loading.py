@@ -1,6 +1,6 @@
 """Carry out a plan: read each layer's tensors, and repack or quantize them on the device it goes to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -54,20 +54,20 @@ class Loader(ExitStack):
             key: value for key, value in self.state.items() if key in self.plan.checkpoint.index and key not in ours
         }
 
-    def fill(self, model: Any, device_map: dict[str, Any] | None, loaded: Callable[[str], None]) -> None:
-        """Load the planned layers, and tell `loaded` the name of each parameter."""
-        devices = expand_device_map(device_map, [*self.plan.quantized, *self.plan.dense])
+    def fill(self, model: Any, device_map: dict[str, Any] | None) -> list[str]:
+        """Load the planned layers. Returns the names of their parameters."""
+        keys = [f"{name}.weight" for name in self.plan.dense] + [f"{name}.qweight" for name in self.plan.quantized]
+        devices = {key.rpartition(".")[0]: device for key, device in expand_device_map(device_map, keys).items()}
         for name, source in self.plan.dense.items():
             module = model.get_submodule(name)
             weight = self.read(*source) if isinstance(source, Part) else self.unpack(source, "cpu").dequantize()
             module.weight = nn.Parameter(weight.to(devices[name], module.weight.dtype))
             module.weight._is_hf_initialized = True
-            loaded(f"{name}.weight")
         # Largest first: a layer's working memory then fits in the room that later layers will take.
         layers = {name: model.get_submodule(name) for name in self.plan.quantized}
         for name in tqdm(sorted(layers, key=lambda name: -layers[name].qweight.numel()), desc="Packing layers"):
             self._fill_layer(name, layers[name], devices[name])
-            loaded(f"{name}.qweight")
+        return keys
 
     def _fill_layer(self, name: str, layer: QuantLinear, device: Any) -> None:
         source = self.plan.quantized[name]
@@ -85,4 +85,7 @@ class Loader(ExitStack):
         layer.set_kernel_weight(to_kernel(packed))
         # AutoGPTQ stores zeros for layers that have no bias. Anything else there is part of the layer.
         if (key := self.plan.extra_biases.get(name)) and (bias := self.read(key)).any():
+            if not bias.isfinite().all():
+                file = self.plan.checkpoint.index[key].file
+                raise CheckpointError(f"{file}: tensor {key} has values that are not finite. Download it again.")
             layer.bias = nn.Parameter(bias.to(device, layer.compute_dtype))

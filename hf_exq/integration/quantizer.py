@@ -14,6 +14,7 @@ from hf_exq.integration.plan import Plan, plan_load
 from hf_exq.integration.repository import Checkpoint
 from hf_exq.integration.saving import gptq_checkpoint
 from hf_exq.nn.linear import QuantLinear
+from hf_exq.ops import library
 
 
 @register_quantizer(METHOD)
@@ -37,11 +38,8 @@ class ExqQuantizer(HfQuantizer):
                 "hf-exq does not offload to disk, and this device_map puts modules there. "
                 'Give them "cpu" instead, or raise max_memory.'
             )
-        for device in map(torch.device, places):
-            if device.type == "cuda":
-                from hf_exq.ops import library
-
-                library.load(device)
+        for place in places:
+            library.find(torch.device(place))  # a missing compiler is reported before the weights are read
 
     def _process_model_before_weight_loading(self, model: nn.Module, **kwargs: Any) -> None:
         self.skeleton = model

@@ -1,0 +1,61 @@
+"""Each patch still sits where upstream calls it, and its reason still holds. tests/integration checks the results."""
+
+import inspect
+
+import pytest
+from peft.tuners.tuners_utils import BaseTuner
+from peft.utils import transformers_weight_conversion
+from transformers import AutoConfig, PreTrainedModel, modeling_utils
+from transformers.quantizers import HfQuantizer
+
+from hf_exq import ExqConfig
+
+HOOKS = {
+    "routing": (
+        modeling_utils.get_hf_quantizer, PreTrainedModel.from_pretrained,
+        ["config", "quantization_config"], {"gguf_file"},
+    ),
+    "weight_files": (
+        modeling_utils._get_resolved_checkpoint_files, PreTrainedModel.from_pretrained,
+        ["pretrained_model_name_or_path"],
+        {"variant", "use_safetensors", "transformers_explicit_filename", "download_kwargs"},
+    ),
+    "weight_loading": (
+        modeling_utils.convert_and_load_state_dict_in_model, PreTrainedModel._load_pretrained_model,
+        ["model", "state_dict", "load_config"], set(),
+    ),
+    "side_files": (
+        PreTrainedModel.from_pretrained.__func__, None,
+        ["cls", "pretrained_model_name_or_path"], {"cache_dir", "local_files_only", "revision", "token"},
+    ),
+    "save_state": (PreTrainedModel.save_pretrained, None, ["self", "save_directory"], {"state_dict"}),
+    "expert_adapters": (
+        transformers_weight_conversion.convert_peft_config_for_transformers, BaseTuner.inject_adapter,
+        ["peft_config", "model"], set(),
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("patch", HOOKS)
+def test_the_wrapped_function_is_called_as_the_patch_expects(patch):
+    function, caller, leading, keywords = HOOKS[patch]
+    assert function.__code__.co_filename.endswith(f"{patch}.py")
+    parameters = list(inspect.signature(function).parameters)
+    assert parameters[: len(leading)] == leading and keywords <= set(parameters)
+    assert caller is None or function.__name__ in inspect.unwrap(caller).__code__.co_names
+
+
+def test_routing_is_still_needed():
+    config = AutoConfig.for_model("llama", quantization_config={"quant_method": "gptq", "bits": 4})
+    with pytest.raises(ValueError, match="same quantization config class"):
+        inspect.unwrap(modeling_utils.get_hf_quantizer)(config, ExqConfig(), None, True, {})
+
+
+def test_weight_files_is_still_needed(tmp_path):
+    (tmp_path / "gptq_model-4bit-128g.safetensors").touch()
+    with pytest.raises(OSError, match="no file named"):
+        inspect.unwrap(modeling_utils._get_resolved_checkpoint_files)(tmp_path, None, None, None, None, False)
+
+
+def test_save_state_is_still_needed():
+    assert list(inspect.signature(HfQuantizer.get_state_dict_and_metadata).parameters) == ["self", "model"]
