@@ -56,7 +56,7 @@ def parse(entries: Entries) -> Settings:
         "compressed-tensors",
         declared_widths(schemes, WIDTHS),
         tuple(dict.fromkeys(sizes)),
-        symmetric=all(symmetric),
+        symmetric=symmetric[0],
         act_order=all(str(scheme.values.get("actorder")).lower() in ("group", "dynamic", "true") for scheme in schemes),
         zeroless=frozenset(
             (scheme.integer("bits") or 0, size)
@@ -96,10 +96,8 @@ def describe(headers: Headers) -> PackedModule:
     group_sizes = headers.declared_group_sizes(groups)
     if outputs != out_features or not group_sizes:
         raise headers.wrong_shape("weight_scale", f"[outputs, groups] for groups of {headers.settings.group_size}")
-    sizes_without_zeros = [size for width, size in headers.settings.zeroless if width == bits]
-    if "weight_zero_point" in headers.tensors or groups not in [
-        group_count(in_features, size) for size in sizes_without_zeros
-    ]:
+    zeroless = {(width, group_count(in_features, size)) for width, size in headers.settings.zeroless}
+    if "weight_zero_point" in headers.tensors or (bits, groups) not in zeroless:
         zeros = headers.require("weight_zero_point", [torch.int32, torch.int8])
         rows = lengths(out_features, bits) if zeros.dtype == torch.int32 else (out_features,)
         if zeros.shape[0] not in rows or zeros.shape[1] != groups:
@@ -131,6 +129,12 @@ def read(module: PackedModule, tensors: Mapping[str, torch.Tensor]) -> PackedWei
 
     stored_zeros = tensors.get("weight_zero_point")
     if stored_zeros is None:
+        nominal = module.settings
+        if not nominal.symmetric and (bits, module.group_size) == (nominal.bits, nominal.group_size):
+            warn_once(
+                "some asymmetric layers of this checkpoint have no weight_zero_point. Taking it as 0, which is when "
+                "compressed-tensors before 0.10 leaves it out: if the output is poor, the zero points were lost."
+            )
         zeros = torch.full_like(scales, middle, dtype=torch.uint8)
     elif stored_zeros.dtype == torch.int32:
         zeros = _unpack_rows(stored_zeros.T, bits, module.out_features).T

@@ -37,10 +37,9 @@ def parse(entries: Entries) -> Settings:
     labels = {label for key in ("checkpoint_format", "format") if (label := entries.text(key))}
     if entries.flag("is_marlin_format"):
         labels.add("marlin")
-    for label in sorted(labels - {"gptq", "gptq_v2"}):
-        raise unsupported(
-            entries.source, f"GPTQ weights in the {label!r} layout ({_OTHER_LAYOUTS.get(label, 'unknown')})"
-        )
+    if other := min(labels - {"gptq", "gptq_v2"}, default=None):
+        layout = _OTHER_LAYOUTS.get(other, "an unknown layout")
+        raise unsupported(entries.source, f"GPTQ weights packed as {layout} (format {other!r})")
     overrides = [scheme for pattern, scheme in entries.sections("dynamic").items() if not pattern.startswith("-:")]
     schemes = [entries, *overrides]
     for scheme in schemes:
@@ -80,8 +79,9 @@ def describe(headers: Headers) -> PackedModule:
     word_bits = qweight.dtype.itemsize * 8
 
     def lengths(items: int, bits: int) -> tuple[int, int]:
-        """Producers fill up either the last word or the last run of 32 items."""
-        return word_count(items, bits, word_bits), word_count(items + -items % 32, bits, word_bits)
+        """3-bit streams may be filled up to a whole run of 32 items, rather than to a whole word."""
+        filled = items + -items % 32 if bits == 3 else items
+        return word_count(items, bits, word_bits), word_count(filled, bits, word_bits)
 
     def codes_fit(bits: int) -> bool:
         return qweight.shape[0] in lengths(in_features, bits) and qweight.shape[1] == out_features
@@ -97,7 +97,7 @@ def describe(headers: Headers) -> PackedModule:
     if bits is None and word_bits == 32:  # with other words, int32 tensors that were cast would pass for another width
         bits = headers.only_width("qweight", WIDTHS, fits)
     if bits is None:
-        for bits in filter(codes_fit, declared):
+        if bits := next(filter(codes_fit, declared), None):
             raise headers.wrong_shape("qzeros", [scales.shape[0], lengths(out_features, bits)[0]])
         bits = next(filter(zeros_fit, declared), headers.settings.bits)
         expected = [lengths(in_features, bits)[0], out_features]
@@ -134,12 +134,11 @@ def _true_zeros(module: PackedModule, qzeros: torch.Tensor) -> torch.Tensor:
 
 def _warn_if_off_centre(module: PackedModule, zeros: torch.Tensor) -> None:
     """Trained weights have 4-bit zero points in a narrow bell around 7.5, which a wrong version moves by one."""
-    if module.stored_bits != 4 or module.settings.symmetric or zeros.numel() < 1024:
+    if module.stored_bits != 4 or zeros.numel() < 1024:
         return
     spread, mean = torch.stack(torch.std_mean(zeros.float())).tolist()
-    label, other, misread_mean = (
-        ("gptq_v2", "gptq", 6.5) if module.settings.zero_rule == "v2" else ("gptq", "gptq_v2", 8.5)
-    )
+    is_v2 = module.settings.zero_rule == "v2"
+    label, other, misread_mean = ("gptq_v2", "gptq", 6.5) if is_v2 else ("gptq", "gptq_v2", 8.5)
     if abs(mean - misread_mean) < 0.2 and 0 < spread < 2.5:
         warn_once(
             f"this checkpoint is labelled {label}, but its zero points look like those of {other}. Going by the label: "

@@ -85,7 +85,7 @@ def index_tensors(files: Iterable[str | PathLike]) -> dict[str, TensorInfo]:
         if not path.is_file():
             raise CheckpointError(f"{path} is missing. {_DOWNLOAD_AGAIN}")
         tensors = _index_safetensors(path) if path.suffix == ".safetensors" else _index_pickle(path)
-        for name in tensors.keys() & index.keys():
+        if name := min(tensors.keys() & index.keys(), default=None):
             raise CheckpointError(f"Tensor {name} is in both {index[name].file} and {path}. Remove the stale file.")
         index |= tensors
     return index
@@ -107,7 +107,7 @@ def index_checkpoint(entry: str | PathLike) -> dict[str, TensorInfo]:
         if not (entry.parent / file).is_file():
             raise CheckpointError(f"{entry.parent / file}, the shard with tensor {name}, is missing. {_DOWNLOAD_AGAIN}")
     index = index_tensors(entry.parent / file for file in sorted(shards))
-    for name in sorted(places.keys() - index.keys()):
+    if name := min(places.keys() - index.keys(), default=""):
         raise CheckpointError(
             f"{entry.parent / places[name]}: tensor {name} is missing, though {entry.name} lists it. {_DOWNLOAD_AGAIN}"
         )

@@ -55,7 +55,7 @@ class Entries:
         self.values: dict[str, Any] = {}
         spellings: dict[str, str] = {}
         for spelling, value in raw.items():
-            if value is None or value == "None":
+            if _folded(value) in (None, "", "none"):
                 continue
             key = _ALIASES.get(str(spelling).lower(), str(spelling).lower())
             if key in self.values and _folded(self.values[key]) != _folded(value):
@@ -73,7 +73,7 @@ class Entries:
         value = self.values.get(key, default)
         if not isinstance(value, str):
             raise self.invalid(key, "a string")
-        return value.strip().lower() or default
+        return value.strip().lower()
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.values.get(key, default)
@@ -110,7 +110,7 @@ class Entries:
 
 
 def _folded(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
+    return value.strip().lower() if isinstance(value, str) else value
 
 
 def declared_widths(schemes: Iterable[Entries], readable: tuple[int, ...]) -> tuple[int, ...]:

@@ -33,7 +33,7 @@ def test_sizes_that_do_not_fill_words(bits, inputs, outputs, group_size, device)
     assert assert_reads(settings, without(gptq(weight), "g_idx"), weight, device).group_size == group_size
 
 
-def test_streams_padded_to_32_items():
+def test_3_bit_streams_padded_to_32_items():
     weight = plain(100, 40, bits=3)
     tensors = gptq(weight)
     tensors["qweight"] = torch.nn.functional.pad(tensors["qweight"], (0, 0, 0, 2))
@@ -108,6 +108,12 @@ def test_only_a_group_map_settles_an_ambiguous_group_size(group_size):
 def test_an_override_gives_the_size_of_short_groups():
     weight, settings = plain(480, 8, 128), gptq_settings(dynamic={"+:.*up_proj": {"group_size": 128}, "-:.*o_proj": {}})
     assert_reads(settings, without(gptq(weight), "g_idx"), weight)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_small_layers_of_a_mixed_model(bits):
+    weight = plain(16, 16, bits=bits)
+    assert_reads(gptq_settings(dynamic={"lm_head": {"bits": 8}}), gptq(weight), weight)
 
 
 def test_uneven_groups_and_a_64_bit_map():

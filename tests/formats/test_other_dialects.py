@@ -103,9 +103,10 @@ def test_compressed_signed_zeros_out_of_range(value):
         compressed_settings(version="0.9.1"),
     ],
 )
-def test_compressed_zeros_are_left_out_if_symmetric_or_old(settings):
+def test_compressed_zeros_are_left_out_if_symmetric_or_old(settings, caplog):
     weight = plain(symmetric=True)
     assert_reads(settings, without(compressed(weight), "weight_zero_point"), weight)
+    assert ("no weight_zero_point" in caplog.text) == (settings["version"] != "0.21.0")
 
 
 def test_compressed_groups_each_have_their_own_scheme():

@@ -2,6 +2,7 @@ import copy
 import random
 
 import pytest
+from transformers import AutoRoundConfig, AwqConfig, GPTQConfig
 
 from hf_exq import formats
 from tests.formats.packers import auto_round_settings, awq_settings, compressed_settings, gptq_settings
@@ -13,7 +14,9 @@ from tests.formats.packers import auto_round_settings, awq_settings, compressed_
         {"bits": 4, "group_size": 32, "sym": False},
         {"wbits": 4, "groupsize": "32", "sym": 0, "desc_act": False, "model_name_or_path": None},
         {"quantization_method": "GPTQ", "Bits": 4.0, "GROUP_SIZE": 32, "zero_point": True, "format": "GPTQ"},
-        gptq_settings(method="GPTQ", checkpoint_format=None, dynamic=None, meta=None, rotation=None, adapter={}),
+        gptq_settings(
+            method=" GPTQ ", format="", checkpoint_format=None, dynamic=None, meta=None, rotation=None, adapter={}
+        ),
         gptq_settings(use_exllama=True, disable_exllama=None, exllama_config={"version": 2}, use_triton=False),
         gptq_settings(backend="marlin", is_marlin_format=False, wbits="None", modules_not_quantized=["lm_head"]),
     ],
@@ -97,6 +100,12 @@ def test_refusals_name_the_format_and_a_way_out(raw, named):
 def test_invalid_settings_name_the_key(raw, named):
     with pytest.raises(formats.CheckpointError, match=rf"^config\.json.*{named}"):
         formats.parse_settings(raw)
+
+
+@pytest.mark.parametrize(("config", "family"), [(GPTQConfig, "gptq"), (AwqConfig, "awq"), (AutoRoundConfig, "gptq")])
+def test_settings_as_transformers_writes_them(config, family):
+    settings = formats.parse_settings(config(bits=4, group_size=64).to_dict())
+    assert (settings.family, settings.bits, settings.group_size) == (family, 4, 64)
 
 
 def test_labels_may_disagree_where_symmetric_zeros_decide():
