@@ -23,7 +23,7 @@ MAY_IMPORT = {
     "decode": {"ops", "nn"},
     "integration": {"formats", "quantize", "ops", "nn", "decode"},
     "patches": {"formats", "quantize", "ops", "nn", "decode", "integration"},
-    PUBLIC: {"nn", "integration", "patches"},
+    PUBLIC: {"formats", "quantize", "ops", "nn", "decode", "integration", "patches"},
     "cli": {PUBLIC, "ops.build", "ops.toolchain"},  # doctor reports on the build
     "__main__": {"cli"},
 }

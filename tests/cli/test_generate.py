@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, TextStreamer
 
 from hf_exq.cli import main
 from hf_exq.cli.answer import describe_speed
+from tests.conftest import needs_gpu
 from tests.models import dense_model, dense_twin, load, save_tokenizer, tiny_config
 
 CONTEXT = 24
@@ -69,6 +70,14 @@ def test_the_answer_alone_goes_to_stdout_and_the_figures_to_stderr(folder, gener
     assert out.split() == expected_words(folder, [5, 6, 7], 8)
     assert "Stopped at --max-new-tokens" in err
     assert re.match(r"8 new tokens: .* [\d.]+ tokens/s; weights \d+ MiB.* [\d,]+ MiB$", err.splitlines()[-1])
+
+
+@needs_gpu
+def test_a_gpu_is_used_unasked(folder, adapter, generate, monkeypatch):
+    monkeypatch.undo()  # of on_the_cpu
+    out, err = generate(folder, "w5 w6 w7", "--adapter", adapter, "--max-new-tokens", 8)
+    assert out.split()
+    assert re.match(r"8 new tokens: .* peak GPU memory", err.splitlines()[-1])
 
 
 def test_the_rate_counts_the_steps_after_the_first_token():
