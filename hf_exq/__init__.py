@@ -4,13 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hf_exq.decode.workspace import release_memory
     from hf_exq.integration.config import ExqConfig
     from hf_exq.nn.linear import QuantLinear
     from hf_exq.patches.routing import enable
 
-__all__ = ["ExqConfig", "QuantLinear", "enable"]
+__all__ = ["ExqConfig", "QuantLinear", "enable", "release_memory"]
 
-_HOMES = {"ExqConfig": "integration.config", "QuantLinear": "nn.linear", "enable": "patches.routing"}
+_HOMES = {
+    "ExqConfig": "integration.config",
+    "QuantLinear": "nn.linear",
+    "enable": "patches.routing",
+    "release_memory": "decode.workspace",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,25 @@
 Importing this package installs them. They change nothing for a model that is not ours.
 """
 
-from hf_exq.patches import expert_adapters, routing, save_state, side_files, weight_files, weight_loading
+from hf_exq.patches import (
+    decoder_layers,
+    expert_adapters,
+    generation,
+    routing,
+    save_state,
+    side_files,
+    weight_files,
+    weight_loading,
+)
 
-for _patch in (routing, side_files, weight_files, weight_loading, save_state, expert_adapters):
+for _patch in (
+    routing,
+    side_files,
+    weight_files,
+    weight_loading,
+    save_state,
+    expert_adapters,
+    decoder_layers,
+    generation,
+):
     _patch.install()

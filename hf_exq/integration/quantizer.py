@@ -9,6 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 
+from hf_exq.decode.switch import set_fusing
 from hf_exq.integration.config import METHOD, ExqConfig
 from hf_exq.integration.plan import Plan, plan_load
 from hf_exq.integration.repository import Checkpoint
@@ -27,6 +28,7 @@ class ExqQuantizer(HfQuantizer):
         self.checkpoint: Checkpoint | None = None
         self.skeleton: nn.Module | None = None
         self.plan: Plan | None = None
+        self.transforms: list[Any] = []
         self.transposed: set[str] = set()
         self.state_to_save: Mapping[str, torch.Tensor] | None = None
 
@@ -51,19 +53,23 @@ class ExqQuantizer(HfQuantizer):
         if self.checkpoint is None:
             raise ValueError("ExqConfig loads weights from files: pass a folder or a Hub id, not a state_dict.")
         self.plan = plan_load(self.skeleton, self.checkpoint, self.quantization_config, weight_conversions)
-        self.transposed = self.plan.transposed
+        self.transforms, self.transposed = self.plan.transforms, self.plan.transposed
         self.skeleton = self.checkpoint = None
-        return self.plan.transforms
+        return self.transforms
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        set_fusing(model, self.quantization_config.fast_decode)
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         if model._hf_peft_config_loaded:  # transformers then saves the adapter alone
             return self.state_to_save, {}
         state = model.state_dict() if self.state_to_save is None else self.state_to_save
-        tensors, self.quantization_config._saved_as = gptq_checkpoint(model, state)
+        tensors, self.quantization_config._saved_as = gptq_checkpoint(model, state, self.transforms)
         model.config.quantization_config = self.quantization_config
+        # Many GPTQ repositories say -1 for "no pad token", which transformers 5.17 loads but refuses to save.
+        if model.can_generate() and model.generation_config.pad_token_id == -1:
+            model.generation_config.pad_token_id = None
         return tensors, {}
 
     def _dequantize(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
@@ -83,6 +89,7 @@ class ExqQuantizer(HfQuantizer):
             if hasattr(layer, "_hf_hook"):
                 add_hook_to_module(dense, layer._hf_hook)
             model.set_submodule(name, dense.train(layer.training))
+        set_fusing(model, False)
         return model
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:

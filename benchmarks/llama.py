@@ -1,0 +1,58 @@
+"""Random weights and checkpoints with the shapes of real models."""
+
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from hf_exq.formats import export
+from hf_exq.formats.packed import PackedWeight, consecutive_groups
+
+GROUP = 128
+_NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+SHAPES = {
+    "llama-3-8b": dict(zip(_NAMES, (4096, 14336, 32, 32, 8), strict=True), vocab_size=128256),
+    "llama-2-70b": dict(zip(_NAMES, (8192, 28672, 80, 64, 8), strict=True), vocab_size=32000),
+    "qwen2.5-7b": dict(zip(_NAMES, (3584, 18944, 28, 28, 4), strict=True), vocab_size=152064),
+    "llama-3.2-1b": dict(zip(_NAMES, (2048, 8192, 16, 32, 8), strict=True), vocab_size=128256),
+}
+
+
+def config(shape: str = "llama-3-8b", **changes: int) -> LlamaConfig:
+    return LlamaConfig(**(SHAPES[shape] | changes), max_position_embeddings=65536, dtype=torch.bfloat16)
+
+
+def random_weight(inputs: int, outputs: int, kind: str = "symmetric") -> PackedWeight:
+    """`kind` is symmetric, asymmetric, act-order (symmetric too) or 8-bit."""
+    bits, per_group = 8 if kind == "8-bit" else 4, (outputs, inputs // GROUP)
+
+    def codes(*shape: int) -> torch.Tensor:
+        return torch.randint(1, 1 << bits, shape, dtype=torch.uint8, device="cuda")
+
+    zeros = codes(*per_group) if kind == "asymmetric" else codes(*per_group).fill_(1 << (bits - 1))
+    scales = (0.5 + torch.rand(per_group, device="cuda")) * 0.064 / (1 << bits)
+    groups = consecutive_groups(inputs, GROUP, "cuda")
+    if kind == "act-order":  # linears that read one input share an order, as in real checkpoints
+        groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))]
+    return PackedWeight(codes(outputs, inputs), scales.bfloat16().half(), zeros, groups, bits, GROUP)
+
+
+def write_checkpoint(folder: Path, settings: LlamaConfig, kind: str = "symmetric") -> None:
+    """GPTQ v1, with a bf16 embedding and head."""
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(settings)
+    tensors, summaries = {}, {}
+    for name, parameter in skeleton.named_parameters():
+        module = name.removesuffix(".weight")
+        if module.endswith("_proj"):
+            weight = random_weight(parameter.shape[1], parameter.shape[0], kind)
+            summaries[module] = export.summarize(weight)
+            tensors |= {f"{module}.{key}": tensor.cpu() for key, tensor in export.write(weight, "gptq").items()}
+        else:
+            values = 0.02 * torch.randn(parameter.shape, dtype=torch.bfloat16, device="cuda")
+            tensors[name] = (values + (parameter.ndim == 1)).cpu()
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    skeleton.config.quantization_config = export.quantization_config(summaries, ["lm_head"])
+    skeleton.config.save_pretrained(folder)

@@ -1,0 +1,101 @@
+"""Microseconds for the four matmuls of one decoder layer: qkv, o, gate+up and down. Groups of 128.
+
+One CUDA graph runs four different layers, so the weights never sit in L2. Humming is measured if it is installed
+(`pip install --no-deps humming-kernels`).
+"""
+
+import argparse
+import functools
+import importlib.util
+from collections.abc import Callable
+
+import torch
+
+from benchmarks import llama
+from benchmarks.timing import machine, replay_microseconds
+from hf_exq import QuantLinear
+from hf_exq.formats import export
+from hf_exq.formats.packed import PackedWeight
+
+LAYERS = 4
+Linear = Callable[[torch.Tensor], torch.Tensor]
+
+
+def ours(weight: PackedWeight, dtype: torch.dtype) -> Linear:
+    return QuantLinear.from_packed(weight)
+
+
+def cublas(weight: PackedWeight, dtype: torch.dtype) -> Linear:
+    return functools.partial(torch.nn.functional.linear, weight=weight.dequantize().to(dtype))
+
+
+def humming(weight: PackedWeight, dtype: torch.dtype) -> Linear:
+    from humming.layer import HummingLayer
+
+    outputs, inputs = weight.codes.shape
+    scheme = {"quant_method": "gptq", "bits": 4, "group_size": llama.GROUP, "sym": True}
+    layer = HummingLayer(shape_n=outputs, shape_k=inputs, weight_config=scheme, torch_dtype=dtype).cuda()
+    tensors = export.write(weight, "gptq")
+    layer.load_from_tensors({"qweight": tensors["qweight"], "scales": tensors["scales"].to(dtype)})
+    layer.transform()
+    return layer
+
+
+CONTENDERS = {
+    "hf-exq": (ours, "symmetric"),
+    "hf-exq asymmetric": (ours, "asymmetric"),
+    "hf-exq act-order": (ours, "act-order"),
+    "hf-exq 8-bit": (ours, "8-bit"),
+    "Humming": (humming, "symmetric"),
+    "cuBLAS dense": (cublas, "symmetric"),
+}
+
+
+def layer_shapes(shape: str) -> list[tuple[int, int]]:
+    config = llama.config(shape)
+    hidden, inner = config.hidden_size, config.intermediate_size
+    qkv = hidden + 2 * config.num_key_value_heads * config.head_dim
+    return [(hidden, qkv), (hidden, hidden), (hidden, 2 * inner), (inner, hidden)]
+
+
+def time_layers(linears: list[tuple[Linear, int]], rows: int, dtype: torch.dtype) -> float:
+    inputs = {size: torch.randn(rows, size, dtype=dtype, device="cuda") for _, size in linears}
+    return replay_microseconds(lambda: [linear(inputs[size]) for linear, size in linears]) / LAYERS
+
+
+def worst_error(make: Callable[..., Linear], kind: str, size: int, all_rows: list[int], dtype: torch.dtype) -> float:
+    weight = llama.random_weight(size, size, kind)
+    linear, dense, errors = make(weight, dtype), weight.dequantize(), []
+    for rows in all_rows:
+        x = torch.randn(rows, size, dtype=dtype, device="cuda")
+        expected = x.float() @ dense.T
+        errors.append((linear(x) - expected).norm() / expected.norm())
+    return torch.stack(errors).max().item()
+
+
+@torch.no_grad()
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=llama.SHAPES, default="llama-3-8b")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 4, 8, 16, 32, 64, 128, 256, 512, 2048])
+    parser.add_argument("--only", choices=CONTENDERS, nargs="+", default=list(CONTENDERS))
+    options = parser.parse_args(arguments)
+    dtype, shapes = getattr(torch, options.dtype), layer_shapes(options.shape)
+
+    print(f"{machine()}; {options.shape}, {options.dtype}\n")
+    print("| Rows |", " | ".join(map(str, options.rows)), "| Error |")
+    print("|---" * (len(options.rows) + 2) + "|")
+    for name in options.only:
+        make, kind = CONTENDERS[name]
+        if make is humming and not importlib.util.find_spec("humming"):
+            print(f"| {name} | not installed |")
+            continue
+        linears = [(make(llama.random_weight(*shape, kind), dtype), shape[0]) for shape in shapes * LAYERS]
+        times = [f"{time_layers(linears, rows, dtype):.1f}" for rows in options.rows]
+        error = worst_error(make, kind, shapes[0][0], options.rows, dtype)
+        print(f"| {name} |", " | ".join(times), f"| {error:.1e} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The fused decoder layer, the graph of a decode step, and the loop that replays it."""

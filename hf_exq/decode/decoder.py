@@ -1,0 +1,60 @@
+"""A whole model as the fused step sees it."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from hf_exq.decode.layer import FusedLayer, family_of, norm_of, require_kernel_dtype
+from hf_exq.decode.stock import Unsupported, require_stock
+from hf_exq.ops import library
+from hf_exq.ops.attention import HEAD_SIZES
+from hf_exq.ops.rowwise import Norm
+
+
+class Decoder(NamedTuple):
+    """The embedding and the head stay modules, called outside the graph, so they may be anything."""
+
+    kernels: library.Library
+    embedding: Any
+    rotary: Any
+    layers: tuple[FusedLayer, ...]
+    norm: Norm
+    head: Any
+
+    @classmethod
+    def of(cls, model: Any) -> "Decoder":
+        family = family_of(model.config)
+        require_stock(model, f"{family}ForCausalLM")
+        body = model.model
+        require_stock(body, f"{family}Model")
+        require_stock(body.rotary_emb, f"{family}RotaryEmbedding")
+        like = body.layers[0].input_layernorm.weight
+        kernels = library.find(like.device)
+        if kernels is None:
+            raise Unsupported("the model is offloaded or spread over several devices")
+        require_kernel_dtype(kernels, like.dtype)
+        modules = list(body.layers)[: model.config.num_hidden_layers]
+        for index, module in enumerate(modules):
+            require_stock(module, f"{family}DecoderLayer")
+            if module.self_attn.layer_idx != index:
+                raise Unsupported("the model's layers were removed, repeated or reordered")
+            if module.training and module.gradient_checkpointing:
+                raise Unsupported("gradient checkpointing is on; call model.eval()")
+        layers = tuple(FusedLayer.of(module, like) for module in modules)
+        size = layers[0].heads.size
+        if size not in HEAD_SIZES or body.rotary_emb.inv_freq.shape != (size // 2,):
+            raise Unsupported(f"the fused step needs fully rotated heads of size 64 or 128, and these have {size}")
+        norm = norm_of(body.norm, family, model.config.hidden_size, like)
+        return cls(kernels, body.embed_tokens, body.rotary_emb, layers, norm, model.lm_head)
+
+    def pin(self) -> tuple[Any, list[torch.UntypedStorage]]:
+        """Everything that a graph bakes in, to compare; and the memory it reads, to keep alive while it runs."""
+        storages = []
+
+        def describe(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                storages.append(value.untyped_storage())
+                return value.data_ptr(), value.dtype
+            return tuple(map(describe, value)) if isinstance(value, tuple) else value
+
+        return describe((self.layers, self.norm, self.rotary.attention_scaling)), storages

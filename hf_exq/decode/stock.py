@@ -1,0 +1,42 @@
+"""Whether a module does just what transformers wrote, so that fusing it skips nothing."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from hf_exq.log import warn_once
+
+_HIDDEN_STATE_RECORDER = "transformers.utils.output_capturing"  # its hooks stay for good, idle unless asked
+
+
+class Unsupported(Exception):
+    """Why the fused path cannot be taken. The message completes "because ..."."""
+
+    def report(self) -> None:
+        warn_once(f"running transformers' own, slower code around the 4-bit layers, because {self}.")
+
+
+def require_stock(module: Any, *class_names: str) -> None:
+    kind = type(module)
+    if kind.__name__ not in class_names or not kind.forward.__module__.startswith(
+        ("transformers.", "torch.", "hf_exq.")
+    ):
+        raise Unsupported(f"the model has a {kind.__module__}.{kind.__name__} in place of a stock {class_names[0]}")
+    require_unhooked(module)
+
+
+def require_unhooked(module: nn.Module) -> None:
+    attributes = vars(module)
+    if "_hf_hook" in attributes:
+        raise Unsupported("the model is offloaded or spread over several devices")
+    # The `kernels` package swaps in equivalent code for the classes that it names.
+    if "forward" in attributes and not hasattr(module, "kernel_layer_name"):
+        raise Unsupported(f"the forward of a {type(module).__name__} was replaced")
+    if module._compiled_call_impl is not None:
+        raise Unsupported(f"a {type(module).__name__} was compiled")
+    hooks = (module._forward_hooks, module._forward_pre_hooks)
+    if any(getattr(hook, "__module__", None) != _HIDDEN_STATE_RECORDER for table in hooks for hook in table.values()):
+        raise Unsupported(f"a {type(module).__name__} has a forward hook")
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        raise Unsupported("a global forward hook is registered")
