@@ -16,14 +16,20 @@ from hf_exq.patches import routing
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
+def _is_undecided(name: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the call names a repository, and says nothing of quantization."""
+    if name is None or kwargs.get("gguf_file"):
+        return False
+    return kwargs.get("quantization_config") is None and not hasattr(kwargs.get("config"), "quantization_config")
+
+
 def install() -> None:
     stock = PreTrainedModel.from_pretrained.__func__
 
     @functools.wraps(stock)
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         name = pretrained_model_name_or_path
-        is_open = name is not None and kwargs.get("quantization_config") is None and not kwargs.get("gguf_file")
-        if routing.takes_quantized_checkpoints and is_open and not hasattr(kwargs.get("config"), "quantization_config"):
+        if routing.takes_quantized_checkpoints and _is_undecided(name, kwargs):
             repository = Repository(str(name), {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs})
             if repository.has_only_side_settings():
                 kwargs["quantization_config"] = ExqConfig()

@@ -32,12 +32,12 @@ class Loader(ExitStack):
 
     def read(self, key: str, rows: Any = ...) -> torch.Tensor:
         path = self.plan.checkpoint.index[key].file
-        if path.suffix != ".safetensors":
+        if path.suffix != ".safetensors" or rows is not ...:  # without a map, a slice costs the whole tensor
             return self.state[key][rows].detach()
         if path not in self.files:
             # Pages read through a memory map would stay resident, adding up to the whole dense model.
             self.files[path] = self.enter_context(safe_open(path, "pt", backend="pread"))
-        return self.files[path].get_slice(key)[rows]
+        return self.files[path].get_tensor(key)
 
     def unpack(self, module: PackedModule, device: Any) -> PackedWeight:
         tensors = {suffix: self.read(f"{module.name}.{suffix}").to(device) for suffix in module.tensors}
@@ -61,7 +61,7 @@ class Loader(ExitStack):
         for name, source in self.plan.dense.items():
             module = model.get_submodule(name)
             weight = self.read(*source) if isinstance(source, Part) else self.unpack(source, "cpu").dequantize()
-            module.weight = nn.Parameter(weight.to(devices[name], module.weight.dtype))
+            module.weight = nn.Parameter(weight.to(devices[name], module.weight.dtype, copy=True))
             module.weight._is_hf_initialized = True
         # Largest first: a layer's working memory then fits in the room that later layers will take.
         layers = {name: model.get_submodule(name) for name in self.plan.quantized}

@@ -26,3 +26,12 @@ class Names:
 
     def __contains__(self, name: str) -> bool:
         return name in self.renamed or name in self.converted
+
+
+def saved_names(modules: Iterable[str], transforms: list[Any]) -> dict[str, str]:
+    """Each module's name in saved files, where transformers undoes the renamings that it used when loading."""
+    undo = [
+        each.reverse_transform() for each in transforms[::-1] if isinstance(each, WeightRenaming) and each.was_used()
+    ]
+    keys = {name: rename_source_key(f"{name}.qweight", undo, [], reverse=True)[0] for name in modules}
+    return {name: key.removesuffix(".qweight") for name, key in keys.items()}

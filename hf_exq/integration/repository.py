@@ -31,13 +31,7 @@ class Repository:
 
     def fetch(self, filename: str) -> Path | None:
         """The local path of a file that may not exist."""
-        path = cached_file(
-            self.name,
-            filename,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-            **self.hub_options,
-        )
+        path = cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **self.hub_options)
         return None if path is None else Path(path)
 
     def settings(self, embedded: object | None) -> Settings | None:
@@ -57,20 +51,21 @@ class Repository:
 
     def weights(self, settings: Settings | None, safetensors_only: bool) -> dict[str, TensorInfo]:
         """Choose the weight files, download them and read their headers."""
-        names = [name for name in self._file_names(settings) if ".safetensors" in name or not safetensors_only]
-        entry = Path(cached_file(self.name, choose_weights(names, settings, self.name), **self.hub_options))
-        if entry.suffix == ".json" and not os.path.isdir(self.name):
+        is_local = os.path.isdir(self.name)
+        # Most Hub repositories use the usual names, and need no listing.
+        usual = not is_local and (settings is None or settings.base_name in (None, "model"))
+        entry = (self.fetch(SAFE_WEIGHTS_NAME) or self.fetch(SAFE_WEIGHTS_INDEX_NAME)) if usual else None
+        if entry is None:
+            names = [name for name in self._file_names() if ".safetensors" in name or not safetensors_only]
+            entry = Path(cached_file(self.name, choose_weights(names, settings, self.name), **self.hub_options))
+        if entry.suffix == ".json" and not is_local:
             get_checkpoint_shard_files(self.name, entry, **self.hub_options)  # downloads them beside the index
         return index_checkpoint(entry)
 
-    def _file_names(self, settings: Settings | None) -> list[str]:
+    def _file_names(self) -> list[str]:
         subfolder = self.hub_options.get("subfolder") or ""
         if os.path.isdir(self.name):
             return os.listdir(Path(self.name, subfolder))
-        if settings is None or settings.base_name in (None, "model"):
-            for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):
-                if self.fetch(name):
-                    return [name]
         if not self.hub_options.get("local_files_only"):
             try:
                 options = {key: self.hub_options.get(key) for key in ("revision", "token")}

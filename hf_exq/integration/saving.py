@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
-from transformers.core_model_loading import revert_weight_conversion
 
 from hf_exq.formats import export
 from hf_exq.formats.packed import PackedWeight
+from hf_exq.integration.names import saved_names
 from hf_exq.integration.selection import is_plain_linear
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.ops.layout import KernelWeight, from_kernel
@@ -24,14 +24,9 @@ def _packed_weight(name: str, layer: QuantLinear, state: Mapping[str, torch.Tens
     return from_kernel(KernelWeight(records, order, layer.layout))
 
 
-def _saved_names(model: Any, names: list[str]) -> dict[str, str]:
-    """Each module's name in the saved files, where transformers restores the names it changed when loading."""
-    markers = {f"{name}.qweight": torch.tensor(position) for position, name in enumerate(names)}
-    saved = revert_weight_conversion(model, markers)
-    return {names[int(marker)]: key.removesuffix(".qweight") for key, marker in saved.items()}
-
-
-def gptq_checkpoint(model: Any, state: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+def gptq_checkpoint(
+    model: Any, state: Mapping[str, torch.Tensor], transforms: list[Any]
+) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """`state` with GPTQ tensors in place of the kernels' layout, and the `quantization_config` that describes them."""
     linears = {
         name: each for name, each in model.named_modules() if isinstance(each, QuantLinear) or is_plain_linear(each)
@@ -39,7 +34,7 @@ def gptq_checkpoint(model: Any, state: Mapping[str, torch.Tensor]) -> tuple[dict
     layers = {
         name: each for name, each in linears.items() if isinstance(each, QuantLinear) and f"{name}.qweight" in state
     }
-    saved = _saved_names(model, list(linears))
+    saved = saved_names(linears, transforms)
     head = model.get_output_embeddings()
     # The version depends on every layer's zero points. Unpacking twice keeps one layer in memory, not all.
     settings = export.quantization_config(

@@ -72,5 +72,5 @@ class ReadOnlyWeight(torch.Tensor):
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.read().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"ReadOnlyWeight({self.read()})"

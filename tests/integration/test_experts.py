@@ -41,7 +41,7 @@ def as_awq(codes, zeros, scales):
 
 
 def write_packed(dense, folder, method, also=()):
-    """A per-expert checkpoint of random codes, written here and not by the package. Returns the stock model's logits."""
+    """A per-expert checkpoint of random codes, not written by the package. Returns the stock model's logits."""
     dense.save_pretrained(folder)
     packed = {}
     with editing_tensors(folder) as tensors:

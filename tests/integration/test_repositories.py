@@ -29,13 +29,20 @@ def test_side_files_and_odd_weight_names(gptq_copy, gptq_logits, side_file, weig
 
 def test_aliases_letter_case_loader_keys_and_nulls(gptq_copy, gptq_logits):
     with editing_config(gptq_copy) as config:
-        config["pad_token_id"] = -1
         config["quantization_config"] = {
             "quant_method": "GPTQ", "wbits": 4, "q_group_size": 32, "sym": False, "use_exllama": True,
             "exllama_config": {"version": 2}, "model_file_base_name": None, "dataset": None,
             "checkpoint_format": config["quantization_config"]["checkpoint_format"],
         }  # fmt: skip
     assert torch.equal(logits(load(gptq_copy)), gptq_logits)
+
+
+def test_a_pad_token_of_minus_one_loads_and_saves(gptq_copy, gptq_logits, tmp_path):
+    (gptq_copy / "generation_config.json").unlink()
+    with editing_config(gptq_copy) as config:
+        config["pad_token_id"] = -1
+    load(gptq_copy).save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), gptq_logits)
 
 
 def test_settings_under_compression_config(shared, tmp_path):
