@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize(const __grid_constant_
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const float2 code = F16::widen(codes[chunk].at[i / 2][j / 2][2 * (j % 2) + i % 2]);
-        const float scale = scales[chunk].at[i];
+        const float scale = scales[chunk].at[i] / reader.kUnit;
         if constexpr (std::is_same_v<Out, float>) pairs.at[j] = {code.x * scale, code.y * scale};
         else pairs.at[j] = Out::narrow(code.x * scale, code.y * scale);
       }

@@ -89,7 +89,7 @@ __device__ const T* await_activations(const ExqMatmul& args, T* staged) {
 }
 
 template <class T, int Bits, int Span>
-__global__ void __launch_bounds__(32 * kMaxWarps, 2) matmul_narrow(const __grid_constant__ ExqMatmul args) {
+__global__ void __launch_bounds__(32 * kMaxWarps, kMaxWarps > 16 ? 1 : 2) matmul_narrow(const __grid_constant__ ExqMatmul args) {
   let_next_kernel_start();
   const RecordReader<T, Bits> reader(args.weights, Span);
   const int rows = args.rows, stages = args.weights.stages, per_unit = tiles_per_unit(args);
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 2) matmul_narrow(const __grid_
   const int fewest = all_units / gridDim.x, with_one_more = all_units % gridDim.x, block = blockIdx.x;
   const int first_unit = block * fewest + min(block, with_one_more);
   const int units = fewest + (block < with_one_more);
-  const int tile_warps = args.warps / (units * per_unit);
+  const int tile_warps = args.warps / max(1, units * per_unit);
   const int warp = uniform_warp_index();
   const int tile = warp / tile_warps;
   const int first_stage = tile < units * per_unit ? warp % tile_warps : stages;
@@ -109,18 +109,27 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 2) matmul_narrow(const __grid_
   Ring ring(warp, shared + warp * ring_bytes, args.depth, reader.bytes(), first_record, tile_warps * reader.bytes(),
             (stages - first_stage + tile_warps - 1) / tile_warps);
 
-  const int row = lane_index() / 4, lane_column = 8 * (lane_index() % 4);
+  const int row = min(lane_index() / 4, rows - 1), lane_column = 8 * (lane_index() % 4);
   const T* x = await_activations(args, reinterpret_cast<T*>(shared + args.warps * ring_bytes));
   x += row * args.x_stride + lane_column;
-  const int columns = row < rows ? args.inputs - lane_column : 0;
 
   Sums<1> sums;
   for (int column = first_stage * kStage; column < stages * kStage; column += tile_warps * kStage) {
-    uint4 activations[kChunks] = {};
+    const uint4* from = reinterpret_cast<const uint4*>(x + column);
+    uint4 activations[kChunks];
+    if (column + kStage <= args.inputs) {
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      if (column + chunk * kChunk < columns) activations[chunk] = *reinterpret_cast<const uint4*>(x + column + chunk * kChunk);
+      for (int chunk = 0; chunk < kChunks; ++chunk) activations[chunk] = from[chunk * kChunk / 8];
+    } else {
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        activations[chunk] = column + chunk * kChunk + lane_column < args.inputs ? from[chunk * kChunk / 8] : uint4{};
+      }
     }
+#ifdef EXQ_NOARITH
+    sums.at[0][0][0] += *reinterpret_cast<const float*>(ring.front()) + __uint_as_float(activations[0].x ^ activations[3].x);
+    ring.pop(); continue;
+#endif
     multiply_record<Span>(reader, ring.front(), sums, [&](int chunk, int) { return activations[chunk]; });
     ring.pop();
   }
@@ -132,7 +141,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 2) matmul_narrow(const __grid_
   for (int odd = 0; odd < 2; ++odd) {
     const int sum_row = 2 * (lane_index() % 4) + odd;
     if (sum_row < rows) {
-      vector_at<4>(partials + warp * warp_stride + sum_row * kTile + 4 * (lane_index() / 4)) = sums.of_row(0, odd);
+      vector_at<4>(partials + warp * warp_stride + sum_row * kTile + 4 * (lane_index() / 4)) = sums.of_row(0, odd, reader.kUnit);
     }
   }
   __syncthreads();

@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, Rows <= 32 ? 2 : 1) matmul_til
 #pragma unroll
   for (int i = 0; i < Rows / 4; ++i) {
     const int row = 8 * (i / 2) + 2 * lane_in_quad + i % 2;
-    if (row < rows && tile < tiles) vector_at<4>(to + row * stride + 4 * quad) = sums.of_row(i / 2, i % 2);
+    if (row < rows && tile < tiles) vector_at<4>(to + row * stride + 4 * quad) = sums.of_row(i / 2, i % 2, reader.kUnit);
   }
   if (split) return;
   __syncthreads();

@@ -75,13 +75,6 @@ struct BF16 {
   }
 };
 
-// (word & mask) | bits. The compiler would spend two instructions on two constants.
-__device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
-  uint32_t out;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(out) : "r"(word), "r"(mask), "r"(bits));
-  return out;
-}
-
 // Programmatic dependent launch. Every kernel waits before it reads activations or writes anything,
 // so a kernel that has waited knows that all earlier ones are complete.
 __device__ inline void let_next_kernel_start() {

@@ -2,7 +2,7 @@
 //
 // A record holds 32 outputs by 128 columns, as four chunks of 32 columns. Weights are the A operand of the mma
 // and activations the B operand, so 8 rows cost the same as 1. In a chunk, lane 4q + t holds outputs 4q..4q+3
-// at columns 8t..8t+7: 16 bytes, of which each word is one A fragment. Its activations are 16 adjacent bytes too.
+// at columns 8t..8t+7: at 4 bits that is 16 bytes, and each word one A fragment. Its activations are 16 bytes too.
 #pragma once
 
 #include "launch.cuh"
@@ -14,7 +14,7 @@ constexpr int kTile = 32;
 constexpr int kStage = 128;
 constexpr int kChunk = 32;
 constexpr int kChunks = kStage / kChunk;
-constexpr int kPlaneBytes = kTile * kStage / 2;
+constexpr int kFewestRecordBytes = kTile * kStage / 2;
 
 __host__ __device__ inline int tile_count(const ExqWeight& weight) { return (weight.outputs + kTile - 1) / kTile; }
 
@@ -40,19 +40,34 @@ struct Tile {
   }
 };
 
-// A lane's part of a chunk, as exact integers code - zero: [half tile][mma step][register].
+// A lane's part of a chunk, as (code - zero) * kUnit exactly: [half tile][mma step][register].
 // Register r holds output 2 * half + r % 2 at columns 4 * step + 2 * (r / 2) and the next.
 struct Fragments {
   uint32_t at[2][2][4];
 };
 
+// Read as a 16-bit float, an integer below 256 is that many times the smallest subnormal. So a mask isolates two
+// codes, and one packed fma scales them into the normal range and subtracts their zero point, without rounding.
+template <class T>
+struct Subnormal;
+
+template <>
+struct Subnormal<F16> {
+  static constexpr uint32_t kLift = 0x78007800, kLiftSixteenths = 0x68006800;  // 2^15 and 2^11
+  static constexpr float kUnit = 1.0f / 512;
+};
+
+template <>
+struct Subnormal<BF16> {
+  static constexpr uint32_t kLift = 0x7f007f00, kLiftSixteenths = 0x7d007d00;  // 2^127 and 2^123
+  static constexpr float kUnit = 1.0f / 64;
+};
+
 template <class T, int Bits>
 class RecordReader {
  public:
-  static constexpr int kPlanes = Bits / 4;
-  struct Zeros {
-    uint32_t at[kPlanes][4];
-  };
+  static constexpr float kUnit = Subnormal<T>::kUnit;
+  using Zeros = Vector<uint32_t, 4>;
 
   __device__ RecordReader(const ExqWeights& weights, int span)
       : weights_(weights),
@@ -76,45 +91,41 @@ class RecordReader {
     return {low.x, low.y, high.x, high.y};
   }
 
-  // -(kCarrier + zero), twice in a word, for each plane and output.
+  // -zero * kUnit, twice in a word, for each output.
   __device__ Zeros zeros(const char* record, int span) const {
     uint32_t four = 0x01010101u << (Bits - 1);
     if (weights_.has_zeros) four = reinterpret_cast<const uint32_t*>(record + zeros_offset_)[quad(span)];
     Zeros out;
 #pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      const uint32_t nibbles = Bits == 4 ? four : four >> 4 * plane & 0x0f0f0f0f;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) out.at[plane][i] = __byte_perm(nibbles, kCarrier | 0x8000, 0x5050 + 0x0101 * i);
-    }
+    for (int i = 0; i < 4; ++i) out.at[i] = T::fma(__byte_perm(four, 0, 0x4040 + 0x0101 * i), kLift | 0x80008000, 0);
     return out;
   }
 
   __device__ Fragments fragments(const char* record, int chunk, const Zeros& zeros) const {
+    auto words_of = [&](int run) { return vector_at<4>(reinterpret_cast<const uint32_t*>(record) + 4 * (32 * run + lane_index())); };
     Fragments out;
 #pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      const auto words =
-          vector_at<4>(reinterpret_cast<const uint32_t*>(record + plane * kPlaneBytes) + 4 * (32 * chunk + lane_index()));
+    for (int half = 0; half < 2; ++half) {
+      const Vector<uint32_t, 4> words = words_of(Bits == 4 ? chunk : 2 * chunk + half);
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        const int word = i / 4, r = i % 4, half = word / 2;
-        const uint32_t carried = mask_and_set(words.at[word] >> 4 * r, 0x000f000f, kCarrier);
-        const uint32_t digit = T::fma(carried, kOne, zeros.at[plane][2 * half + r % 2]);
-        uint32_t& value = out.at[half][word % 2][r];
-        value = plane == 0 ? digit : T::fma(digit, kSixteen, value);
+      for (int i = 0; i < 8; ++i) {
+        const int step = i / 4, r = i % 4, odd = r % 2;
+        uint32_t codes, lift = kLift;
+        if constexpr (Bits == 4) {
+          codes = words.at[2 * half + step] >> 8 * (r / 2) & 0x000f000f << 4 * odd;
+          if (odd) lift = Subnormal<T>::kLiftSixteenths;
+        } else {
+          codes = __byte_perm(words.at[i / 2], 0, 0x4240 + 0x0101 * odd);
+        }
+        out.at[half][step][r] = T::fma(codes, lift, zeros.at[2 * half + odd]);
       }
     }
     return out;
   }
 
  private:
-  static constexpr bool kHalf = std::is_same_v<T, F16>;
-  // 1024 in fp16 and 128 in bf16: the last mantissa bit is worth 1, so setting a nibble there adds it.
-  static constexpr uint32_t kCarrier = kHalf ? 0x64006400 : 0x43004300;
-  static constexpr uint32_t kOne = kHalf ? 0x3c003c00 : 0x3f803f80;
-  static constexpr uint32_t kSixteen = kHalf ? 0x4c004c00 : 0x41804180;
-  static constexpr int kScalesOffset = kPlanes * kPlaneBytes;
+  static constexpr uint32_t kLift = Subnormal<T>::kLift;
+  static constexpr int kScalesOffset = kTile * kStage * Bits / 8;
 
   static __device__ int quad(int span) { return span * (kTile / 4) + lane_index() / 4; }
 
@@ -128,9 +139,9 @@ struct Sums {
   float at[RowTiles][2][4] = {};
 
   // Outputs 4q..4q+3 of row 8 * row_tile + 2t + odd.
-  __device__ Vector<float, 4> of_row(int row_tile, int odd) const {
+  __device__ Vector<float, 4> of_row(int row_tile, int odd, float unit) const {
     const auto& halves = at[row_tile];
-    return {halves[0][odd], halves[0][2 + odd], halves[1][odd], halves[1][2 + odd]};
+    return {halves[0][odd] / unit, halves[0][2 + odd] / unit, halves[1][odd] / unit, halves[1][2 + odd] / unit};
   }
 };
 
@@ -168,11 +179,11 @@ __device__ __forceinline__ void multiply_record(const RecordReader<T, Bits>& rea
 // By a whole warp, as part of its current commit.
 __device__ inline void copy_record(char* to, const char* from, int bytes) {
 #pragma unroll
-  for (int offset = 0; offset < kPlaneBytes; offset += 512) {
+  for (int offset = 0; offset < kFewestRecordBytes; offset += 512) {
     copy_async(to + offset + 16 * lane_index(), from + offset + 16 * lane_index());
   }
 #pragma unroll 1
-  for (int offset = kPlaneBytes + 16 * lane_index(); offset < bytes; offset += 512) copy_async(to + offset, from + offset);
+  for (int offset = kFewestRecordBytes + 16 * lane_index(); offset < bytes; offset += 512) copy_async(to + offset, from + offset);
 }
 
 template <class Body>

@@ -19,7 +19,6 @@ TILE = 32
 STAGE = 128
 SPANS = (128, 64, 32)
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of ExqDtype
-PLANE_BYTES = TILE * STAGE // 2  # 8-bit codes are two planes of nibbles
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -60,7 +59,7 @@ class Layout(NamedTuple):
     def sections(self) -> tuple[int, int, int]:
         """A record's bytes of codes, scales and zero points."""
         entries = TILE * STAGE // self.span
-        return PLANE_BYTES * self.bits // 4, entries * DTYPES[self.scale_type].itemsize, entries * self.has_zeros
+        return TILE * STAGE * self.bits // 8, entries * DTYPES[self.scale_type].itemsize, entries * self.has_zeros
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -104,21 +103,27 @@ def _span_groups(weight_order: torch.Tensor | None, layout: Layout, device: torc
     return groups.clamp(max=layout.groups - 1).long()
 
 
-# With two outputs to a byte, a plane is [tile, quad, half tile, stage, chunk, lane, mma step, register, element].
-# A lane's 16 bytes must be adjacent, and a register's two elements 16 bits apart.
-_FRAGMENT_AXES = (0, 3, 4, 1, 5, 2, 6, 8, 7)
-_MATRIX_AXES = tuple(_FRAGMENT_AXES.index(axis) for axis in range(9))
+# As a matrix, codes are [tile, quad, half tile, output, stage, chunk, lane, mma step, register, element].
+# In a record a lane's 16 bytes are adjacent, and a register's two elements 16 bits apart.
+_FRAGMENT_AXES = {4: (0, 4, 5, 1, 6, 2, 7, 9, 8, 3), 8: (0, 4, 5, 2, 1, 6, 7, 8, 9, 3)}
 
 
-def _to_plane(nibbles: torch.Tensor, layout: Layout) -> torch.Tensor:
-    pairs = nibbles[0::2] | (nibbles[1::2] << 4)
-    fragments = pairs.reshape(layout.tiles, 8, 2, layout.stages, 4, 4, 2, 2, 2).permute(_FRAGMENT_AXES)
-    return fragments.reshape(layout.tiles, layout.stages, PLANE_BYTES)
+def _matrix_shape(layout: Layout) -> tuple[int, ...]:
+    """In bytes: at 4 bits, two outputs share one."""
+    return layout.tiles, 8, 2, layout.bits // 4, layout.stages, 4, 4, 2, 2, 2
 
 
-def _from_plane(plane: torch.Tensor, layout: Layout) -> torch.Tensor:
-    pairs = plane.unflatten(2, (4, 8, 4, 2, 2, 2, 2)).permute(_MATRIX_AXES).reshape(-1, layout.columns)
-    return torch.stack([pairs & 15, pairs >> 4], dim=1).flatten(0, 1)
+def _to_fragments(codes: torch.Tensor, layout: Layout) -> torch.Tensor:
+    matrix = codes[0::2] | (codes[1::2] << 4) if layout.bits == 4 else codes
+    fragments = matrix.reshape(_matrix_shape(layout)).permute(_FRAGMENT_AXES[layout.bits])
+    return fragments.reshape(layout.tiles, layout.stages, -1)
+
+
+def _from_fragments(fragments: torch.Tensor, layout: Layout) -> torch.Tensor:
+    axes, shape = _FRAGMENT_AXES[layout.bits], _matrix_shape(layout)
+    fragments = fragments.unflatten(2, [shape[axis] for axis in axes[2:]])
+    matrix = fragments.permute([axes.index(axis) for axis in range(len(axes))]).reshape(-1, layout.columns)
+    return torch.stack([matrix & 15, matrix >> 4], dim=1).flatten(0, 1) if layout.bits == 4 else matrix
 
 
 def _narrowest_exact(scales: torch.Tensor) -> torch.Tensor:
@@ -163,17 +168,15 @@ def to_kernel(weight: PackedWeight) -> KernelWeight:
         rows = pad(values[:, span_groups], missing_outputs).reshape(layout.tiles, TILE, -1).transpose(1, 2)
         return rows.reshape(layout.tiles, stages, -1).contiguous().view(torch.uint8)
 
-    sections = [_to_plane(nibbles, layout) for nibbles in ([codes] if weight.bits == 4 else [codes & 15, codes >> 4])]
+    sections = [_to_fragments(codes, layout)]
     sections += [per_span(values) for values in ([scales, weight.zeros] if has_zeros else [scales])]
     return KernelWeight(torch.cat(sections, dim=2).view(torch.int32), order, layout)
 
 
 def read_columns(records: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Codes [out, columns], and scales and zero points [out, spans]."""
-    planes, scale_bytes, zero_bytes = records.view(torch.uint8).split(list(layout.sections), dim=2)
-    codes = _from_plane(planes[..., :PLANE_BYTES], layout)
-    if layout.bits == 8:
-        codes |= _from_plane(planes[..., PLANE_BYTES:], layout) << 4
+    fragments, scale_bytes, zero_bytes = records.view(torch.uint8).split(list(layout.sections), dim=2)
+    codes = _from_fragments(fragments, layout)
 
     def per_output(values: torch.Tensor) -> torch.Tensor:
         return values.reshape(layout.tiles, -1, TILE).transpose(1, 2).flatten(0, 1)[: layout.out_features]
