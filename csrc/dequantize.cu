@@ -1,4 +1,4 @@
-// Records to a dense matrix, for cuBLAS and for `dequantize()`. One warp a record.
+// Packed weights to a dense matrix, for cuBLAS and for `dequantize()`. A warp takes one stage of a tile.
 #include "record.cuh"
 
 namespace exq {
@@ -16,15 +16,14 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize(const __grid_constant_
   const int first_row = tile.part_offset + output - args.first;
   if (stage >= weights.stages || first_row + 4 <= 0 || first_row >= args.count) return;
 
-  const RecordReader<F16, Bits> reader(weights, weights.span);
-  const char* record = reader.find(tile, stage);
+  using Unpack = Unpacker<F16, Bits>;
   Fragments codes[kChunks];
   Vector<float, 4> scales[kChunks];
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
-    const int span = chunk * kChunk / weights.span;
-    codes[chunk] = reader.fragments(record, chunk, reader.zeros(record, span));
-    scales[chunk] = reader.scales(record, span);
+    const char* row = tile.scale_rows(weights) + (stage * kStage + chunk * kChunk) / weights.span * weights.scale_row_bytes;
+    codes[chunk] = Unpack(read_zeros<Bits>(weights, row))(stage * kChunks + chunk, [&](int run) { return read_run(tile.codes(weights), run); });
+    scales[chunk] = read_scales(weights, row);
   }
 
 #pragma unroll
@@ -39,7 +38,7 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize(const __grid_constant_
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const float2 code = F16::widen(codes[chunk].at[i / 2][j / 2][2 * (j % 2) + i % 2]);
-        const float scale = scales[chunk].at[i] / reader.kUnit;
+        const float scale = scales[chunk].at[i] / Unpack::kUnit;
         if constexpr (std::is_same_v<Out, float>) pairs.at[j] = {code.x * scale, code.y * scale};
         else pairs.at[j] = Out::narrow(code.x * scale, code.y * scale);
       }

@@ -1,4 +1,4 @@
-// From fp32 sums to the output: bias, gate and residual.
+// From fp32 sums to the output: DoRA's scale, bias, gate and residual.
 #pragma once
 
 #include "record.cuh"
@@ -9,63 +9,83 @@ namespace exq {
 __host__ __device__ inline int tiles_per_unit(const ExqMatmul& args) { return args.gated ? 2 : 1; }
 
 // `first[0]`, `first[stride]`, ..., in that order, so that results repeat bit for bit.
-template <class Stride>
-__device__ Vector<float, 4> add_partials(const float* first, int count, Stride stride) {
-  Vector<float, 4> sum = {};
-#pragma unroll 4
+template <int Width, class Stride>
+__device__ Vector<float, Width> add_partials(const float* first, int count, Stride stride) {
+  Vector<float, Width> sum = {};
+#pragma unroll 8
   for (int i = 0; i < count; ++i) {
-    const Vector<float, 4> part = vector_at<4>(first + i * stride);
+    const Vector<float, Width> part = vector_at<Width>(first + i * stride);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) sum.at[j] += part.at[j];
+    for (int j = 0; j < Width; ++j) sum.at[j] += part.at[j];
   }
   return sum;
 }
 
-// Writes outputs 4 * quad..4 * quad + 3 of a unit for one row. `sums_of(i)` gives them for the unit's tile i.
-template <class T, class SumsOf>
-__device__ __forceinline__ void write_outputs(const ExqMatmul& args, int unit, int64_t row, int quad, SumsOf sums_of) {
-  const Tile tile(args.weights, unit * tiles_per_unit(args), args.gated);
-  const int output = tile.index * kTile + 4 * quad;
-  const int count = args.weights.parts[tile.part].outputs - output;
-  const int64_t offset = row * args.out_stride + tile.part_offset + output;
-
-  // Scalar reads, as a bias or a row may start anywhere.
-  auto read = [&](const void* base, int64_t first) {
-    Vector<T, 4> values = {};
-    if (base) {
+// `Width` adjacent outputs of one row.
+template <class T, int Width>
+class Outputs {
+ public:
+  // Reads what they need, which can then arrive while the sums do.
+  __device__ __forceinline__ void prepare(const ExqMatmul& args, int unit, int64_t row, int first) {
+    gated_ = args.gated;
+    const Tile tile(args.weights, unit * tiles_per_unit(args), args.gated);
+    const int output = tile.index * kTile + first;
+    const int64_t offset = row * args.out_stride + tile.part_offset + output;
+    count_ = args.weights.parts[tile.part].outputs - output;
+    out_ = static_cast<T*>(args.out) + offset;
+    residual_ = read<T>(args.residual, offset, {});
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (i < count) values.at[i] = static_cast<const T*>(base)[first + i];
+    for (int half = 0; half < 2; ++half) {
+      if (half && !gated_) break;
+      const ExqWeight& weight = args.weights.parts[tile.part + half];
+      bias_[half] = read<T>(weight.bias, output, {});
+      scale_[half] = read<float>(weight.output_scale, output, 1);
+    }
+  }
+
+  // `sums_of(i)` gives the sums of the unit's tile i.
+  template <class SumsOf>
+  __device__ __forceinline__ void write(SumsOf sums_of) const {
+    if (count_ <= 0) return;
+    Vector<float, Width> values;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (half && !gated_) break;
+      const Vector<float, Width> sums = sums_of(half);
+#pragma unroll
+      for (int i = 0; i < Width; ++i) {
+        const float value = rounded<T>(sums.at[i] * scale_[half].at[i] + to_float(bias_[half].at[i]));
+        values.at[i] = half == 0 ? value : silu_gate<T>(values.at[i], value);
       }
     }
+    Vector<T, Width> result;
+#pragma unroll
+    for (int i = 0; i < Width; ++i) result.at[i] = from_float<T>(values.at[i] + to_float(residual_.at[i]));
+    if (count_ >= Width && reinterpret_cast<uintptr_t>(out_) % sizeof(result) == 0) {
+      vector_at<Width>(out_) = result;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < Width; ++i) {
+      if (i < count_) out_[i] = result.at[i];
+    }
+  }
+
+ private:
+  // One at a time, as a bias or a row may start anywhere.
+  template <class V>
+  __device__ __forceinline__ Vector<V, Width> read(const void* base, int64_t first, V absent) const {
+    Vector<V, Width> values;
+#pragma unroll
+    for (int i = 0; i < Width; ++i) values.at[i] = base && i < count_ ? static_cast<const V*>(base)[first + i] : absent;
     return values;
-  };
-  const Vector<T, 4> residual = read(args.residual, offset);
-
-  Vector<float, 4> values;
-#pragma unroll 1
-  for (int half = 0; half < tiles_per_unit(args); ++half) {
-    const Vector<T, 4> bias = read(args.weights.parts[tile.part + half].bias, output);
-    const Vector<float, 4> sums = sums_of(half);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float value = rounded<T>(sums.at[i] + to_float(bias.at[i]));
-      values.at[i] = half == 0 ? value : silu_gate<T>(values.at[i], value);
-    }
   }
 
-  Vector<T, 4> result;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) result.at[i] = from_float<T>(values.at[i] + to_float(residual.at[i]));
-  T* out = static_cast<T*>(args.out) + offset;
-  if (count >= 4 && reinterpret_cast<uintptr_t>(out) % sizeof(result) == 0) {
-    vector_at<4>(out) = result;
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (i < count) out[i] = result.at[i];
-    }
-  }
-}
+  bool gated_;
+  int count_ = 0;
+  T* out_;
+  Vector<T, Width> residual_, bias_[2];
+  Vector<float, Width> scale_[2];
+};
 
 }  // namespace exq

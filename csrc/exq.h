@@ -18,14 +18,36 @@ struct ExqQueue {
 
 struct ExqWeight {
   const void* records;
-  const void* bias;  // optional, in the activations' dtype
-  int32_t outputs;   // 0 for an unused slot
+  const void* bias;           // optional, in the activations' dtype
+  const float* output_scale;  // optional; applies before the bias
+  int32_t outputs;            // 0 for an unused slot
+  int32_t first_slice, slices;
 };
 
 // Up to three weights of one format that read the same input. Their outputs lie side by side.
 struct ExqWeights {
   ExqWeight parts[3];
-  int32_t stages, bits, span, scale_dtype, has_zeros;
+  int32_t stages, bits, span, scale_dtype, has_zeros, scale_row_bytes, tile_bytes;
+};
+
+// Up to four ranks of one LoRA on one weight, in PEFT's own tensors.
+struct ExqSlice {
+  const void* a;  // [ranks, inputs], aligned; null stands for an input of 1, which makes `b` a bias
+  const void* b;  // [outputs, ranks]
+  uint64_t rows;  // it applies to row r if bit r % 64 is set
+  int32_t b_stride, ranks, dtype;
+  float scale;
+};
+
+// low_rank = scale * a * x for each slice, after an optional RMSNorm.
+struct ExqShrink {
+  const ExqSlice* slices;
+  const void* x;  // rows are 16-byte aligned
+  const void* norm;
+  float* low_rank;  // [rows, slice_count, 4]
+  int64_t x_stride, rows;
+  int32_t slice_count, inputs, dtype;
+  float norm_eps;
 };
 
 struct ExqMatmul {
@@ -34,10 +56,13 @@ struct ExqMatmul {
   void* out;
   const void* residual;  // optional; strided like `out`, which it may be
   const void* norm;      // optional RMSNorm weight applied to x first; one row only
-  float* partials;       // [splits, rows, 32 * tiles], when splits > 1
+  const ExqSlice* slices;  // optional
+  const float* low_rank;
+  // Tiled only: [splits, rows, 32 * tiles] if there are several splits or any slices, which take one more.
+  float* partials;
   int64_t x_stride, out_stride, rows;
   int32_t inputs;  // a multiple of 8; later columns count as zero
-  int32_t dtype;
+  int32_t slice_count, dtype;
   int32_t gated;  // out = silu(first part) * second part
   float norm_eps;
   int32_t block_rows, blocks, warps, depth, splits, shared_bytes;  // see hf_exq/ops/plan.py
@@ -128,6 +153,8 @@ struct ExqSample {
 
 EXQ_API int exq_matmul_narrow(const ExqQueue*, const ExqMatmul*);
 EXQ_API int exq_matmul_tiled(const ExqQueue*, const ExqMatmul*);
+EXQ_API int exq_lora_shrink(const ExqQueue*, const ExqShrink*);
+EXQ_API int exq_lora_expand(const ExqQueue*, const ExqMatmul*);  // before a tiled matmul with slices
 EXQ_API int exq_dequantize(const ExqQueue*, const ExqDequantize*);
 EXQ_API int exq_gather(const ExqQueue*, const ExqGather*);
 EXQ_API int exq_gate(const ExqQueue*, const ExqGate*);

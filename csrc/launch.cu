@@ -8,10 +8,6 @@ struct ExqGraph {
   cudaGraphExec_t executable = nullptr;
 };
 
-#ifndef EXQ_CARVEOUT
-#define EXQ_CARVEOUT cudaSharedmemCarveoutMaxShared
-#endif
-
 namespace exq {
 namespace {
 
@@ -43,15 +39,14 @@ cudaError_t append(ExqGraph& graph, const void* kernel, Grid grid, void** argume
 
 }  // namespace
 
-cudaError_t allow_all_shared_memory(const void* kernel, int device) {
+cudaError_t configure(const void* kernel, int device, int shared_percent) {
   int limit;
   cudaFuncAttributes attributes;
   if (cudaError_t error = cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) return error;
   if (cudaError_t error = cudaFuncGetAttributes(&attributes, kernel)) return error;
   limit -= attributes.sharedSizeBytes;
   if (cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit)) return error;
-  // Two kernels share a multiprocessor only if they split its L1 and shared memory alike.
-  return cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, EXQ_CARVEOUT);
+  return cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, shared_percent);
 }
 
 cudaError_t enqueue(const ExqQueue& queue, const void* kernel, Grid grid, const void* arguments) {

@@ -15,10 +15,17 @@ struct Grid {
   int shared_bytes = 0;
 };
 
-cudaError_t allow_all_shared_memory(const void* kernel, int device);
+// Two kernels share a multiprocessor only if they divide its L1 and shared memory alike. The narrow matmul wants
+// L1 for its activations, so the kernels around it ask for the same.
+#ifndef EXQ_CARVEOUT
+#define EXQ_CARVEOUT 40
+#endif
+constexpr int kUsualSharedPercent = EXQ_CARVEOUT;
+
+cudaError_t configure(const void* kernel, int device, int shared_percent);
 cudaError_t enqueue(const ExqQueue& queue, const void* kernel, Grid grid, const void* arguments);
 
-template <auto Kernel, class Arguments>
+template <auto Kernel, int SharedPercent = kUsualSharedPercent, class Arguments>
 cudaError_t launch(const ExqQueue& queue, Grid grid, const Arguments& arguments) {
   static std::atomic<uint64_t> ready_devices;
   const void* kernel = reinterpret_cast<const void*>(Kernel);
@@ -26,7 +33,7 @@ cudaError_t launch(const ExqQueue& queue, Grid grid, const Arguments& arguments)
   if (cudaError_t error = cudaGetDevice(&device)) return error;
   const uint64_t bit = device < 64 ? uint64_t(1) << device : 0;
   if (!(ready_devices & bit)) {
-    if (cudaError_t error = allow_all_shared_memory(kernel, device)) return error;
+    if (cudaError_t error = configure(kernel, device, SharedPercent)) return error;
     ready_devices |= bit;
   }
   return enqueue(queue, kernel, grid, &arguments);

@@ -1,6 +1,8 @@
 // Conversions, reductions and the pointwise formulas. They round wherever transformers' own modules do.
 #pragma once
 
+#include <string.h>
+
 #include "ptx.cuh"
 
 namespace exq {
@@ -44,6 +46,19 @@ __device__ float normalise(float value, float inverse_rms, T weight) {
   return rounded<T>(value * inverse_rms) * to_float(weight);
 }
 
+template <class T>
+__device__ Vector<T, 8> normalise(Vector<T, 8> values, float inverse_rms, Vector<T, 8> weights) {
+  uint32_t pairs[4], gains[4];
+  memcpy(pairs, &values, sizeof pairs), memcpy(gains, &weights, sizeof gains);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = T::widen(pairs[i]);
+    pairs[i] = T::fma(T::narrow(pair.x * inverse_rms, pair.y * inverse_rms), gains[i], 0);
+  }
+  memcpy(&values, pairs, sizeof pairs);
+  return values;
+}
+
 struct Add {
   template <class V>
   __device__ V operator()(V a, V b) const { return a + b; }
@@ -76,6 +91,7 @@ __device__ V block_reduce(V value, Op op) {
 template <class T>
 __device__ float inverse_rms(const T* row, int size, float eps) {
   float squares = 0;
+#pragma unroll 1
   for (int i = 8 * threadIdx.x; i < size; i += 8 * blockDim.x) {
     const Vector<T, 8> values = vector_at<8>(row + i);
 #pragma unroll

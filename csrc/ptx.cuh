@@ -91,6 +91,12 @@ __device__ inline void wait_for_previous_kernel() {
 
 __device__ inline void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
+// For weights: they leave L1 to the activations.
+__device__ inline void read_once(uint32_t (&words)[4], const void* from) {
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from));
+}
+
 // Copies 16 bytes to shared memory, or zeros if not `present`. Asynchronous from sm_80 on.
 __device__ inline void copy_async(void* to, const void* from, bool present = true) {
 #if __CUDA_ARCH__ >= 800
@@ -110,46 +116,11 @@ __device__ inline void commit_copies() {
 // Waits until no more than `pending` of this thread's commits are unfinished.
 __device__ inline void wait_for_copies(int pending) {
 #if __CUDA_ARCH__ >= 800
-  if (pending >= 4) asm volatile("cp.async.wait_group 4;" ::: "memory");
-  else if (pending == 3) asm volatile("cp.async.wait_group 3;" ::: "memory");
-  else if (pending == 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
+  if (pending >= 2) asm volatile("cp.async.wait_group 2;" ::: "memory");
   else if (pending == 1) asm volatile("cp.async.wait_group 1;" ::: "memory");
   else asm volatile("cp.async.wait_group 0;" ::: "memory");
 #endif
 }
-
-// Bulk copies, from sm_90 on: one thread moves a whole range, and a barrier in shared memory tells when it is there.
-#if __CUDA_ARCH__ >= 900 && !defined(EXQ_NO_BULK)
-#define EXQ_BULK_COPIES
-
-__device__ inline bool elect_one_lane() {
-  uint32_t elected;
-  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
-  return elected;
-}
-
-__device__ inline void init_copy_barrier(uint64_t* barrier) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;"
-               ::"r"(shared_address(barrier)) : "memory");
-}
-
-// The data is read once, so it is the first to leave L2.
-__device__ inline void copy_bulk(void* to, const void* from, int bytes, uint64_t* barrier) {
-  asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy;}"
-      ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(barrier)) : "memory");
-}
-
-__device__ inline void wait_for_bulk(uint64_t* barrier, int parity) {
-  uint32_t done;
-  do {
-    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
-                 : "=r"(done) : "r"(shared_address(barrier)), "r"(parity) : "memory");
-  } while (!done);
-}
-#endif
 
 }  // namespace exq
 

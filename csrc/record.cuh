@@ -1,8 +1,9 @@
 // Reading the weight layout of hf_exq/ops/layout.py.
 //
-// A record holds 32 outputs by 128 columns, as four chunks of 32 columns. Weights are the A operand of the mma
-// and activations the B operand, so 8 rows cost the same as 1. In a chunk, lane 4q + t holds outputs 4q..4q+3
-// at columns 8t..8t+7: at 4 bits that is 16 bytes, and each word one A fragment. Its activations are 16 bytes too.
+// A tile of 32 outputs holds its codes, in chunks of 32 columns, and then a scale row for each span of columns.
+// Weights are the A operand of the mma and activations the B operand, so 8 rows cost the same as 1. In a chunk,
+// lane 4q + t holds outputs 4q..4q+3 at columns 8t..8t+7: at 4 bits that is 16 bytes, and each word one A fragment.
+// Its activations are 16 adjacent bytes too.
 #pragma once
 
 #include "launch.cuh"
@@ -14,7 +15,7 @@ constexpr int kTile = 32;
 constexpr int kStage = 128;
 constexpr int kChunk = 32;
 constexpr int kChunks = kStage / kChunk;
-constexpr int kFewestRecordBytes = kTile * kStage / 2;
+constexpr int kRunBytes = 512;  // 16 for each lane: a chunk at 4 bits, half of one at 8
 
 __host__ __device__ inline int tile_count(const ExqWeight& weight) { return (weight.outputs + kTile - 1) / kTile; }
 
@@ -38,153 +39,131 @@ struct Tile {
       part_offset += weights.parts[part].outputs;
     }
   }
+
+  __device__ const char* codes(const ExqWeights& weights) const {
+    return static_cast<const char*>(weights.parts[part].records) + int64_t(index) * weights.tile_bytes;
+  }
+  __device__ const char* scale_rows(const ExqWeights& weights) const {
+    return codes(weights) + weights.stages * weights.bits * (kTile * kStage / 8);
+  }
 };
 
-// A lane's part of a chunk, as (code - zero) * kUnit exactly: [half tile][mma step][register].
+// A scale row is 32 scales, then perhaps 32 zero points. These read the four of the lane's outputs.
+template <int Bits>
+__device__ uint32_t read_zeros(const ExqWeights& weights, const char* row) {
+  if (!weights.has_zeros) return 0x01010101u << (Bits - 1);
+  return reinterpret_cast<const uint32_t*>(row + weights.scale_row_bytes - kTile)[lane_index() / 4];
+}
+
+__device__ inline uint2 read_16_bit_scales(const char* row) { return reinterpret_cast<const uint2*>(row)[lane_index() / 4]; }
+
+__device__ inline Vector<float, 4> widen_scales(const ExqWeights& weights, uint2 pairs) {
+  const bool half = weights.scale_dtype == EXQ_F16;
+  const float2 low = half ? F16::widen(pairs.x) : BF16::widen(pairs.x);
+  const float2 high = half ? F16::widen(pairs.y) : BF16::widen(pairs.y);
+  return {low.x, low.y, high.x, high.y};
+}
+
+__device__ inline Vector<float, 4> read_scales(const ExqWeights& weights, const char* row) {
+  if (weights.scale_dtype == EXQ_F32) return vector_at<4>(reinterpret_cast<const float*>(row) + lane_index() / 4 * 4);
+  return widen_scales(weights, read_16_bit_scales(row));
+}
+
+using Run = Vector<uint32_t, 4>;
+
+__device__ inline Run read_run(const char* codes, int run) {
+  return vector_at<4>(reinterpret_cast<const uint32_t*>(codes + run * kRunBytes) + 4 * lane_index());
+}
+
+// A lane's part of a chunk: [half tile][mma step][register].
 // Register r holds output 2 * half + r % 2 at columns 4 * step + 2 * (r / 2) and the next.
 struct Fragments {
   uint32_t at[2][2][4];
 };
 
-// Read as a 16-bit float, an integer below 256 is that many times the smallest subnormal. So a mask isolates two
-// codes, and one packed fma scales them into the normal range and subtracts their zero point, without rounding.
-template <class T>
-struct Subnormal;
-
-template <>
-struct Subnormal<F16> {
-  static constexpr uint32_t kLift = 0x78007800, kLiftSixteenths = 0x68006800;  // 2^15 and 2^11
-  static constexpr float kUnit = 1.0f / 512;
-};
-
-template <>
-struct Subnormal<BF16> {
-  static constexpr uint32_t kLift = 0x7f007f00, kLiftSixteenths = 0x7d007d00;  // 2^127 and 2^123
-  static constexpr float kUnit = 1.0f / 64;
-};
-
+// Turns codes into (code - zero) * kUnit, exactly. Read as a 16-bit float, an integer below 256 is that many times
+// the smallest subnormal. So a mask isolates two codes, and one packed fma lifts them and subtracts their zero point.
 template <class T, int Bits>
-class RecordReader {
+class Unpacker {
+  static constexpr bool kHalf = std::is_same_v<T, F16>;
+  static constexpr uint32_t kLift = kHalf ? 0x78007800 : 0x7f007f00;          // 2^15 or 2^127
+  static constexpr uint32_t kLiftHighNibble = kHalf ? 0x68006800 : 0x7d007d00;  // a sixteenth of that
+
  public:
-  static constexpr float kUnit = Subnormal<T>::kUnit;
-  using Zeros = Vector<uint32_t, 4>;
+  static constexpr float kUnit = kHalf ? 1.0f / 512 : 1.0f / 64;
 
-  __device__ RecordReader(const ExqWeights& weights, int span)
-      : weights_(weights),
-        zeros_offset_(kScalesOffset + kTile * kStage / span * (weights.scale_dtype == EXQ_F32 ? 4 : 2)),
-        bytes_(zeros_offset_ + (weights.has_zeros ? kTile * kStage / span : 0)) {}
-
-  __device__ int bytes() const { return bytes_; }
-
-  __device__ const char* find(Tile tile, int stage) const {
-    return static_cast<const char*>(weights_.parts[tile.part].records) +
-           (int64_t(tile.index) * weights_.stages + stage) * bytes_;
-  }
-
-  __device__ Vector<float, 4> scales(const char* record, int span) const {
-    const char* section = record + kScalesOffset;
-    if (weights_.scale_dtype == EXQ_F32) return vector_at<4>(reinterpret_cast<const float*>(section) + 4 * quad(span));
-    const uint2 pairs = reinterpret_cast<const uint2*>(section)[quad(span)];
-    const bool half = weights_.scale_dtype == EXQ_F16;
-    const float2 low = half ? F16::widen(pairs.x) : BF16::widen(pairs.x);
-    const float2 high = half ? F16::widen(pairs.y) : BF16::widen(pairs.y);
-    return {low.x, low.y, high.x, high.y};
-  }
-
-  // -zero * kUnit, twice in a word, for each output.
-  __device__ Zeros zeros(const char* record, int span) const {
-    uint32_t four = 0x01010101u << (Bits - 1);
-    if (weights_.has_zeros) four = reinterpret_cast<const uint32_t*>(record + zeros_offset_)[quad(span)];
-    Zeros out;
+  __device__ explicit Unpacker(uint32_t zeros) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) out.at[i] = T::fma(__byte_perm(four, 0, 0x4040 + 0x0101 * i), kLift | 0x80008000, 0);
-    return out;
+    for (int i = 0; i < 4; ++i) less_zero_[i] = T::fma(__byte_perm(zeros, 0, 0x4040 + 0x0101 * i), kLift | 0x80008000, 0);
   }
 
-  __device__ Fragments fragments(const char* record, int chunk, const Zeros& zeros) const {
-    auto words_of = [&](int run) { return vector_at<4>(reinterpret_cast<const uint32_t*>(record) + 4 * (32 * run + lane_index())); };
+  template <class RunAt>
+  __device__ __forceinline__ Fragments operator()(int chunk, RunAt run_at) const {
     Fragments out;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Vector<uint32_t, 4> words = words_of(Bits == 4 ? chunk : 2 * chunk + half);
+      const Run words = run_at(Bits == 4 ? chunk : 2 * chunk + half);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int step = i / 4, r = i % 4, odd = r % 2;
-        uint32_t codes, lift = kLift;
-        if constexpr (Bits == 4) {
-          codes = words.at[2 * half + step] >> 8 * (r / 2) & 0x000f000f << 4 * odd;
-          if (odd) lift = Subnormal<T>::kLiftSixteenths;
-        } else {
-          codes = __byte_perm(words.at[i / 2], 0, 0x4240 + 0x0101 * odd);
-        }
-        out.at[half][step][r] = T::fma(codes, lift, zeros.at[2 * half + odd]);
+        const uint32_t codes = Bits == 4 ? words.at[2 * half + step] >> 8 * (r / 2) & 0x000f000f << 4 * odd
+                                         : __byte_perm(words.at[i / 2], 0, 0x4240 + 0x0101 * odd);
+        out.at[half][step][r] = T::fma(codes, Bits == 4 && odd ? kLiftHighNibble : kLift, less_zero_[2 * half + odd]);
       }
     }
     return out;
   }
 
  private:
-  static constexpr uint32_t kLift = Subnormal<T>::kLift;
-  static constexpr int kScalesOffset = kTile * kStage * Bits / 8;
-
-  static __device__ int quad(int span) { return span * (kTile / 4) + lane_index() / 4; }
-
-  const ExqWeights& weights_;
-  const int zeros_offset_, bytes_;
+  uint32_t less_zero_[4];
 };
 
-// A warp's sums for one tile and `RowTiles` times 8 rows, in the mma's C layout.
-template <int RowTiles>
-struct Sums {
-  float at[RowTiles][2][4] = {};
-
-  // Outputs 4q..4q+3 of row 8 * row_tile + 2t + odd.
-  __device__ Vector<float, 4> of_row(int row_tile, int odd, float unit) const {
-    const auto& halves = at[row_tile];
-    return {halves[0][odd] / unit, halves[0][2 + odd] / unit, halves[1][odd] / unit, halves[1][2 + odd] / unit};
-  }
-};
-
-// `activations(chunk, row_tile)` gives the lane's 8 columns of row 8 * row_tile + q.
-// Scales multiply each span's fp32 sum, so neither they nor the weights are ever rounded.
-template <int Span, class T, int Bits, int RowTiles, class Activations>
-__device__ __forceinline__ void multiply_record(const RecordReader<T, Bits>& reader, const char* record,
-                                                Sums<RowTiles>& sums, Activations activations) {
+// A warp's sums for one tile and `RowTiles` times 8 rows.
+template <class T, int Bits, int RowTiles>
+class Sums {
+ public:
+  // Adds `Chunks` chunks from `first` on, which share their zero points and scales. The scales multiply the fp32
+  // sum, so neither they nor the weights are ever rounded. `x_at(chunk, row_tile)` gives the lane's 8 activations.
+  template <int Chunks, class RunAt, class XAt, class Scales>
+  __device__ __forceinline__ void add_span(int first, uint32_t zeros, RunAt run_at, XAt x_at, Scales scales_of_span) {
+    const Unpacker<T, Bits> unpack(zeros);
+    float unscaled[RowTiles][2][4] = {};
 #pragma unroll
-  for (int span = 0; span < kStage / Span; ++span) {
-    const auto zeros = reader.zeros(record, span);
-    Sums<RowTiles> unscaled;
-#pragma unroll
-    for (int i = 0; i < Span / kChunk; ++i) {
-      const int chunk = span * (Span / kChunk) + i;
-      const Fragments weights = reader.fragments(record, chunk, zeros);
+    for (int i = 0; i < Chunks; ++i) {
+      const Fragments weights = unpack(first + i, run_at);
 #pragma unroll
       for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
-        const uint4 x = activations(chunk, row_tile);
-        T::mma(unscaled.at[row_tile][0], weights.at[0][0], x.x, x.y);
-        T::mma(unscaled.at[row_tile][1], weights.at[1][0], x.x, x.y);
-        T::mma(unscaled.at[row_tile][0], weights.at[0][1], x.z, x.w);
-        T::mma(unscaled.at[row_tile][1], weights.at[1][1], x.z, x.w);
+        const uint4 x = x_at(first + i, row_tile);
+        T::mma(unscaled[row_tile][0], weights.at[0][0], x.x, x.y);
+        T::mma(unscaled[row_tile][1], weights.at[1][0], x.x, x.y);
+        T::mma(unscaled[row_tile][0], weights.at[0][1], x.z, x.w);
+        T::mma(unscaled[row_tile][1], weights.at[1][1], x.z, x.w);
       }
     }
-    const Vector<float, 4> scales = reader.scales(record, span);
+    const Vector<float, 4> scales = scales_of_span();
 #pragma unroll
     for (int i = 0; i < 8 * RowTiles; ++i) {
       const int row_tile = i / 8, half = i / 4 % 2, r = i % 4;
-      sums.at[row_tile][half][r] += scales.at[2 * half + r / 2] * unscaled.at[row_tile][half][r];
+      sums_[row_tile][half][r] += scales.at[2 * half + r / 2] * unscaled[row_tile][half][r];
     }
   }
-}
 
-// By a whole warp, as part of its current commit.
-__device__ inline void copy_record(char* to, const char* from, int bytes) {
+  // Writes the first `rows` rows of 32 sums.
+  __device__ __forceinline__ void store(float* to, int stride, int rows) const {
+    constexpr float kUnits = 1 / Unpacker<T, Bits>::kUnit;
 #pragma unroll
-  for (int offset = 0; offset < kFewestRecordBytes; offset += 512) {
-    copy_async(to + offset + 16 * lane_index(), from + offset + 16 * lane_index());
+    for (int i = 0; i < 2 * RowTiles; ++i) {
+      const int odd = i % 2, row = 8 * (i / 2) + 2 * (lane_index() % 4) + odd;
+      const auto& halves = sums_[i / 2];
+      if (row >= rows) continue;
+      vector_at<4>(to + row * stride + lane_index() / 4 * 4) = {
+          kUnits * halves[0][odd], kUnits * halves[0][2 + odd], kUnits * halves[1][odd], kUnits * halves[1][2 + odd]};
+    }
   }
-#pragma unroll 1
-  for (int offset = kFewestRecordBytes + 16 * lane_index(); offset < bytes; offset += 512) copy_async(to + offset, from + offset);
-}
+
+ private:
+  float sums_[RowTiles][2][4] = {};
+};
 
 template <class Body>
 cudaError_t with_format(const ExqMatmul& args, Body body) {

@@ -34,11 +34,7 @@ __global__ void __launch_bounds__(kMaxThreads) gather(const __grid_constant__ Ex
   wait_for_previous_kernel();
   const T* x = static_cast<const T*>(args.x) + blockIdx.x * args.x_stride;
   Vector<T, 8> values = read(x);
-  if (args.norm) {
-    const float scale = inverse_rms(x, args.inputs, args.norm_eps);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values.at[i] = from_float<T>(normalise(to_float(values.at[i]), scale, weights.at[i]));
-  }
+  if (args.norm) values = normalise(values, inverse_rms(x, args.inputs, args.norm_eps), weights);
   if (writes) vector_at<8>(static_cast<T*>(args.out) + int64_t(blockIdx.x) * args.columns + column) = values;
 }
 

@@ -14,7 +14,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationM
 from hf_exq.decode import loop
 from hf_exq.decode.decoder import Decoder
 from hf_exq.decode.request import Request
-from hf_exq.decode.stock import Unsupported
+from hf_exq.nn.stock import Unsupported
 from hf_exq.decode.switch import is_fusing
 from hf_exq.ops import library
 
@@ -69,7 +69,7 @@ def _wrap_sample(stock: Callable[..., Any]) -> Callable[..., Any]:
             if synced_gpus or generation_config.is_assistant:
                 raise Unsupported("synced_gpus is set" if synced_gpus else "the model is another's assistant")
             _require_stock_inputs(self)
-            decoder = Decoder.of(self)
+            decoder = Decoder.of(self, len(input_ids))
             request.require_supported(decoder)
         except Unsupported as reason:
             reason.report()

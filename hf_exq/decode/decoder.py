@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.decode.layer import FusedLayer, family_of, norm_of, require_kernel_dtype
-from hf_exq.decode.stock import Unsupported, require_stock
+from hf_exq.decode.projection import Batch
+from hf_exq.nn.stock import Unsupported, require_stock
 from hf_exq.ops import library
 from hf_exq.ops.attention import HEAD_SIZES
+from hf_exq.ops.layout import Layout
 from hf_exq.ops.rowwise import Norm
 
 
@@ -22,17 +24,18 @@ class Decoder(NamedTuple):
     head: Any
 
     @classmethod
-    def of(cls, model: Any) -> "Decoder":
+    def of(cls, model: Any, sequences: int) -> "Decoder":
         family = family_of(model.config)
         require_stock(model, f"{family}ForCausalLM")
         body = model.model
         require_stock(body, f"{family}Model")
         require_stock(body.rotary_emb, f"{family}RotaryEmbedding")
-        like = body.layers[0].input_layernorm.weight
-        kernels = library.find(like.device)
+        first_weight = next(body.layers[0].input_layernorm.parameters())
+        batch = Batch(sequences, first_weight.dtype, first_weight.device)
+        kernels = library.find(batch.device)
         if kernels is None:
             raise Unsupported("the model is offloaded or spread over several devices")
-        require_kernel_dtype(kernels, like.dtype)
+        require_kernel_dtype(kernels, batch.dtype)
         modules = list(body.layers)[: model.config.num_hidden_layers]
         for index, module in enumerate(modules):
             require_stock(module, f"{family}DecoderLayer")
@@ -40,21 +43,25 @@ class Decoder(NamedTuple):
                 raise Unsupported("the model's layers were removed, repeated or reordered")
             if module.training and module.gradient_checkpointing:
                 raise Unsupported("gradient checkpointing is on; call model.eval()")
-        layers = tuple(FusedLayer.of(module, like) for module in modules)
+        layers = tuple(FusedLayer.of(module, batch) for module in modules)
         size = layers[0].heads.size
         if size not in HEAD_SIZES or body.rotary_emb.inv_freq.shape != (size // 2,):
             raise Unsupported(f"the fused step needs fully rotated heads of size 64 or 128, and these have {size}")
-        norm = norm_of(body.norm, family, model.config.hidden_size, like)
+        norm = norm_of(body.norm, family, model.config.hidden_size, batch)
         return cls(kernels, body.embed_tokens, body.rotary_emb, layers, norm, model.lm_head)
 
     def pin(self) -> tuple[Any, list[torch.UntypedStorage]]:
         """Everything that a graph bakes in, to compare; and the memory it reads, to keep alive while it runs."""
-        storages = []
+        storages: list[torch.UntypedStorage] = []
+        return _describe((self.layers, self.norm, self.rotary.attention_scaling), storages), storages
 
-        def describe(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                storages.append(value.untyped_storage())
-                return value.data_ptr(), value.dtype
-            return tuple(map(describe, value)) if isinstance(value, tuple) else value
 
-        return describe((self.layers, self.norm, self.rotary.attention_scaling)), storages
+def _describe(value: Any, storages: list[torch.UntypedStorage]) -> Any:
+    if isinstance(value, Layout):
+        return value
+    if isinstance(value, tuple):
+        return tuple([_describe(item, storages) for item in value])
+    if isinstance(value, torch.Tensor):
+        storages.append(value.untyped_storage())
+        return value.data_ptr(), value.dtype, value.shape
+    return value

@@ -18,7 +18,7 @@ class KVStorage:
 
     def __init__(self, layers: int, heads: Heads, like: torch.Tensor) -> None:
         self.table = torch.zeros((layers, 3), dtype=torch.int64, device=like.device)
-        self._heads, self._nothing = heads, like.new_empty(0)
+        self._kv_heads, self._size, self._nothing = heads.kv_heads, heads.size, like.new_empty(0)
         self._windows: list[int | None] = []
         self._rows = 0
         self._room: float = 0
@@ -28,7 +28,7 @@ class KVStorage:
         self._buffers = [self._nothing] * len(self.table)
 
     def bytes_for(self, tokens: int) -> int:
-        return tokens * len(self.table) * 2 * self._heads.kv_heads * self._heads.size * self._nothing.itemsize
+        return tokens * len(self.table) * 2 * self._kv_heads * self._size * self._nothing.itemsize
 
     def load(self, cache: Any, keep: bool) -> None:
         """Copies in a DynamicCache, emptying it layer by layer unless it is to be kept."""
@@ -74,12 +74,12 @@ class KVStorage:
 
     def _view(self, buffer: torch.Tensor) -> torch.Tensor:
         """[keys or values, rows, heads, capacity, size]"""
-        shape = (2, self._rows, self._heads.kv_heads, self._capacity(buffer), self._heads.size)
+        shape = (2, self._rows, self._kv_heads, self._capacity(buffer), self._size)
         return buffer[: shape[3] * self._token_values].view(shape)
 
     @property
     def _token_values(self) -> int:
-        return 2 * self._rows * self._heads.kv_heads * self._heads.size
+        return 2 * self._rows * self._kv_heads * self._size
 
     def _capacity(self, buffer: torch.Tensor) -> int:
         return buffer.numel() // (self._token_values * TOKEN_TILE) * TOKEN_TILE

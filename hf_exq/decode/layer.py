@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_exq.decode.projection import Projection, require_vector
-from hf_exq.decode.stock import Unsupported, require_stock
+from hf_exq.decode.projection import Batch, Projection, require_vector
+from hf_exq.nn.lora import in_use
+from hf_exq.nn.stock import Unsupported, require_stock
 from hf_exq.ops.attention import Heads
 from hf_exq.ops.library import Library
 from hf_exq.ops.queue import Queue
@@ -30,8 +31,7 @@ class FusedLayer(NamedTuple):
     down: Projection
 
     @classmethod
-    def of(cls, layer: Any, like: torch.Tensor) -> "FusedLayer":
-        """For activations with the dtype and device of `like`."""
+    def of(cls, layer: Any, batch: Batch) -> "FusedLayer":
         attention, mlp = layer.self_attn, layer.mlp
         config = attention.config
         family = family_of(config)
@@ -50,17 +50,17 @@ class FusedLayer(NamedTuple):
         window = config.sliding_window if family == "Mistral" else getattr(attention, "sliding_window", None)
         heads = Heads(config.num_attention_heads, config.num_key_value_heads, size, attention.scaling, window)
         if family == "Qwen3":
-            query, key = (norm_of(norm, family, size, like) for norm in (attention.q_norm, attention.k_norm))
+            query, key = (norm_of(norm, family, size, batch) for norm in (attention.q_norm, attention.k_norm))
             heads = heads._replace(query_norm=query.weight, key_norm=key.weight, norm_eps=query.eps)
         queries, keys = heads.query_heads * size, heads.kv_heads * size
         return cls(
-            norm_of(layer.input_layernorm, family, hidden, like),
-            Projection.of([attention.q_proj, attention.k_proj, attention.v_proj], hidden, [queries, keys, keys], like),
+            norm_of(layer.input_layernorm, family, hidden, batch),
+            Projection.of([attention.q_proj, attention.k_proj, attention.v_proj], hidden, [queries, keys, keys], batch),
             heads,
-            Projection.of([attention.o_proj], queries, [hidden], like),
-            norm_of(layer.post_attention_layernorm, family, hidden, like),
-            Projection.of([mlp.gate_proj, mlp.up_proj], hidden, [inner, inner], like),
-            Projection.of([mlp.down_proj], inner, [hidden], like),
+            Projection.of([attention.o_proj], queries, [hidden], batch),
+            norm_of(layer.post_attention_layernorm, family, hidden, batch),
+            Projection.of([mlp.gate_proj, mlp.up_proj], hidden, [inner, inner], batch),
+            Projection.of([mlp.down_proj], inner, [hidden], batch),
         )
 
     def run(self, queue: Queue, hidden: torch.Tensor, attend: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
@@ -78,9 +78,10 @@ def family_of(config: Any) -> str:
     return FAMILIES[config.model_type]
 
 
-def norm_of(module: Any, family: str, size: int, like: torch.Tensor) -> Norm:
+def norm_of(module: Any, family: str, size: int, batch: Batch) -> Norm:
+    module = in_use(module)
     require_stock(module, f"{family}RMSNorm")
-    return Norm(require_vector(module.weight, size, like, "norm"), module.variance_epsilon)
+    return Norm(require_vector(module.weight, size, batch, "norm"), module.variance_epsilon)
 
 
 def require_kernel_dtype(kernels: Library, dtype: torch.dtype) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from hf_exq.decode.layer import FusedLayer, require_kernel_dtype
-from hf_exq.decode.stock import Unsupported
+from hf_exq.decode.projection import Batch
+from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
 from hf_exq.ops.attention import rope
 from hf_exq.ops.linear import is_plain_inference
@@ -26,7 +27,7 @@ def fused_forward(module: Any, hidden_states: torch.Tensor, arguments: dict[str,
     cache = caches[1] if caches[0] is None else caches[0]
     try:
         require_kernel_dtype(kernels, hidden_states.dtype)
-        layer = FusedLayer.of(module, hidden_states)
+        layer = FusedLayer.of(module, Batch(len(hidden_states), hidden_states.dtype, hidden_states.device))
         if options.get("output_attentions", attention.config.output_attentions):
             raise Unsupported("attention weights were asked for")
         _require_shapes(hidden_states, angles, layer)

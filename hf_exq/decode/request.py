@@ -7,7 +7,7 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_exq.decode.decoder import Decoder
-from hf_exq.decode.stock import Unsupported
+from hf_exq.nn.stock import Unsupported
 
 _UNDERSTOOD_INPUTS = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
 

@@ -15,7 +15,7 @@ from hf_exq.ops.attention import Positions, attend
 from hf_exq.ops.queue import Graph
 from hf_exq.ops.rowwise import rms_norm
 
-MAX_GRAPHS = 8
+MAX_GRAPHS = 16  # one for each batch size and choice of adapters
 
 # Keyed by a packed weight's storage, so moving or deleting a model frees its workspace with no hook on the model.
 _idle = WeakIdKeyDictionary()
@@ -40,29 +40,36 @@ class Step:
 
 
 class Workspace:
-    def __init__(self, decoder: Decoder, signature: Any) -> None:
-        self.signature = signature
+    def __init__(self, decoder: Decoder) -> None:
+        self.shape = _storage_shape(decoder)
+        self.signature: Any = None  # of the decoder that has borrowed it
         self.stream = decoder.kernels.new_stream()
         with torch.inference_mode(False):  # a later call may be outside it
             self.storage = KVStorage(len(decoder.layers), decoder.layers[0].heads, decoder.norm.weight.detach())
-        self._steps: dict[int, Step] = {}  # the most recently used last
+        self._steps: dict[tuple[int, Any], Step] = {}  # the most recently used last
 
     def step(self, decoder: Decoder, rows: int) -> Step:
+        key = (rows, self.signature)
         with torch.inference_mode(False):
-            self._steps[rows] = self._steps.pop(rows, None) or Step(decoder, self.storage, rows)
+            step = self._steps[key] = self._steps.pop(key, None) or Step(decoder, self.storage, rows)
         if len(self._steps) > MAX_GRAPHS:
             del self._steps[next(iter(self._steps))]
-        return self._steps[rows]
+        return step
+
+
+def _storage_shape(decoder: Decoder) -> tuple[Any, ...]:
+    heads = decoder.layers[0].heads
+    return len(decoder.layers), heads.kv_heads, heads.size, decoder.norm.weight.dtype
 
 
 @contextlib.contextmanager
 def borrow(decoder: Decoder) -> Iterator[Workspace]:
     """The model's workspace, or a new one if another call has it, so calls never wait for or disturb each other."""
-    signature, pinned = decoder.pin()
     key = decoder.layers[0].qkv.parts[0].weight.records.untyped_storage()
     workspace = _idle.pop(key, None)
-    if workspace is None or workspace.signature != signature:
-        workspace = Workspace(decoder, signature)
+    if workspace is None or workspace.shape != _storage_shape(decoder):
+        workspace = Workspace(decoder)
+    workspace.signature, pinned = decoder.pin()
     try:
         yield workspace
     except BaseException:

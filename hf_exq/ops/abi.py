@@ -22,14 +22,26 @@ def address(tensor: torch.Tensor | None) -> int | None:
 
 
 Queue = _struct("ExqQueue", (_pointer, "stream graph"), (_int32, "overlap"))
-Weight = _struct("ExqWeight", (_pointer, "records bias"), (_int32, "outputs"))
-Weights = _struct("ExqWeights", (Weight * 3, "parts"), (_int32, "stages bits span scale_dtype has_zeros"))
+Weight = _struct("ExqWeight", (_pointer, "records bias output_scale"), (_int32, "outputs first_slice slices"))
+Weights = _struct(
+    "ExqWeights", (Weight * 3, "parts"), (_int32, "stages bits span scale_dtype has_zeros scale_row_bytes tile_bytes")
+)
+Slice = _struct(
+    "ExqSlice", (_pointer, "a b"), (ctypes.c_uint64, "rows"), (_int32, "b_stride ranks dtype"), (_float, "scale")
+)
+Shrink = _struct(
+    "ExqShrink",
+    (_pointer, "slices x norm low_rank"),
+    (_int64, "x_stride rows"),
+    (_int32, "slice_count inputs dtype"),
+    (_float, "norm_eps"),
+)
 Matmul = _struct(
     "ExqMatmul",
     (Weights, "weights"),
-    (_pointer, "x out residual norm partials"),
+    (_pointer, "x out residual norm slices low_rank partials"),
     (_int64, "x_stride out_stride rows"),
-    (_int32, "inputs dtype gated"),
+    (_int32, "inputs slice_count dtype gated"),
     (_float, "norm_eps"),
     (_int32, "block_rows blocks warps depth splits shared_bytes"),
 )
@@ -68,6 +80,8 @@ Sample = _struct(
 KERNELS = {
     "exq_matmul_narrow": Matmul,
     "exq_matmul_tiled": Matmul,
+    "exq_lora_shrink": Shrink,
+    "exq_lora_expand": Matmul,
     "exq_dequantize": Dequantize,
     "exq_gather": Gather,
     "exq_gate": Gate,

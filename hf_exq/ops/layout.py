@@ -1,9 +1,8 @@
 """The kernels' weight layout, to and from `PackedWeight`. csrc/record.cuh reads it.
 
-A weight is a grid of records, each for a tile of 32 outputs and a stage of 128 columns:
-the codes in mma fragment order, then a row of 32 scales for each span of columns, then the zero
-points likewise, unless all are the middle code. Columns are the inputs sorted by group and padded so
-that no span holds two groups.
+A weight is one record for each tile of 32 outputs: its codes in mma fragment order, then a scale row for each
+span of columns. A scale row is 32 scales, then 32 zero points unless all are the middle code. Columns are the
+inputs sorted by group, and padded so that no span holds two groups and all fill whole stages of 128.
 """
 
 import functools
@@ -56,20 +55,23 @@ class Layout(NamedTuple):
         return self.stages * STAGE
 
     @property
-    def sections(self) -> tuple[int, int, int]:
-        """A record's bytes of codes, scales and zero points."""
-        entries = TILE * STAGE // self.span
-        return TILE * STAGE * self.bits // 8, entries * DTYPES[self.scale_type].itemsize, entries * self.has_zeros
+    def scale_row_bytes(self) -> int:
+        return TILE * (DTYPES[self.scale_type].itemsize + self.has_zeros)
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def stage_bytes(self) -> int:
+        """Of one tile."""
+        return TILE * STAGE * self.bits // 8 + STAGE // self.span * self.scale_row_bytes
+
+    @property
+    def shape(self) -> tuple[int, int]:
         """The shape of the int32 tensor of records."""
         return _records_shape(self)
 
 
 @functools.cache  # checked before every launch
-def _records_shape(layout: Layout) -> tuple[int, int, int]:
-    return layout.tiles, layout.stages, sum(layout.sections) // 4
+def _records_shape(layout: Layout) -> tuple[int, int]:
+    return layout.tiles, layout.stages * layout.stage_bytes // 4
 
 
 class KernelWeight(NamedTuple):
@@ -116,12 +118,12 @@ def _matrix_shape(layout: Layout) -> tuple[int, ...]:
 def _to_fragments(codes: torch.Tensor, layout: Layout) -> torch.Tensor:
     matrix = codes[0::2] | (codes[1::2] << 4) if layout.bits == 4 else codes
     fragments = matrix.reshape(_matrix_shape(layout)).permute(_FRAGMENT_AXES[layout.bits])
-    return fragments.reshape(layout.tiles, layout.stages, -1)
+    return fragments.reshape(layout.tiles, -1)
 
 
 def _from_fragments(fragments: torch.Tensor, layout: Layout) -> torch.Tensor:
     axes, shape = _FRAGMENT_AXES[layout.bits], _matrix_shape(layout)
-    fragments = fragments.unflatten(2, [shape[axis] for axis in axes[2:]])
+    fragments = fragments.unflatten(1, [shape[axis] for axis in axes[1:]])
     matrix = fragments.permute([axes.index(axis) for axis in range(len(axes))]).reshape(-1, layout.columns)
     return torch.stack([matrix & 15, matrix >> 4], dim=1).flatten(0, 1) if layout.bits == 4 else matrix
 
@@ -166,24 +168,27 @@ def to_kernel(weight: PackedWeight) -> KernelWeight:
 
     def per_span(values: torch.Tensor) -> torch.Tensor:
         rows = pad(values[:, span_groups], missing_outputs).reshape(layout.tiles, TILE, -1).transpose(1, 2)
-        return rows.reshape(layout.tiles, stages, -1).contiguous().view(torch.uint8)
+        return rows.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
-    sections = [_to_fragments(codes, layout)]
-    sections += [per_span(values) for values in ([scales, weight.zeros] if has_zeros else [scales])]
-    return KernelWeight(torch.cat(sections, dim=2).view(torch.int32), order, layout)
+    scale_rows = torch.cat([per_span(values) for values in ([scales, weight.zeros] if has_zeros else [scales])], dim=2)
+    records = torch.cat([_to_fragments(codes, layout), scale_rows.flatten(1)], dim=1)
+    return KernelWeight(records.view(torch.int32), order, layout)
 
 
 def read_columns(records: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Codes [out, columns], and scales and zero points [out, spans]."""
-    fragments, scale_bytes, zero_bytes = records.view(torch.uint8).split(list(layout.sections), dim=2)
-    codes = _from_fragments(fragments, layout)
+    fragments, scale_rows = records.view(torch.uint8).tensor_split([TILE * layout.columns * layout.bits // 8], dim=1)
+    codes = _from_fragments(fragments, layout)[: layout.out_features]
+    scale_dtype = DTYPES[layout.scale_type]
+    scale_rows = scale_rows.unflatten(1, (-1, layout.scale_row_bytes))
+    scale_bytes, zero_bytes = scale_rows.tensor_split([TILE * scale_dtype.itemsize], dim=2)
 
     def per_output(values: torch.Tensor) -> torch.Tensor:
-        return values.reshape(layout.tiles, -1, TILE).transpose(1, 2).flatten(0, 1)[: layout.out_features]
+        return values.transpose(1, 2).flatten(0, 1)[: layout.out_features]
 
-    scales = per_output(scale_bytes.contiguous().view(DTYPES[layout.scale_type]))
+    scales = per_output(scale_bytes.view(scale_dtype))
     zeros = per_output(zero_bytes) if layout.has_zeros else codes.new_full(scales.shape, 1 << (layout.bits - 1))
-    return codes[: layout.out_features], scales, zeros
+    return codes, scales, zeros
 
 
 def input_columns(weight: KernelWeight) -> torch.Tensor | slice:

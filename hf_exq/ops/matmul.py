@@ -8,8 +8,9 @@ import torch
 
 from hf_exq.ops import abi, rowwise
 from hf_exq.ops.layout import TILE, KernelWeight, Layout, ceil_div, input_columns
+from hf_exq.ops.lora import Adapters, shrink
 from hf_exq.ops.plan import NARROW_ROWS, Limits, plan_narrow, plan_tiled
-from hf_exq.ops.queue import Queue
+from hf_exq.ops.queue import Graph, Queue
 from hf_exq.ops.rowwise import Norm
 
 DENSE_SLICE_BYTES = 256 << 20
@@ -21,6 +22,7 @@ class Part(NamedTuple):
 
     weight: KernelWeight
     bias: torch.Tensor | None = None  # contiguous, in the dtype of x
+    adapters: Adapters = Adapters()
 
 
 def shared_format(layout: Layout) -> Layout:
@@ -39,10 +41,12 @@ def matmul(
     """out = residual + the parts' outputs for norm(x), side by side, or if gated silu(first) * second.
 
     All are matrices with adjacent columns. `residual` is strided like `out`, and may be it.
+    Parts with adapters need aligned rows of x, and a graph: describing adapters costs more than a launch.
     """
     rows, inputs = x.shape
     _, order, layout = parts[0].weight
-    through_cublas = rows >= queue.library.limits.cublas_rows
+    adapted = isinstance(queue, Graph) and any(part.adapters.terms for part in parts)
+    low_rank = shrink(queue, x, norm, [part.adapters for part in parts]) if adapted else None
     if (
         order is not None
         or (inputs | x.stride(0)) % 8
@@ -50,7 +54,7 @@ def matmul(
         or (norm is not None and (rows > 1 or inputs > STAGED_NORM_INPUTS))
     ):
         x, norm = rowwise.gather(queue, x, layout.columns, order, norm), None
-    if through_cublas:
+    if rows >= queue.library.limits.cublas_rows and not isinstance(queue, Graph):
         _matmul_through_cublas(queue, x, parts, out, gated, residual)
         return
 
@@ -64,10 +68,14 @@ def matmul(
         arguments.residual = residual.data_ptr()
     if norm is not None:
         arguments.norm, arguments.norm_eps = norm.weight.data_ptr(), norm.eps
-    if arguments.splits > 1:
-        shape = (arguments.splits, rows, TILE * sum(layout.tiles for layout in layouts))
+    if low_rank is not None:
+        low_rank.describe(arguments)
+    if rows > NARROW_ROWS and (arguments.splits > 1 or adapted):
+        shape = (arguments.splits + adapted, rows, TILE * sum(layout.tiles for layout in layouts))
         partials = queue.empty("partials", shape, torch.float32)
         arguments.partials = partials.data_ptr()
+        if adapted:
+            queue.run("exq_lora_expand", arguments)
     queue.run(kernel, arguments)
 
 
@@ -76,11 +84,12 @@ def _prepare(
     limits: Limits, layouts: tuple[Layout, ...], rows: int, inputs: int, dtype: torch.dtype, gated: bool, norm: bool
 ) -> tuple[str, bytes]:
     """The kernel and its arguments, less the pointers. An eager decode is bound by the host, so this is kept."""
-    tiles, record_bytes = sum(layout.tiles for layout in layouts), sum(layouts[0].sections)
+    tiles, first = sum(layout.tiles for layout in layouts), layouts[0]
     if rows <= NARROW_ROWS:
-        kernel, plan = "exq_matmul_narrow", plan_narrow(limits, tiles, gated, record_bytes, 2 * inputs * norm)
+        steps = first.stages * first.bits // 4
+        kernel, plan = "exq_matmul_narrow", plan_narrow(limits, rows, tiles, gated, steps, 2 * inputs * norm)
     else:
-        kernel, plan = "exq_matmul_tiled", plan_tiled(limits, rows, tiles, layouts[0].stages, record_bytes)
+        kernel, plan = "exq_matmul_tiled", plan_tiled(limits, rows, tiles, first.stages, first.stage_bytes)
     arguments = abi.Matmul(
         weights=_describe(layouts),
         rows=rows,
@@ -95,12 +104,13 @@ def _prepare(
 def _describe(layouts: Sequence[Layout]) -> Any:
     first = layouts[0]
     parts = tuple(abi.Weight(outputs=layout.out_features) for layout in layouts)
-    return abi.Weights(parts, first.stages, first.bits, first.span, first.scale_type, first.has_zeros)
+    sizes = (first.scale_row_bytes, first.stages * first.stage_bytes)
+    return abi.Weights(parts, first.stages, first.bits, first.span, first.scale_type, first.has_zeros, *sizes)
 
 
 def _point_at(weights: Any, parts: Sequence[Part]) -> None:
     slots = weights.parts
-    for index, (weight, bias) in enumerate(parts):
+    for index, (weight, bias, _) in enumerate(parts):
         slot = slots[index]
         slot.records = weight.records.data_ptr()
         if bias is not None:

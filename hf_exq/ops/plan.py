@@ -5,8 +5,9 @@ from typing import NamedTuple
 from hf_exq.ops.layout import STAGE, TILE, ceil_div
 
 NARROW_ROWS = 8
-NARROW_WARPS = 16
-NARROW_DEPTH = 3
+FEW_WARPS = 32
+MANY_WARPS = 16
+GATED_WARPS = 16
 TILED_WARPS = 8
 TILED_DEPTH = 4
 TILED_FILL = 1.0
@@ -43,22 +44,21 @@ class MatmulPlan(NamedTuple):
     shared_bytes: int
 
 
-def plan_narrow(limits: Limits, tiles: int, gated: bool, record_bytes: int, staged_bytes: int) -> MatmulPlan:
-    budget = limits.overlapping_block_bytes - staged_bytes
+def plan_narrow(limits: Limits, rows: int, tiles: int, gated: bool, steps: int, staged_bytes: int) -> MatmulPlan:
+    """Few blocks fill a multiprocessor each. Many take half of one, so that one's start covers another's end."""
     per_unit = 2 if gated else 1
-    warps = min(NARROW_WARPS, budget // (2 * record_bytes) // 2 * 2)
-    depth = min(NARROW_DEPTH, budget // (warps * record_bytes))
-    units = tiles // per_unit
-    waves = ceil_div(units, warps // per_unit * limits.multiprocessors)
-    blocks = min(units, waves * limits.multiprocessors)
-    return MatmulPlan(NARROW_ROWS, blocks, warps, depth, 1, warps * depth * record_bytes + staged_bytes)
+    blocks = tiles // per_unit
+    most = (FEW_WARPS if blocks <= limits.multiprocessors else GATED_WARPS if gated else MANY_WARPS) // per_unit
+    tile_warps = ceil_div(steps, ceil_div(steps, most))
+    warps = per_unit * max(tile_warps, ceil_div(rows, per_unit))  # each row's outputs take a warp
+    return MatmulPlan(NARROW_ROWS, blocks, warps, 1, 1, 4 * warps * rows * TILE + staged_bytes)
 
 
-def plan_tiled(limits: Limits, rows: int, tiles: int, stages: int, record_bytes: int) -> MatmulPlan:
+def plan_tiled(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulPlan:
     block_rows = 16 if rows <= 16 else 32 if rows <= 32 else 64
 
     def slot_bytes(warps: int) -> int:
-        return 2 * block_rows * STAGE + warps * record_bytes
+        return 2 * block_rows * STAGE + warps * stage_bytes
 
     warps = TILED_WARPS
     while warps > 2 and (warps >= 2 * tiles or 2 * slot_bytes(warps) > limits.whole_block_bytes):

@@ -55,5 +55,10 @@ class Graph(Queue):
             self._scratch[key] = super().counters(role, count)
         return self._scratch[key]
 
+    def constant(self, data: bytes) -> torch.Tensor:
+        """A copy on the device, which lives as long as the graph."""
+        copy = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.library.device, copy=True)
+        return self._scratch.setdefault((data,), copy)
+
     def replay(self, stream: torch.cuda.Stream) -> None:
         self.library.call("exq_graph_launch", self._handle, stream.cuda_stream)

@@ -9,10 +9,9 @@ from transformers import DynamicCache
 from hf_exq.decode import kv
 from hf_exq.ops.layout import from_kernel, to_kernel
 from hf_exq.patches.generation import CACHE
-from tests.decode.models import LIMITS, fused_model, prompts, teacher_forced, traced, worst_error
+from tests.decode.models import LIMITS, fused_model, prompts, teacher_forced, traced, use_act_order, worst_error
 from tests.kernels import error
-from tests.models import dense_twin, load, quant_layers
-from tests.weights import random_weight
+from tests.models import dense_twin, load
 
 LLAMA3_ROPE = {
     "rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
@@ -79,12 +78,7 @@ def test_a_context_long_enough_to_split(kernels, check):
 @pytest.mark.parametrize("lengths", [[7], [7, 3, 5]])
 def test_act_order(kernels, check, shared_order, lengths):
     model = fused_model(kernels)
-    for seed, layer in enumerate(quant_layers(model).values()):
-        sizes = (layer.in_features, layer.out_features, 32)
-        groups = random_weight(*sizes[:1], 1, 32, act_order=True, seed=0 if shared_order else seed, device=model.device)
-        weight = random_weight(*sizes, seed=seed, device=model.device)
-        weight = dataclasses.replace(weight, group_map=groups.group_map, scales=3 * weight.scales)
-        layer.set_kernel_weight(to_kernel(weight))
+    use_act_order(model, shared_order)
     check(model, lengths, 5)
 
 

@@ -39,7 +39,7 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 enum {
   cudaDevAttrMaxSharedMemoryPerBlockOptin, cudaFuncAttributeMaxDynamicSharedMemorySize,
-  cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared,
+  cudaFuncAttributePreferredSharedMemoryCarveout,
   cudaLaunchAttributeProgrammaticStreamSerialization, cudaGraphKernelNodePortProgrammatic,
   cudaGraphDependencyTypeProgrammatic,
 };
@@ -114,6 +114,7 @@ void wait_for_copies(int pending);
 void emulate_mma(float2 (*widen)(uint32_t), float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
+inline void read_once(uint32_t (&words)[4], const void* from) { const uint4 read = *static_cast<const uint4*>(from); memcpy(words, &read, 16); }
 inline void prefetch_to_l2(const void*) {}
 
 template <bool Brain>

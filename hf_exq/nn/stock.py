@@ -1,5 +1,6 @@
-"""Whether a module does just what transformers wrote, so that fusing it skips nothing."""
+"""Whether a module does just what its library wrote, so that fusing it skips nothing."""
 
+from collections.abc import Container
 from typing import Any
 
 from torch import nn
@@ -7,6 +8,7 @@ from torch.nn.modules import module as torch_module
 
 from hf_exq.log import warn_once
 
+_LIBRARIES = ("transformers.", "torch.", "peft.", "hf_exq.")
 _HIDDEN_STATE_RECORDER = "transformers.utils.output_capturing"  # its hooks stay for good, idle unless asked
 
 
@@ -14,19 +16,17 @@ class Unsupported(Exception):
     """Why the fused path cannot be taken. The message completes "because ..."."""
 
     def report(self) -> None:
-        warn_once(f"running transformers' own, slower code around the 4-bit layers, because {self}.")
+        warn_once(f"running unfused, slower code around the quantized layers, because {self}.")
 
 
-def require_stock(module: Any, *class_names: str) -> None:
+def require_stock(module: Any, *class_names: str, understood_hooks: Container[Any] = ()) -> None:
     kind = type(module)
-    if kind.__name__ not in class_names or not kind.forward.__module__.startswith(
-        ("transformers.", "torch.", "hf_exq.")
-    ):
+    if kind.__name__ not in class_names or not kind.forward.__module__.startswith(_LIBRARIES):
         raise Unsupported(f"the model has a {kind.__module__}.{kind.__name__} in place of a stock {class_names[0]}")
-    require_unhooked(module)
+    _require_unhooked(module, understood_hooks)
 
 
-def require_unhooked(module: nn.Module) -> None:
+def _require_unhooked(module: nn.Module, understood_hooks: Container[Any]) -> None:
     attributes = vars(module)
     if "_hf_hook" in attributes:
         raise Unsupported("the model is offloaded or spread over several devices")
@@ -35,8 +35,8 @@ def require_unhooked(module: nn.Module) -> None:
         raise Unsupported(f"the forward of a {type(module).__name__} was replaced")
     if module._compiled_call_impl is not None:
         raise Unsupported(f"a {type(module).__name__} was compiled")
-    hooks = (module._forward_hooks, module._forward_pre_hooks)
-    if any(getattr(hook, "__module__", None) != _HIDDEN_STATE_RECORDER for table in hooks for hook in table.values()):
-        raise Unsupported(f"a {type(module).__name__} has a forward hook")
+    for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
+        if hook not in understood_hooks and getattr(hook, "__module__", None) != _HIDDEN_STATE_RECORDER:
+            raise Unsupported(f"a {type(module).__name__} has a forward hook")
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise Unsupported("a global forward hook is registered")

@@ -1,0 +1,42 @@
+"""Run a LoRA on a QuantLinear as part of the quantized op, in inference.
+
+PEFT has no hook for the forward of its layer, which widens activations to the adapter's dtype and, for DoRA,
+dequantizes the weight on every call. Training, and whatever cannot be folded, still go through it.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from peft.tuners.lora.layer import Linear
+
+from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.lora import adapted_linear, fold
+from hf_exq.nn.stock import Unsupported
+from hf_exq.ops import library
+from hf_exq.ops.linear import is_plain_inference
+
+
+def install() -> None:
+    stock = Linear.forward
+
+    @functools.wraps(stock)
+    def forward(self: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if (
+            isinstance(self.base_layer, QuantLinear)
+            and is_plain_inference(x)
+            and x.numel()
+            and not args
+            and kwargs.keys() <= {"adapter_names"}
+            and not torch.is_autocast_enabled(x.device.type)
+        ):
+            try:
+                adapters = fold(self, kwargs.get("adapter_names"), len(x))
+            except Unsupported as reason:
+                if library.find(x.device):
+                    reason.report()
+            else:
+                return adapted_linear(self.base_layer, adapters, x) if adapters.terms else self.base_layer(x)
+        return stock(self, x, *args, **kwargs)
+
+    Linear.forward = forward
