@@ -33,3 +33,5 @@ def install() -> None:
         source = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
         layer = getattr(source, f"{family}DecoderLayer")
         layer.forward = _wrap(layer.forward)
+        # transformers 5.27 checkpoints a layer only from the outermost `forward`, which this hook puts in place.
+        layer.__init_subclass__()
