@@ -4,11 +4,17 @@ Importing this package installs them. They change nothing for a model that is no
 """
 
 from hf_exq.patches import (
+    adapter_checks,
+    adapter_loading,
+    adapter_reading,
+    adapter_training,
     decoder_layers,
     expert_adapters,
     generation,
+    lora_forward,
     routing,
     save_state,
+    saved_modules,
     side_files,
     weight_files,
     weight_loading,
@@ -21,7 +27,13 @@ for _patch in (
     weight_loading,
     save_state,
     expert_adapters,
+    adapter_loading,
+    adapter_checks,
+    adapter_reading,
+    adapter_training,
+    saved_modules,
     decoder_layers,
     generation,
+    lora_forward,
 ):
     _patch.install()

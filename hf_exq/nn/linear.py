@@ -60,6 +60,14 @@ class QuantLinear(nn.Linear):
         """The dense [out, in] weight, by default in the layer's dtype."""
         return dequantize(self.kernel_weight, dtype or self.compute_dtype)
 
+    def to_dense(self, dtype: torch.dtype | None = None) -> nn.Linear:
+        """A trainable copy."""
+        dense = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
+        dense.weight = nn.Parameter(self.dequantize(dtype))
+        if self.bias is not None:
+            dense.bias = nn.Parameter(self.bias.detach().to(dense.weight.dtype, copy=True))
+        return dense.train(self.training)
+
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
         if torch.compiler.is_compiling():
@@ -79,3 +87,7 @@ class QuantLinear(nn.Linear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bits={self.layout.bits}, group_size={self.layout.group_size}"
+
+
+def has_quantized_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, QuantLinear) for module in model.modules())

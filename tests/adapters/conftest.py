@@ -1,7 +1,8 @@
 import pytest
 
 from hf_exq import ExqConfig
-from tests.models import quantized_model, save_tokenizer
+from tests.adapters.files import save_adapter
+from tests.models import load, quantized_model, save_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +12,10 @@ def base_folder(tmp_path_factory):
     quantized_model(options=ExqConfig(group_size=32, calibration=None), attention_bias=True).save_pretrained(folder)
     save_tokenizer(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def adapter(base_folder, tmp_path_factory):
+    """A folder, and the logits that it should give."""
+    folder = tmp_path_factory.mktemp("adapter")
+    return folder, save_adapter(load(base_folder), folder)

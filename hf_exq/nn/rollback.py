@@ -1,0 +1,25 @@
+"""Undo a failed change to a model's structure."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+
+
+@contextlib.contextmanager
+def restored_on_error(model: nn.Module) -> Iterator[None]:
+    """Puts back every module's children, parameters, hooks and attributes. Values written into tensors stay."""
+    containers: list[dict | list] = []
+    for module in model.modules():
+        containers += [vars(module), *(value for value in vars(module).values() if isinstance(value, dict | list))]
+    contents = [container.copy() for container in containers]
+    trainable = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        yield
+    except BaseException:
+        for container, content in zip(containers, contents, strict=True):
+            container.clear()
+            container.update(content) if isinstance(container, dict) else container.extend(content)
+        for parameter, requires_grad in trainable:
+            parameter.requires_grad = requires_grad
+        raise

@@ -1,0 +1,37 @@
+"""Keep the usual QLoRA recipe on the kernels, with no dense weight held for backward.
+
+`prepare_model_for_kbit_training` knows quantized models from a fixed list. For any other it ignores
+`use_gradient_checkpointing` and casts the model to fp32, which the kernels do not take. Users import that function by
+name, often before hf_exq, so it cannot be wrapped. Instead our models answer to the one flag that only it reads.
+
+With dropout, DoRA multiplies by a dense copy of the base weight, which autograd keeps. It is handed that product.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from peft.tuners.lora.dora import DoraLinearLayer
+from transformers import PreTrainedModel
+
+from hf_exq.nn.linear import QuantLinear, has_quantized_layers
+
+
+class _TrueIfQuantized:
+    """Unlike a property, this lets HQQ set the flag on its own models."""
+
+    def __get__(self, model: Any, owner: type) -> bool:
+        return model is not None and has_quantized_layers(model)
+
+
+def install() -> None:
+    stock = DoraLinearLayer.forward
+
+    @functools.wraps(stock)
+    def forward(self: Any, x: torch.Tensor, *, base_layer: Any, base_result: Any = None, **kwargs: Any) -> Any:
+        if base_result is None and isinstance(base_layer, QuantLinear):
+            base_result = base_layer(x.to(base_layer.compute_dtype))
+        return stock(self, x, base_layer=base_layer, base_result=base_result, **kwargs)
+
+    DoraLinearLayer.forward = forward
+    PreTrainedModel.hqq_quantized = _TrueIfQuantized()
