@@ -33,7 +33,7 @@ def install() -> None:
             index = index_tensors(stock(*args, **kwargs)[0])  # the user has chosen the files
         else:
             index = repository.weights(settings, safetensors_only=bool(kwargs["use_safetensors"]))
-        load.quantizer.checkpoint = Checkpoint(repository.name, settings, index)
+        load.quantizer.checkpoint = Checkpoint(repository.name, settings, index, hub_options)
         check_depth(load.config, load.quantizer.checkpoint)
         return sorted({str(info.file) for info in index.values()}), None
 

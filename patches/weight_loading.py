@@ -28,8 +28,9 @@ def install() -> None:
         if plan is None:  # an adapter
             return stock(model, state_dict, dense_config, **kwargs)
         with Loader(plan, state_dict) as loader:
-            report, offload_index = stock(model, loader.other_tensors(), dense_config, **kwargs)
+            report, offload_index = stock(model, loader.other_tensors(state_dict), dense_config, **kwargs)
             report.missing_keys.difference_update(loader.fill(model, load_config.device_map))
+        quantizer.loader = loader  # calibration reads the dense weights again, once the model runs
         return report, offload_index
 
     modeling_utils.convert_and_load_state_dict_in_model = load

@@ -35,7 +35,8 @@ def dense_model(config="llama", *, seed=0, auto=AutoModelForCausalLM, **settings
 
 
 def load(folder, *, auto=AutoModelForCausalLM, options=None, **kwargs):
-    return auto.from_pretrained(folder, quantization_config=options or hf_exq.ExqConfig(), **kwargs)
+    """With plain rounding, which is quickest, unless `options` are given."""
+    return auto.from_pretrained(folder, quantization_config=options or hf_exq.ExqConfig(calibration=None), **kwargs)
 
 
 def quantized_model(model_type="llama", *, options=None, dtype=torch.float32, device="cpu", **settings):

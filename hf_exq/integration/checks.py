@@ -73,5 +73,7 @@ def check_agreement(options: ExqConfig, name: str, packed: dict[str, PackedModul
     sizes = sorted({size for module in packed.values() for size in module.group_sizes})
     if options.group_size not in (None, *sizes):
         raise contradiction(f"group_size={options.group_size}", f"its group size is {' or '.join(map(str, sizes))}")
+    if isinstance(options.calibration, list):
+        raise contradiction("calibration=[...]", "the dense weights that calibration needs are gone")
     if listed := sorted(excluded & packed.keys()):
         raise contradiction(f"modules_to_not_convert={options.modules_to_not_convert}", f"{listed[0]} is packed")

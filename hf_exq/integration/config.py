@@ -7,6 +7,7 @@ from typing import Any
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from hf_exq.integration.texts import check_texts
 from hf_exq.quantize.rounding import check_options
 
 METHOD = "exq"
@@ -22,8 +23,10 @@ class ExqConfig(QuantizationConfigMixin):
             where only that divides its width.
         modules_to_not_convert: Modules to leave dense, with everything in them: full names, their endings, or
             regular expressions. The output head, routers and vision towers stay dense without being listed.
-        calibration: Must be None, which is plain rounding.
+        calibration: How a dense checkpoint is quantized. "self" weighs each layer's inputs on text that the model
+            samples itself. None rounds to nearest, which is fastest. A list of texts is the most accurate.
         fast_decode: Whether `generate` may use the fused decode step. It is not saved with the model.
+        quantize_head: True or 8 to quantize a dense output head to 8 bits, or 4 for 4 bits.
     """
 
     def __init__(
@@ -31,8 +34,10 @@ class ExqConfig(QuantizationConfigMixin):
         bits: int = 4,
         group_size: int | None = None,
         modules_to_not_convert: list[str] | None = None,
-        calibration: None = None,
+        calibration: str | list[str] | None = "self",
         fast_decode: bool = True,
+        *,
+        quantize_head: bool | int = False,
     ) -> None:
         check_options(bits, group_size)
         names = [] if modules_to_not_convert is None else modules_to_not_convert
@@ -43,8 +48,11 @@ class ExqConfig(QuantizationConfigMixin):
                 re.compile(name)
             except re.error as error:
                 raise ValueError(f"modules_to_not_convert: {name!r} is not a regular expression ({error}).") from None
-        if calibration is not None:
-            raise ValueError("Calibration is not available: pass calibration=None, which rounds to nearest.")
+        if calibration is not None and not (isinstance(calibration, str) and calibration == "self"):
+            check_texts(calibration)
+            calibration = list(calibration)
+        if not (type(quantize_head) is bool or (type(quantize_head) is int and quantize_head in (4, 8))):
+            raise ValueError(f"quantize_head must be True, False, 4 or 8, not {quantize_head!r}.")
         if not isinstance(fast_decode, bool):
             raise ValueError(f"fast_decode must be True or False, not {fast_decode!r}.")
         self.quant_method = METHOD
@@ -53,7 +61,13 @@ class ExqConfig(QuantizationConfigMixin):
         self.modules_to_not_convert = list(names) or None
         self.calibration = calibration
         self.fast_decode = fast_decode
+        self.quantize_head = quantize_head
         self._saved_as: dict[str, Any] | None = None
+
+    @property
+    def head_bits(self) -> int:
+        """0 for a head that is left as it is."""
+        return 8 if self.quantize_head is True else int(self.quantize_head)
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -62,7 +76,7 @@ class ExqConfig(QuantizationConfigMixin):
 
     def to_dict(self) -> dict[str, Any]:
         """What config.json gets. Once the model was saved, these are the GPTQ settings of its files."""
-        keys = ("quant_method", "bits", "group_size", "modules_to_not_convert")
+        keys = ("quant_method", "bits", "group_size", "modules_to_not_convert", "quantize_head")
         return copy.deepcopy(self._saved_as or {key: getattr(self, key) for key in keys})
 
     def __eq__(self, other: object) -> bool:  # the base class compares quant_method alone

@@ -27,32 +27,42 @@ class Loader(ExitStack):
 
     def __init__(self, plan: Plan, state: Mapping[str, Any]) -> None:
         super().__init__()
-        self.plan, self.state = plan, state
+        self.plan = plan
+        index = plan.checkpoint.index
+        self.pickled = {key: state[key] for key in state if key in index and index[key].file.suffix != ".safetensors"}
         self.files: dict[Path, Any] = {}
 
     def read(self, key: str, rows: Any = ...) -> torch.Tensor:
         path = self.plan.checkpoint.index[key].file
-        if path.suffix != ".safetensors" or rows is not ...:  # without a map, a slice costs the whole tensor
-            return self.state[key][rows].detach()
+        if key in self.pickled:
+            return self.pickled[key][rows].detach()
+        if rows is not ...:  # without a map, a slice costs the whole tensor
+            with safe_open(path, "pt") as mapped:
+                return mapped.get_slice(key)[rows].clone()
         if path not in self.files:
+            self.callback(self.files.pop, path)  # calibration enters the loader a second time
             # Pages read through a memory map would stay resident, adding up to the whole dense model.
             self.files[path] = self.enter_context(safe_open(path, "pt", backend="pread"))
         return self.files[path].get_tensor(key)
+
+    def dense_weight(self, name: str) -> torch.Tensor:
+        """The [out, in] weight that a layer is quantized from."""
+        source: Any = self.plan.quantized[name]
+        weight = self.read(*source)
+        return weight.T if name in self.plan.transposed else weight
 
     def unpack(self, module: PackedModule, device: Any) -> PackedWeight:
         tensors = {suffix: self.read(f"{module.name}.{suffix}").to(device) for suffix in module.tensors}
         return dialects.read(module, tensors)
 
-    def other_tensors(self) -> dict[str, Any]:
+    def other_tensors(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """What is left for transformers to load."""
         ours = set(self.plan.extra_biases.values())
         for source in (self.plan.quantized | self.plan.dense).values():
             ours.update(
                 [source.key] if isinstance(source, Part) else (f"{source.name}.{end}" for end in source.tensors)
             )
-        return {
-            key: value for key, value in self.state.items() if key in self.plan.checkpoint.index and key not in ours
-        }
+        return {key: value for key, value in state.items() if key in self.plan.checkpoint.index and key not in ours}
 
     def fill(self, model: Any, device_map: dict[str, Any] | None) -> list[str]:
         """Load the planned layers. Returns the names of their parameters."""
@@ -74,10 +84,9 @@ class Loader(ExitStack):
         if isinstance(source, PackedModule):
             packed = self.unpack(source, device)
         else:
-            weight = self.read(*source).to(device)
             try:
                 packed = round_to_nearest(
-                    weight.T if name in self.plan.transposed else weight, layer.layout.bits, layer.layout.group_size
+                    self.dense_weight(name).to(device), layer.layout.bits, layer.layout.group_size
                 )
             except ValueError as error:
                 file = self.plan.checkpoint.index[source.key].file

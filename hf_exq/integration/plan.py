@@ -33,6 +33,10 @@ class Plan:
     extra_biases: dict[str, str] = field(default_factory=dict)  # the checkpoint's key, for a layer built without one
     transposed: set[str] = field(default_factory=set)  # GPT-2's Conv1D, whose dense weight is [in, out]
 
+    @property
+    def is_from_dense(self) -> bool:
+        return all(isinstance(source, Part) for source in self.quantized.values())
+
 
 def plan_load(model: Any, checkpoint: Checkpoint, options: ExqConfig, transforms: list[Any]) -> Plan:
     transforms, expert_parts = unstack_experts(model, checkpoint, transforms)
@@ -50,13 +54,14 @@ def plan_load(model: Any, checkpoint: Checkpoint, options: ExqConfig, transforms
         _plan_reading(plan, model, packed)
     else:
         _plan_rounding(plan, model, sources, excluded)
+    head = _plan_head(plan, model, sources, options, excluded) if options.head_bits else None
     if not plan.quantized:
         raise ValueError(
             f"{type(model).__name__} from {checkpoint.name} has no linear layer left to quantize. "
             "Shorten modules_to_not_convert, or load it without ExqConfig."
         )
     for name, source in plan.quantized.items():
-        _install_placeholder(plan, model, name, source, options)
+        _install_placeholder(plan, model, name, source, options, name == head)
     return plan
 
 
@@ -95,8 +100,41 @@ def _plan_reading(plan: Plan, model: Any, packed: dict[str, PackedModule]) -> No
             if bias.shape != (source.out_features,) or bias.dtype not in SCALE_DTYPES:
                 raise source.error("bias", f"is {bias.dtype} {list(bias.shape)}, not {source.out_features} floats")
             plan.extra_biases[name] = f"{source.name}.bias"
-        if model.all_tied_weights_keys.pop(f"{name}.weight", None):  # a packed head is a weight of its own
-            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+        _untie(model, name)
+
+
+def _untie(model: Any, name: str) -> str | None:
+    """A packed head is a weight of its own. Returns the parameter that it was tied to."""
+    if partner := model.all_tied_weights_keys.pop(f"{name}.weight", None):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return partner
+
+
+def _plan_head(plan: Plan, model: Any, sources: Names, options: ExqConfig, excluded: set[str]) -> str:
+    def refusal(reason: str) -> ValueError:
+        return ValueError(f"ExqConfig(quantize_head={options.quantize_head}): {reason}. Leave the option out.")
+
+    head = model.get_output_embeddings()
+    if head is None or not is_plain_linear(head):
+        raise refusal(f"{type(model).__name__} has no linear output head")
+    name = next(name for name, module in model.named_modules() if module is head)
+    if name in excluded:
+        raise refusal(f"modules_to_not_convert lists {name}")
+    if isinstance(packed := plan.quantized.get(name), PackedModule):
+        if options.quantize_head is not True and packed.bits != options.head_bits:
+            raise refusal(f"the head of {plan.checkpoint.name} is already quantized, to {packed.stored_bits} bits")
+        return name
+    own, tied = f"{name}.weight", model.all_tied_weights_keys
+    if own in tied.values() or list(tied.values()).count(tied.get(own)) > 1 or f"{name}.bias" in tied:
+        raise refusal(f"the head of {type(model).__name__} cannot be untied from the model's other weights")
+    partner = _untie(model, name)
+    key = sources.renamed.get(own) or sources.renamed.get(partner or own)
+    if key is None:
+        raise refusal(f"{plan.checkpoint.name} has no tensor that is {name} as it is")
+    plan.quantized[name] = Part(key)
+    if partner and sources.renamed.get(partner, key) == key:  # one tensor for both, and transformers will not see it
+        plan.dense[partner.removesuffix(".weight")] = Part(key)
+    return name
 
 
 def _plan_rounding(plan: Plan, model: Any, sources: Names, excluded: set[str]) -> None:
@@ -113,14 +151,20 @@ def _plan_rounding(plan: Plan, model: Any, sources: Names, excluded: set[str]) -
             warn_once(f"{name.rpartition('.')[2]} layers stay dense: transformers derives them from other tensors.")
 
 
-def _install_placeholder(plan: Plan, model: Any, name: str, source: PackedModule | Part, options: ExqConfig) -> None:
+def _install_placeholder(
+    plan: Plan, model: Any, name: str, source: PackedModule | Part, options: ExqConfig, is_head: bool
+) -> None:
     """A layer without storage, but of the size that `device_map="auto"` has to find room for."""
     module = model.get_submodule(name)
     in_features, out_features = _features(module)
     if isinstance(source, PackedModule):
         scheme = source.bits, source.group_size, source.settings.symmetric
     else:
-        scheme = options.bits, options.group_size or default_group_size(in_features), False
+        scheme = (
+            options.head_bits if is_head else options.bits,
+            options.group_size or default_group_size(in_features),
+            False,
+        )
     layout = Layout.consecutive(in_features, out_features, *scheme)
     records = torch.empty(layout.shape, dtype=torch.int32, device="meta")
     model.set_submodule(name, QuantLinear(KernelWeight(records, None, layout), module.bias, module.weight.dtype))

@@ -1,19 +1,25 @@
 """The quantizer that transformers drives."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from accelerate.hooks import add_hook_to_module
+from accelerate.utils import get_max_memory
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_exq.decode.switch import set_fusing
 from hf_exq.integration.config import METHOD, ExqConfig
+from hf_exq.integration.loading import Loader
 from hf_exq.integration.plan import Plan, plan_load
 from hf_exq.integration.repository import Checkpoint
 from hf_exq.integration.saving import gptq_checkpoint
+from hf_exq.integration.self_calibration import calibrate_on_samples
+from hf_exq.integration.text_calibration import calibrate_on_text, working_bytes
+from hf_exq.integration.texts import read_tokenizer, tokenize_texts
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.ops import library
 
@@ -24,10 +30,13 @@ class ExqQuantizer(HfQuantizer):
 
     def __init__(self, quantization_config: ExqConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
-        # These three live only while the model loads.
+        # These five live only while the model loads.
         self.checkpoint: Checkpoint | None = None
-        self.skeleton: nn.Module | None = None
+        self.skeleton: Any = None
         self.plan: Plan | None = None
+        self.loader: Loader | None = None
+        self.batches: list[torch.Tensor] = []
+        self.working_bytes = 0
         self.transforms: list[Any] = []
         self.transposed: set[str] = set()
         self.state_to_save: Mapping[str, torch.Tensor] | None = None
@@ -54,10 +63,33 @@ class ExqQuantizer(HfQuantizer):
             raise ValueError("ExqConfig loads weights from files: pass a folder or a Hub id, not a state_dict.")
         self.plan = plan_load(self.skeleton, self.checkpoint, self.quantization_config, weight_conversions)
         self.transforms, self.transposed = self.plan.transforms, self.plan.transposed
+        if isinstance(texts := self.quantization_config.calibration, list):
+            self.batches = tokenize_texts(texts, read_tokenizer(self.checkpoint), self.skeleton.config)
+            self.working_bytes = working_bytes(self.skeleton, self.plan.quantized)
         self.skeleton = self.checkpoint = None
         return self.transforms
 
+    def adjust_max_memory(self, max_memory: dict[int | str, int]) -> dict[int | str, int]:
+        """`device_map="auto"` would fill a GPU with weights, and leave no room to calibrate them."""
+        if not self.working_bytes:
+            return max_memory
+        # On several GPUs the limits are balanced shares, which may leave enough room as they are.
+        room = {place: max(free - self.working_bytes, 0) for place, free in get_max_memory().items() if place != "cpu"}
+        return {place: min(limit, room.get(place, limit)) for place, limit in max_memory.items()}
+
+    def _calibrate(self, model: Any, loader: Loader) -> None:
+        batches, self.batches = self.batches, []
+        targets = {name: functools.partial(loader.dense_weight, name) for name in loader.plan.quantized}
+        with loader, torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            if batches:
+                calibrate_on_text(model, batches, targets)
+            else:
+                calibrate_on_samples(model, targets)
+
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        loader, self.loader = self.loader, None
+        if loader and loader.plan.is_from_dense and self.quantization_config.calibration is not None:
+            self._calibrate(model, loader)
         set_fusing(model, self.quantization_config.fast_decode)
         return model
 

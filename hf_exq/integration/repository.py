@@ -22,6 +22,7 @@ class Checkpoint:
     name: str
     settings: Settings | None
     index: dict[str, TensorInfo]
+    hub_options: Mapping[str, Any]  # as in Repository
 
 
 @dataclass(frozen=True)

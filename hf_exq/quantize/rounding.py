@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 from hf_exq.formats.packed import PackedWeight, consecutive_groups
 
 _CHUNK_ELEMENTS = 1 << 24  # bounds the fp32 copy of a large weight
-_SMALLEST_SCALE = 2.0**-24  # fp16's smallest positive number
+SMALLEST_SCALE = 2.0**-24  # fp16's smallest positive number
 
 
 def check_options(bits: int, group_size: int | None) -> None:
@@ -21,6 +21,11 @@ def default_group_size(in_features: int) -> int:
     return next((size for size in (128, 64, 32) if in_features % size == 0), 128)
 
 
+def require_finite(values: torch.Tensor) -> None:
+    if not values.isfinite().all():
+        raise ValueError("the weight holds NaN, infinity or values too large for fp16 scales.")
+
+
 @torch.no_grad()
 def round_to_nearest(weight: torch.Tensor, bits: int, group_size: int) -> PackedWeight:
     """Quantize a dense [out, in] weight on its device, with fp16 scales."""
@@ -29,8 +34,7 @@ def round_to_nearest(weight: torch.Tensor, bits: int, group_size: int) -> Packed
     width = in_features if group_size == -1 else min(group_size, in_features)
     chunks = [_round_rows(rows, (1 << bits) - 1, width) for rows in weight.split(_CHUNK_ELEMENTS // in_features + 1)]
     codes, scales, zeros = (torch.cat(parts) for parts in zip(*chunks, strict=True))
-    if not scales.isfinite().all():
-        raise ValueError("the weight holds NaN, infinity or values too large for fp16 scales.")
+    require_finite(scales)
     return PackedWeight(
         codes, scales, zeros, consecutive_groups(in_features, group_size, weight.device), bits, group_size
     )
@@ -43,7 +47,7 @@ def _round_rows(rows: torch.Tensor, top_code: int, width: int) -> tuple[torch.Te
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     exact = (high - low) / top_code
     # Codes are chosen for the scale as it is stored. Rounding it up keeps the whole range within reach.
-    scales = exact.half().clamp(min=_SMALLEST_SCALE)
+    scales = exact.half().clamp(min=SMALLEST_SCALE)
     scales = (scales.view(torch.int16) + (scales < exact)).view(torch.float16)
     # An all-zero group takes the middle code, as a zero point of 0 would rule out GPTQ v1.
     zeros = torch.where(exact > 0, (-low / scales).round(), (top_code + 1) // 2)

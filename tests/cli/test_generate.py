@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, TextStreamer
 
+from hf_exq import ExqConfig
 from hf_exq.cli import main
 from hf_exq.cli.answer import describe_speed
 from tests.conftest import needs_gpu
@@ -48,7 +49,7 @@ def on_the_cpu(monkeypatch):
 
 
 def expected_words(folder, prompt, count, adapter=None):
-    model = dense_twin(load(folder))
+    model = dense_twin(load(folder, options=ExqConfig()))
     if adapter:
         model = PeftModel.from_pretrained(model, adapter)
     output = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=count)

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from hf_exq import ExqConfig
 from hf_exq.formats import CheckpointError
+from tests.adapters.files import save_adapter
 from tests.integration.files import editing_config, editing_tensors
-from tests.integration.test_peft import save_adapter
 from tests.models import dense_model, dense_twin, load, logits, quant_layers, quantized_model, relative_error
 
 MIXTURES = {
@@ -77,7 +77,7 @@ def test_per_expert_checkpoints(dense, tmp_path, device, method):
 @pytest.mark.parametrize("skipped", [None, "model.layers.1.mlp.experts.2"])
 def test_quantizing_on_load(dense, tmp_path, stacked, skipped):
     dense.save_pretrained(tmp_path / "dense", save_original_format=not stacked)
-    model = load(tmp_path / "dense", options=ExqConfig(bits=8, modules_to_not_convert=skipped and [skipped]))
+    model = load(tmp_path / "dense", options=ExqConfig(8, None, skipped and [skipped], calibration=None))
     assert len(quant_layers(model)) == LAYERS - 3 * bool(skipped)
     twin = dense_twin(model)
     torch.testing.assert_close(twin.state_dict(), dense.state_dict(), atol=2e-3, rtol=0)  # half a step of 8 bits
@@ -121,6 +121,10 @@ def test_experts_of_another_kind_stay_dense_and_say_so(caplog):
     assert relative_error(logits(model), logits(dense_twin(model))) < 1e-5
 
 
+def lora(**targets):
+    return lambda model: get_peft_model(model, LoraConfig(init_lora_weights=False, **targets))
+
+
 def through_peft(base, adapter):
     return PeftModel.from_pretrained(load(base), adapter)
 
@@ -137,7 +141,8 @@ ENTRY_POINTS = [through_peft, through_transformers, lambda base, adapter: load(a
 @pytest.mark.parametrize("with_adapter", ENTRY_POINTS)
 def test_an_adapter_on_attention(dense, tmp_path, with_adapter):
     write_packed(dense, tmp_path / "base", "gptq")
-    expected = save_adapter(load(tmp_path / "base"), tmp_path / "adapter", target_modules=["q_proj", "v_proj"])
+    build = lora(target_modules=["q_proj", "v_proj"])
+    expected = save_adapter(load(tmp_path / "base"), tmp_path / "adapter", build)
     assert relative_error(logits(with_adapter(tmp_path / "base", tmp_path / "adapter")), expected) < 1e-4
 
 
@@ -145,7 +150,7 @@ def test_an_adapter_on_attention(dense, tmp_path, with_adapter):
 def test_an_adapter_on_stacked_experts_is_refused(dense, tmp_path, with_adapter):
     write_packed(dense, tmp_path / "base", "gptq")
     targets = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
-    save_adapter(load(tmp_path / "base"), tmp_path / "adapter", **targets)
+    save_adapter(load(tmp_path / "base"), tmp_path / "adapter", lora(**targets))
     with pytest.raises(ValueError, match="adapters on the experts"):
         with_adapter(tmp_path / "base", tmp_path / "adapter")
 

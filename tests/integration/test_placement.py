@@ -8,8 +8,8 @@ from peft import PeftModel
 
 from hf_exq.integration.loading import Loader
 from hf_exq.ops import library
+from tests.adapters.files import save_adapter
 from tests.conftest import needs_gpu
-from tests.integration.test_peft import save_adapter
 from tests.models import dense_model, load, logits, quant_layers, relative_error
 
 
@@ -40,15 +40,12 @@ def test_an_offloaded_model_runs_and_saves(shared, tmp_path, device):
         model.dequantize()
 
 
-@pytest.mark.parametrize("through_peft", [True, False])
-def test_an_adapter_on_an_offloaded_model(gptq_folder, tmp_path, device, through_peft):
+def test_an_adapter_on_an_offloaded_model(gptq_folder, tmp_path, device):
     expected = save_adapter(load(gptq_folder), tmp_path)
     model = offloaded(gptq_folder, device)
-    if through_peft:
-        model = PeftModel.from_pretrained(model, tmp_path)
-    else:
+    with pytest.raises(ValueError, match="Use PeftModel"):
         model.load_adapter(tmp_path)
-    assert relative_error(logits(model), expected) < 1e-4
+    assert relative_error(logits(PeftModel.from_pretrained(model, tmp_path)), expected) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def test_pipeline(request, source):
     folder = str(request.getfixturevalue(source))
     generator = pipeline("text-generation", folder, device="cpu", model_kwargs={"quantization_config": ExqConfig()})
     assert len(quant_layers(generator.model)) == 14
-    expected = dense_twin(load(folder)).generate(torch.tensor([[5, 9, 7]]), max_new_tokens=4)[0].tolist()
+    expected = dense_twin(generator.model).generate(torch.tensor([[5, 9, 7]]), max_new_tokens=4)[0].tolist()
     answer = generator("w5 w9 w7", max_new_tokens=4, do_sample=False, return_tensors=True)
     assert answer[0]["generated_token_ids"] == expected
 

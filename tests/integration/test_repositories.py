@@ -168,7 +168,7 @@ def test_options_that_agree_with_the_checkpoint(gptq_folder, gptq_logits):
     "options",
     [
         {"bits": 3}, {"bits": "4"}, {"group_size": 0}, {"group_size": 64.0}, {"modules_to_not_convert": "lm_head"},
-        {"modules_to_not_convert": ["*.mlp"]}, {"calibration": "self"}, {"fast_decode": "no"},
+        {"modules_to_not_convert": ["*.mlp"]}, {"calibration": "auto"}, {"fast_decode": "no"}, {"quantize_head": 1},
     ],
     ids=str,
 )  # fmt: skip

@@ -1,0 +1,71 @@
+"""A QuantLinear's dense stand-in while it is calibrated."""
+
+import functools
+from typing import Any
+
+import torch
+from accelerate.utils import align_module_device
+
+from hf_exq.formats.packed import PackedWeight
+from hf_exq.integration.placement import execution_device, replace_weight
+from hf_exq.ops.layout import from_kernel, to_kernel
+from hf_exq.quantize.compensation import Moments, compensate, correction, factorize
+
+
+class StandIn:
+    """Computes with the target weight until the layer is solved, and then with the result."""
+
+    def __init__(self, name: str, layer: Any, target: torch.Tensor) -> None:
+        self.name, self.layer, self.device = name, layer, execution_device(layer)
+        # Few CPUs are quick in 16 bits.
+        self.dtype = torch.float32 if self.device.type == "cpu" else layer.compute_dtype
+        self.target = target.to(self.device)
+        with align_module_device(layer):
+            self.bias = None if layer.bias is None else layer.bias.to(self.dtype)
+        self.input: torch.Tensor | None = None
+        self.is_solved = False
+
+    @functools.cached_property
+    def weight(self) -> torch.Tensor:
+        if not self.is_solved:
+            return self.target.to(self.dtype)
+        with align_module_device(self.layer):
+            return self.layer.dequantize(self.dtype)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self.input = x
+        return torch.nn.functional.linear(x.to(self.device, self.dtype), self.weight, self.bias).to(x.dtype)
+
+    def take_input(self) -> torch.Tensor | None:
+        x, self.input = self.input, None
+        return x
+
+    def current(self) -> PackedWeight:
+        with align_module_device(self.layer):
+            return from_kernel(self.layer.kernel_weight)
+
+    def install(self, packed: PackedWeight) -> None:
+        replace_weight(self.layer, to_kernel(packed))
+        self.is_solved = True
+        vars(self).pop("weight", None)
+
+
+def solve(
+    stand_ins: tuple[StandIn, ...], moments: Moments, keep_grids: bool = False, shortfall: torch.Tensor | None = None
+) -> None:
+    """Quantize layers that read one input. A `shortfall`, as `correction` takes it, is for a single layer."""
+    alike: dict[Any, list[tuple[StandIn, PackedWeight]]] = {}
+    for each in stand_ins:
+        packed = each.current()
+        alike.setdefault((packed.bits, packed.scales.shape[1], *packed.group_map.tolist()), []).append((each, packed))
+    try:
+        factors = factorize(moments)
+        for members in alike.values():
+            targets = [each.target for each, _ in members]
+            if shortfall is not None:
+                targets = [targets[0] + correction(shortfall, factors)]
+            results = compensate(targets, [packed for _, packed in members], factors, keep_grids)
+            for (each, _), result in zip(members, results, strict=True):
+                each.install(result)
+    except ValueError as error:
+        raise ValueError(f"{stand_ins[0].name} cannot be calibrated: {error}") from error

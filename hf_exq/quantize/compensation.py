@@ -1,0 +1,162 @@
+"""Quantize inputs one after another, each making up for the errors of those before it, as GPTQ does.
+
+The grids are fixed first, so inputs can go in order of importance while their groups stay as they are: no act-order.
+Inputs may be split into bands that ignore each other. That needs less text, and all bands are solved side by side.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from hf_exq.formats.packed import PackedWeight
+from hf_exq.quantize.rounding import require_finite
+from hf_exq.quantize.search import search_grids
+
+_BLOCK = 64  # inputs whose errors reach the later ones in one matmul
+_STRIPS = 8
+_CHUNK_ELEMENTS = 1 << 27  # bounds the fp32 copies of a large weight
+
+
+def _in_bands(values: torch.Tensor, band: int) -> torch.Tensor:
+    """[..., inputs] as [..., bands, band], with zeros in a short last band."""
+    missing = -values.shape[-1] % band
+    return (pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, band))
+
+
+class Moments:
+    """The sum of x xᵀ over the tokens of one layer input, within each band of inputs. By default there is one.
+
+    `trust` is how much of the correlations between inputs can be expected to hold on other text.
+    """
+
+    def __init__(self, in_features: int, device: torch.device, band: int | None = None, trust: float = 0.999) -> None:
+        band = min(band or in_features, in_features)
+        self.tokens, self.trust = 0, trust
+        # Only the lower triangles are kept up.
+        self.hessian = torch.zeros(-(-in_features // band), band, band, dtype=torch.float32, device=device)
+
+    def add(self, x: torch.Tensor) -> None:
+        band = self.hessian.shape[1]
+        x = _in_bands(x.reshape(-1, x.shape[-1]).to(self.hessian), band).transpose(0, 1)
+        self.tokens += x.shape[1]
+        strip = max(band // _STRIPS, 192)
+        for start in range(0, band, strip):  # little over half the work of a whole product
+            end = start + strip
+            self.hessian[:, start:end, :end] += x[..., start:end].mT @ x[..., :end]
+
+
+class Factors(NamedTuple):
+    """Each band's damped Hessian, with its inputs in `order`, is upper @ upper.T."""
+
+    order: torch.Tensor  # [bands, band], counting the layer's inputs
+    upper: torch.Tensor
+    tokens: int
+
+    def unsorted(self, values: torch.Tensor, in_features: int) -> torch.Tensor:
+        """[bands, band, ...] in `order` as [in_features, ...]."""
+        return values.flatten(0, 1)[self.order.flatten().argsort()[:in_features]]
+
+    def sorted(self, rows: torch.Tensor) -> torch.Tensor:
+        """[out, in] as fp32 [bands, band, out] in `order`, so that one input's weights are adjacent."""
+        return _in_bands(rows, self.order.shape[1]).flatten(1).T[self.order].float().contiguous()
+
+
+def factorize(moments: Moments) -> Factors:
+    energy = moments.hessian.diagonal(dim1=1, dim2=2)
+    if not energy.isfinite().all():
+        raise ValueError("its inputs overflow or are NaN. Load the model with dtype=torch.bfloat16 or torch.float32.")
+    # The median of the live inputs, because a few can carry a thousand times the energy of all others.
+    typical = energy.where(energy > 0, torch.nan).nanmedian().nan_to_num(1.0)
+    # Fewer tokens for each input say less about the correlations, down to nothing. This covers dead inputs too.
+    damping = typical * (0.05 + energy.shape[1] / max(moments.tokens, 1))
+    damping = damping + (1 / moments.trust - 1) * energy
+    rising = energy.argsort(dim=1, stable=True)
+    bands = torch.arange(len(rising), device=rising.device)[:, None]
+    for attempt in range(6):
+        hessian = moments.hessian.tril(-1)
+        hessian = hessian + hessian.mT
+        hessian.diagonal(dim1=1, dim2=2).copy_(energy + damping * 10**attempt)
+        hessian = hessian[bands[..., None], rising[..., None], rising[:, None]]
+        lower, failed = torch.linalg.cholesky_ex(hessian)
+        del hessian
+        if not failed.any():
+            return Factors(rising.flip(1) + bands * rising.shape[1], lower.flip(1, 2), moments.tokens)
+    raise ValueError("the statistics of its inputs are singular, however much they are damped. Use calibration=None.")
+
+
+def correction(shortfall: torch.Tensor, factors: Factors) -> torch.Tensor:
+    """What to add to a weight so that its output gains e, by least squares. `shortfall` is the sum of e xᵀ."""
+    in_features = shortfall.shape[1]
+    half = torch.linalg.solve_triangular(factors.upper, factors.sorted(shortfall), upper=True)
+    fitted = factors.unsorted(torch.linalg.solve_triangular(factors.upper.mT, half, upper=False), in_features).T
+    return fitted * (factors.tokens / (factors.tokens + 3 * in_features))  # the rest would mostly fit these tokens
+
+
+@torch.no_grad()
+def compensate(
+    targets: list[torch.Tensor], current: list[PackedWeight], factors: Factors, keep_grids: bool = False
+) -> list[PackedWeight]:
+    """The `current` weights, changed to give outputs closest to those of the dense [out, in] `targets`.
+
+    All read one input and have the same bits and groups. With `keep_grids`, only their codes change.
+    """
+    bands, band = factors.order.shape
+    step = _CHUNK_ELEMENTS // (bands * (band + 16 * min(band, _BLOCK))) + 1  # a block takes many copies
+    stacks = (targets, [weight.scales.float() for weight in current], [weight.zeros for weight in current])
+    joined = (torch.cat(stack) if len(stack) > 1 else stack[0] for stack in stacks)
+    chunks = []
+    for rows, scales, zeros in zip(*(each.split(step) for each in joined), strict=True):
+        require_finite(rows.sum(1, dtype=torch.float32))
+        if not keep_grids:
+            scales, zeros = _search(rows, current[0], factors)
+        chunks.append((_choose_codes(rows, scales, zeros, current[0], factors), scales, zeros))
+    sizes = [len(target) for target in targets]
+    results = (torch.cat(parts).split(sizes) for parts in zip(*chunks, strict=True))
+    return [
+        dataclasses.replace(weight, codes=codes, scales=weight.scales if keep_grids else scales, zeros=zeros)
+        for weight, codes, scales, zeros in zip(current, *results, strict=True)
+    ]
+
+
+def _search(rows: torch.Tensor, like: PackedWeight, factors: Factors) -> tuple[torch.Tensor, torch.Tensor]:
+    # Each group's inputs, padded with the index of one more input that has no weight and no importance.
+    groups, inputs = like.group_map.long().sort(stable=True)
+    ranks = torch.arange(len(groups), device=groups.device) - torch.searchsorted(groups, groups)
+    members = groups.new_full((like.scales.shape[1], int(ranks.max()) + 1), len(groups))
+    members[groups, ranks] = inputs
+    # An input's error costs only the part of its energy that later inputs cannot make up for.
+    importance = pad(factors.unsorted(factors.upper.diagonal(dim1=1, dim2=2).square(), len(groups)), (0, 1))
+    scales, zeros = search_grids(pad(rows, (0, 1))[:, members].transpose(0, 1), importance[members], like.bits)
+    require_finite(scales)
+    return scales.T.half(), zeros.T.to(torch.uint8)
+
+
+def _choose_codes(
+    rows: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, like: PackedWeight, factors: Factors
+) -> torch.Tensor:
+    order, upper, _ = factors
+    errors = factors.sorted(rows)  # each input's weights turn into their errors when its turn comes
+    codes = torch.empty_like(errors, dtype=torch.uint8)
+    group_of = _in_bands(like.group_map, order.shape[1]).flatten()[order]
+    live = scales.T != 0  # a checkpoint's scale may be 0
+    scales, zeros = scales.T.float().where(live, 1.0).contiguous(), zeros.T.float().contiguous()
+    lowest, highest = -zeros * live, ((1 << like.bits) - 1 - zeros) * live
+    for start in range(0, order.shape[1], _BLOCK):
+        block = slice(start, start + _BLOCK)
+        groups, pending = group_of[:, block].T, errors[:, block]
+        shares = (upper[:, : block.stop, block] / upper.diagonal(dim1=1, dim2=2)[:, None, block]).mT.contiguous()
+        # From here the block's inputs come first, each with [bands, 1, out].
+        levels = torch.baddbmm(pending, shares[..., :start], errors[:, :start]).transpose(0, 1).contiguous()
+        columns = [levels, pending.transpose(0, 1), shares[..., start:].transpose(0, 1)]
+        columns += [each[groups] for each in (scales, lowest, highest)]
+        inputs = zip(*(each[:, :, None] for each in columns), strict=True)
+        # The only loop over single inputs: five launches each, and no wait for the device.
+        for done, (level, error, share, scale, low, high) in enumerate(inputs):
+            if done:
+                level.baddbmm_(share[..., :done], pending[:, :done])
+            level.div_(scale).round_().clamp_(low, high)
+            error.addcmul_(level, scale, value=-1)
+        codes[:, block] = levels.add_(zeros[groups]).transpose(0, 1)
+    return factors.unsorted(codes, rows.shape[1]).T.contiguous()

@@ -1,0 +1,45 @@
+"""Choose each group's scale and zero point for the least error, weighted by the importance of its inputs."""
+
+import torch
+
+from hf_exq.quantize.rounding import SMALLEST_SCALE
+
+# How many steps to cut off each end of a group's range. A negative cut leaves room to spare.
+_CUTS = torch.cartesian_prod(*[torch.tensor([-0.3, 0.15, 0.6, 1.2], device="cpu")] * 2)
+
+
+def _chunk_elements(device: torch.device) -> int:
+    """Enough to hide a GPU's launches, or little enough for a CPU's cache."""
+    return 1 << (20 if device.type == "cpu" else 26)
+
+
+def search_grids(groups: torch.Tensor, importance: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Scales and zero points [groups, rows], as fp32, for weights [groups, rows, width].
+
+    `importance` is [groups, width]. The scales are exact in fp16. No zero point is 0, which GPTQ v1 lacks.
+    """
+    importance = (importance / importance.amax(1, keepdim=True).clamp(min=1e-30))[:, None, None]
+    rows = _chunk_elements(groups.device) // (len(_CUTS) * importance.numel()) + 1
+    cuts = _CUTS.to(groups.device)
+    grids = [_search_rows(part, importance, cuts, (1 << bits) - 1) for part in groups.split(rows, dim=1)]
+    scales, zeros = (torch.cat(parts, dim=1) for parts in zip(*grids, strict=True))
+    return scales.half().float().clamp(min=SMALLEST_SCALE), zeros
+
+
+def _search_rows(
+    groups: torch.Tensor, importance: torch.Tensor, cuts: torch.Tensor, top_code: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """All candidates at once, along a third axis: [groups, rows, candidates, width]."""
+    groups = groups.float().contiguous()[:, :, None]
+    high = groups.amax(3).clamp(min=0)
+    low = torch.minimum(groups.amin(3), -high / (top_code - 1))
+    step = ((high - low) / top_code).clamp(min=SMALLEST_SCALE)
+    scales = step * (1 - cuts.sum(1) / top_code)
+    zeros = (-(low + step * cuts[:, 0]) / scales).round_().clamp_(1, top_code)
+    levels = (groups / scales[..., None]).round_().clamp_(-zeros[..., None], top_code - zeros[..., None])
+    # Given its levels, a candidate's best scale is a least-squares fit, which removes overlap² / energy of the error.
+    overlap = (levels @ (groups * importance).mT).squeeze(3)
+    energy = (levels.square_().flatten(1, 2) @ importance[:, 0].mT).view_as(overlap)
+    fitted = torch.where(energy > 0, overlap / energy, scales)
+    best = (fitted * overlap).argmax(2, keepdim=True)
+    return fitted.gather(2, best).squeeze(2), zeros.gather(2, best).squeeze(2)
