@@ -6,6 +6,7 @@ Importing this package installs them. They change nothing for a model that is no
 from hf_exq.patches import (
     adapter_checks,
     adapter_loading,
+    adapter_merging,
     adapter_reading,
     adapter_training,
     decoder_layers,
@@ -31,6 +32,7 @@ for _patch in (
     adapter_checks,
     adapter_reading,
     adapter_training,
+    adapter_merging,
     saved_modules,
     decoder_layers,
     generation,

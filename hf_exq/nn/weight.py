@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 def refuse_write() -> NoReturn:
     raise RuntimeError(
-        "The weight of a QuantLinear is read-only, so an adapter cannot be merged into it or initialised by changing "
-        "it. Keep the adapter unmerged, or call model.dequantize() on the base model before adding the adapter."
+        "The weight of a QuantLinear is read-only, so no adapter but a LoRA can be merged into it, and none can be "
+        "initialised by changing it. Keep the adapter unmerged, or call model.dequantize() before adding it."
     )
 
 

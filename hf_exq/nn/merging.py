@@ -1,0 +1,88 @@
+"""Merge PEFT's LoRA layer into the `QuantLinear` that it wraps, and take it out again."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from hf_exq.log import logger
+from hf_exq.nn.linear import QuantLinear
+from hf_exq.ops.layout import KernelWeight, from_kernel, to_kernel
+from hf_exq.quantize.merge import Survival, merge
+
+
+class Original(NamedTuple):
+    """What a merge replaced, in host memory."""
+
+    weight: KernelWeight
+    bias: torch.Tensor | None
+
+
+def _moved(weight: KernelWeight, device: torch.device | str) -> KernelWeight:
+    order = None if weight.order is None else weight.order.detach().to(device)
+    return KernelWeight(weight.records.detach().to(device), order, weight.layout)
+
+
+def _set_bias(base: QuantLinear, bias: torch.Tensor | None) -> None:
+    if bias is not None:
+        base.bias.data = bias.detach().to(base.bias)
+
+
+def check_mergeable(name: str, layer: Any, adapters: list[str]) -> None:
+    if layer.base_layer.qweight.is_meta:
+        raise ValueError(f'Cannot merge into {name}, which is offloaded. Load the model with device_map="cpu".')
+    for adapter in adapters:
+        if layer.lora_bias.get(adapter) and layer.base_layer.bias is None:
+            raise ValueError(f"Cannot merge the LoRA bias of {adapter!r}: {name} has no bias. Keep it unmerged.")
+        if not all(each.isfinite().all() for key, each in layer.named_parameters() if adapter in key.split(".")):
+            raise ValueError(f"Cannot merge {adapter!r}: it holds NaN or infinity in {name}.")
+
+
+def dense_merge(layer: Any, adapters: list[str]) -> nn.Linear:
+    """What PEFT's own merge, which knows every variant, makes of an fp32 copy of the base. `layer` stays as it is."""
+    base, merged = layer.base_layer, layer.merged_adapters
+    dense = base.to_dense(torch.float32).requires_grad_(False)
+    layer.base_layer, layer.merged_adapters = dense, []
+    try:
+        layer.merge(adapter_names=adapters)
+    finally:
+        layer.base_layer, layer.merged_adapters = base, merged
+    return dense
+
+
+@torch.inference_mode(False)  # or the layer could never be trained through again
+@torch.no_grad()
+def merge_layer(layer: Any, adapters: list[str]) -> Survival:
+    """Those merged earlier are merged again with them, so that the weight is rounded only once."""
+    base, adapters = layer.base_layer, layer.merged_adapters + adapters
+    unmerge_layer(layer)
+    dense = dense_merge(layer, adapters)
+    weight, survival = merge(from_kernel(base.kernel_weight), dense.weight)
+    original = Original(_moved(base.kernel_weight, "cpu"), None if base.bias is None else base.bias.detach().cpu())
+    base.set_kernel_weight(to_kernel(weight))
+    _set_bias(base, dense.bias)
+    layer.exq_original, layer.merged_adapters = original, adapters
+    return survival
+
+
+@torch.inference_mode(False)
+def unmerge_layer(layer: Any) -> None:
+    if original := getattr(layer, "exq_original", None):
+        base = layer.base_layer
+        if not isinstance(base, QuantLinear) or base.qweight.is_meta:
+            raise ValueError(
+                "Cannot unmerge, as the model was dequantized or offloaded since the merge. Load it again."
+            )
+        base.set_kernel_weight(_moved(original.weight, base.qweight.device))
+        _set_bias(base, original.bias)
+        layer.exq_original, layer.merged_adapters = None, []
+
+
+def log_survival(survivals: list[Survival]) -> None:
+    if survivals and (total := Survival.total(survivals)).update:
+        logger.warning(
+            "hf-exq: merging into quantized weights is lossy. In %d layers, %.0f%% of the update survived, with "
+            "rounding noise of %.1f times its size, which costs some quality. An unmerged adapter is exact, and "
+            "`hf-exq merge --calibration` loses less.",
+            len(survivals), 100 * total.kept / total.update, (total.error / total.update) ** 0.5,
+        )  # fmt: skip

@@ -1,0 +1,121 @@
+"""Move a quantized weight to a nearby target, without data.
+
+An adapter moves a weight by a few hundredths of a step, so rounding the sum to nearest gives back the old codes.
+Instead a few codes move by a whole step, chosen at random so that each output keeps its share of the update.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import torch
+
+from hf_exq.formats.packed import PackedWeight
+
+_CHUNK_ELEMENTS = 1 << 22
+_SMALLEST_SCALE = 2.0**-24
+_CERTAIN = 1 << 24  # chances are summed as integers, which is exact on every device
+# Measured on a trained adapter: evening out the chances disturbs the model less than making them proportional.
+_EVENING_EXPONENT = 0.65
+_MOST_COMPENSATION = 1.25
+
+
+class Survival(NamedTuple):
+    """Sums of products over the weights, so that those of several layers add up."""
+
+    update: float  # update x update
+    kept: float  # change x update
+    error: float  # (change - update) squared
+
+    @classmethod
+    def measure(cls, before: torch.Tensor, target: torch.Tensor, after: torch.Tensor) -> "Survival":
+        update, change = target - before, after - before
+        return cls(float(update.square().sum()), float((change * update).sum()), float((after - target).square().sum()))
+
+    @classmethod
+    def total(cls, parts: list["Survival"]) -> "Survival":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+
+@torch.no_grad()
+def merge(weight: PackedWeight, target: torch.Tensor) -> tuple[PackedWeight, Survival]:
+    """`weight` moved to the fp32 `target`, with the same bits, groups and symmetry. The same inputs repeat exactly."""
+    is_symmetric = bool((weight.zeros == 1 << (weight.bits - 1)).all())
+    generator = torch.Generator().manual_seed(int(weight.codes.sum()))  # differs from layer to layer
+    draws = torch.randint(_CERTAIN, (len(target), 1), generator=generator, device="cpu").to(target.device)
+    chunks, survivals = [], []
+    height = _CHUNK_ELEMENTS // target.shape[1] + 1
+    for rows in (slice(start, start + height) for start in range(0, len(target), height)):
+        old = dataclasses.replace(
+            weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=weight.zeros[rows]
+        )
+        chunks.append(_merge_rows(_rescaled(old, target[rows]), target[rows], draws[rows], is_symmetric))
+        survivals.append(Survival.measure(old.dequantize(), target[rows], chunks[-1].dequantize()))
+    parts = {name: torch.cat([getattr(chunk, name) for chunk in chunks]) for name in ("codes", "scales", "zeros")}
+    if not (target.isfinite().all() and parts["scales"].isfinite().all()):
+        raise ValueError("The merged weight holds NaN, infinity or values too large for its scales.")
+    return dataclasses.replace(weight, **parts), Survival.total(survivals)
+
+
+def _rescaled(weight: PackedWeight, target: torch.Tensor) -> PackedWeight:
+    """The scales take the part of the update that multiplies a whole output, as DoRA's magnitudes do."""
+    dense = weight.dequantize()
+    factors = (dense * target).sum(1, keepdim=True) / (dense * dense).sum(1, keepdim=True)
+    return dataclasses.replace(weight, scales=(weight.scales * factors.nan_to_num(1)).to(weight.scales.dtype))
+
+
+def _merge_rows(weight: PackedWeight, target: torch.Tensor, draws: torch.Tensor, is_symmetric: bool) -> PackedWeight:
+    top, groups = (1 << weight.bits) - 1, weight.group_map.long()
+    steps = weight.scales.float()[:, groups]
+    moves = ((target - weight.dequantize()) / steps).nan_to_num(0)  # in steps; a scale may be 0
+    places = weight.codes + moves
+
+    def group_max(values: torch.Tensor) -> torch.Tensor:
+        return values.new_zeros(weight.scales.shape).scatter_reduce_(1, groups.expand_as(values), values, "amax")
+
+    # A group whose target has left its grid by more than a step gets a new grid.
+    outgrown = group_max(torch.maximum(places - top, -places)) > 1
+    regridded = outgrown[:, groups]
+    moves.masked_fill_(regridded, 0)
+    # Rounding to nearest adds the least error, and is unbiased once moves are spread over a step.
+    is_large = moves.abs().clamp(max=1).mean(1, keepdim=True) > 0.4
+    moves = torch.where(is_large, moves.round(), _round_at_random(moves, steps, (places < 0) | (places > top), draws))
+    codes = weight.codes + moves
+    if outgrown.any():
+        scales, zeros = _covering_grids(group_max(-target), group_max(target), weight, is_symmetric)
+        scales, zeros = scales.where(outgrown, weight.scales), zeros.where(outgrown, weight.zeros)
+        codes = torch.where(regridded, (target / scales[:, groups]).round() + zeros[:, groups], codes)
+        weight = dataclasses.replace(weight, scales=scales, zeros=zeros)
+    return dataclasses.replace(weight, codes=codes.clamp(0, top).to(torch.uint8))
+
+
+def _round_at_random(
+    moves: torch.Tensor, steps: torch.Tensor, is_blocked: torch.Tensor, draws: torch.Tensor
+) -> torch.Tensor:
+    sizes = moves.abs()
+    is_sparse = sizes.amax(1, keepdim=True) < 0.5
+    chances = torch.where(is_sparse, _sparse_chances(sizes, steps, is_blocked), sizes)
+    # One draw for each output, and a step wherever the running sum passes a whole number: the count does not vary.
+    taken = ((chances * _CERTAIN).long().cumsum(1) + draws) // _CERTAIN
+    return taken.diff(dim=1, prepend=torch.zeros_like(draws)) * moves.sign()
+
+
+def _sparse_chances(sizes: torch.Tensor, steps: torch.Tensor, is_blocked: torch.Tensor) -> torch.Tensor:
+    """A code at the grid's end cannot move outwards, so the output's other codes make up for it."""
+    worth, free = sizes * steps.square(), sizes.masked_fill(is_blocked, 0)
+
+    def along_update(values: torch.Tensor) -> torch.Tensor:
+        return (values * worth).sum(1, keepdim=True)
+
+    evened = free**_EVENING_EXPONENT
+    wanted = torch.minimum(along_update(sizes), _MOST_COMPENSATION * along_update(free))
+    return evened * (wanted / along_update(evened)).nan_to_num(0)
+
+
+def _covering_grids(
+    below: torch.Tensor, above: torch.Tensor, like: PackedWeight, is_symmetric: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Scales and zero points that reach from -below to above."""
+    middle = 1 << (like.bits - 1)
+    exact = torch.maximum(below / middle, above / (middle - 1)) if is_symmetric else (below + above) / (2 * middle - 1)
+    scales = exact.clamp(min=_SMALLEST_SCALE).to(like.scales.dtype)
+    return scales, like.zeros if is_symmetric else (below / scales).round().clamp(max=2 * middle - 1).to(torch.uint8)

@@ -1,0 +1,94 @@
+"""Merge a LoRA into quantized weights.
+
+PEFT adds the update to `weight.data`, which a quantized layer does not have, so its layer's `merge` and `unmerge` are
+wrapped. So are the model's two ways to merge: they refuse before any layer changes, and log the loss once.
+"""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from peft.tuners.lora import Linear, LoraLayer, LoraModel
+from peft.tuners.tuners_utils import check_adapters_to_merge
+from torch import nn
+
+from hf_exq.nn.linear import QuantLinear, has_quantized_layers
+from hf_exq.nn.merging import check_mergeable, log_survival, merge_layer, unmerge_layer
+from hf_exq.quantize.merge import Survival
+
+_survivals: ContextVar[list[Survival] | None] = ContextVar("survivals", default=None)
+
+
+def _wraps_quantized(module: Any) -> bool:
+    return isinstance(module, Linear) and isinstance(module.base_layer, QuantLinear)
+
+
+def _untie_adapted_embeddings(model: Any) -> None:
+    """PEFT would add the update of either to both."""
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    if None not in ends and any(isinstance(end, LoraLayer) for end in ends):
+        embedding, head = (end.get_base_layer() if isinstance(end, LoraLayer) else end for end in ends)
+        if head.weight is embedding.weight:
+            head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
+            model.config.tie_word_embeddings = False
+            model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+
+
+@contextlib.contextmanager
+def _one_report() -> Iterator[list[Survival]]:
+    """Collects from the layers, and logs when the outermost merge is done."""
+    if (survivals := _survivals.get()) is not None:
+        yield survivals
+        return
+    token = _survivals.set(survivals := [])
+    try:
+        yield survivals
+    finally:
+        _survivals.reset(token)
+    log_survival(survivals)
+
+
+def _whole_model(stock: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(stock)
+
+    @functools.wraps(stock)
+    def merge(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not has_quantized_layers(self):
+            return stock(self, *args, **kwargs)
+        adapters = signature.bind(self, *args, **kwargs).arguments.get("adapter_names")
+        if isinstance(adapters, str) or not set(adapters or ()) <= self.peft_config.keys():
+            raise ValueError(f"adapter_names must be a list of some of {list(self.peft_config)}, not {adapters!r}.")
+        for name, layer in self.model.named_modules():
+            if _wraps_quantized(layer):
+                check_mergeable(name, layer, layer.active_adapters if adapters is None else adapters)
+        if getattr(getattr(self.model, "config", None), "tie_word_embeddings", False):
+            _untie_adapted_embeddings(self.model)
+        with _one_report():
+            return stock(self, *args, **kwargs)
+
+    return merge
+
+
+def install() -> None:
+    stock_merge, stock_unmerge = Linear.merge, Linear.unmerge
+
+    @functools.wraps(stock_merge)
+    def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        if not _wraps_quantized(self):
+            stock_merge(self, safe_merge, adapter_names)
+        elif adapters := [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]:
+            with _one_report() as survivals:
+                if not survivals:  # a model's merge has checked the others
+                    check_mergeable("this layer", self, adapters)
+                survivals.append(merge_layer(self, adapters))
+
+    @functools.wraps(stock_unmerge)
+    def unmerge(self: Any) -> None:
+        unmerge_layer(self) if getattr(self, "exq_original", None) else stock_unmerge(self)
+
+    Linear.merge, Linear.unmerge = merge, unmerge
+    LoraModel.merge_and_unload = _whole_model(LoraModel.merge_and_unload)
+    LoraModel.merge_adapter = _whole_model(LoraModel.merge_adapter)
