@@ -10,6 +10,7 @@ from hf_exq.formats.packed import PackedWeight
 from hf_exq.integration.placement import execution_device, replace_weight
 from hf_exq.ops.layout import from_kernel, to_kernel
 from hf_exq.quantize.compensation import Moments, compensate, correction, factorize
+from hf_exq.quantize.scale_fit import fit_scales
 
 
 class StandIn:
@@ -51,7 +52,7 @@ class StandIn:
 
 
 def solve(
-    stand_ins: tuple[StandIn, ...], moments: Moments, keep_grids: bool = False, shortfall: torch.Tensor | None = None
+    stand_ins: tuple[StandIn, ...], moments: Moments, keep_codes: bool = False, shortfall: torch.Tensor | None = None
 ) -> None:
     """Quantize layers that read one input. A `shortfall`, as `correction` takes it, is for a single layer."""
     alike: dict[Any, list[tuple[StandIn, PackedWeight]]] = {}
@@ -63,8 +64,8 @@ def solve(
         for members in alike.values():
             targets = [each.target for each, _ in members]
             if shortfall is not None:
-                targets = [targets[0] + correction(shortfall, factors)]
-            results = compensate(targets, [packed for _, packed in members], factors, keep_grids)
+                targets = [targets[0] + correction(shortfall, factors, shrink=not keep_codes)]
+            results = (fit_scales if keep_codes else compensate)(targets, [packed for _, packed in members], factors)
             for (each, _), result in zip(members, results, strict=True):
                 each.install(result)
     except ValueError as error:

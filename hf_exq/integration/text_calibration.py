@@ -21,9 +21,9 @@ from hf_exq.quantize.compensation import Moments
 
 
 def calibrate_on_text(
-    model: Any, batches: list[torch.Tensor], targets: Mapping[str, Callable[[], torch.Tensor]], keep_grids: bool = False
+    model: Any, batches: list[torch.Tensor], targets: Mapping[str, Callable[[], torch.Tensor]], keep_codes: bool = False
 ) -> None:
-    """Give QuantLinears new weights, with the bits and groups they have. With `keep_grids`, only their codes change.
+    """Give QuantLinears new weights, with the bits and groups they have. With `keep_codes`, only their scales change.
 
     `targets` give their dense [out, in] weights, by name. Each is called once, before its layer changes.
     """
@@ -39,10 +39,10 @@ def calibrate_on_text(
         for each in stand_ins:
             if not each.is_solved:
                 unreached.append(each.name)
-                solve((each,), Moments(each.layer.in_features, each.device), keep_grids)
+                solve((each,), Moments(each.layer.in_features, each.device), keep_codes)
 
     with _plain_inference(model):
-        streams = _Streams(Blocks(model, waiting, batches[0][:1, :8]), batches, keep_grids)
+        streams = _Streams(Blocks(model, waiting, batches[0][:1, :8]), batches, keep_codes)
         for index, block in enumerate(tqdm(streams.blocks.modules, desc="Calibrating blocks")):
             finish(streams.calibrate(index, take(block)))
         for layer in list(waiting.values()):  # outside the blocks
@@ -82,8 +82,8 @@ def _plain_inference(model: Any) -> Iterator[None]:
 class _Streams:
     """Each batch's hidden states after the last calibrated block, in host memory."""
 
-    def __init__(self, blocks: Blocks, batches: list[torch.Tensor], keep_grids: bool) -> None:
-        self.blocks, self.batches, self.keep_grids = blocks, batches, keep_grids
+    def __init__(self, blocks: Blocks, batches: list[torch.Tensor], keep_codes: bool) -> None:
+        self.blocks, self.batches, self.keep_codes = blocks, batches, keep_codes
         self.dense: list[Any] = [None] * len(batches)
         self.quantized: list[Any] = [None] * len(batches)
 
@@ -101,7 +101,7 @@ class _Streams:
         with replaced_forwards(forwards):
             moments = self._advance_dense(index, [each for each in stand_ins if each is not closing])
             while moments:
-                solve(*moments.popitem(), self.keep_grids)
+                solve(*moments.popitem(), self.keep_codes)
             if closing:
                 self._close_gap(index, closing)
             elif index < max(self.blocks.closing, default=0):
@@ -139,7 +139,7 @@ class _Streams:
             moments.add(x)
             shortfall.addmm_(gap.reshape(len(x), -1).T, x)
         before = closing.weight
-        solve((closing,), moments, self.keep_grids, shortfall)
+        solve((closing,), moments, self.keep_codes, shortfall)
         # The stream went through the layer's dense weight. Adding the difference saves running the block again.
         change = closing.weight - before
         for output, x in zip(self.quantized, inputs, strict=True):

@@ -86,36 +86,32 @@ def factorize(moments: Moments) -> Factors:
     raise ValueError("the statistics of its inputs are singular, however much they are damped. Use calibration=None.")
 
 
-def correction(shortfall: torch.Tensor, factors: Factors) -> torch.Tensor:
+def correction(shortfall: torch.Tensor, factors: Factors, shrink: bool = True) -> torch.Tensor:
     """What to add to a weight so that its output gains e, by least squares. `shortfall` is the sum of e xᵀ."""
     in_features = shortfall.shape[1]
     half = torch.linalg.solve_triangular(factors.upper, factors.sorted(shortfall), upper=True)
     fitted = factors.unsorted(torch.linalg.solve_triangular(factors.upper.mT, half, upper=False), in_features).T
-    return fitted * (factors.tokens / (factors.tokens + 3 * in_features))  # the rest would mostly fit these tokens
+    trusted = factors.tokens / (factors.tokens + 3 * in_features)  # the rest would mostly fit these tokens
+    return fitted * trusted if shrink else fitted
 
 
 @torch.no_grad()
-def compensate(
-    targets: list[torch.Tensor], current: list[PackedWeight], factors: Factors, keep_grids: bool = False
-) -> list[PackedWeight]:
+def compensate(targets: list[torch.Tensor], current: list[PackedWeight], factors: Factors) -> list[PackedWeight]:
     """The `current` weights, changed to give outputs closest to those of the dense [out, in] `targets`.
 
-    All read one input and have the same bits and groups. With `keep_grids`, only their codes change.
+    All read one input and have the same bits and groups.
     """
     bands, band = factors.order.shape
     step = _CHUNK_ELEMENTS // (bands * (band + 16 * min(band, _BLOCK))) + 1  # a block takes many copies
-    stacks = (targets, [weight.scales.float() for weight in current], [weight.zeros for weight in current])
-    joined = (torch.cat(stack) if len(stack) > 1 else stack[0] for stack in stacks)
     chunks = []
-    for rows, scales, zeros in zip(*(each.split(step) for each in joined), strict=True):
+    for rows in (torch.cat(targets) if len(targets) > 1 else targets[0]).split(step):
         require_finite(rows.sum(1, dtype=torch.float32))
-        if not keep_grids:
-            scales, zeros = _search(rows, current[0], factors)
+        scales, zeros = _search(rows, current[0], factors)
         chunks.append((_choose_codes(rows, scales, zeros, current[0], factors), scales, zeros))
     sizes = [len(target) for target in targets]
     results = (torch.cat(parts).split(sizes) for parts in zip(*chunks, strict=True))
     return [
-        dataclasses.replace(weight, codes=codes, scales=weight.scales if keep_grids else scales, zeros=zeros)
+        dataclasses.replace(weight, codes=codes, scales=scales, zeros=zeros)
         for weight, codes, scales, zeros in zip(current, *results, strict=True)
     ]
 

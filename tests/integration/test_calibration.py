@@ -258,8 +258,7 @@ def test_an_automatic_device_map_leaves_room_to_calibrate(uneven, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gptq_v1_ragged_actorder_g128", "autoround_sym_g128", "gptq_v1_dynamic_lm_head"])
-@pytest.mark.parametrize("keep_grids", [True, False])
-def test_a_producers_checkpoint_moves_towards_new_targets(shared, name, keep_grids):
+def test_a_producers_checkpoint_moves_towards_new_targets(shared, name):
     folder = shared / "checkpoints" / name / "model"
     model, goal = load(folder, dtype=torch.float32), load(folder, dtype=torch.float32).dequantize()
     before, targets = {name: from_kernel(each.kernel_weight) for name, each in quant_layers(model).items()}, {}
@@ -269,9 +268,8 @@ def test_a_producers_checkpoint_moves_towards_new_targets(shared, name, keep_gri
         weight += 0.01 * torch.randn(len(weight), 4) @ torch.randn(4, weight.shape[1])
         targets[name] = weight.clone
     error = relative_error(logits(model, UNSEEN), logits(goal, UNSEEN))
-    calibrate_on_text(model, list(torch.randint(96, (2, 16, 32))), targets, keep_grids)
+    calibrate_on_text(model, list(torch.randint(96, (2, 16, 32))), targets)
     assert relative_error(logits(model, UNSEEN), logits(goal, UNSEEN)) < 0.7 * error
     for name, old in before.items():
         new = from_kernel(model.get_submodule(name).kernel_weight)
         assert torch.equal(new.group_map, old.group_map) and new.bits == old.bits
-        assert (torch.equal(new.scales, old.scales) and torch.equal(new.zeros, old.zeros)) == keep_grids

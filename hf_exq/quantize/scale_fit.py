@@ -1,0 +1,39 @@
+"""Keep a weight's codes and fit its scales, so that its outputs come closest to a target's.
+
+The scales are continuous, so they cancel rounding noise in the few directions that carry most of the inputs' energy.
+"""
+
+import dataclasses
+
+import torch
+
+from hf_exq.formats.packed import PackedWeight
+from hf_exq.quantize.compensation import Factors
+
+_CHUNK_ELEMENTS = 1 << 25
+
+
+@torch.no_grad()
+def fit_scales(targets: list[torch.Tensor], current: list[PackedWeight], factors: Factors) -> list[PackedWeight]:
+    """The weights read one input, whose `factors` have a single band, and have the same groups."""
+    root = factors.unsorted(factors.upper, len(current[0].group_map))
+    hessian = root @ root.T
+    return [_fit(target, weight, hessian) for target, weight in zip(targets, current, strict=True)]
+
+
+def _fit(target: torch.Tensor, weight: PackedWeight, hessian: torch.Tensor) -> PackedWeight:
+    groups = weight.scales.shape[1]
+    membership = torch.nn.functional.one_hot(weight.group_map.long(), groups).float()
+    members = weight.group_map.argsort(stable=True).split(weight.group_map.bincount(minlength=groups).tolist())
+    height = _CHUNK_ELEMENTS // max(groups * groups, len(hessian)) + 1
+    growths = []
+    for rows, wanted in zip(weight.dequantize().split(height), target.split(height), strict=True):
+        # For each output, least squares over the relative growth of its groups.
+        normal = torch.stack([(rows[:, inputs] @ hessian[inputs] * rows) @ membership for inputs in members], dim=1)
+        diagonal = normal.diagonal(dim1=1, dim2=2)
+        diagonal += 1e-4 * diagonal + (diagonal == 0)  # a group may be all zeros
+        growths.append(torch.linalg.solve(normal, ((wanted - rows) @ hessian * rows) @ membership))
+    scales = (weight.scales * (1 + torch.cat(growths))).to(weight.scales.dtype)
+    if not scales.isfinite().all():
+        raise ValueError("its fitted scales overflow.")
+    return dataclasses.replace(weight, scales=scales)
