@@ -1,16 +1,16 @@
 """The work of `hf-exq generate`."""
 
-import os
 import sys
 import time
 from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TextStreamer
+from transformers import AutoModelForCausalLM, TextStreamer
 from transformers.utils import has_file
 
 from hf_exq import ExqConfig
+from hf_exq.cli.inputs import check_name, read_context_length, read_tokenizer
 
 MIB = 2**20
 
@@ -48,34 +48,6 @@ def _describe_memory(model: Any) -> str:
     return f"{weights} on the CPU, peak process memory {peak / MIB:,.0f} MiB"
 
 
-def _check_name(name: str) -> None:
-    # transformers would report these as malformed Hub ids.
-    if os.path.isfile(name):
-        raise ValueError(f"{name} is a file. Name the folder that holds it.")
-    if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1):
-        raise ValueError(f"There is no folder {name}.")
-
-
-def _read_context_length(name: str) -> int:
-    _check_name(name)
-    if os.path.isdir(name) and not has_file(name, "config.json"):
-        raise ValueError(f"{name} has no config.json. If it is an adapter, name its base model and add --adapter.")
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
-    return getattr(config, "max_position_embeddings", None) or sys.maxsize
-
-
-def _read_tokenizer(name: str) -> Any:
-    problem = f"{name} has no usable tokenizer. Copy in the tokenizer files of the model it was made from."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except ValueError as error:
-        raise ValueError(f"{problem} transformers said: {error}") from error
-    # For some models, transformers makes up for missing files with a tokenizer that drops every word.
-    if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
-        raise ValueError(problem)
-    return tokenizer
-
-
 def _encode(tokenizer: Any, prompt: str, context: int) -> Any:
     if tokenizer.chat_template:
         turns = [{"role": "user", "content": prompt}]
@@ -92,14 +64,14 @@ def _encode(tokenizer: Any, prompt: str, context: int) -> Any:
 
 def answer(model_name: str, prompt: str, adapter: str | None, max_new_tokens: int) -> None:
     # All that can be refused without the weights comes before they are read.
-    context = _read_context_length(model_name)
+    context = read_context_length(model_name)
     tokenizer_name = model_name
     if adapter is not None:
-        _check_name(adapter)
+        check_name(adapter)
         PeftConfig.from_pretrained(adapter)
         if has_file(adapter, "tokenizer.json"):  # with the chat template it was trained on
             tokenizer_name = adapter
-    tokenizer = _read_tokenizer(tokenizer_name)
+    tokenizer = read_tokenizer(tokenizer_name)
     inputs = _encode(tokenizer, prompt, context)
     limit = min(max_new_tokens, context - inputs["input_ids"].shape[1])
 

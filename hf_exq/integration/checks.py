@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from torch import nn
+
 from hf_exq.formats.errors import CheckpointError, unsupported
 from hf_exq.formats.module import PackedModule
 from hf_exq.integration.config import ExqConfig
@@ -25,6 +27,26 @@ def check_depth(config: Any, checkpoint: Checkpoint) -> None:
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
             check_depth(part, checkpoint)
+
+
+def report_unused_layers(model: Any, checkpoint: Checkpoint, sources: Names) -> None:
+    """Cutting a model short can be on purpose, but a wrong config.json would give fluent nonsense."""
+    prefix = f"{model.base_model_prefix}."
+    lengths = {
+        name.removeprefix(prefix): len(each) for name, each in model.named_modules() if isinstance(each, nn.ModuleList)
+    }
+    optional = model._keys_to_ignore_on_load_unexpected or ()
+    stored: dict[str, int] = {}
+    for name in sources.renamed:
+        match = re.match(r"(.*?)\.(\d+)\.", name.removeprefix(prefix))
+        if match and match[1] in lengths and not any(re.search(each, name) for each in optional):
+            stored[match[1]] = max(stored.get(match[1], 0), int(match[2]) + 1)
+    for stack, count in stored.items():
+        if count > lengths[stack]:
+            warn_once(
+                f"{checkpoint.name} has weights for {count} blocks in {stack}, but the config builds only "
+                f"{lengths[stack]}, so the rest are left out. Unless that is meant, correct num_hidden_layers."
+            )
 
 
 def check_parameters(model: Any, checkpoint: Checkpoint, sources: Names, planned: Collection[str]) -> None:

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from hf_exq.formats.dialects import SUFFIXES, describe
 from hf_exq.formats.errors import unsupported
 from hf_exq.formats.module import SCALE_DTYPES, PackedModule
-from hf_exq.integration.checks import check_agreement, check_parameters
+from hf_exq.integration.checks import check_agreement, check_parameters, report_unused_layers
 from hf_exq.integration.config import ExqConfig
 from hf_exq.integration.experts import Part, unstack_experts
 from hf_exq.integration.names import Names
@@ -46,6 +46,7 @@ def plan_load(model: Any, checkpoint: Checkpoint, options: ExqConfig, transforms
     sources = Names(keys, transforms, model.state_dict(), model.base_model_prefix)
     packed = _packed_modules(model, checkpoint, sources)
     check_parameters(model, checkpoint, sources, {f"{name}.weight" for name in packed.keys() | expert_parts.keys()})
+    report_unused_layers(model, checkpoint, sources)
 
     plan = Plan(checkpoint, transforms, dense=dict(expert_parts))
     excluded = excluded_modules(model, options.modules_to_not_convert)

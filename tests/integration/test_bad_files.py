@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForSequenceClassification, LlamaForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaForCausalLM
 
 from hf_exq import ExqConfig
 from hf_exq.formats import CheckpointError
@@ -169,3 +169,13 @@ def test_weights_from_a_state_dict_are_refused(dense_folder):
     config, state = dense_model().config, load_file(dense_folder / "model.safetensors")
     with pytest.raises(ValueError, match="from files"):
         LlamaForCausalLM.from_pretrained(None, config=config, state_dict=state, quantization_config=ExqConfig())
+
+
+@pytest.mark.parametrize("source", ["dense_folder", "gptq_folder"])
+@pytest.mark.parametrize("auto", [AutoModel, AutoModelForCausalLM])
+def test_layers_that_the_config_leaves_out_are_named(request, caplog, source, auto):
+    folder = request.getfixturevalue(source)
+    load(folder, auto=auto)
+    assert "left out" not in caplog.text
+    assert len(load(folder, auto=auto, num_hidden_layers=1).base_model.layers) == 1
+    assert "has weights for 2 blocks in layers, but the config builds only 1" in caplog.text

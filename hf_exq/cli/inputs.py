@@ -1,0 +1,49 @@
+"""What the commands read before any weights, so that a mistake is refused at once."""
+
+import os
+import sys
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import has_file
+
+_MOST_CHARACTERS = 1 << 23  # more than calibration accepts or evaluation reads
+
+
+def check_name(name: str) -> None:
+    # transformers would report these as malformed Hub ids.
+    if os.path.isfile(name):
+        raise ValueError(f"{name} is a file. Name the folder that holds it.")
+    if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1):
+        raise ValueError(f"There is no folder {name}.")
+
+
+def read_context_length(name: str) -> int:
+    check_name(name)
+    if os.path.isdir(name) and not has_file(name, "config.json"):
+        raise ValueError(f"{name} has no config.json. If it is an adapter, name its base model and add --adapter.")
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
+    return getattr(config, "max_position_embeddings", None) or sys.maxsize
+
+
+def read_tokenizer(name: str) -> Any:
+    problem = f"{name} has no usable tokenizer. Copy in the tokenizer files of the model it was made from."
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except ValueError as error:
+        raise ValueError(f"{problem} transformers said: {error}") from error
+    # For some models, transformers makes up for missing files with a tokenizer that drops every word.
+    if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
+        raise ValueError(problem)
+    return tokenizer
+
+
+def read_text(path: str) -> str:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(_MOST_CHARACTERS)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it as that.") from None
+    if not text.strip():
+        raise ValueError(f"{path} has no text.")
+    return text

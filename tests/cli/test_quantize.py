@@ -1,0 +1,91 @@
+import re
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from hf_exq import ExqConfig
+from hf_exq.cli import main
+from tests.integration.files import saved_settings
+from tests.integration.test_calibration import same_weights, texts
+from tests.models import dense_model, load, logits, save_tokenizer
+
+TEXT = "\n".join(texts(1200))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    dense_model().save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
+    return tmp_path / "text"
+
+
+@pytest.fixture
+def quantize(capsys):
+    def quantize(*arguments, status=0):
+        capsys.readouterr()
+        assert main(["quantize", *map(str, arguments)]) == status
+        return capsys.readouterr()
+
+    return quantize
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        ([], {}),
+        (["--no-calibration", "--bits", "8", "--group-size", "32"], {"calibration": None, "bits": 8, "group_size": 32}),
+        (["--calibration", "text", "--quantize-head"], {"calibration": [TEXT], "quantize_head": 8}),
+        (["--quantize-head", "4"], {"quantize_head": 4}),
+    ],
+    ids=["default", "rounded", "text", "head"],
+)
+def test_it_saves_what_loading_gives(quantize, folder, text, tmp_path, monkeypatch, flags, options):
+    monkeypatch.chdir(text.parent)
+    out = tmp_path / "out"
+    printed = quantize(folder, out, *flags)
+    assert same_weights(load(out, device_map="auto"), load(folder, options=ExqConfig(**options), device_map="auto"))
+    assert saved_settings(out)["quant_method"] == "gptq"
+    assert AutoTokenizer.from_pretrained(out)("w5 w7")["input_ids"] == [5, 7]
+    assert f"{(out / 'model.safetensors').stat().st_size / 2**20:.1f} MiB" in printed.out
+    assert re.search(r"Calibrating \w+: .*\d\d:\d\d<\d\d:\d\d", printed.err) or "--no-calibration" in flags
+
+
+def test_eval_compares_whole_windows_with_the_dense_model(quantize, folder, text, tmp_path):
+    out = quantize(folder, tmp_path / "out", "--eval", text).out
+    figures = re.search(r"On 1,024 tokens .*: perplexity (\S+) \(dense (\S+)\), KL (\S+)", out).groups()
+    ids = torch.tensor([int(word[1:]) for word in TEXT.split()[:1024]]).view(2, 512)
+    models = load(tmp_path / "out"), AutoModelForCausalLM.from_pretrained(folder)
+    ours, dense = (torch.distributions.Categorical(logits=logits(model, ids)) for model in models)
+    expected = [model(ids, labels=ids).loss.exp().item() for model in models]
+    expected.append(torch.distributions.kl_divergence(dense, ours).mean().item())
+    assert list(map(float, figures)) == pytest.approx(expected, rel=1e-4, abs=1e-4) and expected[2] > 1e-3
+
+
+@pytest.mark.parametrize("flag", ["--calibration", "--eval"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "No such file"), (b" \n", "has no text"), (TEXT.encode("utf-16"), "not UTF-8"), (b"w5", "tokens")],
+    ids=["missing", "blank", "utf-16", "short"],
+)
+def test_a_bad_text_is_named_and_nothing_is_written(quantize, folder, tmp_path, flag, content, message):
+    if content:
+        (tmp_path / "text").write_bytes(content)
+    assert message in quantize(folder, tmp_path / "out", flag, tmp_path / "text", status=1).err
+    assert {path.name for path in tmp_path.iterdir()} <= {"text"}
+
+
+def test_the_source_is_never_overwritten(quantize, folder):
+    assert "never overwritten" in quantize(folder, folder, status=1).err
+
+
+def test_a_quantized_source_is_refused(quantize, folder, tmp_path):
+    quantize(folder, tmp_path / "once", "--no-calibration")
+    assert "already quantized" in quantize(tmp_path / "once", tmp_path / "twice", status=1).err
