@@ -21,25 +21,30 @@ __device__ Vector<float, Width> add_partials(const float* first, int count, Stri
   return sum;
 }
 
+// Four outputs of a tile, from a tiled matmul's partial sums.
+__device__ inline Vector<float, 4> add_splits_at(const ExqMatmul& args, int tile, int64_t row, int first) {
+  const int tiles = args.weights.tiles;
+  return add_partials<4>(args.partials + (row * tiles + tile) * kTile + first, args.splits, args.rows * tiles * kTile);
+}
+
 // `Width` adjacent outputs of one row.
-template <class T, int Width>
+template <class T, int Width, bool Adapted = false>
 class Outputs {
  public:
-  // Reads what they need, which can then arrive while the sums do.
-  __device__ __forceinline__ void prepare(const ExqMatmul& args, int unit, int64_t row, int first) {
+  // Reads what they need, which can then arrive while the sums do. `tile` is the unit's first.
+  __device__ __forceinline__ void prepare(const ExqMatmul& args, Tile tile, int64_t row, int first) {
     gated_ = args.gated;
-    const Tile tile(args.weights, unit * tiles_per_unit(args), args.gated);
-    const int output = tile.index * kTile + first;
-    const int64_t offset = row * args.out_stride + tile.part_offset + output;
+    const unsigned output = tile.index * kTile + first;
+    const int64_t offset = row * args.out_stride + (args.weights.parts[tile.part].first_output + output);
     count_ = args.weights.parts[tile.part].outputs - output;
     out_ = static_cast<T*>(args.out) + offset;
     residual_ = read<T>(args.residual, offset, {});
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (half && !gated_) break;
-      const ExqWeight& weight = args.weights.parts[tile.part + half];
-      bias_[half] = read<T>(weight.bias, output, {});
-      scale_[half] = read<float>(weight.output_scale, output, 1);
+      const unsigned part = half ? 1 : tile.part;
+      bias_[half] = read<T>(args.weights.parts[part].bias, output, {});
+      scale_[half] = read<float>(Adapted ? args.low_rank.parts[part].output_scale : nullptr, output, 1);
     }
   }
 
@@ -61,13 +66,13 @@ class Outputs {
     Vector<T, Width> result;
 #pragma unroll
     for (int i = 0; i < Width; ++i) result.at[i] = from_float<T>(values.at[i] + to_float(residual_.at[i]));
-    if (count_ >= Width && reinterpret_cast<uintptr_t>(out_) % sizeof(result) == 0) {
+    if (Width == 1 || (count_ >= Width && reinterpret_cast<uintptr_t>(out_) % sizeof(result) == 0)) {
       vector_at<Width>(out_) = result;
-      return;
-    }
+    } else {
 #pragma unroll
-    for (int i = 0; i < Width; ++i) {
-      if (i < count_) out_[i] = result.at[i];
+      for (int i = 0; i < Width; ++i) {
+        if (i < count_) out_[i] = result.at[i];
+      }
     }
   }
 

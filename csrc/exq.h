@@ -18,16 +18,15 @@ struct ExqQueue {
 
 struct ExqWeight {
   const void* records;
-  const void* bias;           // optional, in the activations' dtype
-  const float* output_scale;  // optional; applies before the bias
-  int32_t outputs;            // 0 for an unused slot
-  int32_t first_slice, slices;
+  const void* bias;                  // optional, in the activations' dtype
+  int32_t outputs;                   // 0 for an unused slot
+  int32_t first_tile, first_output;  // tiles and outputs in the parts before
 };
 
 // Up to three weights of one format that read the same input. Their outputs lie side by side.
 struct ExqWeights {
+  int32_t tiles, stages, bits, span, scale_dtype, has_zeros, scale_row_bytes, code_bytes, tile_bytes;
   ExqWeight parts[3];
-  int32_t stages, bits, span, scale_dtype, has_zeros, scale_row_bytes, tile_bytes;
 };
 
 // Up to four ranks of one LoRA on one weight, in PEFT's own tensors.
@@ -39,33 +38,44 @@ struct ExqSlice {
   float scale;
 };
 
-// low_rank = scale * a * x for each slice, after an optional RMSNorm.
+// scale * a * x for each slice, on its way from A to B.
+struct ExqLowRank {
+  const ExqSlice* slices;  // null for a matmul without adapters
+  uint64_t* values;        // [rows, slice_count, 4, pieces], to be added up over the pieces
+  struct {
+    const float* output_scale;  // optional; applies before the bias
+    int32_t first_slice, slices;
+  } parts[3];
+  int32_t slice_count, pieces;
+  int32_t shrinking_blocks;  // of a narrow matmul, that compute the values in pieces; 0 after exq_lora_shrink
+  uint32_t tag;              // marks values as written, so no older value may have it
+};
+
+// Computes the values whole, after an optional RMSNorm.
 struct ExqShrink {
-  const ExqSlice* slices;
+  ExqLowRank low_rank;
   const void* x;  // rows are 16-byte aligned
   const void* norm;
-  float* low_rank;  // [rows, slice_count, 4]
   int64_t x_stride, rows;
-  int32_t slice_count, inputs, dtype;
+  int32_t most_rows;  // that any slice applies to
+  int32_t inputs, dtype;
   float norm_eps;
 };
 
 struct ExqMatmul {
-  ExqWeights weights;
-  const void* x;  // rows are 16-byte aligned
+  const void* x;     // rows are 16-byte aligned
+  const void* norm;  // optional RMSNorm weight applied to x first; one row only
   void* out;
   const void* residual;  // optional; strided like `out`, which it may be
-  const void* norm;      // optional RMSNorm weight applied to x first; one row only
-  const ExqSlice* slices;  // optional
-  const float* low_rank;
-  // Tiled only: [splits, rows, 32 * tiles] if there are several splits or any slices, which take one more.
-  float* partials;
   int64_t x_stride, out_stride, rows;
   int32_t inputs;  // a multiple of 8; later columns count as zero
-  int32_t slice_count, dtype;
+  int32_t dtype;
   int32_t gated;  // out = silu(first part) * second part
   float norm_eps;
   int32_t block_rows, blocks, warps, depth, splits, shared_bytes;  // see hf_exq/ops/plan.py
+  ExqWeights weights;
+  float* partials;  // tiled only, with several splits or any adapters: [splits, rows, 32 * tiles]
+  ExqLowRank low_rank;
 };
 
 // Writes outputs [first, first + count) as a dense [count, 128 * stages] matrix.
@@ -154,12 +164,13 @@ struct ExqSample {
 EXQ_API int exq_matmul_narrow(const ExqQueue*, const ExqMatmul*);
 EXQ_API int exq_matmul_tiled(const ExqQueue*, const ExqMatmul*);
 EXQ_API int exq_lora_shrink(const ExqQueue*, const ExqShrink*);
-EXQ_API int exq_lora_expand(const ExqQueue*, const ExqMatmul*);  // before a tiled matmul with slices
+EXQ_API int exq_lora_expand(const ExqQueue*, const ExqMatmul*);  // completes a tiled matmul with adapters
 EXQ_API int exq_dequantize(const ExqQueue*, const ExqDequantize*);
 EXQ_API int exq_gather(const ExqQueue*, const ExqGather*);
 EXQ_API int exq_gate(const ExqQueue*, const ExqGate*);
 EXQ_API int exq_rope(const ExqQueue*, const ExqRope*);
 EXQ_API int exq_attention(const ExqQueue*, const ExqAttention*);
+EXQ_API int exq_argmax(const ExqQueue*, const ExqSample*);  // reads scores, writes tokens
 EXQ_API int exq_sample(const ExqQueue*, const ExqSample*);
 
 EXQ_API int exq_graph_create(ExqGraph**);

@@ -1,4 +1,4 @@
-// The second half of LoRA's term: B times the low-rank values that lora.cu computed.
+// LoRA's term on PEFT's own tensors, in fp32: what its kernels share, and its share of the narrow matmul.
 #pragma once
 
 #include "record.cuh"
@@ -6,63 +6,215 @@
 namespace exq {
 
 constexpr int kSliceRanks = 4;
-constexpr int kExpandedRows = 8;
 
 __device__ inline int element_bytes(int dtype) { return dtype == EXQ_F32 ? 4 : 2; }
 
-__device__ inline bool applies_to(const ExqSlice& slice, int64_t row) { return slice.rows >> row % 64 & 1; }
+__device__ inline bool applies_to(uint64_t rows, int64_t row) { return rows >> row % 64 & 1; }
 
-// `count` warps share a tile's slices, and this is warp `index` of them. A lane takes one output.
-class Expansion {
+__device__ inline const char* row_of_a(const ExqSlice& slice, int rank, int inputs) {
+  return static_cast<const char*>(slice.a) + rank * inputs * element_bytes(slice.dtype);
+}
+
+__device__ inline const char* row_of_b(const ExqSlice& slice, int output) {
+  return static_cast<const char*>(slice.b) + int64_t(output) * slice.b_stride * element_bytes(slice.dtype);
+}
+
+// `N` adjacent values of an adapter. The bits stay as loaded until used, so that several loads can be under way.
+template <int N>
+class Loaded {
  public:
-  __device__ Expansion(const ExqMatmul& args, Tile tile, int index, int count)
-      : args_(args), part_(args.weights.parts[tile.part]), index_(index), count_(count),
-        output_(min(tile.index * kTile + lane_index(), part_.outputs - 1)) {}
-
-  __device__ void prefetch() const {
-    for (int i = index_; i < part_.slices; i += count_) prefetch_to_l2(row_of_b(args_.slices[part_.first_slice + i]));
+  __device__ void read_aligned(const char* from, int dtype) {
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(from);
+    first_ = vector_at<N / 2>(words);
+    if (dtype == EXQ_F32) second_ = vector_at<N / 2>(words + N / 2);
   }
 
-  // Adds to the warp's own `sums`, which are [rows][32], for up to 8 rows from `first_row` on.
-  __device__ __forceinline__ void add_to(float* sums, int64_t first_row, int rows) const {
-    for (int i = index_; i < part_.slices; i += count_) {
-      const int at = part_.first_slice + i;
-      const ExqSlice slice = args_.slices[at];
-      if (!(slice.rows >> first_row % 64 & 255)) continue;
-      const char* from = row_of_b(slice);
-      float b[kSliceRanks] = {};
+  __device__ void read(const char* from, int count, int dtype) {
+    if (count == N && reinterpret_cast<uintptr_t>(from) % sizeof(first_) == 0) return read_aligned(from, dtype);
+    const int halves = count * element_bytes(dtype) / 2;
 #pragma unroll
-      for (int j = 0; j < kSliceRanks; ++j) {
-        if (j >= slice.ranks) continue;
-        if (slice.dtype == EXQ_F32) b[j] = reinterpret_cast<const float*>(from)[j];
-        else b[j] = __uint_as_float(reinterpret_cast<const uint16_t*>(from)[j]);
-      }
-#pragma unroll 2
-      for (int row = 0; row < rows; ++row) {
-        if (!applies_to(slice, first_row + row)) continue;
-        const auto values = vector_at<kSliceRanks>(args_.low_rank + ((first_row + row) * args_.slice_count + at) * kSliceRanks);
-        float sum = 0;
-#pragma unroll
-        for (int j = 0; j < kSliceRanks; ++j) sum += j < slice.ranks ? widened(b[j], slice.dtype) * values.at[j] : 0;
-        sums[row * kTile + lane_index()] += sum;
-      }
+    for (int i = 0; i < 2 * N; ++i) {
+      if (i < halves) (i < N ? first_ : second_).at[i % N / 2] |= uint32_t(reinterpret_cast<const uint16_t*>(from)[i]) << i % 2 * 16;
     }
   }
 
+  __device__ Vector<float, N> widen(int dtype) const {
+    Vector<float, N> out;
+    auto from_pairs = [&](auto widen_pair) {
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) out.at[2 * i] = widen_pair(first_.at[i]).x, out.at[2 * i + 1] = widen_pair(first_.at[i]).y;
+    };
+    if (dtype == EXQ_F32) {
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) out.at[i] = __uint_as_float(first_.at[i]), out.at[N / 2 + i] = __uint_as_float(second_.at[i]);
+    } else if (dtype == EXQ_F16) {
+      from_pairs([](uint32_t pair) { return F16::widen(pair); });
+    } else {
+      from_pairs([](uint32_t pair) { return BF16::widen(pair); });
+    }
+    return out;
+  }
+
  private:
-  // Widening only here lets the loads of B and of the low-rank values travel together.
-  static __device__ float widened(float loaded, int dtype) {
-    const uint32_t bits = __float_as_uint(loaded);
-    return dtype == EXQ_F32 ? loaded : dtype == EXQ_F16 ? F16::widen(bits).x : BF16::widen(bits).x;
-  }
-
-  __device__ const char* row_of_b(const ExqSlice& slice) const {
-    return static_cast<const char*>(slice.b) + int64_t(output_) * slice.b_stride * element_bytes(slice.dtype);
-  }
-
-  const ExqMatmul& args_;
-  const ExqWeight& part_;
-  const int index_, count_, output_;
+  Vector<uint32_t, N / 2> first_ = {}, second_ = {};
 };
+
+__device__ inline Loaded<8> read_a(const ExqSlice& slice, int rank, int inputs, int column) {
+  Loaded<8> out;
+  out.read_aligned(row_of_a(slice, rank, inputs) + column * element_bytes(slice.dtype), slice.dtype);
+  return out;
+}
+
+__device__ inline Loaded<kSliceRanks> read_b(const ExqSlice& slice, int output) {
+  Loaded<kSliceRanks> out;
+  out.read(row_of_b(slice, output), slice.ranks, slice.dtype);
+  return out;
+}
+
+// A low-rank value is one word with its tag, so it needs no fence: whoever sees the tag sees the value.
+__device__ inline volatile uint64_t* pieces_of(const ExqLowRank& low_rank, int64_t row, int slice, int rank) {
+  return low_rank.values + ((row * low_rank.slice_count + slice) * kSliceRanks + rank) * low_rank.pieces;
+}
+
+__device__ inline uint64_t tagged(const ExqLowRank& low_rank, float value) {
+  return uint64_t(low_rank.tag) << 32 | __float_as_uint(value);
+}
+
+// A kernel before the matmul would cost more than the term itself. So the matmul's first blocks multiply by A in
+// pieces of 512 columns, a warp each, before their own work, and every block collects the pieces after it.
+constexpr int kPieceColumns = 512;
+
+template <class T>
+__device__ __forceinline__ void shrink_piece(const ExqMatmul& args, const T* x, int job) {
+  const ExqLowRank& low_rank = args.low_rank;
+  const int piece = job % low_rank.pieces, rank = job / low_rank.pieces % kSliceRanks, at = job / low_rank.pieces / kSliceRanks;
+  const ExqSlice slice = low_rank.slices[at];
+  if (rank >= slice.ranks) return;
+  const int first = piece * kPieceColumns + 8 * lane_index();
+  auto present = [&](int half) { return slice.a && first + 256 * half < args.inputs; };
+  Loaded<8> a[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (present(half)) a[half] = read_a(slice, rank, args.inputs, first + 256 * half);
+  }
+#pragma unroll 1
+  for (int row = 0; row < args.rows; ++row) {
+    if (!applies_to(slice.rows, row)) continue;
+    Vector<T, 8> values[2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (present(half)) values[half] = vector_at<8>(x + row * args.x_stride + first + 256 * half);
+    }
+    float sum = 0;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Vector<float, 8> weights = a[half].widen(slice.dtype);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sum += weights.at[i] * to_float(values[half].at[i]);
+    }
+    sum = slice.a ? warp_reduce(sum, Add()) : piece == 0;
+    if (lane_index() == 0) pieces_of(low_rank, row, at, rank)[piece] = tagged(low_rank, slice.scale * sum);
+  }
+}
+
+template <class T>
+__device__ __noinline__ void shrink_pieces(const ExqMatmul& args, const T* x, int first, int end, int step) {
+#pragma unroll 1
+  for (int job = first; job < end; job += step) shrink_piece(args, x, job);
+}
+
+// The pieces that fall to a warp.
+struct Jobs {
+  int first, end, step;
+
+  __device__ Jobs(const ExqMatmul& args, int warp)
+      : first(warp * args.low_rank.shrinking_blocks + blockIdx.x),
+        end(blockIdx.x < args.low_rank.shrinking_blocks ? args.low_rank.slice_count * kSliceRanks * args.low_rank.pieces : 0),
+        step(args.warps * args.low_rank.shrinking_blocks) {}
+};
+
+// The warps of a tile share its slices, and this is warp `index` of `count`. A lane takes one output.
+struct Expansion {
+  int part, output, index, count;
+
+  __device__ Expansion(const ExqMatmul& args, Tile tile, int index, int count)
+      : part(tile.part), output(min(int(tile.index) * kTile + lane_index(), args.weights.parts[part].outputs - 1)), index(index), count(count) {}
+};
+
+// Ahead of `expand`, which cannot start until the tiled matmul has ended. By the warp that owns the tile.
+__device__ __noinline__ inline void prefetch_b(const ExqMatmul& args, Tile tile) {
+  const auto& part = args.low_rank.parts[tile.part];
+  const int first = tile.index * kTile, end = min(first + kTile, args.weights.parts[tile.part].outputs);
+  for (int i = lane_index(); i < part.slices; i += 32) {
+    const ExqSlice slice = args.low_rank.slices[part.first_slice + i];
+    for (int output = first; output < end; ++output) prefetch_to_l2(row_of_b(slice, output));
+  }
+}
+
+__device__ inline void prefetch_adapters(const ExqMatmul& args, Jobs jobs, Expansion expansion) {
+  const ExqLowRank& low_rank = args.low_rank;
+#pragma unroll 1
+  for (int job = jobs.first; job < jobs.end; job += jobs.step) {
+    const ExqSlice slice = low_rank.slices[job / low_rank.pieces / kSliceRanks];
+    const int rank = job / low_rank.pieces % kSliceRanks, column = job % low_rank.pieces * kPieceColumns + 16 * lane_index();
+    if (slice.a && rank < slice.ranks && column < args.inputs) {
+      prefetch_to_l2(row_of_a(slice, rank, args.inputs) + column * element_bytes(slice.dtype));
+    }
+  }
+  const auto& part = low_rank.parts[expansion.part];
+#pragma unroll 1
+  for (int i = expansion.index; i < part.slices; i += expansion.count) {
+    prefetch_to_l2(row_of_b(low_rank.slices[part.first_slice + i], expansion.output));
+  }
+}
+
+// Adds B times the low-rank values to the warp's own `sums`, which are rows of 32.
+template <class T>
+__device__ __forceinline__ void add_adapters(const ExqMatmul& args, const T* x, Expansion expansion, float* sums, int stride) {
+  constexpr int kPatience = 32;
+  const ExqLowRank& low_rank = args.low_rank;
+  const auto& part = low_rank.parts[expansion.part];
+  // The lanes cover every row and rank, and those left over share the pieces.
+  const int rows = args.rows, sharing = rows == 1 ? 8 : rows == 2 ? 4 : 1;
+  const int row = lane_index() / sharing / kSliceRanks, rank = lane_index() / sharing % kSliceRanks;
+#pragma unroll 1
+  for (int at = part.first_slice + expansion.index; at < part.first_slice + part.slices; at += expansion.count) {
+    ExqSlice slice = low_rank.slices[at];
+    Loaded<kSliceRanks> b = read_b(slice, expansion.output);
+
+    const volatile uint64_t* pieces = pieces_of(low_rank, row, at, rank);
+    const int count = row < rows && rank < slice.ranks && applies_to(slice.rows, row) ? low_rank.pieces : 0;
+    float value;
+    for (int tries = 1;; ++tries) {
+      bool missing = false;
+      value = 0;
+      for (int first = lane_index() % sharing; first < count; first += 4 * sharing) {
+        uint64_t words[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) words[i] = first + sharing * i < count ? pieces[first + sharing * i] : tagged(low_rank, 0);
+#pragma unroll
+        for (uint64_t word : words) missing |= word >> 32 != low_rank.tag, value += __uint_as_float(word);
+      }
+      if (!__any_sync(kAllLanes, missing)) break;
+      // The blocks that owe them may be waiting for this one's place, so it never waits for long.
+      if (tries % kPatience == 0) {
+        shrink_pieces(args, x, at * kSliceRanks * low_rank.pieces, (at + 1) * kSliceRanks * low_rank.pieces, 1);
+        __syncwarp();
+        slice = low_rank.slices[at], b = read_b(slice, expansion.output);  // so that neither needs a register meanwhile
+      }
+    }
+    for (int distance = sharing / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+
+    const Vector<float, kSliceRanks> weights = b.widen(slice.dtype);
+#pragma unroll 1
+    for (int to_row = 0; to_row < rows; ++to_row) {
+      if (!applies_to(slice.rows, to_row)) continue;
+      float sum = 0;
+#pragma unroll
+      for (int j = 0; j < kSliceRanks; ++j) sum += weights.at[j] * __shfl_sync(kAllLanes, value, (to_row * kSliceRanks + j) * sharing);
+      sums[to_row * stride + lane_index()] += sum;
+    }
+  }
+}
 
 }  // namespace exq

@@ -19,26 +19,31 @@ class Step {
   static constexpr int kColumns = kChunks * kChunk;
   static constexpr int kSpans = Span < kColumns ? kColumns / Span : 1;
 
-  __device__ Step(const ExqWeights& weights, Tile tile)
-      : weights_(weights), codes_(tile.codes(weights)), scale_rows_(tile.scale_rows(weights)) {}
+  __device__ Step(const ExqWeights& weights, Tile tile, int column)
+      : weights_(&weights),
+        codes_(tile.codes(weights) + column * kColumnBytes + 16 * lane_index()),
+        scale_row_(tile.scale_rows(weights) + (column / Span + lane_index() % kSpans) * weights.scale_row_bytes) {}
 
-  __device__ __forceinline__ void fetch(unsigned column) {
-    const char* codes = codes_ + (column * (kTile * Bits / 8) + 16 * lane_index());
+  __device__ __forceinline__ void fetch() {
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) read_once(runs_[run].at, codes + run * kRunBytes);
-    const char* row = scale_row(column, lane_index() % kSpans);
-    scales_ = read_16_bit_scales(row);
-    zeros_ = read_zeros<Bits>(weights_, row);
+    for (int run = 0; run < kRuns; ++run) read_once(runs_[run].at, codes_ + run * kRunBytes);
+    read_once(scales_, scale_row_ + lane_index() / 4 * sizeof(scales_));
+    zeros_ = read_zeros<Bits>(*weights_, scale_row_);
+  }
+
+  __device__ void move(unsigned from_column, unsigned by) {
+    codes_ += by * kColumnBytes;
+    scale_row_ += (Span > kColumns ? (from_column + by) / Span - from_column / Span : by / Span) * weights_->scale_row_bytes;
   }
 
   template <class T>
-  __device__ __forceinline__ void add_to(Sums<T, Bits, 1>& sums, unsigned column, const uint4 (&x)[kChunks]) const {
+  __device__ __forceinline__ void add_to(Sums<T, Bits, 1>& sums, const uint4 (&x)[kChunks]) const {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       auto of_span = [&](uint32_t held) { return kSpans == 1 ? held : __shfl_sync(kAllLanes, held, lane_index() / 4 * 4 + span); };
       auto scales = [&] {
-        if (weights_.scale_dtype == EXQ_F32) return read_scales(weights_, scale_row(column, span));  // rare, so not held
-        return widen_scales(weights_, {of_span(scales_.x), of_span(scales_.y)});
+        if (weights_->scale_dtype != EXQ_F32) return widen_scales(*weights_, {of_span(scales_.x), of_span(scales_.y)});
+        return read_scales(*weights_, scale_row_ + (span - lane_index() % kSpans) * weights_->scale_row_bytes);  // too wide to hold
       };
       sums.template add_span<kChunks / kSpans>(
           span * (kChunks / kSpans), of_span(zeros_), [&](int run) { return runs_[run]; }, [&](int chunk, int) { return x[chunk]; },
@@ -47,25 +52,19 @@ class Step {
   }
 
  private:
-  __device__ const char* scale_row(unsigned column, int span) const {
-    return scale_rows_ + (column / Span + span) * weights_.scale_row_bytes;
-  }
+  static constexpr int kColumnBytes = kTile * Bits / 8;
 
-  const ExqWeights& weights_;
-  const char *const codes_, *const scale_rows_;
+  const ExqWeights* weights_;
+  const char *codes_, *scale_row_;
   Run runs_[kRuns];
   uint2 scales_;
   uint32_t zeros_;
 };
 
-// Waits for the previous kernel and returns the activations, normalised into `staged` if there is a norm.
+// Waits for the previous kernel, and normalises its one row into `staged`.
 template <class T>
-__device__ const T* await_activations(const ExqMatmul& args, T* staged) {
+__device__ void stage_normalised(const ExqMatmul& args, T* staged) {
   const T* x = static_cast<const T*>(args.x);
-  if (!args.norm) {
-    wait_for_previous_kernel();
-    return x;
-  }
   const int first = 8 * threadIdx.x, step = 8 * blockDim.x;
 #pragma unroll 1
   for (int i = first; i < args.inputs; i += step) copy_async(staged + i, static_cast<const T*>(args.norm) + i);
@@ -74,62 +73,71 @@ __device__ const T* await_activations(const ExqMatmul& args, T* staged) {
   const float scale = inverse_rms(x, args.inputs, args.norm_eps);
   wait_for_copies(0);
 #pragma unroll 1
-  for (int i = first; i < args.inputs; i += step) {
-    const Vector<T, 8> values = vector_at<8>(x + i);
-    vector_at<8>(staged + i) = normalise(values, scale, vector_at<8>(staged + i));
-  }
+  for (int i = first; i < args.inputs; i += step) vector_at<8>(staged + i) = normalise(vector_at<8>(x + i), scale, vector_at<8>(staged + i));
   __syncthreads();
-  return staged;
 }
 
-template <class T, int Bits, int Span>
+// A warp has only a step or two of work, so every instruction around the loop counts as much as one in it.
+template <class T, int Bits, int Span, bool Adapted>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1) matmul_narrow(const __grid_constant__ ExqMatmul args) {
   using Weights = Step<Bits, Span>;
   let_next_kernel_start();
-  const int warp = uniform_warp_index(), rows = args.rows;
-  const int tile_warps = args.gated ? args.warps / 2 : args.warps;
-  const int half = warp >= tile_warps, tile_warp = warp - half * tile_warps;
-  const Tile tile(args.weights, blockIdx.x * tiles_per_unit(args) + half, args.gated);
+  const int warp = uniform_warp_index(), rows = args.rows, tile_warps = args.warps >> args.gated;
+  const int half = warp >= tile_warps, tile_warp = half ? warp - tile_warps : warp;
+  const Tile tile(args.weights, (blockIdx.x << args.gated) + half, args.gated);
   const int columns = args.weights.stages * kStage, stride = tile_warps * Weights::kColumns;
-
   int column = tile_warp * Weights::kColumns;
-  Weights step(args.weights, tile);
-  if (column < columns) step.fetch(column);
-  if (args.slices) Expansion(args, tile, tile_warp, tile_warps).prefetch();
+  Weights step(args.weights, tile, column);
+  if (column < columns) step.fetch();
+  const Jobs jobs(args, warp);
+  if constexpr (Adapted) prefetch_adapters(args, jobs, Expansion(args, tile, tile_warp, tile_warps));
 
-  float* const partials = reinterpret_cast<float*>(dynamic_shared());  // [warp][row][output]
-  const int lane_column = 8 * (lane_index() % 4), warp_floats = rows * kTile;
-  const T* x = await_activations(args, reinterpret_cast<T*>(partials + args.warps * warp_floats));
-  x += min(lane_index() / 4, rows - 1) * args.x_stride + lane_column;
+  float* const partials = reinterpret_cast<float*>(dynamic_shared());  // [row][warp][output]
+  const int row_floats = args.warps * kTile, lane_column = 8 * (lane_index() % 4);
+  T* const staged = reinterpret_cast<T*>(partials + row_floats);
+#ifdef NONORM
+  const T* const x = static_cast<const T*>(args.x);
+#else
+  const T* const x = args.norm ? staged : static_cast<const T*>(args.x);
+#endif
+  const uint4* next_x = reinterpret_cast<const uint4*>(x + min(lane_index() / 4, rows - 1) * args.x_stride + (column + lane_column));
+  if (args.norm) stage_normalised(args, staged);
+  else wait_for_previous_kernel();
+  if (Adapted && jobs.first < jobs.end) {
+    shrink_pieces(args, x, jobs.first, jobs.end, jobs.step);
+    step = Weights(args.weights, tile, column < columns ? column : 0);  // read again, to have lent its registers
+    step.fetch();
+  }
 
   Sums<T, Bits, 1> sums;
   while (column < columns) {
     uint4 activations[Weights::kChunks];
     if (column + Weights::kColumns <= args.inputs) {
 #pragma unroll
-      for (int i = 0; i < Weights::kChunks; ++i) activations[i] = *reinterpret_cast<const uint4*>(x + column + i * kChunk);
+      for (int i = 0; i < Weights::kChunks; ++i) activations[i] = next_x[i * kChunk / 8];
     } else {
 #pragma unroll
       for (int i = 0; i < Weights::kChunks; ++i) {
-        const bool present = column + i * kChunk + lane_column < args.inputs;
-        activations[i] = present ? *reinterpret_cast<const uint4*>(x + column + i * kChunk) : uint4{};
+        activations[i] = column + i * kChunk + lane_column < args.inputs ? next_x[i * kChunk / 8] : uint4{};
       }
     }
-    step.add_to(sums, column, activations);
-    column += stride;
-    if (column < columns) step.fetch(column);
+    step.add_to(sums, activations);
+    if (column + stride >= columns) break;
+    step.move(column, stride);
+    step.fetch();
+    column += stride, next_x += stride / 8;
   }
 
-  sums.store(partials + warp * warp_floats, kTile, rows);
-  if (args.slices) {
+  sums.store(partials + warp * kTile, row_floats, rows);
+  if constexpr (Adapted) {
     __syncwarp();
-    Expansion(args, tile, tile_warp, tile_warps).add_to(partials + warp * warp_floats, 0, rows);
+    add_adapters(args, x, Expansion(args, tile, tile_warp, tile_warps), partials + warp * kTile, row_floats);
   }
-  Outputs<T, 1> outputs;
-  if (warp < rows) outputs.prepare(args, blockIdx.x, warp, lane_index());
+  Outputs<T, 1, Adapted> outputs;
+  if (warp < rows) outputs.prepare(args, Tile(args.weights, blockIdx.x << args.gated, args.gated), warp, lane_index());
   __syncthreads();
   outputs.write([&](int half) {
-    return add_partials<1>(partials + half * tile_warps * warp_floats + warp * kTile + lane_index(), tile_warps, warp_floats);
+    return add_partials<1>(partials + warp * row_floats + half * tile_warps * kTile + lane_index(), tile_warps, kTile);
   });
 }
 
@@ -140,6 +148,9 @@ int exq_matmul_narrow(const ExqQueue* queue, const ExqMatmul* args) {
   using namespace exq;
   const Grid grid{dim3(args->blocks), 32 * args->warps, args->shared_bytes};
   return with_format(*args, [&](auto dtype, auto bits, auto span) {
-    return launch<matmul_narrow<decltype(dtype), decltype(bits)::value, decltype(span)::value>>(*queue, grid, *args);
+    using T = decltype(dtype);
+    constexpr int kBits = decltype(bits)::value, kSpan = decltype(span)::value;
+    if (args->low_rank.slices) return launch<matmul_narrow<T, kBits, kSpan, true>>(*queue, grid, *args);
+    return launch<matmul_narrow<T, kBits, kSpan, false>>(*queue, grid, *args);
   });
 }

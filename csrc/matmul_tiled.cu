@@ -1,11 +1,12 @@
 // The matmul for more than 8 rows. Each warp owns a tile, and a block's warps share a stage of activations.
 // Where that gives too few blocks, they also split the stages, and a second kernel adds up their sums.
 #include "epilogue.cuh"
+#include "lora.cuh"
 
 namespace exq {
 namespace {
 
-constexpr int kMaxWarps = 8;
+constexpr int kMaxWarps = 4;
 constexpr int kRowVectors = kStage / 8;
 
 // Odd rows swap neighbouring chunks, so that the two rows read together lie in different banks.
@@ -28,22 +29,23 @@ template <class T>
 __device__ __noinline__ void write_block(const ExqMatmul& args, const float* sums, int stride, int64_t first_row, int rows) {
   const int per_unit = tiles_per_unit(args), block_units = args.warps / per_unit, quads = 8 * block_units;
   const int unit = threadIdx.x % quads / 8, first = threadIdx.x % 8 * 4;
-  if ((blockIdx.y * block_units + unit) * per_unit >= tile_count(args.weights)) return;
+  const int tile = (blockIdx.y * block_units + unit) * per_unit;
+  if (tile >= args.weights.tiles) return;
   for (int row = threadIdx.x / quads; row < rows; row += blockDim.x / quads) {
     Outputs<T, 4> outputs;
-    outputs.prepare(args, blockIdx.y * block_units + unit, first_row + row, first);
+    outputs.prepare(args, Tile(args.weights, tile, args.gated), first_row + row, first);
     outputs.write([&](int half) { return vector_at<4>(sums + row * stride + (unit * per_unit + half) * kTile + first); });
   }
 }
 
 template <class T, int Bits, int Span, int Rows>
-__global__ void __launch_bounds__(32 * kMaxWarps, Rows <= 32 ? 2 : 1) matmul_tiled(const __grid_constant__ ExqMatmul args) {
+__global__ void __launch_bounds__(32 * kMaxWarps, Rows <= 32 ? 4 : 2) matmul_tiled(const __grid_constant__ ExqMatmul args) {
   let_next_kernel_start();
   const ExqWeights& weights = args.weights;
   const int64_t first_row = int64_t(blockIdx.x) * Rows;
   const int rows = args.rows - first_row < Rows ? args.rows - first_row : Rows;
   const int warp = uniform_warp_index();
-  const int tiles = tile_count(weights), tile = blockIdx.y * args.warps + warp;
+  const int tiles = weights.tiles, tile = blockIdx.y * args.warps + warp;
   const int first_stage = weights.stages * blockIdx.z / gridDim.z;
   const int stages = weights.stages * (blockIdx.z + 1) / gridDim.z - first_stage;
 
@@ -78,6 +80,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, Rows <= 32 ? 2 : 1) matmul_til
   const int ahead = args.depth - 1;
 #pragma unroll 1
   for (int stage = 0; stage < ahead; ++stage) fetch_weights(stage, stage);
+  if (args.low_rank.slices && tile < tiles && blockIdx.x + blockIdx.z == 0) prefetch_b(args, place);
   wait_for_previous_kernel();
 #pragma unroll 1
   for (int stage = 0; stage < ahead; ++stage) fetch_activations(stage, stage);
@@ -122,16 +125,13 @@ template <class T>
 __global__ void __launch_bounds__(kAddThreads) add_splits(const __grid_constant__ ExqMatmul args) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const int tiles = tile_count(args.weights), per_unit = tiles_per_unit(args);
+  const int tiles = args.weights.tiles, per_unit = tiles_per_unit(args);
   const int unit = (blockIdx.y * kAddThreads + threadIdx.x) / 8, first = threadIdx.x % 8 * 4;
   if (unit * per_unit >= tiles) return;
   const int64_t row = blockIdx.x;
   Outputs<T, 4> outputs;
-  outputs.prepare(args, unit, row, first);
-  outputs.write([&](int half) {
-    const float* partials = args.partials + (row * tiles + unit * per_unit + half) * kTile + first;
-    return add_partials<4>(partials, args.splits + (args.slices != nullptr), args.rows * tiles * kTile);
-  });
+  outputs.prepare(args, Tile(args.weights, unit * per_unit, args.gated), row, first);
+  outputs.write([&](int half) { return add_splits_at(args, unit * per_unit + half, row, first); });
 }
 
 }  // namespace
@@ -144,13 +144,13 @@ int exq_matmul_tiled(const ExqQueue* queue, const ExqMatmul* args) {
     using T = decltype(dtype);
     constexpr int kBits = decltype(bits)::value, kSpan = decltype(span)::value;
     return with_constant<16, 32, 64>(args->block_rows, [&](auto rows) {
-      return launch<matmul_tiled<T, kBits, kSpan, decltype(rows)::value>, 100>(*queue, grid, *args);
+      return launch<matmul_tiled<T, kBits, kSpan, decltype(rows)::value>, kAllShared>(*queue, grid, *args);
     });
   });
-  if (error || !args->partials) return error;
+  if (error || !args->partials || args->low_rank.slices) return error;
 
-  const int units = tile_count(args->weights) / tiles_per_unit(*args);
+  const int units = args->weights.tiles / tiles_per_unit(*args);
   const Grid add_grid{dim3(args->rows, ceil_div(8 * units, kAddThreads)), kAddThreads};
   const ExqQueue overlapping{queue->stream, queue->graph, true};
-  return with_dtype(args->dtype, [&](auto dtype) { return launch<add_splits<decltype(dtype)>, 100>(overlapping, add_grid, *args); });
+  return with_dtype(args->dtype, [&](auto dtype) { return launch<add_splits<decltype(dtype)>, kAllShared>(overlapping, add_grid, *args); });
 }

@@ -39,7 +39,7 @@ template <int N, class T>
 __device__ Vector<T, N> vector_at(const T* pointer) { return *reinterpret_cast<const Vector<T, N>*>(pointer); }
 
 template <class T>
-__device__ float silu_gate(float gate, float up) { return rounded<T>(gate / (1 + expf(-gate))) * up; }
+__device__ float silu_gate(float gate, float up) { return rounded<T>(__fdividef(gate, 1 + __expf(-gate))) * up; }
 
 template <class T>
 __device__ float normalise(float value, float inverse_rms, T weight) {

@@ -75,6 +75,13 @@ struct BF16 {
   }
 };
 
+// One of a pair in both places. Written so, it folds into the instruction that reads it.
+__device__ inline uint32_t twice(uint32_t pair, bool second) {
+  if (second) asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {b, b};}" : "+r"(pair));
+  else asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {a, a};}" : "+r"(pair));
+  return pair;
+}
+
 // Programmatic dependent launch. Every kernel waits before it reads activations or writes anything,
 // so a kernel that has waited knows that all earlier ones are complete.
 __device__ inline void let_next_kernel_start() {
@@ -95,6 +102,10 @@ __device__ inline void prefetch_to_l2(const void* pointer) { asm volatile("prefe
 __device__ inline void read_once(uint32_t (&words)[4], const void* from) {
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from));
+}
+
+__device__ inline void read_once(uint2& words, const void* from) {
+  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "l"(from));
 }
 
 // Copies 16 bytes to shared memory, or zeros if not `present`. Asynchronous from sm_80 on.

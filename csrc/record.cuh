@@ -17,35 +17,19 @@ constexpr int kChunk = 32;
 constexpr int kChunks = kStage / kChunk;
 constexpr int kRunBytes = 512;  // 16 for each lane: a chunk at 4 bits, half of one at 8
 
-__host__ __device__ inline int tile_count(const ExqWeight& weight) { return (weight.outputs + kTile - 1) / kTile; }
-
-__host__ __device__ inline int tile_count(const ExqWeights& weights) {
-  return tile_count(weights.parts[0]) + tile_count(weights.parts[1]) + tile_count(weights.parts[2]);
-}
-
 // Where a tile lies among weights that run together.
 struct Tile {
-  int part, index;
-  int part_offset;  // outputs in the parts before
+  unsigned part, index;
 
   // Gated weights alternate, so that a block holds both halves of an output.
-  __device__ Tile(const ExqWeights& weights, int tile, bool gated) : part(0), index(tile), part_offset(0) {
-    if (gated) {
-      part = tile % 2, index = tile / 2;
-      return;
-    }
-    for (; part < 2 && index >= tile_count(weights.parts[part]); ++part) {
-      index -= tile_count(weights.parts[part]);
-      part_offset += weights.parts[part].outputs;
-    }
-  }
+  __device__ Tile(const ExqWeights& weights, unsigned tile, bool gated)
+      : part(gated ? tile % 2 : (tile >= weights.parts[1].first_tile) + (tile >= weights.parts[2].first_tile)),
+        index(gated ? tile / 2 : tile - weights.parts[part].first_tile) {}
 
   __device__ const char* codes(const ExqWeights& weights) const {
-    return static_cast<const char*>(weights.parts[part].records) + int64_t(index) * weights.tile_bytes;
+    return static_cast<const char*>(weights.parts[part].records) + uint64_t(index) * unsigned(weights.tile_bytes);
   }
-  __device__ const char* scale_rows(const ExqWeights& weights) const {
-    return codes(weights) + weights.stages * weights.bits * (kTile * kStage / 8);
-  }
+  __device__ const char* scale_rows(const ExqWeights& weights) const { return codes(weights) + unsigned(weights.code_bytes); }
 };
 
 // A scale row is 32 scales, then perhaps 32 zero points. These read the four of the lane's outputs.
@@ -54,8 +38,6 @@ __device__ uint32_t read_zeros(const ExqWeights& weights, const char* row) {
   if (!weights.has_zeros) return 0x01010101u << (Bits - 1);
   return reinterpret_cast<const uint32_t*>(row + weights.scale_row_bytes - kTile)[lane_index() / 4];
 }
-
-__device__ inline uint2 read_16_bit_scales(const char* row) { return reinterpret_cast<const uint2*>(row)[lane_index() / 4]; }
 
 __device__ inline Vector<float, 4> widen_scales(const ExqWeights& weights, uint2 pairs) {
   const bool half = weights.scale_dtype == EXQ_F16;
@@ -66,7 +48,7 @@ __device__ inline Vector<float, 4> widen_scales(const ExqWeights& weights, uint2
 
 __device__ inline Vector<float, 4> read_scales(const ExqWeights& weights, const char* row) {
   if (weights.scale_dtype == EXQ_F32) return vector_at<4>(reinterpret_cast<const float*>(row) + lane_index() / 4 * 4);
-  return widen_scales(weights, read_16_bit_scales(row));
+  return widen_scales(weights, reinterpret_cast<const uint2*>(row)[lane_index() / 4]);
 }
 
 using Run = Vector<uint32_t, 4>;
@@ -94,7 +76,7 @@ class Unpacker {
 
   __device__ explicit Unpacker(uint32_t zeros) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) less_zero_[i] = T::fma(__byte_perm(zeros, 0, 0x4040 + 0x0101 * i), kLift | 0x80008000, 0);
+    for (int half = 0; half < 2; ++half) less_zeros_[half] = T::fma(__byte_perm(zeros, 0, 0x4140 + 0x0202 * half), kLift | 0x80008000, 0);
   }
 
   template <class RunAt>
@@ -108,14 +90,14 @@ class Unpacker {
         const int step = i / 4, r = i % 4, odd = r % 2;
         const uint32_t codes = Bits == 4 ? words.at[2 * half + step] >> 8 * (r / 2) & 0x000f000f << 4 * odd
                                          : __byte_perm(words.at[i / 2], 0, 0x4240 + 0x0101 * odd);
-        out.at[half][step][r] = T::fma(codes, Bits == 4 && odd ? kLiftHighNibble : kLift, less_zero_[2 * half + odd]);
+        out.at[half][step][r] = T::fma(codes, Bits == 4 && odd ? kLiftHighNibble : kLift, twice(less_zeros_[half], odd));
       }
     }
     return out;
   }
 
  private:
-  uint32_t less_zero_[4];
+  uint32_t less_zeros_[2];
 };
 
 // A warp's sums for one tile and `RowTiles` times 8 rows.

@@ -7,6 +7,8 @@ namespace exq {
 namespace {
 
 constexpr int kMaxThreads = 512;
+constexpr int kStagedRows = 32;
+constexpr int kMaxStagedBytes = 60 << 10;  // fits every card
 
 __device__ int first_column() { return 8 * (blockIdx.y * blockDim.x + threadIdx.x); }
 
@@ -38,6 +40,30 @@ __global__ void __launch_bounds__(kMaxThreads) gather(const __grid_constant__ Ex
   if (writes) vector_at<8>(static_cast<T*>(args.out) + int64_t(blockIdx.x) * args.columns + column) = values;
 }
 
+// For many rows: scattered reads are far cheaper from shared memory. A block takes a whole row.
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads) gather_staged(const __grid_constant__ ExqGather args) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const T* x = static_cast<const T*>(args.x) + blockIdx.x * args.x_stride;
+  T* const staged = reinterpret_cast<T*>(dynamic_shared());
+  const float scale = args.norm ? inverse_rms(x, args.inputs, args.norm_eps) : 1;
+#pragma unroll 4
+  for (int i = 8 * threadIdx.x; i < args.inputs; i += 8 * blockDim.x) {
+    const Vector<T, 8> values = vector_at<8>(x + i);
+    vector_at<8>(staged + i) = args.norm ? normalise(values, scale, vector_at<8>(static_cast<const T*>(args.norm) + i)) : values;
+  }
+  __syncthreads();
+#pragma unroll 2
+  for (int column = 8 * threadIdx.x; column < args.columns; column += 8 * blockDim.x) {
+    const Vector<int32_t, 8> sources = vector_at<8>(args.order + column);
+    Vector<T, 8> values;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values.at[i] = sources.at[i] < 0 ? T{} : staged[sources.at[i]];
+    vector_at<8>(static_cast<T*>(args.out) + int64_t(blockIdx.x) * args.columns + column) = values;
+  }
+}
+
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads) gate(const __grid_constant__ ExqGate args) {
   let_next_kernel_start();
@@ -64,8 +90,14 @@ Grid rowwise_grid(int64_t rows, int columns, bool normalises) {
 
 int exq_gather(const ExqQueue* queue, const ExqGather* args) {
   using namespace exq;
-  const Grid grid = rowwise_grid(args->rows, args->columns, args->norm);
-  return with_dtype(args->dtype, [&](auto dtype) { return launch<gather<decltype(dtype)>>(*queue, grid, *args); });
+  const int row_bytes = 2 * args->inputs;
+  const bool aligned = (uintptr_t(args->x) | uintptr_t(args->order) | 2 * args->x_stride | row_bytes) % 16 == 0;
+  const bool staged = args->order && args->rows >= kStagedRows && aligned && row_bytes <= kMaxStagedBytes;
+  return with_dtype(args->dtype, [&](auto dtype) {
+    using T = decltype(dtype);
+    if (staged) return launch<gather_staged<T>, kAllShared>(*queue, {dim3(args->rows), kMaxThreads, row_bytes}, *args);
+    return launch<gather<T>>(*queue, rowwise_grid(args->rows, args->columns, args->norm), *args);
+  });
 }
 
 int exq_gate(const ExqQueue* queue, const ExqGate* args) {

@@ -1,6 +1,6 @@
-// Top-k and top-p sampling without a sort. One block a row.
+// Picking tokens: the best, or by top-k and top-p without a sort. One block a row.
 //
-// It keeps what transformers' warpers keep, ties included, and draws as torch.multinomial does, so a seed gives
+// Sampling keeps what transformers' warpers keep, ties included, and draws as torch.multinomial does, so a seed gives
 // the same tokens. Thresholds are found bit by bit, and masses are integers, so the order of work cannot matter.
 #include "launch.cuh"
 #include "numeric.cuh"
@@ -33,6 +33,20 @@ __device__ uint64_t largest(uint64_t mask, Holds holds) {
     if ((bit & mask) && holds(found | bit)) found |= bit;
   }
   return found;
+}
+
+// As torch.argmax: the first of the best, and a NaN beats all.
+__global__ void __launch_bounds__(kThreads) argmax(const __grid_constant__ ExqSample args) {
+  wait_for_previous_kernel();
+  const float* scores = args.scores + blockIdx.x * args.scores_stride;
+  uint64_t best = 0;
+#pragma unroll 32
+  for (int token = threadIdx.x; token < args.vocabulary; token += kThreads) {
+    const float score = scores[token];
+    best = Max()(best, uint64_t(score == score ? rank_of(score) : ~0u) << 32 | ~uint32_t(token));
+  }
+  best = block_reduce(best, Max());
+  if (threadIdx.x == 0) args.tokens[blockIdx.x] = ~uint32_t(best);
 }
 
 __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSample args) {
@@ -106,6 +120,10 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSa
 
 }  // namespace
 }  // namespace exq
+
+int exq_argmax(const ExqQueue* queue, const ExqSample* args) {
+  return exq::launch<exq::argmax>(*queue, {dim3(args->rows), exq::kThreads}, *args);
+}
 
 int exq_sample(const ExqQueue* queue, const ExqSample* args) {
   return exq::launch<exq::sample>(*queue, {dim3(args->rows), exq::kThreads}, *args);

@@ -49,8 +49,7 @@ class Stepper:
             decoder.rotary(step.embedded, cursors[:, 2:].long())
             step.positions.frequencies.copy_(decoder.rotary.inv_freq)
         step.embedded.copy_(decoder.embedding(tokens.to(cursors.device)[:, None])[:, 0])
-        self._workspace.stream.wait_stream(self._stream)
-        step.graph.replay(self._workspace.stream)
+        step.graph.replay(self._workspace.stream, after=self._stream)
         self.running = True
 
     def finish(self) -> torch.Tensor:

@@ -22,28 +22,40 @@ def address(tensor: torch.Tensor | None) -> int | None:
 
 
 Queue = _struct("ExqQueue", (_pointer, "stream graph"), (_int32, "overlap"))
-Weight = _struct("ExqWeight", (_pointer, "records bias output_scale"), (_int32, "outputs first_slice slices"))
+Weight = _struct("ExqWeight", (_pointer, "records bias"), (_int32, "outputs first_tile first_output"))
 Weights = _struct(
-    "ExqWeights", (Weight * 3, "parts"), (_int32, "stages bits span scale_dtype has_zeros scale_row_bytes tile_bytes")
+    "ExqWeights",
+    (_int32, "tiles stages bits span scale_dtype has_zeros scale_row_bytes code_bytes tile_bytes"),
+    (Weight * 3, "parts"),
 )
 Slice = _struct(
     "ExqSlice", (_pointer, "a b"), (ctypes.c_uint64, "rows"), (_int32, "b_stride ranks dtype"), (_float, "scale")
 )
+_AdaptedPart = _struct("", (_pointer, "output_scale"), (_int32, "first_slice slices"))
+LowRank = _struct(
+    "ExqLowRank",
+    (_pointer, "slices values"),
+    (_AdaptedPart * 3, "parts"),
+    (_int32, "slice_count pieces shrinking_blocks tag"),
+)
 Shrink = _struct(
     "ExqShrink",
-    (_pointer, "slices x norm low_rank"),
+    (LowRank, "low_rank"),
+    (_pointer, "x norm"),
     (_int64, "x_stride rows"),
-    (_int32, "slice_count inputs dtype"),
+    (_int32, "most_rows inputs dtype"),
     (_float, "norm_eps"),
 )
 Matmul = _struct(
     "ExqMatmul",
-    (Weights, "weights"),
-    (_pointer, "x out residual norm slices low_rank partials"),
+    (_pointer, "x norm out residual"),
     (_int64, "x_stride out_stride rows"),
-    (_int32, "inputs slice_count dtype gated"),
+    (_int32, "inputs dtype gated"),
     (_float, "norm_eps"),
     (_int32, "block_rows blocks warps depth splits shared_bytes"),
+    (Weights, "weights"),
+    (_pointer, "partials"),
+    (LowRank, "low_rank"),
 )
 Dequantize = _struct("ExqDequantize", (Weights, "weights"), (_pointer, "out"), (_int32, "first count dtype"))
 Gather = _struct(
@@ -87,5 +99,6 @@ KERNELS = {
     "exq_gate": Gate,
     "exq_rope": Rope,
     "exq_attention": Attention,
+    "exq_argmax": Sample,
     "exq_sample": Sample,
 }

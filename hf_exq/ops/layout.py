@@ -55,6 +55,11 @@ class Layout(NamedTuple):
         return self.stages * STAGE
 
     @property
+    def code_bytes(self) -> int:
+        """Of one tile."""
+        return TILE * self.columns * self.bits // 8
+
+    @property
     def scale_row_bytes(self) -> int:
         return TILE * (DTYPES[self.scale_type].itemsize + self.has_zeros)
 
@@ -177,7 +182,7 @@ def to_kernel(weight: PackedWeight) -> KernelWeight:
 
 def read_columns(records: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Codes [out, columns], and scales and zero points [out, spans]."""
-    fragments, scale_rows = records.view(torch.uint8).tensor_split([TILE * layout.columns * layout.bits // 8], dim=1)
+    fragments, scale_rows = records.view(torch.uint8).tensor_split([layout.code_bytes], dim=1)
     codes = _from_fragments(fragments, layout)[: layout.out_features]
     scale_dtype = DTYPES[layout.scale_type]
     scale_rows = scale_rows.unflatten(1, (-1, layout.scale_row_bytes))

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops import abi
+from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.queue import Graph
 from hf_exq.ops.rowwise import Norm
 
 SLICE_RANKS = 4
+PIECE_COLUMNS = 512
+IN_MATMUL_ROWS = 2
 MAX_MIXED_SEQUENCES = 64  # in a graph
 
 
@@ -31,41 +34,47 @@ class Adapters(NamedTuple):
     output_scale: torch.Tensor | None = None  # fp32; DoRA's magnitude over its norm
 
 
-class LowRank(NamedTuple):
-    adapters: Sequence[Adapters]
-    counts: list[int]  # of slices, for each part
-    slices: torch.Tensor
-    values: torch.Tensor
+class LowRank:
+    """The parts' terms as the kernels read them, and room for A's products with x, which has one row a sequence."""
 
-    def describe(self, matmul: Any) -> None:
-        matmul.slices, matmul.slice_count = self.slices.data_ptr(), sum(self.counts)
-        matmul.low_rank = self.values.data_ptr()
-        for index, adapters in enumerate(self.adapters):
-            part = matmul.weights.parts[index]
-            part.first_slice, part.slices = sum(self.counts[:index]), self.counts[index]
+    def __init__(self, graph: Graph, x: torch.Tensor, parts: Sequence[Adapters], in_matmul: bool) -> None:
+        """The narrow matmul multiplies by A itself if `in_matmul`; otherwise call `shrink` before it."""
+        self._graph, self._x, self._parts = graph, x, parts
+        slices = [[bytes(each) for term in part.terms for each in _slices(term)] for part in parts]
+        self._counts = [len(of_part) for of_part in slices]
+        pieces = ceil_div(x.shape[1], PIECE_COLUMNS) if in_matmul else 1
+        values, tag = graph.tagged_words(len(x) * sum(self._counts) * SLICE_RANKS * pieces)
+        self._struct = abi.LowRank(
+            slices=graph.constant(b"".join(itertools.chain(*slices))).data_ptr(),
+            values=values.data_ptr(),
+            slice_count=sum(self._counts),
+            pieces=pieces,
+            shrinking_blocks=graph.library.limits.multiprocessors if in_matmul else 0,
+            tag=tag,
+        )
+
+    def shrink(self, norm: Norm | None) -> None:
+        rows, inputs = self._x.shape
+        arguments = abi.Shrink(
+            low_rank=self._struct,
+            x=self._x.data_ptr(),
+            x_stride=self._x.stride(0),
+            rows=rows,
+            most_rows=max(sum(term.sequences or [rows]) for part in self._parts for term in part.terms),
+            inputs=inputs,
+            dtype=abi.DTYPE_CODES[self._x.dtype],
+        )
+        if norm is not None:
+            arguments.norm, arguments.norm_eps = norm.weight.data_ptr(), norm.eps
+        self._graph.run("exq_lora_shrink", arguments)
+
+    def add_to(self, matmul: Any) -> None:
+        matmul.low_rank = self._struct
+        matmul.low_rank.shrinking_blocks = min(self._struct.shrinking_blocks, matmul.blocks)
+        for index, adapters in enumerate(self._parts):
+            part = matmul.low_rank.parts[index]
+            part.first_slice, part.slices = sum(self._counts[:index]), self._counts[index]
             part.output_scale = abi.address(adapters.output_scale)
-
-
-def shrink(graph: Graph, x: torch.Tensor, norm: Norm | None, adapters: Sequence[Adapters]) -> LowRank:
-    """Multiplies by every A. x has one row a sequence."""
-    per_part = [[bytes(piece) for term in part.terms for piece in _slices(term)] for part in adapters]
-    counts = [len(pieces) for pieces in per_part]
-    slices = graph.constant(b"".join(itertools.chain(*per_part)))
-    values = graph.empty("low rank", (len(x), sum(counts), SLICE_RANKS), torch.float32)
-    arguments = abi.Shrink(
-        slices=slices.data_ptr(),
-        x=x.data_ptr(),
-        low_rank=values.data_ptr(),
-        x_stride=x.stride(0),
-        rows=len(x),
-        slice_count=sum(counts),
-        inputs=x.shape[1],
-        dtype=abi.DTYPE_CODES[x.dtype],
-    )
-    if norm is not None:
-        arguments.norm, arguments.norm_eps = norm.weight.data_ptr(), norm.eps
-    graph.run("exq_lora_shrink", arguments)
-    return LowRank(adapters, counts, slices, values)
 
 
 def _slices(term: Term) -> Iterator[Any]:

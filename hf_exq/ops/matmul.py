@@ -1,6 +1,7 @@
 """The quantized matmul on the kernels, with what can be fused around it."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 
 from hf_exq.ops import abi, rowwise
 from hf_exq.ops.layout import TILE, KernelWeight, Layout, ceil_div, input_columns
-from hf_exq.ops.lora import Adapters, shrink
+from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, LowRank
 from hf_exq.ops.plan import NARROW_ROWS, Limits, plan_narrow, plan_tiled
 from hf_exq.ops.queue import Graph, Queue
 from hf_exq.ops.rowwise import Norm
@@ -45,15 +46,20 @@ def matmul(
     """
     rows, inputs = x.shape
     _, order, layout = parts[0].weight
-    adapted = isinstance(queue, Graph) and any(part.adapters.terms for part in parts)
-    low_rank = shrink(queue, x, norm, [part.adapters for part in parts]) if adapted else None
+    low_rank = None
+    if isinstance(queue, Graph) and any(part.adapters.terms for part in parts):
+        in_matmul = rows <= IN_MATMUL_ROWS and order is None  # A needs the inputs in their own order
+        low_rank = LowRank(queue, x, [part.adapters for part in parts], in_matmul)
+        if not in_matmul:
+            low_rank.shrink(norm)
     if (
         order is not None
         or (inputs | x.stride(0)) % 8
         or x.data_ptr() % 16
         or (norm is not None and (rows > 1 or inputs > STAGED_NORM_INPUTS))
     ):
-        x, norm = rowwise.gather(queue, x, layout.columns, order, norm), None
+        columns = layout.columns if order is not None else ceil_div(inputs, 8) * 8
+        x, norm = rowwise.gather(queue, x, columns, order, norm), None
     if rows >= queue.library.limits.cublas_rows and not isinstance(queue, Graph):
         _matmul_through_cublas(queue, x, parts, out, gated, residual)
         return
@@ -69,14 +75,15 @@ def matmul(
     if norm is not None:
         arguments.norm, arguments.norm_eps = norm.weight.data_ptr(), norm.eps
     if low_rank is not None:
-        low_rank.describe(arguments)
-    if rows > NARROW_ROWS and (arguments.splits > 1 or adapted):
-        shape = (arguments.splits + adapted, rows, TILE * sum(layout.tiles for layout in layouts))
+        low_rank.add_to(arguments)
+    expands = low_rank is not None and rows > NARROW_ROWS
+    if arguments.splits > 1 or expands:
+        shape = (arguments.splits, rows, TILE * arguments.weights.tiles)
         partials = queue.empty("partials", shape, torch.float32)
         arguments.partials = partials.data_ptr()
-        if adapted:
-            queue.run("exq_lora_expand", arguments)
     queue.run(kernel, arguments)
+    if expands:
+        queue.run("exq_lora_expand", arguments)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -103,9 +110,23 @@ def _prepare(
 
 def _describe(layouts: Sequence[Layout]) -> Any:
     first = layouts[0]
-    parts = tuple(abi.Weight(outputs=layout.out_features) for layout in layouts)
-    sizes = (first.scale_row_bytes, first.stages * first.stage_bytes)
-    return abi.Weights(parts, first.stages, first.bits, first.span, first.scale_type, first.has_zeros, *sizes)
+    weights = abi.Weights(
+        stages=first.stages,
+        bits=first.bits,
+        span=first.span,
+        scale_dtype=first.scale_type,
+        has_zeros=first.has_zeros,
+        scale_row_bytes=first.scale_row_bytes,
+        code_bytes=first.code_bytes,
+        tile_bytes=first.stages * first.stage_bytes,
+    )
+    outputs = 0
+    for part, layout in itertools.zip_longest(weights.parts, layouts):
+        part.first_tile, part.first_output = weights.tiles, outputs
+        if layout is not None:
+            part.outputs = layout.out_features
+            weights.tiles, outputs = weights.tiles + layout.tiles, outputs + layout.out_features
+    return weights
 
 
 def _point_at(weights: Any, parts: Sequence[Part]) -> None:

@@ -5,14 +5,12 @@ from typing import NamedTuple
 from hf_exq.ops.layout import STAGE, TILE, ceil_div
 
 NARROW_ROWS = 8
-FEW_WARPS = 32
+FEW_WARPS = 28
 MANY_WARPS = 16
 GATED_WARPS = 16
-TILED_WARPS = 8
-TILED_DEPTH = 4
-TILED_FILL = 1.0
+TILED_WARPS = 4
 FEWEST_SPLIT_STAGES = 4
-RESERVED_SHARED_BYTES = 2560  # a block's static shared memory and the driver's share
+BLOCK_OVERHEAD_BYTES = 1024  # of shared memory, for the driver
 
 
 class Limits(NamedTuple):
@@ -21,18 +19,9 @@ class Limits(NamedTuple):
     architecture: int
 
     @property
-    def whole_block_bytes(self) -> int:
-        return self.shared_bytes - RESERVED_SHARED_BYTES
-
-    @property
-    def overlapping_block_bytes(self) -> int:
-        """Where kernels overlap, a block leaves half of its multiprocessor to the next kernel."""
-        return self.shared_bytes // 2 - RESERVED_SHARED_BYTES if self.architecture >= 90 else self.whole_block_bytes
-
-    @property
     def cublas_rows(self) -> int:
         """From here on, dequantizing and calling cuBLAS wins. Only it reaches the newer cards' widest instructions."""
-        return 321 if self.architecture >= 90 else 769
+        return 225 if self.architecture >= 90 else 769
 
 
 class MatmulPlan(NamedTuple):
@@ -55,21 +44,18 @@ def plan_narrow(limits: Limits, rows: int, tiles: int, gated: bool, steps: int, 
 
 
 def plan_tiled(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulPlan:
+    """Splits the inputs until every multiprocessor has all the blocks that its registers allow."""
     block_rows = 16 if rows <= 16 else 32 if rows <= 32 else 64
-
-    def slot_bytes(warps: int) -> int:
-        return 2 * block_rows * STAGE + warps * stage_bytes
-
-    warps = TILED_WARPS
-    while warps > 2 and (warps >= 2 * tiles or 2 * slot_bytes(warps) > limits.whole_block_bytes):
-        warps //= 2
-    budget = limits.overlapping_block_bytes if block_rows < 64 or warps < 8 else limits.whole_block_bytes
-    depth = max(2, min(TILED_DEPTH, budget // slot_bytes(warps)))
+    slot_bytes = 2 * block_rows * STAGE + TILED_WARPS * stage_bytes
+    resident = max(1, min(4 if block_rows < 64 else 2, limits.shared_bytes // (2 * slot_bytes + BLOCK_OVERHEAD_BYTES)))
+    depth = max(2, min(4, (limits.shared_bytes // resident - BLOCK_OVERHEAD_BYTES) // slot_bytes))
+    warps = TILED_WARPS if 2 * slot_bytes <= limits.shared_bytes else TILED_WARPS // 2
+    slot_bytes -= (TILED_WARPS - warps) * stage_bytes
     blocks = ceil_div(tiles, warps)
-    splits = int(TILED_FILL * limits.multiprocessors * 8 / warps) // (blocks * ceil_div(rows, block_rows))
+    splits = resident * limits.multiprocessors // (blocks * ceil_div(rows, block_rows))
     splits = max(1, min(splits, stages // FEWEST_SPLIT_STAGES))
     sums_bytes = 4 * block_rows * (warps * TILE + 4)
-    return MatmulPlan(block_rows, blocks, warps, depth, splits, max(depth * slot_bytes(warps), sums_bytes))
+    return MatmulPlan(block_rows, blocks, warps, depth, splits, max(depth * slot_bytes, sums_bytes))
 
 
 SPLIT_TOKENS = 256

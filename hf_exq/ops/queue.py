@@ -42,6 +42,7 @@ class Graph(Queue):
         weakref.finalize(self, library.functions.exq_graph_destroy, self._handle).atexit = False
         self._target = abi.Queue(None, self._handle, True)
         self._scratch: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._tagged: list[torch.Tensor] = []
 
     def empty(self, role: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         key = (role, shape, dtype)
@@ -60,5 +61,15 @@ class Graph(Queue):
         copy = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.library.device, copy=True)
         return self._scratch.setdefault((data,), copy)
 
-    def replay(self, stream: torch.cuda.Stream) -> None:
+    def tagged_words(self, count: int) -> tuple[torch.Tensor, int]:
+        """64-bit words, and a tag that none of them holds when the next kernel starts."""
+        words = self.empty("tagged", (count,), torch.int64)
+        self._tagged.append(words)
+        return words, len(self._tagged)
+
+    def replay(self, stream: torch.cuda.Stream, after: torch.cuda.Stream) -> None:
+        """`after` is the current stream."""
+        if self._tagged:
+            torch._foreach_zero_(list(set(self._tagged)))
+        stream.wait_stream(after)
         self.library.call("exq_graph_launch", self._handle, stream.cuda_stream)

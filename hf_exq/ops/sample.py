@@ -1,4 +1,4 @@
-"""Top-k and top-p sampling in one kernel."""
+"""Picking tokens from fp32 scores whose columns are adjacent."""
 
 import torch
 
@@ -8,8 +8,16 @@ from hf_exq.ops.queue import Queue
 MAX_TOP_K = 1024
 
 
+def argmax(queue: Queue, scores: torch.Tensor) -> torch.Tensor:
+    rows, vocabulary = scores.shape
+    tokens = queue.empty("tokens", (rows,), torch.int64)
+    sizes = {"scores_stride": scores.stride(0), "rows": rows, "vocabulary": vocabulary}
+    queue.run("exq_argmax", abi.Sample(scores=scores.data_ptr(), tokens=tokens.data_ptr(), **sizes))
+    return tokens
+
+
 def sample(queue: Queue, scores: torch.Tensor, top_k: int, top_p: float, failed: torch.Tensor) -> torch.Tensor:
-    """One token a row of fp32 scores. Sets the int32 `failed` if a row has no distribution to draw from."""
+    """Top-k, then top-p. Sets the int32 `failed` if a row has no distribution to draw from."""
     rows, vocabulary = scores.shape
     # The very numbers that torch.multinomial would draw.
     noise = queue.empty("noise", (rows, vocabulary), torch.float32).exponential_()

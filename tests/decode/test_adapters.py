@@ -29,11 +29,12 @@ def check(model, twin, lengths=(6,), **options):
 
 @pytest.mark.parametrize("case", CASES)
 def test_each_kind_of_adapter(kernels, fused_calls, caplog, case):
-    base = fused_model(kernels, mlp_bias=True)
+    base = fused_model(kernels, mlp_bias=True, intermediate_size=544)
     twin, model = CASES[case](dense_twin(base)), CASES[case](base)
     check(model, twin)
     if kernels.device.type == "cuda" or case in ("DoRA", "LoRA bias", "rank 13", "k_proj alone", "two active"):
-        check(model, twin, [2, 1, 2] * 3)
+        for rows in (2, 5, 9):
+            check(model, twin, [2] * rows)
     assert (bool(fused_calls), bool(slow_path_lines(caplog))) == (case not in NOT_FUSED, case in NOT_FUSED)
 
 

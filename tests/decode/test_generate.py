@@ -78,6 +78,7 @@ SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 20, "top_p": 0.9, "r
         SAMPLING | {"num_return_sequences": 2},
         SAMPLING | {"eos_token_id": list(range(2, 40)), "min_new_tokens": 2},
         {"eos_token_id": list(range(2, 96))},
+        {"eos_token_id": [*range(2, 90), 500], "min_length": 8},
         {"prefill_chunk_size": 2},
         {"max_new_tokens": 1},
     ],

@@ -84,11 +84,20 @@ V __shfl_sync(unsigned, V value, int lane) {
 template <class V>
 V __shfl_xor_sync(unsigned mask, V value, int distance) { return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance); }
 
+inline bool __any_sync(unsigned, bool mine) {
+  const char* slots = share_with_warp(&mine, 1);
+  for (int lane = 0; lane < 32; ++lane) mine |= slots[32 * lane];
+  return mine;
+}
+
 template <class V>
 V __ldcg(const V* pointer) { return *pointer; }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline int __clz(int value) { return __builtin_clz(value); }
+inline int __ffsll(uint64_t value) { return __builtin_ffsll(value); }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __expf expf
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
 inline unsigned atomicInc(unsigned* at, unsigned last) {
@@ -112,9 +121,11 @@ void copy_async(void* to, const void* from, bool present = true);
 void commit_copies();
 void wait_for_copies(int pending);
 void emulate_mma(float2 (*widen)(uint32_t), float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+inline uint32_t twice(uint32_t pair, bool second) { return (second ? pair >> 16 : pair & 0xffff) * 0x10001; }
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 inline void read_once(uint32_t (&words)[4], const void* from) { const uint4 read = *static_cast<const uint4*>(from); memcpy(words, &read, 16); }
+inline void read_once(uint2& words, const void* from) { words = *static_cast<const uint2*>(from); }
 inline void prefetch_to_l2(const void*) {}
 
 template <bool Brain>

@@ -5,7 +5,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from hf_exq.ops.queue import Queue
-from hf_exq.ops.sample import sample
+from hf_exq.ops.sample import argmax, sample
 from tests.kernels import randn
 
 
@@ -37,3 +37,14 @@ def test_scores_without_a_distribution_are_reported(kernels, where, value):
     scores = randn(2, 100, device=kernels.device)
     scores[1, where] = value
     assert draw(kernels, scores, 5, 0.9, 0)[1]
+
+
+@pytest.mark.parametrize("vocabulary", [9, 40_001])
+def test_argmax_breaks_ties_as_torch_does(kernels, vocabulary):
+    scores = randn(5, vocabulary + 1, device=kernels.device)[:, 1:]
+    scores[1] = scores[1].round().clamp(max=1)
+    scores[2] = -torch.inf
+    scores[3, [4, 7]] = torch.nan
+    scores[4] = -scores[4].abs()
+    scores[4, 2], scores[4, 5] = -0.0, 0.0
+    assert argmax(Queue(kernels), scores).tolist() == scores.argmax(1).tolist()
