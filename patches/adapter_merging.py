@@ -15,15 +15,11 @@ from peft.tuners.lora import Linear, LoraLayer, LoraModel
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import nn
 
-from hf_exq.nn.linear import QuantLinear, has_quantized_layers
-from hf_exq.nn.merging import check_mergeable, log_survival, merge_layer, unmerge_layer
+from hf_exq.nn.linear import has_quantized_layers
+from hf_exq.nn.merging import check_mergeable, log_survival, merge_layer, unmerge_layer, wraps_quantized
 from hf_exq.quantize.merge import Survival
 
 _survivals: ContextVar[list[Survival] | None] = ContextVar("survivals", default=None)
-
-
-def _wraps_quantized(module: Any) -> bool:
-    return isinstance(module, Linear) and isinstance(module.base_layer, QuantLinear)
 
 
 def _untie_adapted_embeddings(model: Any) -> None:
@@ -48,7 +44,7 @@ def _one_report() -> Iterator[list[Survival]]:
         yield survivals
     finally:
         _survivals.reset(token)
-    log_survival(survivals)
+    log_survival(survivals, "An unmerged adapter is exact, and `hf-exq merge --calibration` loses less.")
 
 
 def _whole_model(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,7 +58,7 @@ def _whole_model(stock: Callable[..., Any]) -> Callable[..., Any]:
         if isinstance(adapters, str) or not set(adapters or ()) <= self.peft_config.keys():
             raise ValueError(f"adapter_names must be a list of some of {list(self.peft_config)}, not {adapters!r}.")
         for name, layer in self.model.named_modules():
-            if _wraps_quantized(layer):
+            if wraps_quantized(layer):
                 check_mergeable(name, layer, layer.active_adapters if adapters is None else adapters)
         if getattr(getattr(self.model, "config", None), "tie_word_embeddings", False):
             _untie_adapted_embeddings(self.model)
@@ -77,12 +73,11 @@ def install() -> None:
 
     @functools.wraps(stock_merge)
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        if not _wraps_quantized(self):
+        if not wraps_quantized(self):
             stock_merge(self, safe_merge, adapter_names)
         elif adapters := [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]:
+            check_mergeable("this layer", self, adapters)
             with _one_report() as survivals:
-                if not survivals:  # a model's merge has checked the others
-                    check_mergeable("this layer", self, adapters)
                 survivals.append(merge_layer(self, adapters))
 
     @functools.wraps(stock_unmerge)

@@ -24,7 +24,8 @@ MAY_IMPORT = {
     "integration": {"formats", "quantize", "ops", "nn", "decode"},
     "patches": {"formats", "quantize", "ops", "nn", "decode", "integration"},
     PUBLIC: {"formats", "quantize", "ops", "nn", "decode", "integration", "patches"},
-    "cli": {PUBLIC, "ops.build", "ops.toolchain"},  # doctor reports on the build
+    # doctor reports on the build, and merging on a text has no public name
+    "cli": {PUBLIC, "ops.build", "ops.toolchain", "integration.text_merging", "integration.texts"},
     "__main__": {"cli"},
 }
 MODULES = sorted(

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from peft.tuners.lora import Linear
 from torch import nn
 
 from hf_exq.log import logger
@@ -28,9 +29,16 @@ def _set_bias(base: QuantLinear, bias: torch.Tensor | None) -> None:
         base.bias.data = bias.detach().to(base.bias)
 
 
+def wraps_quantized(module: Any) -> bool:
+    return isinstance(module, Linear) and isinstance(module.base_layer, QuantLinear)
+
+
 def check_mergeable(name: str, layer: Any, adapters: list[str]) -> None:
     if layer.base_layer.qweight.is_meta:
-        raise ValueError(f'Cannot merge into {name}, which is offloaded. Load the model with device_map="cpu".')
+        raise ValueError(
+            f"Cannot merge into {name}, which is offloaded. "
+            'Load the model with device_map="cpu", or hide the GPUs with CUDA_VISIBLE_DEVICES=.'
+        )
     for adapter in adapters:
         if layer.lora_bias.get(adapter) and layer.base_layer.bias is None:
             raise ValueError(f"Cannot merge the LoRA bias of {adapter!r}: {name} has no bias. Keep it unmerged.")
@@ -38,6 +46,7 @@ def check_mergeable(name: str, layer: Any, adapters: list[str]) -> None:
             raise ValueError(f"Cannot merge {adapter!r}: it holds NaN or infinity in {name}.")
 
 
+@torch.no_grad()
 def dense_merge(layer: Any, adapters: list[str]) -> nn.Linear:
     """What PEFT's own merge, which knows every variant, makes of an fp32 copy of the base. `layer` stays as it is."""
     base, merged = layer.base_layer, layer.merged_adapters
@@ -50,17 +59,20 @@ def dense_merge(layer: Any, adapters: list[str]) -> nn.Linear:
     return dense
 
 
+def move_to(base: QuantLinear, dense: nn.Linear) -> Survival:
+    weight, survival = merge(from_kernel(base.kernel_weight), dense.weight)
+    base.set_kernel_weight(to_kernel(weight))
+    _set_bias(base, dense.bias)
+    return survival
+
+
 @torch.inference_mode(False)  # or the layer could never be trained through again
-@torch.no_grad()
 def merge_layer(layer: Any, adapters: list[str]) -> Survival:
     """Those merged earlier are merged again with them, so that the weight is rounded only once."""
     base, adapters = layer.base_layer, layer.merged_adapters + adapters
     unmerge_layer(layer)
-    dense = dense_merge(layer, adapters)
-    weight, survival = merge(from_kernel(base.kernel_weight), dense.weight)
     original = Original(_moved(base.kernel_weight, "cpu"), None if base.bias is None else base.bias.detach().cpu())
-    base.set_kernel_weight(to_kernel(weight))
-    _set_bias(base, dense.bias)
+    survival = move_to(base, dense_merge(layer, adapters))
     layer.exq_original, layer.merged_adapters = original, adapters
     return survival
 
@@ -78,11 +90,10 @@ def unmerge_layer(layer: Any) -> None:
         layer.exq_original, layer.merged_adapters = None, []
 
 
-def log_survival(survivals: list[Survival]) -> None:
+def log_survival(survivals: list[Survival], remark: str) -> None:
     if survivals and (total := Survival.total(survivals)).update:
         logger.warning(
             "hf-exq: merging into quantized weights is lossy. In %d layers, %.0f%% of the update survived, with "
-            "rounding noise of %.1f times its size, which costs some quality. An unmerged adapter is exact, and "
-            "`hf-exq merge --calibration` loses less.",
-            len(survivals), 100 * total.kept / total.update, (total.error / total.update) ** 0.5,
+            "rounding noise of %.1f times its size, which costs some quality. %s",
+            len(survivals), 100 * total.kept / total.update, (total.error / total.update) ** 0.5, remark,
         )  # fmt: skip

@@ -50,10 +50,12 @@ def merge(weight: PackedWeight, target: torch.Tensor) -> tuple[PackedWeight, Sur
         )
         chunks.append(_merge_rows(_rescaled(old, target[rows]), target[rows], draws[rows], is_symmetric))
         survivals.append(Survival.measure(old.dequantize(), target[rows], chunks[-1].dequantize()))
-    parts = {name: torch.cat([getattr(chunk, name) for chunk in chunks]) for name in ("codes", "scales", "zeros")}
-    if not (target.isfinite().all() and parts["scales"].isfinite().all()):
+    codes, scales, zeros = (
+        torch.cat([getattr(each, name) for each in chunks]) for name in ("codes", "scales", "zeros")
+    )
+    if not (target.isfinite().all() and scales.isfinite().all()):
         raise ValueError("The merged weight holds NaN, infinity or values too large for its scales.")
-    return dataclasses.replace(weight, **parts), Survival.total(survivals)
+    return dataclasses.replace(weight, codes=codes, scales=scales, zeros=zeros), Survival.total(survivals)
 
 
 def _rescaled(weight: PackedWeight, target: torch.Tensor) -> PackedWeight:

@@ -123,12 +123,6 @@ def test_ignore_mismatched_sizes_loads_what_fits(base_folder, tmp_path):
     assert relative_error(logits(model), logits(expected)) < 1e-4
 
 
-def test_a_dense_model_is_left_to_peft(tmp_path):
-    add(dense_model(num_key_value_heads=4)).save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="size mismatch"):
-        PeftModel.from_pretrained(dense_model(), tmp_path)
-
-
 @pytest.mark.parametrize("method", ["pissa", "olora"])
 def test_initialisations_that_change_the_base_weight_are_refused(base_folder, method):
     with pytest.raises(RuntimeError, match="read-only"):

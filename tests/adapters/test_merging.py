@@ -10,6 +10,7 @@ from peft import IA3Config, PeftModel, get_peft_model
 
 from hf_exq import ExqConfig
 from tests.adapters.cases import CASES, add, two_adapters
+from tests.integration.test_placement import offloaded
 from tests.models import dense_twin, load, logits, quant_layers, quantized_model, relative_error
 
 MERGEABLE = [
@@ -153,6 +154,12 @@ def test_a_refused_merge_changes_nothing(base_folder, build, options, error, mes
     with pytest.raises(error, match=message):
         model.merge_and_unload(**options)
     torch.testing.assert_close(tensors(model), before, rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_offloaded_model_is_refused(base_folder, device):
+    model = offloaded(base_folder, device)
+    with pytest.raises(ValueError, match="model.layers.1.self_attn.q_proj, which is offloaded"):
+        add(model).merge_and_unload()
 
 
 def test_a_dequantized_model_merges_exactly(base_folder, adapter):

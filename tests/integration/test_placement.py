@@ -40,12 +40,15 @@ def test_an_offloaded_model_runs_and_saves(shared, tmp_path, device):
         model.dequantize()
 
 
-def test_an_adapter_on_an_offloaded_model(gptq_folder, tmp_path, device):
+@pytest.mark.parametrize("through_peft", [True, False])
+def test_an_adapter_on_an_offloaded_model(gptq_folder, tmp_path, device, through_peft):
     expected = save_adapter(load(gptq_folder), tmp_path)
     model = offloaded(gptq_folder, device)
-    with pytest.raises(ValueError, match="Use PeftModel"):
+    if through_peft:
+        model = PeftModel.from_pretrained(model, tmp_path)
+    else:
         model.load_adapter(tmp_path)
-    assert relative_error(logits(PeftModel.from_pretrained(model, tmp_path)), expected) < 1e-4
+    assert relative_error(logits(model), expected) < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,110 @@
+"""Moving a packed weight to a target."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+
+from hf_exq.quantize import merge as merging
+from hf_exq.quantize.compensation import Moments, factorize
+from hf_exq.quantize.merge import merge
+from hf_exq.quantize.scale_fit import fit_scales
+from tests.weights import random_weight
+
+KINDS = [
+    {"bits": bits, "symmetric": symmetric, "act_order": act_order}
+    for bits, symmetric, act_order in itertools.product([4, 8], [False, True], [False, True])
+]
+
+
+def step(weight):
+    return float(weight.scales.float().abs().mean())
+
+
+def low_rank(weight, steps):
+    rng, (outputs, inputs) = torch.Generator().manual_seed(1), weight.codes.shape
+    update = torch.randn(outputs, 4, generator=rng) @ torch.randn(4, inputs, generator=rng)
+    return (update * steps * step(weight) / 2).to(weight.codes.device)
+
+
+def kept(weight, update):
+    change = merge(weight, weight.dequantize() + update)[0].dequantize() - weight.dequantize()
+    return float((change * update).sum() / update.square().sum())
+
+
+@pytest.mark.parametrize("steps", [0.02, 0.2, 1, 30])
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_an_update_of_any_size_survives(kind, steps, device):
+    weight = random_weight(480, 256, **kind, device=device)
+    update = low_rank(weight, steps)
+    merged, survival = merge(weight, weight.dequantize() + update)
+    assert kept(weight, update) == pytest.approx(1, abs=0.07)
+    assert survival.kept / survival.update == pytest.approx(kept(weight, update), abs=1e-3)
+    error = (merged.dequantize() - weight.dequantize() - update).square().mean().sqrt()
+    assert error < min(0.45, 1.1 * steps**0.5) * step(merged)
+    assert torch.equal(merged.group_map, weight.group_map) and merged.scales.dtype == weight.scales.dtype
+    assert int(merged.codes.max()) < 1 << weight.bits and int(merged.zeros.max()) < 1 << weight.bits
+    assert not kind["symmetric"] or torch.equal(merged.zeros, weight.zeros)
+
+
+def test_codes_at_the_ends_of_the_grid_are_made_up_for():
+    weight = random_weight(512, 512)
+    weight.codes[:, ::6], weight.codes[:, 1::6] = 0, 15  # clipping alone would lose a fifth
+    assert kept(weight, low_rank(weight, 0.03)) == pytest.approx(1, abs=0.04)
+
+
+def test_no_update_changes_nothing():
+    weight = random_weight(200, 40, 64, act_order=True)
+    merged, survival = merge(weight, weight.dequantize())
+    assert all(torch.equal(getattr(merged, name), getattr(weight, name)) for name in ("codes", "scales", "zeros"))
+    assert survival == (0, 0, 0)
+
+
+def test_scaling_the_outputs_moves_the_scales():
+    weight = random_weight(256, 64)
+    target = weight.dequantize() * torch.linspace(-2, 2, 64)[:, None]
+    merged, _ = merge(weight, target)
+    assert (merged.codes != weight.codes).float().mean() < 0.002
+    assert (merged.dequantize() - target).norm() < 0.01 * target.norm()
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_negative_and_dead_scales_and_one_far_weight(symmetric):
+    weight = random_weight(256, 256, 32, symmetric=symmetric)
+    weight.scales[:, 1::2] *= -1
+    weight.scales[:, 0], weight.scales[5] = 0, 0
+    update = low_rank(weight, 0.05)
+    assert kept(weight, update) == pytest.approx(1, abs=0.05)
+    update[7, 100] = 1.0
+    target = weight.dequantize() + update
+    assert float(merge(weight, target)[0].dequantize()[7, 100]) == pytest.approx(float(target[7, 100]), rel=0.07)
+
+
+def test_chunks_do_not_show(monkeypatch):
+    weight = random_weight(256, 100)
+    target = weight.dequantize() + low_rank(weight, 0.1)
+    whole = merge(weight, target)[0].dequantize()
+    monkeypatch.setattr(merging, "_CHUNK_ELEMENTS", 2000)
+    assert torch.equal(merge(weight, target)[0].dequantize(), whole)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
+def test_a_target_that_cannot_be_stored_is_refused(value):
+    weight = random_weight(128, 8)
+    target = weight.dequantize()
+    target[3, 3] = value
+    with pytest.raises(ValueError, match="NaN, infinity or values too large"):
+        merge(weight, target)
+
+
+def test_fitting_finds_the_scales_that_made_the_target(device):
+    weight = random_weight(200, 24, 32, act_order=True, device=device)
+    weight.scales[3, 2] = 0
+    torch.manual_seed(0)
+    wanted = dataclasses.replace(weight, scales=weight.scales * (1 + 0.1 * torch.randn_like(weight.scales)))
+    moments = Moments(200, torch.device(device))
+    moments.add(torch.randn(500, 200) @ torch.randn(200, 200))
+    (fitted,) = fit_scales([wanted.dequantize()], [weight], factorize(moments))
+    assert torch.equal(fitted.codes, weight.codes)
+    torch.testing.assert_close(fitted.scales, wanted.scales, rtol=2e-3, atol=0)
