@@ -4,7 +4,7 @@ import os
 import sys
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.utils import has_file
 
 _MOST_CHARACTERS = 1 << 23  # more than calibration accepts or evaluation reads
@@ -22,6 +22,9 @@ def read_context_length(name: str) -> int:
     check_name(name)
     if os.path.isdir(name) and not has_file(name, "config.json"):
         raise ValueError(f"{name} has no config.json. If it is an adapter, name its base model and add --adapter.")
+    settings = PreTrainedConfig.get_config_dict(name)[0].get("quantization_config")
+    if not isinstance(settings, dict | None):  # transformers would fail on it without naming it
+        raise ValueError(f"{name}: quantization_config in config.json must be an object, not {settings!r}. Correct it.")
     config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
     return getattr(config, "max_position_embeddings", None) or sys.maxsize
 

@@ -76,13 +76,12 @@ class _Recorder:
 
 @contextlib.contextmanager
 def _attributes_restored(model: Any) -> Iterator[None]:
-    """Some models keep caches or position offsets from one call for the next."""
+    """Some models keep position offsets from one call for the next."""
     before = [(vars(module), dict(vars(module))) for module in model.modules()]
     try:
         yield
     finally:
         for attributes, earlier in before:
-            attributes.clear()
             attributes.update(earlier)
 
 

@@ -78,7 +78,8 @@ def factorize(moments: Moments) -> Factors:
         hessian = moments.hessian.tril(-1)
         hessian = hessian + hessian.mT
         hessian.diagonal(dim1=1, dim2=2).copy_(energy + damping * 10**attempt)
-        hessian = hessian[bands[..., None], rising[..., None], rising[:, None]]
+        hessian = hessian.gather(1, rising[..., None].expand_as(hessian))
+        hessian = hessian.gather(2, rising[:, None].expand_as(hessian))
         lower, failed = torch.linalg.cholesky_ex(hessian)
         del hessian
         if not failed.any():
@@ -136,9 +137,8 @@ def _choose_codes(
     errors = factors.sorted(rows)  # each input's weights turn into their errors when its turn comes
     codes = torch.empty_like(errors, dtype=torch.uint8)
     group_of = _in_bands(like.group_map, order.shape[1]).flatten()[order]
-    live = scales.T != 0  # a checkpoint's scale may be 0
-    scales, zeros = scales.T.float().where(live, 1.0).contiguous(), zeros.T.float().contiguous()
-    lowest, highest = -zeros * live, ((1 << like.bits) - 1 - zeros) * live
+    scales, zeros = scales.T.float().contiguous(), zeros.T.float().contiguous()
+    lowest, highest = -zeros, (1 << like.bits) - 1 - zeros
     for start in range(0, order.shape[1], _BLOCK):
         block = slice(start, start + _BLOCK)
         groups, pending = group_of[:, block].T, errors[:, block]

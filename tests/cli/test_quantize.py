@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_exq import ExqConfig
 from hf_exq.cli import main
-from tests.integration.files import saved_settings
+from tests.integration.files import editing_config, saved_settings
 from tests.integration.test_calibration import same_weights, texts
 from tests.models import dense_model, load, logits, save_tokenizer
 
@@ -89,3 +89,6 @@ def test_the_source_is_never_overwritten(quantize, folder):
 def test_a_quantized_source_is_refused(quantize, folder, tmp_path):
     quantize(folder, tmp_path / "once", "--no-calibration")
     assert "already quantized" in quantize(tmp_path / "once", tmp_path / "twice", status=1).err
+    with editing_config(tmp_path / "once") as config:
+        config["quantization_config"] = "gptq"
+    assert "must be an object, not 'gptq'" in quantize(tmp_path / "once", tmp_path / "twice", status=1).err

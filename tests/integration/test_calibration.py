@@ -46,7 +46,7 @@ def save_uneven(folder, model_type="llama", **settings):
 @pytest.fixture(scope="module")
 def uneven(tmp_path_factory):
     folder = tmp_path_factory.mktemp("uneven")
-    save_uneven(folder)
+    save_uneven(folder, attention_bias=True)
     return folder
 
 
@@ -148,6 +148,11 @@ def test_no_more_than_a_block_is_ever_dense(uneven, monkeypatch, calibration, mo
     monkeypatch.setattr(Loader, "read", read)
     calibrated(uneven, calibration)
     assert len(held) == 28 and max(held) == most
+
+
+def test_a_config_that_asks_for_hidden_states_gets_each_once(uneven):
+    model = calibrated(uneven, "self", output_hidden_states=True)
+    assert len(model(token_ids(model)).hidden_states) == 3
 
 
 def test_pickled_weights_are_calibrated_alike(uneven, tmp_path):
