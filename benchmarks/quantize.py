@@ -89,7 +89,7 @@ def main() -> None:
     disable_progress_bar()
     set_verbosity_error()  # a table of the layers that are left out
     print(machine() if DEVICE == "cuda" else "CPU")
-    config = llama.config(**TINY, num_hidden_layers=5) if is_tiny else llama.config()
+    config = llama.config("llama-3-8b", **TINY, num_hidden_layers=5) if is_tiny else llama.config()
     with tempfile.TemporaryDirectory() as folder:
         write_dense(Path(folder), config)
         run(Path(folder), config, 2048 if is_tiny else 64 * 512)

@@ -84,6 +84,7 @@ class _Streams:
 
     def __init__(self, blocks: Blocks, batches: list[torch.Tensor], keep_codes: bool) -> None:
         self.blocks, self.batches, self.keep_codes = blocks, batches, keep_codes
+        self.trust = 0.999 if keep_codes else 0.9  # new codes have the freedom to fit these texts too well
         self.dense: list[Any] = [None] * len(batches)
         self.quantized: list[Any] = [None] * len(batches)
 
@@ -119,7 +120,7 @@ class _Streams:
                     readers[x] = (*readers.get(x, ()), each)
             for x, group in readers.items():
                 if group not in moments:
-                    moments[group] = Moments(x.shape[-1], group[0].device)
+                    moments[group] = Moments(x.shape[-1], group[0].device, trust=self.trust)
                 moments[group].add(x)
         return moments
 
@@ -128,7 +129,7 @@ class _Streams:
             self.quantized[batch] = self.blocks.run(index, ids, self.quantized[batch])
 
     def _close_gap(self, index: int, closing: StandIn) -> None:
-        moments, inputs = Moments(closing.layer.in_features, closing.device), []
+        moments, inputs = Moments(closing.layer.in_features, closing.device, trust=self.trust), []
         shortfall = torch.zeros(closing.weight.shape, dtype=torch.float32, device=closing.device)
         for batch, ids in enumerate(self.batches):
             self.quantized[batch] = self.blocks.run(index, ids, self.quantized[batch])
