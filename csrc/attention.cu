@@ -134,7 +134,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attention(const __grid_constan
   const ExqCache cache = *args.cache;
   const int end = cursor.index + 1, first = args.window ? max(cursor.first, end - args.window) : cursor.first;
   const int all_tiles = (end + kTokens - 1) / kTokens - first / kTokens;
-  const int split_tiles = max(args.split_tokens / kTokens, (all_tiles + args.splits - 1) / args.splits);
+  // Merging splits costs about as much as a second tile for each warp.
+  const int split_tiles = all_tiles <= 2 * kWarps ? all_tiles : max(kWarps, (all_tiles + args.splits - 1) / args.splits);
   const int splits = (all_tiles + split_tiles - 1) / split_tiles;
   if (split >= splits) return;
   const int split_first = (first / kTokens + split * split_tiles) * kTokens;

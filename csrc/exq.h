@@ -12,7 +12,7 @@ enum ExqDtype { EXQ_F16, EXQ_BF16, EXQ_F32 };
 struct ExqQueue {
   void* stream;
   struct ExqGraph* graph;
-  // The kernel may start, and read weights, before the one ahead of it ends. No kernel in flight may write them.
+  // The kernel may start, and read weights and biases, before the one ahead of it ends. No kernel in flight may write them.
   int32_t overlap;
 };
 
@@ -45,6 +45,7 @@ struct ExqLowRank {
   struct {
     const float* output_scale;  // optional; applies before the bias
     int32_t first_slice, slices;
+    ExqSlice whole;  // if the part has one LoRA and no bias, all its ranks, which saves reading `slices`; else zeros
   } parts[3];
   int32_t slice_count, pieces;
   int32_t shrinking_blocks;  // of a narrow matmul, that compute the values in pieces; 0 after exq_lora_shrink
@@ -89,7 +90,7 @@ struct ExqDequantize {
 struct ExqGather {
   const void* x;  // any alignment, but 16 bytes with a norm
   void* out;      // [rows, columns]
-  const int32_t* order;
+  const int32_t* order;  // optional; 16-byte aligned
   const void* norm;
   int64_t x_stride, rows;
   int32_t inputs, columns, dtype;
@@ -145,7 +146,7 @@ struct ExqAttention {
   float* partials;           // [rows, query_heads, splits, head_size + 4]
   int32_t* arrivals;         // [rows, query_heads]; zero before and after
   int32_t window;            // 0 for none
-  int32_t splits, split_tokens;  // at most `splits` blocks share a context, each taking `split_tokens` or more
+  int32_t splits;            // the most blocks that share a context
   float score_scale, rope_scale;
 };
 

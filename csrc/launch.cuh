@@ -1,7 +1,6 @@
 // From run-time options to template arguments, and from a kernel to a queue.
 #pragma once
 
-#include <stdlib.h>
 #include <atomic>
 #include <type_traits>
 
@@ -18,10 +17,7 @@ struct Grid {
 
 // Two kernels share a multiprocessor only if they divide its L1 and shared memory alike. The narrow matmul wants
 // L1 for its activations, so the kernels around it ask for the same.
-#ifndef EXQ_CARVEOUT
-#define EXQ_CARVEOUT 28
-#endif
-constexpr int kUsualSharedPercent = EXQ_CARVEOUT;
+constexpr int kUsualSharedPercent = 40;
 constexpr int kAllShared = 100;
 
 cudaError_t configure(const void* kernel, int device, int shared_percent);
@@ -35,7 +31,7 @@ cudaError_t launch(const ExqQueue& queue, Grid grid, const Arguments& arguments)
   if (cudaError_t error = cudaGetDevice(&device)) return error;
   const uint64_t bit = device < 64 ? uint64_t(1) << device : 0;
   if (!(ready_devices & bit)) {
-    if (cudaError_t error = configure(kernel, device, SharedPercent < 100 && getenv("CO") ? atoi(getenv("CO")) : SharedPercent)) return error;
+    if (cudaError_t error = configure(kernel, device, SharedPercent)) return error;
     ready_devices |= bit;
   }
   return enqueue(queue, kernel, grid, &arguments);

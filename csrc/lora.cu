@@ -115,18 +115,12 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
   __shared__ ExqSlice staged[kStagedSlices];
   __shared__ Vector<float, kSliceRanks> b[kStagedSlices][4][8], values[kStagedSlices][kExpandRows];
   Vector<float, 4> sums[2] = {};
-  Outputs<T, 4, true> outputs;
-  auto start_sums = [&] {
-    wait_for_previous_kernel();
-    if (row >= args.rows) return;
-    outputs.prepare(args, tile, row, 4 * quad);
-    sums[0] = add_splits_at(args, unit * per_unit, row, 4 * quad);
-    if (args.gated) sums[1] = add_splits_at(args, unit * per_unit + 1, row, 4 * quad);
-  };
-  for (int first = 0; first < slices; first += kStagedSlices) {
+  const Outputs<T, 4, true> outputs(args, tile, row, 4 * quad);
+  Vector<T, 4> residual = {};
+  for (int first = 0; first == 0 || first < slices; first += kStagedSlices) {
     const int count = min(kStagedSlices, slices - first);
     __syncthreads();
-    if (threadIdx.x < count) staged[threadIdx.x] = low_rank.slices[part.first_slice + first + threadIdx.x];
+    if (threadIdx.x < count) staged[threadIdx.x] = slice_at(args, part.first_slice + first + threadIdx.x);
     __syncthreads();
     constexpr int kWarps = kExpandThreads / 32, kEach = kStagedSlices / kWarps;
     Loaded<kSliceRanks> loaded[kEach];
@@ -142,13 +136,17 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
 
     wait_for_previous_kernel();
     auto applies = [&](int i) { return i < count && row < args.rows && applies_to(staged[i].rows, row); };
-    Vector<uint64_t, kSliceRanks> words[kStagedSlices / 8];
+    Vector<uint64_t, kSliceRanks> words[kStagedSlices / 8] = {};
 #pragma unroll
     for (int n = 0; n < kStagedSlices / 8; ++n) {
       const int i = quad + 8 * n;
       if (applies(i)) words[n] = vector_at<kSliceRanks>(const_cast<const uint64_t*>(pieces_of(low_rank, row, part.first_slice + first + i, 0)));
     }
-    if (first == 0) start_sums();
+    if (first == 0 && row < args.rows) {
+      residual = outputs.read_residual(args);
+      sums[0] = add_splits_at(args, unit * per_unit, row, 4 * quad);
+      if (args.gated) sums[1] = add_splits_at(args, unit * per_unit + 1, row, 4 * quad);
+    }
 #pragma unroll
     for (int n = 0; n < kStagedSlices / 8; ++n) {
       const int i = quad + 8 * n;
@@ -171,8 +169,7 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
     }
   }
 
-  if (slices == 0) start_sums();
-  outputs.write([&](int half) { return sums[half]; });
+  outputs.write(args, residual, [&](int half) { return sums[half]; });
 }
 
 }  // namespace

@@ -84,44 +84,60 @@ __device__ inline uint64_t tagged(const ExqLowRank& low_rank, float value) {
 // pieces of 512 columns, a warp each, before their own work, and every block collects the pieces after it.
 constexpr int kPieceColumns = 512;
 
-template <class T>
-__device__ __forceinline__ void shrink_piece(const ExqMatmul& args, const T* x, int job) {
+__device__ inline ExqSlice slice_at(const ExqMatmul& args, int at) {
   const ExqLowRank& low_rank = args.low_rank;
-  const int piece = job % low_rank.pieces, rank = job / low_rank.pieces % kSliceRanks, at = job / low_rank.pieces / kSliceRanks;
-  const ExqSlice slice = low_rank.slices[at];
-  if (rank >= slice.ranks) return;
-  const int first = piece * kPieceColumns + 8 * lane_index();
-  auto present = [&](int half) { return slice.a && first + 256 * half < args.inputs; };
-  Loaded<8> a[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (present(half)) a[half] = read_a(slice, rank, args.inputs, first + 256 * half);
-  }
-#pragma unroll 1
-  for (int row = 0; row < args.rows; ++row) {
-    if (!applies_to(slice.rows, row)) continue;
-    Vector<T, 8> values[2] = {};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (present(half)) values[half] = vector_at<8>(x + row * args.x_stride + first + 256 * half);
-    }
-    float sum = 0;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const Vector<float, 8> weights = a[half].widen(slice.dtype);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sum += weights.at[i] * to_float(values[half].at[i]);
-    }
-    sum = slice.a ? warp_reduce(sum, Add()) : piece == 0;
-    if (lane_index() == 0) pieces_of(low_rank, row, at, rank)[piece] = tagged(low_rank, slice.scale * sum);
-  }
+  const auto& part = low_rank.parts[(at >= low_rank.parts[1].first_slice) + (at >= low_rank.parts[2].first_slice)];
+  if (!part.whole.a) return low_rank.slices[at];
+  ExqSlice slice = part.whole;
+  const int first = (at - part.first_slice) * kSliceRanks;
+  slice.a = row_of_a(slice, first, args.inputs);
+  slice.b = static_cast<const char*>(slice.b) + first * element_bytes(slice.dtype);
+  slice.ranks = min(kSliceRanks, slice.ranks - first);
+  return slice;
 }
 
-template <class T>
-__device__ __noinline__ void shrink_pieces(const ExqMatmul& args, const T* x, int first, int end, int step) {
+// One rank of A times 512 columns of x, for each row. A is read first, as it need not wait for x.
+class Piece {
+ public:
+  __device__ __forceinline__ void read(const ExqMatmul& args, unsigned job) {
+    const unsigned pieces = args.low_rank.pieces, piece = job % pieces, rank = job / pieces % kSliceRanks;
+    const ExqSlice slice = slice_at(args, job / pieces / kSliceRanks);
+    column_ = piece * kPieceColumns + 8 * lane_index();
+    rows_ = rank < slice.ranks ? slice.rows : 0;
+    dtype_ = slice.dtype, scale_ = slice.scale, bias_ = !slice.a;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int column = column_ + 256 * half;
+      a_[half] = rows_ && !bias_ && column < args.inputs ? read_a(slice, rank, args.inputs, column) : Loaded<8>();
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ void publish(const ExqMatmul& args, const T* x, int job) const {
 #pragma unroll 1
-  for (int job = first; job < end; job += step) shrink_piece(args, x, job);
-}
+    for (int row = 0; row < args.rows; ++row) {
+      if (!(rows_ >> row & 1)) continue;
+      float sum = bias_ && column_ == 0;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int column = column_ + 256 * half;
+        const Vector<T, 8> values = column < args.inputs ? vector_at<8>(x + row * args.x_stride + column) : Vector<T, 8>{};
+        const Vector<float, 8> weights = a_[half].widen(dtype_);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sum += weights.at[i] * to_float(values.at[i]);
+      }
+      sum = warp_reduce(sum, Add());
+      if (lane_index() == 0) pieces_of(args.low_rank, row, 0, 0)[job] = tagged(args.low_rank, scale_ * sum);
+    }
+  }
+
+ private:
+  Loaded<8> a_[2];
+  int column_ = 0, dtype_ = 0;
+  uint32_t rows_ = 0;
+  float scale_ = 0;
+  bool bias_ = false;
+};
 
 // The pieces that fall to a warp.
 struct Jobs {
@@ -146,26 +162,29 @@ __device__ __noinline__ inline void prefetch_b(const ExqMatmul& args, Tile tile)
   const auto& part = args.low_rank.parts[tile.part];
   const int first = tile.index * kTile, end = min(first + kTile, args.weights.parts[tile.part].outputs);
   for (int i = lane_index(); i < part.slices; i += 32) {
-    const ExqSlice slice = args.low_rank.slices[part.first_slice + i];
+    const ExqSlice slice = slice_at(args, part.first_slice + i);
     for (int output = first; output < end; ++output) prefetch_to_l2(row_of_b(slice, output));
   }
 }
 
-__device__ inline void prefetch_adapters(const ExqMatmul& args, Jobs jobs, Expansion expansion) {
-  const ExqLowRank& low_rank = args.low_rank;
-#pragma unroll 1
-  for (int job = jobs.first; job < jobs.end; job += jobs.step) {
-    const ExqSlice slice = low_rank.slices[job / low_rank.pieces / kSliceRanks];
-    const int rank = job / low_rank.pieces % kSliceRanks, column = job % low_rank.pieces * kPieceColumns + 16 * lane_index();
-    if (slice.a && rank < slice.ranks && column < args.inputs) {
-      prefetch_to_l2(row_of_a(slice, rank, args.inputs) + column * element_bytes(slice.dtype));
-    }
-  }
-  const auto& part = low_rank.parts[expansion.part];
+__device__ inline void prefetch_expansion(const ExqMatmul& args, Expansion expansion) {
+  const auto& part = args.low_rank.parts[expansion.part];
 #pragma unroll 1
   for (int i = expansion.index; i < part.slices; i += expansion.count) {
-    prefetch_to_l2(row_of_b(low_rank.slices[part.first_slice + i], expansion.output));
+    prefetch_to_l2(row_of_b(slice_at(args, part.first_slice + i), expansion.output));
   }
+}
+
+template <class T>
+__device__ __noinline__ void publish_slice(const ExqMatmul& args, const T* x, int at) {
+  const int jobs = kSliceRanks * args.low_rank.pieces;
+#pragma unroll 1
+  for (int job = at * jobs; job < (at + 1) * jobs; ++job) {
+    Piece piece;
+    piece.read(args, job);
+    piece.publish(args, x, job);
+  }
+  __syncwarp();
 }
 
 // Adds B times the low-rank values to the warp's own `sums`, which are rows of 32.
@@ -179,7 +198,7 @@ __device__ __forceinline__ void add_adapters(const ExqMatmul& args, const T* x, 
   const int row = lane_index() / sharing / kSliceRanks, rank = lane_index() / sharing % kSliceRanks;
 #pragma unroll 1
   for (int at = part.first_slice + expansion.index; at < part.first_slice + part.slices; at += expansion.count) {
-    ExqSlice slice = low_rank.slices[at];
+    ExqSlice slice = slice_at(args, at);
     Loaded<kSliceRanks> b = read_b(slice, expansion.output);
 
     const volatile uint64_t* pieces = pieces_of(low_rank, row, at, rank);
@@ -198,9 +217,8 @@ __device__ __forceinline__ void add_adapters(const ExqMatmul& args, const T* x, 
       if (!__any_sync(kAllLanes, missing)) break;
       // The blocks that owe them may be waiting for this one's place, so it never waits for long.
       if (tries % kPatience == 0) {
-        shrink_pieces(args, x, at * kSliceRanks * low_rank.pieces, (at + 1) * kSliceRanks * low_rank.pieces, 1);
-        __syncwarp();
-        slice = low_rank.slices[at], b = read_b(slice, expansion.output);  // so that neither needs a register meanwhile
+        publish_slice(args, x, at);
+        slice = slice_at(args, at), b = read_b(slice, expansion.output);  // so that neither needs a register meanwhile
       }
     }
     for (int distance = sharing / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);

@@ -20,7 +20,7 @@ class Step {
   static constexpr int kSpans = Span < kColumns ? kColumns / Span : 1;
 
   __device__ Step(const ExqWeights& weights, Tile tile, int column)
-      : weights_(&weights),
+      : weights_(weights),
         codes_(tile.codes(weights) + column * kColumnBytes + 16 * lane_index()),
         scale_row_(tile.scale_rows(weights) + (column / Span + lane_index() % kSpans) * weights.scale_row_bytes) {}
 
@@ -28,22 +28,22 @@ class Step {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) read_once(runs_[run].at, codes_ + run * kRunBytes);
     read_once(scales_, scale_row_ + lane_index() / 4 * sizeof(scales_));
-    zeros_ = read_zeros<Bits>(*weights_, scale_row_);
+    zeros_ = read_zeros<Bits>(weights_, scale_row_);
   }
 
   __device__ void move(unsigned from_column, unsigned by) {
     codes_ += by * kColumnBytes;
-    scale_row_ += (Span > kColumns ? (from_column + by) / Span - from_column / Span : by / Span) * weights_->scale_row_bytes;
+    scale_row_ += (Span > kColumns ? (from_column + by) / Span - from_column / Span : by / Span) * weights_.scale_row_bytes;
   }
 
-  template <class T>
+  template <bool General, class T>
   __device__ __forceinline__ void add_to(Sums<T, Bits, 1>& sums, const uint4 (&x)[kChunks]) const {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       auto of_span = [&](uint32_t held) { return kSpans == 1 ? held : __shfl_sync(kAllLanes, held, lane_index() / 4 * 4 + span); };
       auto scales = [&] {
-        if (weights_->scale_dtype != EXQ_F32) return widen_scales(*weights_, {of_span(scales_.x), of_span(scales_.y)});
-        return read_scales(*weights_, scale_row_ + (span - lane_index() % kSpans) * weights_->scale_row_bytes);  // too wide to hold
+        if (!General || weights_.scale_dtype != EXQ_F32) return widen_scales(weights_, {of_span(scales_.x), of_span(scales_.y)});
+        return read_scales(weights_, scale_row_ + (span - lane_index() % kSpans) * weights_.scale_row_bytes);  // too wide to hold
       };
       sums.template add_span<kChunks / kSpans>(
           span * (kChunks / kSpans), of_span(zeros_), [&](int run) { return runs_[run]; }, [&](int chunk, int) { return x[chunk]; },
@@ -54,7 +54,7 @@ class Step {
  private:
   static constexpr int kColumnBytes = kTile * Bits / 8;
 
-  const ExqWeights* weights_;
+  const ExqWeights& weights_;
   const char *codes_, *scale_row_;
   Run runs_[kRuns];
   uint2 scales_;
@@ -70,15 +70,16 @@ __device__ void stage_normalised(const ExqMatmul& args, T* staged) {
   for (int i = first; i < args.inputs; i += step) copy_async(staged + i, static_cast<const T*>(args.norm) + i);
   commit_copies();
   wait_for_previous_kernel();
-  const float scale = inverse_rms(x, args.inputs, args.norm_eps);
+  const float scale = inverse_rms<2>(x, args.inputs, args.norm_eps);
   wait_for_copies(0);
 #pragma unroll 1
   for (int i = first; i < args.inputs; i += step) vector_at<8>(staged + i) = normalise(vector_at<8>(x + i), scale, vector_at<8>(staged + i));
   __syncthreads();
 }
 
-// A warp has only a step or two of work, so every instruction around the loop counts as much as one in it.
-template <class T, int Bits, int Span, bool Adapted>
+// A warp has only a few steps of work, so the instructions around the loop count too. What is rare is left to the
+// `General` variant: adapters, fp32 scales, and inputs that end within a stage.
+template <class T, int Bits, int Span, bool General>
 __global__ void __launch_bounds__(32 * kMaxWarps, 1) matmul_narrow(const __grid_constant__ ExqMatmul args) {
   using Weights = Step<Bits, Span>;
   let_next_kernel_start();
@@ -88,40 +89,38 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) matmul_narrow(const __grid_
   const int columns = args.weights.stages * kStage, stride = tile_warps * Weights::kColumns;
   int column = tile_warp * Weights::kColumns;
   Weights step(args.weights, tile, column);
-  if (column < columns) step.fetch();
+  step.fetch();
+
   const Jobs jobs(args, warp);
-  if constexpr (Adapted) prefetch_adapters(args, jobs, Expansion(args, tile, tile_warp, tile_warps));
+  Piece piece;
+  if constexpr (General) {
+    if (jobs.first < jobs.end) piece.read(args, jobs.first);
+    prefetch_expansion(args, Expansion(args, tile, tile_warp, tile_warps));
+  }
 
   float* const partials = reinterpret_cast<float*>(dynamic_shared());  // [row][warp][output]
   const int row_floats = args.warps * kTile, lane_column = 8 * (lane_index() % 4);
   T* const staged = reinterpret_cast<T*>(partials + row_floats);
-#ifdef NONORM
-  const T* const x = static_cast<const T*>(args.x);
-#else
   const T* const x = args.norm ? staged : static_cast<const T*>(args.x);
-#endif
-  const uint4* next_x = reinterpret_cast<const uint4*>(x + min(lane_index() / 4, rows - 1) * args.x_stride + (column + lane_column));
   if (args.norm) stage_normalised(args, staged);
   else wait_for_previous_kernel();
-  if (Adapted && jobs.first < jobs.end) {
-    shrink_pieces(args, x, jobs.first, jobs.end, jobs.step);
-    step = Weights(args.weights, tile, column < columns ? column : 0);  // read again, to have lent its registers
-    step.fetch();
+  if constexpr (General) {
+#pragma unroll 1
+    for (int job = jobs.first; job < jobs.end; job += jobs.step) {
+      if (job > jobs.first) piece.read(args, job);
+      piece.publish(args, x, job);
+    }
   }
 
+  const uint4* next_x = reinterpret_cast<const uint4*>(x + min(lane_index() / 4, rows - 1) * args.x_stride + (column + lane_column));
   Sums<T, Bits, 1> sums;
-  while (column < columns) {
+  for (;;) {
     uint4 activations[Weights::kChunks];
-    if (column + Weights::kColumns <= args.inputs) {
 #pragma unroll
-      for (int i = 0; i < Weights::kChunks; ++i) activations[i] = next_x[i * kChunk / 8];
-    } else {
-#pragma unroll
-      for (int i = 0; i < Weights::kChunks; ++i) {
-        activations[i] = column + i * kChunk + lane_column < args.inputs ? next_x[i * kChunk / 8] : uint4{};
-      }
+    for (int i = 0; i < Weights::kChunks; ++i) {
+      activations[i] = !General || column + i * kChunk + lane_column < args.inputs ? next_x[i * kChunk / 8] : uint4{};
     }
-    step.add_to(sums, activations);
+    step.template add_to<General>(sums, activations);
     if (column + stride >= columns) break;
     step.move(column, stride);
     step.fetch();
@@ -129,16 +128,28 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) matmul_narrow(const __grid_
   }
 
   sums.store(partials + warp * kTile, row_floats, rows);
-  if constexpr (Adapted) {
+  if constexpr (General) {
     __syncwarp();
     add_adapters(args, x, Expansion(args, tile, tile_warp, tile_warps), partials + warp * kTile, row_floats);
   }
-  Outputs<T, 1, Adapted> outputs;
-  if (warp < rows) outputs.prepare(args, Tile(args.weights, blockIdx.x << args.gated, args.gated), warp, lane_index());
+
+  // Each row's outputs take a warp of the first tile. Its first residual is on its way during the barrier.
+  using Output = Outputs<T, 1, General>;
+  Output outputs;
+  Vector<T, 1> residual = {};
+  const bool writes = warp < min(rows, tile_warps);
+  if (writes) outputs = Output(args, tile, warp, lane_index()), residual = outputs.read_residual(args);
   __syncthreads();
-  outputs.write([&](int half) {
-    return add_partials<1>(partials + warp * row_floats + half * tile_warps * kTile + lane_index(), tile_warps, kTile);
-  });
+  if (!writes) return;
+#pragma unroll 1
+  for (int row = warp;;) {
+    outputs.write(args, residual, [&](int half) {
+      return add_partials<1>(partials + row * row_floats + half * tile_warps * kTile + lane_index(), tile_warps, kTile);
+    });
+    if ((row += tile_warps) >= rows) break;
+    outputs.move_down(args, tile_warps);
+    residual = outputs.read_residual(args);
+  }
 }
 
 }  // namespace
@@ -147,10 +158,11 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) matmul_narrow(const __grid_
 int exq_matmul_narrow(const ExqQueue* queue, const ExqMatmul* args) {
   using namespace exq;
   const Grid grid{dim3(args->blocks), 32 * args->warps, args->shared_bytes};
+  const bool general = args->low_rank.slices || args->weights.scale_dtype == EXQ_F32 || args->inputs < args->weights.stages * kStage;
   return with_format(*args, [&](auto dtype, auto bits, auto span) {
     using T = decltype(dtype);
     constexpr int kBits = decltype(bits)::value, kSpan = decltype(span)::value;
-    if (args->low_rank.slices) return launch<matmul_narrow<T, kBits, kSpan, true>>(*queue, grid, *args);
+    if (general) return launch<matmul_narrow<T, kBits, kSpan, true>>(*queue, grid, *args);
     return launch<matmul_narrow<T, kBits, kSpan, false>>(*queue, grid, *args);
   });
 }

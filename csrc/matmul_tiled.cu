@@ -32,9 +32,9 @@ __device__ __noinline__ void write_block(const ExqMatmul& args, const float* sum
   const int tile = (blockIdx.y * block_units + unit) * per_unit;
   if (tile >= args.weights.tiles) return;
   for (int row = threadIdx.x / quads; row < rows; row += blockDim.x / quads) {
-    Outputs<T, 4> outputs;
-    outputs.prepare(args, Tile(args.weights, tile, args.gated), first_row + row, first);
-    outputs.write([&](int half) { return vector_at<4>(sums + row * stride + (unit * per_unit + half) * kTile + first); });
+    const Outputs<T, 4> outputs(args, Tile(args.weights, tile, args.gated), first_row + row, first);
+    outputs.write(args, outputs.read_residual(args),
+                  [&](int half) { return vector_at<4>(sums + row * stride + (unit * per_unit + half) * kTile + first); });
   }
 }
 
@@ -124,14 +124,11 @@ constexpr int kAddThreads = 128;
 template <class T>
 __global__ void __launch_bounds__(kAddThreads) add_splits(const __grid_constant__ ExqMatmul args) {
   let_next_kernel_start();
+  const int tile = (blockIdx.y * kAddThreads + threadIdx.x) / 8 * tiles_per_unit(args), first = threadIdx.x % 8 * 4;
+  if (tile >= args.weights.tiles) return;
+  const Outputs<T, 4> outputs(args, Tile(args.weights, tile, args.gated), blockIdx.x, first);
   wait_for_previous_kernel();
-  const int tiles = args.weights.tiles, per_unit = tiles_per_unit(args);
-  const int unit = (blockIdx.y * kAddThreads + threadIdx.x) / 8, first = threadIdx.x % 8 * 4;
-  if (unit * per_unit >= tiles) return;
-  const int64_t row = blockIdx.x;
-  Outputs<T, 4> outputs;
-  outputs.prepare(args, Tile(args.weights, unit * per_unit, args.gated), row, first);
-  outputs.write([&](int half) { return add_splits_at(args, unit * per_unit + half, row, first); });
+  outputs.write(args, outputs.read_residual(args), [&](int half) { return add_splits_at(args, tile + half, blockIdx.x, first); });
 }
 
 }  // namespace
@@ -151,6 +148,5 @@ int exq_matmul_tiled(const ExqQueue* queue, const ExqMatmul* args) {
 
   const int units = args->weights.tiles / tiles_per_unit(*args);
   const Grid add_grid{dim3(args->rows, ceil_div(8 * units, kAddThreads)), kAddThreads};
-  const ExqQueue overlapping{queue->stream, queue->graph, true};
-  return with_dtype(args->dtype, [&](auto dtype) { return launch<add_splits<decltype(dtype)>, kAllShared>(overlapping, add_grid, *args); });
+  return with_dtype(args->dtype, [&](auto dtype) { return launch<add_splits<decltype(dtype)>, kAllShared>(*queue, add_grid, *args); });
 }

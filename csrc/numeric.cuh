@@ -88,10 +88,10 @@ __device__ V block_reduce(V value, Op op) {
 }
 
 // Of one aligned row, computed by the whole block.
-template <class T>
+template <int Unroll = 4, class T>
 __device__ float inverse_rms(const T* row, int size, float eps) {
   float squares = 0;
-#pragma unroll 1
+#pragma unroll Unroll
   for (int i = 8 * threadIdx.x; i < size; i += 8 * blockDim.x) {
     const Vector<T, 8> values = vector_at<8>(row + i);
 #pragma unroll

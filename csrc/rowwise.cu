@@ -12,22 +12,22 @@ constexpr int kMaxStagedBytes = 60 << 10;  // fits every card
 
 __device__ int first_column() { return 8 * (blockIdx.y * blockDim.x + threadIdx.x); }
 
-template <class T>
+// It runs among narrow and among tiled matmuls, and `SharedPercent` makes it a kernel of its own for each.
+template <class T, int SharedPercent>
 __global__ void __launch_bounds__(kMaxThreads) gather(const __grid_constant__ ExqGather args) {
   let_next_kernel_start();
   const int column = first_column();
   const bool writes = column < args.columns;
-  int sources[8];
+  Vector<int32_t, 8> sources;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    sources[i] = args.order && writes ? args.order[column + i] : column + i < args.inputs ? column + i : -1;
-  }
+  for (int i = 0; i < 8; ++i) sources.at[i] = column + i < args.inputs ? column + i : -1;
+  if (args.order && writes) sources = vector_at<8>(args.order + column);
   auto read = [&](const T* row) {
     if (!args.order && column + 8 <= args.inputs && reinterpret_cast<uintptr_t>(row) % 16 == 0) return vector_at<8>(row + column);
     Vector<T, 8> values = {};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      if (sources[i] >= 0) values.at[i] = row[sources[i]];
+      if (sources.at[i] >= 0) values.at[i] = row[sources.at[i]];
     }
     return values;
   };
@@ -79,11 +79,7 @@ __global__ void __launch_bounds__(kMaxThreads) gate(const __grid_constant__ ExqG
   vector_at<8>(static_cast<T*>(args.out) + row_start + column) = result;
 }
 
-// Small blocks spread a few rows over more multiprocessors; large ones repeat a row's norm less often.
-Grid rowwise_grid(int64_t rows, int columns, bool normalises) {
-  const int threads = normalises && rows > 16 ? kMaxThreads : 128;
-  return {dim3(rows, ceil_div(columns, 8 * threads)), threads};
-}
+Grid rowwise_grid(int64_t rows, int columns, int threads) { return {dim3(rows, ceil_div(columns, 8 * threads)), threads}; }
 
 }  // namespace
 }  // namespace exq
@@ -91,17 +87,21 @@ Grid rowwise_grid(int64_t rows, int columns, bool normalises) {
 int exq_gather(const ExqQueue* queue, const ExqGather* args) {
   using namespace exq;
   const int row_bytes = 2 * args->inputs;
-  const bool aligned = (uintptr_t(args->x) | uintptr_t(args->order) | 2 * args->x_stride | row_bytes) % 16 == 0;
+  const bool aligned = (uintptr_t(args->x) | 2 * args->x_stride | row_bytes) % 16 == 0;
   const bool staged = args->order && args->rows >= kStagedRows && aligned && row_bytes <= kMaxStagedBytes;
   return with_dtype(args->dtype, [&](auto dtype) {
     using T = decltype(dtype);
     if (staged) return launch<gather_staged<T>, kAllShared>(*queue, {dim3(args->rows), kMaxThreads, row_bytes}, *args);
-    return launch<gather<T>>(*queue, rowwise_grid(args->rows, args->columns, args->norm), *args);
+    // Small blocks spread a few rows over more multiprocessors. Large ones repeat a row's norm less often.
+    const bool few = args->rows < kStagedRows;
+    const Grid grid = rowwise_grid(args->rows, args->columns, args->norm ? (few ? 128 : kMaxThreads) : few ? 32 : 128);
+    if (args->rows > 8) return launch<gather<T, kAllShared>, kAllShared>(*queue, grid, *args);
+    return launch<gather<T, kUsualSharedPercent>>(*queue, grid, *args);
   });
 }
 
 int exq_gate(const ExqQueue* queue, const ExqGate* args) {
   using namespace exq;
-  const Grid grid = rowwise_grid(args->rows, args->width, false);
+  const Grid grid = rowwise_grid(args->rows, args->width, 128);
   return with_dtype(args->dtype, [&](auto dtype) { return launch<gate<decltype(dtype)>>(*queue, grid, *args); });
 }

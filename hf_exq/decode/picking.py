@@ -91,5 +91,5 @@ def _split_off_filter(processors: list[Any], on_device: bool) -> tuple[list[Any]
     return processors, None
 
 
-def _ends_with(processors: list[Any], kind: type) -> bool:
+def _ends_with(processors: list[Any], kind: Any) -> bool:
     return bool(processors) and type(processors[-1]) is kind and processors[-1].filter_value == -torch.inf

@@ -51,7 +51,8 @@ class Workspace:
     def step(self, decoder: Decoder, rows: int) -> Step:
         key = (rows, self.signature)
         with torch.inference_mode(False):
-            step = self._steps[key] = self._steps.pop(key, None) or Step(decoder, self.storage, rows)
+            known = self._steps.pop(key, None)
+            step = self._steps[key] = known or Step(decoder, self.storage, rows)
         if len(self._steps) > MAX_GRAPHS:
             del self._steps[next(iter(self._steps))]
         return step

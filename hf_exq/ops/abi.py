@@ -31,7 +31,7 @@ Weights = _struct(
 Slice = _struct(
     "ExqSlice", (_pointer, "a b"), (ctypes.c_uint64, "rows"), (_int32, "b_stride ranks dtype"), (_float, "scale")
 )
-_AdaptedPart = _struct("", (_pointer, "output_scale"), (_int32, "first_slice slices"))
+_AdaptedPart = _struct("", (_pointer, "output_scale"), (_int32, "first_slice slices"), (Slice, "whole"))
 LowRank = _struct(
     "ExqLowRank",
     (_pointer, "slices values"),
@@ -78,7 +78,7 @@ Attention = _struct(
     "ExqAttention",
     (Heads, "heads"),
     (_pointer, "out cache cursors frequencies partials arrivals"),
-    (_int32, "window splits split_tokens"),
+    (_int32, "window splits"),
     (_float, "score_scale rope_scale"),
 )
 Sample = _struct(

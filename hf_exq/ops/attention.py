@@ -57,7 +57,7 @@ def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, cache: torch.Tensor, p
     """Rotates, appends to the cache and attends. `cache` is int64: the keys' and values' addresses, and capacity."""
     rows = len(qkv)
     head_blocks = rows * heads.kv_heads * ceil_div(heads.query_heads // heads.kv_heads, BLOCK_HEADS)
-    splits, split_tokens = plan_attention(queue.library.limits, head_blocks)
+    splits = plan_attention(queue.library.limits, head_blocks)
     out = queue.empty("attended", (rows, heads.query_heads * heads.size), qkv.dtype)
     partials = queue.empty("attention splits", (rows, heads.query_heads, splits, heads.size + 4), torch.float32)
     arrivals = queue.counters("attention arrivals", rows * heads.query_heads)
@@ -71,7 +71,6 @@ def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, cache: torch.Tensor, p
         arrivals=arrivals.data_ptr(),
         window=heads.window or 0,
         splits=splits,
-        split_tokens=split_tokens,
         score_scale=heads.score_scale,
         rope_scale=positions.rope_scale,
     )

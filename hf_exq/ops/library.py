@@ -61,7 +61,7 @@ def load(device: torch.device) -> Library:
     if device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
     if device not in _opened:
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         path = build.library_path(build.target_for((card.major, card.minor)))
         _opened[device] = Library(path, device, card.multi_processor_count, card.shared_memory_per_block_optin)
     return _opened[device]

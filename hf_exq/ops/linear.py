@@ -54,8 +54,8 @@ def check_weight(weight: KernelWeight) -> None:
 
 
 def _is_order(order: torch.Tensor, layout: Layout, device: torch.device) -> bool:
-    expected = (torch.int32, (2, layout.columns), device, True)
-    return (order.dtype, order.shape, order.device, order.is_contiguous()) == expected
+    expected = (torch.int32, (2, layout.columns), device, True, 0)
+    return (order.dtype, order.shape, order.device, order.is_contiguous(), order.data_ptr() % 16) == expected
 
 
 def _check_arguments(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> None:
@@ -103,7 +103,7 @@ def _linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) ->
         rows = x.reshape(-1, in_features)
         if rows.stride(1) != 1:
             rows = rows.contiguous()
-        queue = Queue(kernels, overlap=_was_read_before(weight.records))
+        queue = Queue(kernels, overlap=_was_read_before(weight.records) and bias is None)  # a bias may be in training
         matmul.matmul(queue, rows, (matmul.Part(weight, bias),), out.view(-1, out_features))
     return out
 

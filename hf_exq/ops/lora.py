@@ -71,10 +71,13 @@ class LowRank:
     def add_to(self, matmul: Any) -> None:
         matmul.low_rank = self._struct
         matmul.low_rank.shrinking_blocks = min(self._struct.shrinking_blocks, matmul.blocks)
-        for index, adapters in enumerate(self._parts):
-            part = matmul.low_rank.parts[index]
-            part.first_slice, part.slices = sum(self._counts[:index]), self._counts[index]
-            part.output_scale = abi.address(adapters.output_scale)
+        for index, part in enumerate(matmul.low_rank.parts):
+            part.first_slice = sum(self._counts[:index])
+        for part, count, (terms, output_scale) in zip(matmul.low_rank.parts, self._counts, self._parts, strict=False):
+            part.slices, part.output_scale = count, abi.address(output_scale)
+            if len(terms) == 1 and terms[0].bias is None:
+                part.whole = next(_slices(terms[0]))
+                part.whole.ranks = len(terms[0].a)
 
 
 def _slices(term: Term) -> Iterator[Any]:

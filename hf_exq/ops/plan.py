@@ -5,9 +5,7 @@ from typing import NamedTuple
 from hf_exq.ops.layout import STAGE, TILE, ceil_div
 
 NARROW_ROWS = 8
-FEW_WARPS = 28
-MANY_WARPS = 16
-GATED_WARPS = 16
+FEWEST_TILE_WARPS = 4
 TILED_WARPS = 4
 FEWEST_SPLIT_STAGES = 4
 BLOCK_OVERHEAD_BYTES = 1024  # of shared memory, for the driver
@@ -34,13 +32,12 @@ class MatmulPlan(NamedTuple):
 
 
 def plan_narrow(limits: Limits, rows: int, tiles: int, gated: bool, steps: int, staged_bytes: int) -> MatmulPlan:
-    """Few blocks fill a multiprocessor each. Many take half of one, so that one's start covers another's end."""
+    """Shares a multiprocessor's 32 warps among its tiles, so that all start at once where they can."""
     per_unit = 2 if gated else 1
     blocks = tiles // per_unit
-    most = (FEW_WARPS if blocks <= limits.multiprocessors else GATED_WARPS if gated else MANY_WARPS) // per_unit
-    tile_warps = ceil_div(steps, ceil_div(steps, most))
-    warps = per_unit * max(tile_warps, ceil_div(rows, per_unit))  # each row's outputs take a warp
-    return MatmulPlan(NARROW_ROWS, blocks, warps, 1, 1, 4 * warps * rows * TILE + staged_bytes)
+    most = max(FEWEST_TILE_WARPS, 32 // (per_unit * ceil_div(blocks, limits.multiprocessors)))
+    warps = per_unit * ceil_div(steps, ceil_div(steps, most))  # every warp has a step, and none waits for long
+    return MatmulPlan(NARROW_ROWS, blocks, warps, 1, 1, 4 * rows * warps * TILE + staged_bytes)
 
 
 def plan_tiled(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulPlan:
@@ -58,10 +55,6 @@ def plan_tiled(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: 
     return MatmulPlan(block_rows, blocks, warps, depth, splits, max(depth * slot_bytes, sums_bytes))
 
 
-SPLIT_TOKENS = 256
-ATTENTION_FILL = 1.0
-
-
-def plan_attention(limits: Limits, head_blocks: int) -> tuple[int, int]:
-    """The most blocks that share a context, and the fewest tokens worth a block."""
-    return max(1, min(32, int(ATTENTION_FILL * limits.multiprocessors) // head_blocks)), SPLIT_TOKENS
+def plan_attention(limits: Limits, head_blocks: int) -> int:
+    """The most blocks that share a context. The last to finish reads all their sums, so there must not be many."""
+    return max(1, min(32, limits.multiprocessors // head_blocks))

@@ -20,7 +20,7 @@ namespace {
 constexpr int kStackBytes = 32 << 10;
 
 // Any struct this large is passed on the stack, so it stands for every kernel's argument.
-struct Arguments { alignas(8) char bytes[512]; };
+struct Arguments { alignas(8) char bytes[640]; };
 struct Launch { void (*kernel)(Arguments); dim3 blocks, threads; int shared_bytes; Arguments arguments; };
 struct Copy { void* to; const void* from; int commit; };
 

@@ -1,0 +1,65 @@
+"""One model's perplexity on each path, over the first 16 windows of 512 tokens of a text.
+
+The last row is stock transformers in fp32 with the same weights.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList
+
+from benchmarks.timing import machine
+from hf_exq import ExqConfig
+
+WINDOWS, LENGTH = 16, 512
+
+
+@torch.no_grad()
+def by_forward(model: Any, windows: torch.Tensor) -> torch.Tensor:
+    return torch.stack([cross_entropy(model(ids[None]).logits[0, :-1].float(), ids[1:]) for ids in windows]).mean()
+
+
+def by_decoding(model: Any, windows: torch.Tensor, rows: int) -> torch.Tensor:
+    """Through `generate()`, which is made to follow the text."""
+    losses = []
+    for batch in windows.split(rows):
+
+        def follow(ids: torch.Tensor, scores: torch.Tensor, batch: torch.Tensor = batch) -> torch.Tensor:
+            wanted = batch[:, ids.shape[1]]
+            losses.append(cross_entropy(scores, wanted))
+            return torch.zeros_like(scores).scatter_(1, wanted[:, None], 1.0)
+
+        options = {"do_sample": False, "eos_token_id": [], "logits_processor": LogitsProcessorList([follow])}
+        model.generate(batch[:, :1], attention_mask=torch.ones_like(batch[:, :1]), max_length=LENGTH, **options)
+    return torch.stack(losses).mean()
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a quantized checkpoint")
+    parser.add_argument("text", type=Path)
+    options = parser.parse_args(arguments)
+    ids = AutoTokenizer.from_pretrained(options.model)(options.text.read_text("utf-8"), return_tensors="pt").input_ids
+    windows = ids[0, : WINDOWS * LENGTH].view(WINDOWS, LENGTH).cuda()
+
+    def load(fast_decode: bool) -> Any:
+        config = ExqConfig(fast_decode=fast_decode)
+        return AutoModelForCausalLM.from_pretrained(options.model, quantization_config=config, device_map="cuda")
+
+    fused, stock = load(True), load(False)
+    print(f"{machine()}; {fused.dtype}\n\n| Path | Perplexity |\n|---|---|")
+    for path, loss in {
+        "Fused step, batch 8": lambda: by_decoding(fused, windows, 8),
+        "Fused step, batch 16": lambda: by_decoding(fused, windows, 16),
+        "Fused prefill": lambda: by_forward(fused, windows),
+        "`fast_decode=False`": lambda: by_forward(stock, windows),
+        "Dense fp32": lambda: by_forward(stock.dequantize(torch.float32), windows),
+    }.items():
+        print(f"| {path} | {loss().exp():.3f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
