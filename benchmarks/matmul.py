@@ -7,6 +7,7 @@ One CUDA graph runs four different layers, so the weights never sit in L2. Hummi
 import argparse
 import functools
 import importlib.util
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -83,18 +84,24 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     dtype, shapes = getattr(torch, options.dtype), layer_shapes(options.shape)
 
+    names = [name for name in options.only if name != "Humming" or importlib.util.find_spec("humming")]
+    linears = {}
+    for name in names:
+        make, kind = CONTENDERS[name]
+        linears[name] = [(make(llama.random_weight(*shape, kind), dtype), shape[0]) for shape in shapes * LAYERS]
+    torch.cuda.empty_cache()
+
+    # Contenders take turns, so that all meet the card in the same state.
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for rows, name in itertools.product(options.rows, names):
+        times[name].append(time_layers(linears[name], rows, dtype))
+
     print(f"{machine()}; {options.shape}, {options.dtype}\n")
     print("| Rows |", " | ".join(map(str, options.rows)), "| Error |")
     print("|---" * (len(options.rows) + 2) + "|")
-    for name in options.only:
-        make, kind = CONTENDERS[name]
-        if make is humming and not importlib.util.find_spec("humming"):
-            print(f"| {name} | not installed |")
-            continue
-        linears = [(make(llama.random_weight(*shape, kind), dtype), shape[0]) for shape in shapes * LAYERS]
-        times = [f"{time_layers(linears, rows, dtype):.1f}" for rows in options.rows]
-        error = worst_error(make, kind, shapes[0][0], options.rows, dtype)
-        print(f"| {name} |", " | ".join(times), f"| {error:.1e} |", flush=True)
+    for name in names:
+        error = worst_error(*CONTENDERS[name], shapes[0][0], options.rows, dtype)
+        print(f"| {name} |", " | ".join(f"{time:.1f}" for time in times[name]), f"| {error:.1e} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ def replay_microseconds(call: Callable[[], object], replays: int = 15) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call()
+    time.sleep(0.1)  # capturing frees memory, and that, like heavy work, slows what follows
     times = []
     for _ in range(replays):
         before, after = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

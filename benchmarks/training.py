@@ -26,7 +26,7 @@ LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down
 TOKENS = 2048
 TRAINED_RANK = 16
 LOADED_RANK = 64
-WARM_STEPS, TIMED_STEPS = 2, 5
+WARM_STEPS, TIMED_STEPS = 3, 9
 
 
 def exq_linear(inputs: int, outputs: int) -> nn.Module:

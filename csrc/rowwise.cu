@@ -7,7 +7,8 @@ namespace exq {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kStagedRows = 32;
+constexpr int kStagedRows = 3;
+constexpr int kManyRows = 65;
 constexpr int kMaxStagedBytes = 60 << 10;  // fits every card
 
 __device__ int first_column() { return 8 * (blockIdx.y * blockDim.x + threadIdx.x); }
@@ -40,27 +41,33 @@ __global__ void __launch_bounds__(kMaxThreads) gather(const __grid_constant__ Ex
   if (writes) vector_at<8>(static_cast<T*>(args.out) + int64_t(blockIdx.x) * args.columns + column) = values;
 }
 
-// For many rows: scattered reads are far cheaper from shared memory. A block takes a whole row.
-template <class T>
+// Scattered reads are far cheaper from shared memory, once there are several rows. A block stages a whole row.
+template <class T, int SharedPercent>
 __global__ void __launch_bounds__(kMaxThreads) gather_staged(const __grid_constant__ ExqGather args) {
   let_next_kernel_start();
+  int column = first_column();
+  Vector<int32_t, 8> sources = vector_at<8>(args.order + (column < args.columns ? column : 0));
   wait_for_previous_kernel();
   const T* x = static_cast<const T*>(args.x) + blockIdx.x * args.x_stride;
   T* const staged = reinterpret_cast<T*>(dynamic_shared());
-  const float scale = args.norm ? inverse_rms(x, args.inputs, args.norm_eps) : 1;
-#pragma unroll 4
-  for (int i = 8 * threadIdx.x; i < args.inputs; i += 8 * blockDim.x) {
-    const Vector<T, 8> values = vector_at<8>(x + i);
-    vector_at<8>(staged + i) = args.norm ? normalise(values, scale, vector_at<8>(static_cast<const T*>(args.norm) + i)) : values;
+  for (int i = 8 * threadIdx.x; i < args.inputs; i += 8 * blockDim.x) copy_async(staged + i, x + i);
+  commit_copies();
+  wait_for_copies(0);
+  if (args.norm) {
+    const float scale = inverse_rms(staged, args.inputs, args.norm_eps);  // a thread reads only what it copied
+#pragma unroll 2
+    for (int i = 8 * threadIdx.x; i < args.inputs; i += 8 * blockDim.x) {
+      vector_at<8>(staged + i) = normalise(vector_at<8>(staged + i), scale, vector_at<8>(static_cast<const T*>(args.norm) + i));
+    }
   }
   __syncthreads();
-#pragma unroll 2
-  for (int column = 8 * threadIdx.x; column < args.columns; column += 8 * blockDim.x) {
-    const Vector<int32_t, 8> sources = vector_at<8>(args.order + column);
+  while (column < args.columns) {
     Vector<T, 8> values;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) values.at[i] = sources.at[i] < 0 ? T{} : staged[sources.at[i]];
+    for (int i = 0; i < 8; ++i) values.at[i] = sources.at[i] < 0 ? T{} : staged[max(sources.at[i], 0)];
     vector_at<8>(static_cast<T*>(args.out) + int64_t(blockIdx.x) * args.columns + column) = values;
+    column += 8 * blockDim.x * gridDim.y;
+    if (column < args.columns) sources = vector_at<8>(args.order + column);
   }
 }
 
@@ -89,14 +96,19 @@ int exq_gather(const ExqQueue* queue, const ExqGather* args) {
   const int row_bytes = 2 * args->inputs;
   const bool aligned = (uintptr_t(args->x) | 2 * args->x_stride | row_bytes) % 16 == 0;
   const bool staged = args->order && args->rows >= kStagedRows && aligned && row_bytes <= kMaxStagedBytes;
+
+  // Small blocks spread a few rows over more multiprocessors. Large ones repeat a row's norm or staging less often.
+  const bool few = args->rows < kManyRows;
+  Grid grid = rowwise_grid(args->rows, args->columns, args->norm ? (few ? 128 : kMaxThreads) : few ? 32 : 128);
+  if (staged) grid = few ? rowwise_grid(args->rows, args->columns, 256) : Grid{dim3(args->rows), kMaxThreads};
+  if (staged) grid.shared_bytes = row_bytes;
   return with_dtype(args->dtype, [&](auto dtype) {
     using T = decltype(dtype);
-    if (staged) return launch<gather_staged<T>, kAllShared>(*queue, {dim3(args->rows), kMaxThreads, row_bytes}, *args);
-    // Small blocks spread a few rows over more multiprocessors. Large ones repeat a row's norm less often.
-    const bool few = args->rows < kStagedRows;
-    const Grid grid = rowwise_grid(args->rows, args->columns, args->norm ? (few ? 128 : kMaxThreads) : few ? 32 : 128);
-    if (args->rows > 8) return launch<gather<T, kAllShared>, kAllShared>(*queue, grid, *args);
-    return launch<gather<T, kUsualSharedPercent>>(*queue, grid, *args);
+    return with_constant<kUsualSharedPercent, kAllShared>(args->rows <= 8 ? kUsualSharedPercent : kAllShared, [&](auto percent) {
+      constexpr int kPercent = decltype(percent)::value;
+      if (staged) return launch<gather_staged<T, kPercent>, kPercent>(*queue, grid, *args);
+      return launch<gather<T, kPercent>, kPercent>(*queue, grid, *args);
+    });
   });
 }
 

@@ -8,6 +8,9 @@ from hf_exq.log import warn_once
 from hf_exq.ops import library, matmul, reference
 from hf_exq.ops.layout import KernelWeight, Layout
 from hf_exq.ops.queue import Queue
+from hf_exq.ops.repeat import Recorder
+
+_LAST_CALL = "_exq_last_call"
 
 
 def dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
@@ -17,21 +20,27 @@ def dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
 
 def linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None = None) -> torch.Tensor:
     """x @ weight.T + bias, in the dtype of x or of autocast."""
-    device_type = x.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type) and x.is_floating_point():
-        x = x.to(torch.get_autocast_dtype(device_type))
+    if torch._C._is_any_autocast_enabled() and x.is_floating_point() and not x.is_meta:
+        device_type = x.device.type
+        x = x.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else x
     # The dispatcher costs more than the launch, so it is skipped where nothing could be listening.
-    if is_plain_inference(x) and device_type != "meta":
-        return _linear(x, weight, bias)
-    return _linear_op(x, weight.records, weight.order, list(weight.layout), bias)
+    if _is_traced(x):
+        return _linear_op(x, weight.records, weight.order, list(weight.layout), bias)
+    if torch.is_grad_enabled():
+        return _Linear.apply(x, weight.records, weight.order, weight.layout, bias)
+    return _linear(x, weight, bias)
 
 
 def is_plain_inference(x: torch.Tensor) -> bool:
     """Whether neither autograd nor any tracer has to see what is done with x."""
-    return not (
+    return not (_is_traced(x) or torch.is_grad_enabled())
+
+
+def _is_traced(x: torch.Tensor) -> bool:
+    return bool(
         torch.compiler.is_compiling()
-        or torch.is_grad_enabled()
         or type(x) is not torch.Tensor
+        or x.is_meta
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
@@ -73,23 +82,24 @@ def _check_arguments(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor |
     raise ValueError(f"A {layout.in_features} -> {layout.out_features} QuantLinear got {problem}.")
 
 
-def _was_read_before(records: torch.Tensor) -> bool:
-    """A kernel may read weights early only if nothing in flight writes them, and a first use may follow a repack."""
-    address = records.data_ptr()
-    if getattr(records, "_exq_read_at", None) == address:
-        return True
-    records._exq_read_at = address  # type: ignore[attr-defined]
-    return False
-
-
 def _linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> torch.Tensor:
+    records, order, layout = weight
+    device = x.device
+    kernels = library.find(device)
+    key: tuple[Any, ...] = (records.data_ptr(), layout, x.shape, x.dtype, device, x.is_contiguous(), x.data_ptr() % 16)
+    key += () if order is None else (order.data_ptr(),)
+    key += () if bias is None else (bias.data_ptr(), bias.dtype, bias.shape, bias.stride())
+    last = records.__dict__.get(_LAST_CALL)
+    if last is not None and last.key == key and kernels is not None:
+        # Kernels may read early only what nothing in flight writes. An earlier call has read these weights, so no
+        # repack is under way, but a bias may be in training.
+        return last.run(kernels, x, overlap=bias is None)
+
     _check_arguments(x, weight, bias)
-    kernels = library.find(x.device)
     if kernels is None:
         warn_once(f"layers on the {x.device.type} device run on a slow PyTorch path. The kernels need an NVIDIA GPU.")
         return reference.linear(x, weight, bias).contiguous()
-    if bias is not None:
-        bias = bias.to(x.dtype).contiguous()
+    given_bias, bias = bias, None if bias is None else bias.to(x.dtype).contiguous()
     if x.dtype not in kernels.dtypes:
         warn_once(
             f"{x.dtype} inputs dequantize the weights on every call, which is slow. "
@@ -97,26 +107,30 @@ def _linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) ->
         )
         return torch.nn.functional.linear(x, matmul.dequantize(Queue(kernels), weight, x.dtype), bias)
 
-    in_features, out_features = weight.layout[:2]
-    out = x.new_empty((*x.shape[:-1], out_features))
-    if x.numel():
-        rows = x.reshape(-1, in_features)
-        if rows.stride(1) != 1:
-            rows = rows.contiguous()
-        queue = Queue(kernels, overlap=_was_read_before(weight.records) and bias is None)  # a bias may be in training
-        matmul.matmul(queue, rows, (matmul.Part(weight, bias),), out.view(-1, out_features))
+    out = x.new_empty((*x.shape[:-1], layout.out_features))
+    if not x.numel():
+        return out
+    rows = x.reshape(-1, layout.in_features)
+    rows = rows if rows.stride(1) == 1 else rows.contiguous()
+    repeats = x.is_contiguous() and bias is given_bias and len(rows) < kernels.limits.cublas_rows
+    queue = Recorder(kernels, rows, out) if repeats else Queue(kernels)
+    matmul.matmul(queue, rows, (matmul.Part(weight, bias),), out.view(-1, layout.out_features))
+    if isinstance(queue, Recorder):
+        setattr(records, _LAST_CALL, queue.finish(key))
     return out
+
+
+def _dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
+    check_weight(weight)
+    kernels = library.find(weight.records.device)
+    return matmul.dequantize(Queue(kernels), weight, dtype) if kernels else reference.dequantize(weight, dtype)
 
 
 @torch.library.custom_op("hf_exq::dequantize", mutates_args=())
 def _dequantize_op(
     records: torch.Tensor, order: torch.Tensor | None, layout: list[int], dtype: torch.dtype
 ) -> torch.Tensor:
-    weight = KernelWeight(records, order, Layout(*layout))
-    check_weight(weight)
-    kernels = library.find(records.device)
-    dense = matmul.dequantize(Queue(kernels), weight, dtype) if kernels else reference.dequantize(weight, dtype)
-    return dense.contiguous()
+    return _dequantize(KernelWeight(records, order, Layout(*layout)), dtype).contiguous()
 
 
 @_dequantize_op.register_fake
@@ -139,7 +153,7 @@ def _(
     return x.new_empty((*x.shape[:-1], Layout(*layout).out_features))
 
 
-def _keep_packed_weight(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+def _keep_packed_weight(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor | None) -> None:
     _, records, order, ctx.layout, _ = inputs
     ctx.save_for_backward(records, order)
 
@@ -147,9 +161,22 @@ def _keep_packed_weight(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor)
 def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     records, order = ctx.saved_tensors
     needs_x, *_, needs_bias = ctx.needs_input_grad
-    grad_x = grad @ _dequantize_op(records, order, ctx.layout, grad.dtype) if needs_x else None
+    weight = KernelWeight(records, order, Layout(*ctx.layout))
+    grad_x = grad @ (dequantize if _is_traced(grad) else _dequantize)(weight, grad.dtype) if needs_x else None
     grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if needs_bias else None
     return grad_x, None, None, None, grad_bias
 
 
 _linear_op.register_autograd(_backward, setup_context=_keep_packed_weight)
+
+
+class _Linear(torch.autograd.Function):
+    """The same op and gradient, without the dispatcher."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        x, records, order, layout, bias = inputs
+        _keep_packed_weight(ctx, inputs, None)
+        return _linear(x, KernelWeight(records, order, layout), bias).detach()  # a view could not be changed in place
+
+    backward = staticmethod(_backward)

@@ -41,13 +41,13 @@ class LowRank:
         """The narrow matmul multiplies by A itself if `in_matmul`; otherwise call `shrink` before it."""
         self._graph, self._x, self._parts = graph, x, parts
         slices = [[bytes(each) for term in part.terms for each in _slices(term)] for part in parts]
-        self._counts = [len(of_part) for of_part in slices]
+        self.counts = [len(of_part) for of_part in slices]
         pieces = ceil_div(x.shape[1], PIECE_COLUMNS) if in_matmul else 1
-        values, tag = graph.tagged_words(len(x) * sum(self._counts) * SLICE_RANKS * pieces)
+        values, tag = graph.tagged_words(len(x) * sum(self.counts) * SLICE_RANKS * pieces)
         self._struct = abi.LowRank(
             slices=graph.constant(b"".join(itertools.chain(*slices))).data_ptr(),
             values=values.data_ptr(),
-            slice_count=sum(self._counts),
+            slice_count=sum(self.counts),
             pieces=pieces,
             shrinking_blocks=graph.library.limits.multiprocessors if in_matmul else 0,
             tag=tag,
@@ -70,10 +70,11 @@ class LowRank:
 
     def add_to(self, matmul: Any) -> None:
         matmul.low_rank = self._struct
-        matmul.low_rank.shrinking_blocks = min(self._struct.shrinking_blocks, matmul.blocks)
+        # As many blocks as start at once.
+        matmul.low_rank.shrinking_blocks = min(self._struct.shrinking_blocks * (32 // matmul.warps), matmul.blocks)
         for index, part in enumerate(matmul.low_rank.parts):
-            part.first_slice = sum(self._counts[:index])
-        for part, count, (terms, output_scale) in zip(matmul.low_rank.parts, self._counts, self._parts, strict=False):
+            part.first_slice = sum(self.counts[:index])
+        for part, count, (terms, output_scale) in zip(matmul.low_rank.parts, self.counts, self._parts, strict=False):
             part.slices, part.output_scale = count, abi.address(output_scale)
             if len(terms) == 1 and terms[0].bias is None:
                 part.whole = next(_slices(terms[0]))

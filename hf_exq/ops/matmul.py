@@ -42,7 +42,7 @@ def matmul(
     """out = residual + the parts' outputs for norm(x), side by side, or if gated silu(first) * second.
 
     All are matrices with adjacent columns. `residual` is strided like `out`, and may be it.
-    Parts with adapters need aligned rows of x, and a graph: describing adapters costs more than a launch.
+    Adapters count only in a graph, as describing them costs more than a launch, and need aligned rows of x.
     """
     rows, inputs = x.shape
     _, order, layout = parts[0].weight
@@ -65,7 +65,8 @@ def matmul(
         return
 
     layouts = tuple([part.weight.layout for part in parts])
-    kernel, template = _prepare(queue.library.limits, layouts, *x.shape, x.dtype, gated, norm is not None)
+    slices = 0 if low_rank is None else max(low_rank.counts)
+    kernel, template = _prepare(queue.library.limits, layouts, *x.shape, x.dtype, gated, norm is not None, slices)
     arguments = abi.Matmul.from_buffer_copy(template)
     _point_at(arguments.weights, parts)
     arguments.x, arguments.x_stride = x.data_ptr(), x.stride(0)
@@ -88,13 +89,20 @@ def matmul(
 
 @functools.lru_cache(maxsize=1024)
 def _prepare(
-    limits: Limits, layouts: tuple[Layout, ...], rows: int, inputs: int, dtype: torch.dtype, gated: bool, norm: bool
+    limits: Limits,
+    layouts: tuple[Layout, ...],
+    rows: int,
+    inputs: int,
+    dtype: torch.dtype,
+    gated: bool,
+    norm: bool,
+    slices: int,
 ) -> tuple[str, bytes]:
-    """The kernel and its arguments, less the pointers. An eager decode is bound by the host, so this is kept."""
+    """The kernel and its arguments, less the pointers."""
     tiles, first = sum(layout.tiles for layout in layouts), layouts[0]
     if rows <= NARROW_ROWS:
         steps = first.stages * first.bits // 4
-        kernel, plan = "exq_matmul_narrow", plan_narrow(limits, rows, tiles, gated, steps, 2 * inputs * norm)
+        kernel, plan = "exq_matmul_narrow", plan_narrow(limits, rows, tiles, gated, steps, 2 * inputs * norm, slices)
     else:
         kernel, plan = "exq_matmul_tiled", plan_tiled(limits, rows, tiles, first.stages, first.stage_bytes)
     arguments = abi.Matmul(
@@ -108,7 +116,8 @@ def _prepare(
     return kernel, bytes(arguments)
 
 
-def _describe(layouts: Sequence[Layout]) -> Any:
+@functools.lru_cache(maxsize=1024)
+def _describe(layouts: tuple[Layout, ...]) -> Any:
     first = layouts[0]
     weights = abi.Weights(
         stages=first.stages,
@@ -139,17 +148,24 @@ def _point_at(weights: Any, parts: Sequence[Part]) -> None:
 
 
 def _dense_columns(queue: Queue, parts: Sequence[Part], first: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-    weights = _describe([part.weight.layout for part in parts])
-    _point_at(weights, parts)
-    dense = queue.empty("dense", (count, parts[0].weight.layout.columns), dtype)
-    queue.run("exq_dequantize", abi.Dequantize(weights, dense.data_ptr(), first, count, abi.DTYPE_CODES[dtype]))
+    layouts = tuple([part.weight.layout for part in parts])
+    dense = queue.empty("dense", (count, layouts[0].columns), dtype)
+    arguments = abi.Dequantize(_describe(layouts), dense.data_ptr(), first, count, abi.DTYPE_CODES[dtype])
+    _point_at(arguments.weights, parts)  # a copy
+    queue.run("exq_dequantize", arguments)
     return dense
+
+
+def _leading(matrix: torch.Tensor, columns: int) -> torch.Tensor:
+    """Training is bound by the host, where even a slice that changes nothing shows."""
+    return matrix if matrix.shape[1] == columns else matrix[:, :columns]
 
 
 def dequantize(queue: Queue, weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
     written = dtype if dtype in queue.library.dtypes else torch.float32
     dense = _dense_columns(queue, [Part(weight)], 0, weight.layout.out_features, written)
-    return dense[:, input_columns(weight)].to(dtype)
+    dense = _leading(dense, weight.layout.in_features) if weight.order is None else dense[:, input_columns(weight)]
+    return dense.to(dtype)
 
 
 def _matmul_through_cublas(
@@ -165,8 +181,8 @@ def _matmul_through_cublas(
 
     step = max(1, DENSE_SLICE_BYTES // (2 * inputs * 256)) * 256
     for first in range(0, sum(widths), step):
-        target = product[:, first : first + step]
-        dense = _dense_columns(queue, parts, first, target.shape[1], x.dtype)[:, :inputs].T
+        target = product if step >= sum(widths) else product[:, first : first + step]
+        dense = _leading(_dense_columns(queue, parts, first, target.shape[1], x.dtype), inputs).t()
         if ceil_div(rows, 128) * ceil_div(target.shape[1], 128) < 2 * queue.library.limits.multiprocessors:
             # cuBLAS may split so small a product, and would then keep partial sums in the output's dtype.
             exact = torch.mm(x, dense, out_dtype=torch.float32)

@@ -6,6 +6,7 @@ from hf_exq.ops.layout import STAGE, TILE, ceil_div
 
 NARROW_ROWS = 8
 FEWEST_TILE_WARPS = 4
+MOST_TILE_WARPS = 28  # which leaves room for the small kernel before it
 TILED_WARPS = 4
 FEWEST_SPLIT_STAGES = 4
 BLOCK_OVERHEAD_BYTES = 1024  # of shared memory, for the driver
@@ -31,11 +32,14 @@ class MatmulPlan(NamedTuple):
     shared_bytes: int
 
 
-def plan_narrow(limits: Limits, rows: int, tiles: int, gated: bool, steps: int, staged_bytes: int) -> MatmulPlan:
+def plan_narrow(
+    limits: Limits, rows: int, tiles: int, gated: bool, steps: int, staged_bytes: int, slices: int
+) -> MatmulPlan:
     """Shares a multiprocessor's 32 warps among its tiles, so that all start at once where they can."""
     per_unit = 2 if gated else 1
     blocks = tiles // per_unit
-    most = max(FEWEST_TILE_WARPS, 32 // (per_unit * ceil_div(blocks, limits.multiprocessors)))
+    most = 32 // (per_unit * ceil_div(blocks, limits.multiprocessors))
+    most = min(MOST_TILE_WARPS, max(most, FEWEST_TILE_WARPS, min(8, slices // 2)))  # warps share LoRA's slices too
     warps = per_unit * ceil_div(steps, ceil_div(steps, most))  # every warp has a step, and none waits for long
     return MatmulPlan(NARROW_ROWS, blocks, warps, 1, 1, 4 * rows * warps * TILE + staged_bytes)
 

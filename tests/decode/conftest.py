@@ -1,5 +1,6 @@
 import pytest
 
+import hf_exq.patches  # noqa: F401  for models that are put together by hand
 from hf_exq.decode import loop
 from tests.kernels import dtype, gpu, kernels  # noqa: F401
 

@@ -26,6 +26,8 @@ def check(x, weight, bias=None):
     assert (actual.shape, actual.dtype) == (expected.shape, x.dtype)
     assert error(actual, expected) <= LIMITS[x.dtype]
     assert torch.equal(linear(x, packed, bias), actual)
+    if bias is None:
+        assert torch.equal(linear(-x, packed), -actual)
 
 
 @pytest.mark.parametrize("seed", range(48))
@@ -87,6 +89,24 @@ def test_strided_inputs(kernels, rows, view):
     check(view(randn(rows, 264, **options)), random_weight(128, 40, device=kernels.device), randn(81, **options)[1::2])
 
 
+def test_a_repeated_call_notices_what_changed(kernels):
+    options = {"dtype": torch.float16, "device": kernels.device}
+    weights = [random_weight(128, 40, 32, act_order=True, seed=seed, device=kernels.device) for seed in (0, 1)]
+    packed, flat, bias = to_kernel(weights[0]), randn(3000, **options), randn(40, **options)
+    x = flat[:256].view(2, 128)
+    for inputs, given_bias in [
+        (x, None), (x, bias), (x, -bias), (x, bias.float()), (x, None), (flat[1:257].view(2, 128), None), (x, None),
+        (flat[:512].view(2, 256)[:, :128], None), (x, None), (x[None], None), (flat[:2560].view(20, 128), bias),
+    ]:  # fmt: skip
+        expected = inputs.float() @ weights[0].dequantize().T + (0 if given_bias is None else given_bias)
+        for _ in range(2):
+            assert error(linear(inputs, packed, given_bias), expected) <= 1e-3
+    other = to_kernel(weights[1])
+    linear(x, packed)
+    packed.records.data, packed.order.data = other.records, other.order
+    assert error(linear(x, packed), x.float() @ weights[1].dequantize().T) <= 1e-3
+
+
 @pytest.mark.parametrize("shape", [(0, 128), (2, 0, 128)])
 def test_no_rows(kernels, shape):
     packed = to_kernel(random_weight(128, 40, device=kernels.device))
@@ -140,6 +160,13 @@ def test_gradients_match_the_dense_layer(kernels):
         linear(x.requires_grad_(), to_kernel(weight), bias.requires_grad_()).backward(grad)
     assert error(x.grad, grad.float() @ weight.dequantize()) <= 1e-3
     assert error(bias.grad, grad.float().sum((0, 1))) <= 1e-3
+
+
+def test_the_output_may_be_changed_in_place_in_training(device):
+    weight, x = random_weight(128, 48, device=device), randn(2, 3, 128, device=device).requires_grad_()
+    with torch.enable_grad():
+        linear(x, to_kernel(weight), randn(48, device=device)).mul_(2).sum().backward()
+    assert error(x.grad, 2 * weight.dequantize().sum(0).expand_as(x)) <= 1e-5
 
 
 @pytest.mark.parametrize(
