@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hf_exq.ops.layout import STAGE, TILE, ceil_div
 
 NARROW_ROWS = 8
-FEWEST_TILE_WARPS = 4
+FEWEST_BLOCK_WARPS = 8  # smaller blocks land unevenly on the multiprocessors
 MOST_TILE_WARPS = 28  # which leaves room for the small kernel before it
 TILED_WARPS = 4
 FEWEST_SPLIT_STAGES = 4
@@ -39,7 +39,7 @@ def plan_narrow(
     per_unit = 2 if gated else 1
     blocks = tiles // per_unit
     most = 32 // (per_unit * ceil_div(blocks, limits.multiprocessors))
-    most = min(MOST_TILE_WARPS, max(most, FEWEST_TILE_WARPS, min(8, slices // 2)))  # warps share LoRA's slices too
+    most = min(MOST_TILE_WARPS, max(most, FEWEST_BLOCK_WARPS // per_unit, min(8, slices // 2)))  # warps share LoRA's slices too
     warps = per_unit * ceil_div(steps, ceil_div(steps, most))  # every warp has a step, and none waits for long
     return MatmulPlan(NARROW_ROWS, blocks, warps, 1, 1, 4 * rows * warps * TILE + staged_bytes)
 
