@@ -14,8 +14,8 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationM
 from hf_exq.decode import loop
 from hf_exq.decode.decoder import Decoder
 from hf_exq.decode.request import Request
-from hf_exq.nn.stock import Unsupported
 from hf_exq.decode.switch import is_fusing
+from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
 
 CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"

@@ -41,6 +41,7 @@ def fused_forward(module: Any, hidden_states: torch.Tensor, arguments: dict[str,
     interface = source.ALL_ATTENTION_FUNCTIONS.get_interface(
         attention.config._attn_implementation, source.eager_attention_forward
     )
+    cache_options = {"kwargs": options} if "cache" in arguments else {}  # as each transformers release passes them
     window = {} if heads.window is None else {"sliding_window": heads.window}
 
     def attend(qkv: torch.Tensor) -> torch.Tensor:
@@ -49,7 +50,7 @@ def fused_forward(module: Any, hidden_states: torch.Tensor, arguments: dict[str,
         all_heads = qkv.view(batch, length, -1, heads.size).transpose(1, 2)
         queries, keys, values = all_heads.split([heads.query_heads, heads.kv_heads, heads.kv_heads], dim=1)
         if cache is not None:
-            keys, values = cache.update(keys, values, attention.layer_idx, kwargs=options)
+            keys, values = cache.update(keys, values, attention.layer_idx, **cache_options)
         out, _ = interface(
             attention, queries, keys, values, mask, dropout=0.0, scaling=heads.score_scale, **window, **options
         )

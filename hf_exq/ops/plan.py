@@ -39,7 +39,8 @@ def plan_narrow(
     per_unit = 2 if gated else 1
     blocks = tiles // per_unit
     most = 32 // (per_unit * ceil_div(blocks, limits.multiprocessors))
-    most = min(MOST_TILE_WARPS, max(most, FEWEST_BLOCK_WARPS // per_unit, min(8, slices // 2)))  # warps share LoRA's slices too
+    fewest = max(FEWEST_BLOCK_WARPS // per_unit, min(8, slices // 2))  # a tile's warps share LoRA's slices too
+    most = min(MOST_TILE_WARPS, max(most, fewest))
     warps = per_unit * ceil_div(steps, ceil_div(steps, most))  # every warp has a step, and none waits for long
     return MatmulPlan(NARROW_ROWS, blocks, warps, 1, 1, 4 * rows * warps * TILE + staged_bytes)
 

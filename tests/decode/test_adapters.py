@@ -70,8 +70,9 @@ def test_on_an_act_order_base(kernels, dtype, fused_calls, shared_order, upcast)
     assert fused_calls
 
 
-def test_dora_norms_are_computed_once(kernels, monkeypatch):
-    model = add(fused_model(kernels, num_hidden_layers=1), use_dora=True)
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"], ids=["fused layers", "PEFT's layers"])
+def test_dora_norms_are_computed_once(kernels, monkeypatch, model_type):
+    model = add(fused_model(kernels, model_type, num_hidden_layers=1), use_dora=True)
     expected = model.generate(**prompts(model, [4]), max_new_tokens=3)
     monkeypatch.setattr(QuantLinear, "dequantize", None)
     assert torch.equal(model.generate(**prompts(model, [4]), max_new_tokens=3), expected)

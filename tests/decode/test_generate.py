@@ -279,6 +279,31 @@ def test_asking_for_hidden_states_once_does_not_slow_later_calls(model, fused_ca
     assert fused_calls
 
 
+def test_attention_weights_are_returned(model, caplog):
+    twin, inputs = dense_twin(model), prompts(model, [5])
+    for each in (model, twin):
+        each.set_attn_implementation("eager")
+    with torch.no_grad():
+        (actual,), (expected,) = (each(**inputs, output_attentions=True).attentions for each in (model, twin))
+    assert error(actual, expected) <= LIMITS[model.dtype]
+    assert "attention weights" in slow_path_lines(caplog)[0]
+
+
+def test_a_users_cache_gets_the_calls_that_it_would_have(model, fused_calls, caplog):
+    class Noting(DynamicCache):
+        def update(self, keys, values, *args, **kwargs):
+            calls.append((keys.shape, args, sorted(kwargs)))
+            return super().update(keys, values, *args, **kwargs)
+
+    calls = []
+    model.generate(**prompts(model, [5]), max_new_tokens=3, **{CACHE: Noting()})
+    with stock_path(model):
+        model.generate(**prompts(model, [5]), max_new_tokens=3, **{CACHE: Noting()})
+    assert calls[:3] == calls[3:]
+    assert not fused_calls
+    assert "Noting" in slow_path_lines(caplog)[0]
+
+
 def test_hooks_on_the_embedding_and_head_are_honoured(model, fused_calls):
     twin = dense_twin(model)
     for module in (model.lm_head, model.model.embed_tokens, twin.lm_head, twin.model.embed_tokens):

@@ -128,3 +128,14 @@ def test_producers_checkpoints(kernels, check, shared, name):
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # on the CPU they lie in the file, unaligned
     check(model, [9], 4, min_new_tokens=4)
+
+
+def test_prompts_of_any_size_follow_one_another(gpu):
+    model = fused_model(gpu, num_hidden_layers=1, max_position_embeddings=32768)
+    use_act_order(model, shared=True)
+    twin = dense_twin(model)
+    for rows, length in [(1, 2960), (8, 600), (1, 32768), (1, 1)]:
+        ids = prompts(model, [length] * rows)["input_ids"]
+        with torch.no_grad():
+            actual, expected = (each(ids, logits_to_keep=8).logits for each in (model, twin))
+        assert error(actual, expected) <= LIMITS[model.dtype]
