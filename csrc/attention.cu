@@ -41,14 +41,16 @@ __device__ Merged merge(const float* first, int count, int stride, int dimension
   return out;
 }
 
-// One warp's running softmax. Lane 4q + t scores head q, and sums heads 2t and 2t + 1 at dimensions 8q..8q+7 of each 64.
+// One warp's running softmax. Lane 4q + t scores head q, and sums heads 2t and 2t + 1 at dimensions 8q..8q+7 of
+// each 64.
 template <class T, int Size>
 struct RunningSoftmax {
   float sums[Size / 16][4] = {};
   float top = kNoScore, weight = 0;
 
   // Tokens of the tile outside [first, end) may hold anything, and are not read.
-  __device__ __forceinline__ void add_tile(const T* query, const T* keys, const T* values, int first, int end, float scale) {
+  __device__ __forceinline__ void add_tile(const T* query, const T* keys, const T* values, int first, int end,
+                                           float scale) {
     const int q = lane_index() / 4, t = lane_index() % 4;
     auto present = [&](int token) { return token >= first && token < end; };
     auto summed_token = [&](int i) { return 8 * (i / 2) + 2 * t + i % 2; };
@@ -72,7 +74,8 @@ struct RunningSoftmax {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int half = i % 2, word = i / 2 * 2;
-        T::mma(products[half], {head.at[word], 0, head.at[word + 1], 0}, key[half][chunk].at[word], key[half][chunk].at[word + 1]);
+        T::mma(products[half], {head.at[word], 0, head.at[word + 1], 0}, key[half][chunk].at[word],
+               key[half][chunk].at[word + 1]);
       }
     }
 
@@ -98,7 +101,8 @@ struct RunningSoftmax {
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
         const int token = r / 2 * 2;
-        transposed[r] = __byte_perm(value[token][i / 4].at[i % 4], value[token + 1][i / 4].at[i % 4], r % 2 ? 0x7632 : 0x5410);
+        transposed[r] =
+            __byte_perm(value[token][i / 4].at[i % 4], value[token + 1][i / 4].at[i % 4], r % 2 ? 0x7632 : 0x5410);
         sums[i][r] *= kept_of[r % 2];
       }
       T::mma(sums[i], transposed, early, late);
@@ -135,7 +139,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attention(const __grid_constan
   const int end = cursor.index + 1, first = args.window ? max(cursor.first, end - args.window) : cursor.first;
   const int all_tiles = (end + kTokens - 1) / kTokens - first / kTokens;
   // Merging splits costs about as much as a second tile for each warp.
-  const int split_tiles = all_tiles <= 2 * kWarps ? all_tiles : max(kWarps, (all_tiles + args.splits - 1) / args.splits);
+  const int split_tiles =
+      all_tiles <= 2 * kWarps ? all_tiles : max(kWarps, (all_tiles + args.splits - 1) / args.splits);
   const int splits = (all_tiles + split_tiles - 1) / split_tiles;
   if (split >= splits) return;
   const int split_first = (first / kTokens + split * split_tiles) * kTokens;
@@ -183,7 +188,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attention(const __grid_constan
   const T* query = queries[min(lane_index() / 4, heads - 1)].at;
   for (int token = warp_first; token < split_end; token += kStep) {
     prefetch_tile(token + kPrefetchedTiles * kStep);
-    softmax.add_tile(query, keys + place(token), values + place(token), first - token, end - token, args.score_scale * kLog2e);
+    softmax.add_tile(query, keys + place(token), values + place(token), first - token, end - token,
+                     args.score_scale * kLog2e);
   }
   softmax.store(of_warp[warp_index()]);
   __syncthreads();
@@ -234,8 +240,7 @@ int exq_attention(const ExqQueue* queue, const ExqAttention* args) {
   const Grid grid{dim3(head_blocks, heads.rows, args->splits), 32 * kWarps};
   return with_dtype(heads.dtype, [&](auto dtype) {
     using T = decltype(dtype);
-    return with_constant<64, 128>(heads.head_size, [&](auto size) {
-      return launch<attention<T, decltype(size)::value>>(*queue, grid, *args);
-    });
+    return with_constant<64, 128>(
+        heads.head_size, [&](auto size) { return launch<attention<T, decltype(size)::value>>(*queue, grid, *args); });
   });
 }

@@ -15,7 +15,8 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize(const __grid_constant_
   const ExqWeights& weights = args.weights;
   const int stage = blockIdx.x * kWarps + warp_index(), quad = lane_index() / 4;
   const Tile tile(weights, blockIdx.y, false);
-  const int first_output = int(tile.index) * kTile, first_row = weights.parts[tile.part].first_output + first_output - args.first;
+  const int first_output = int(tile.index) * kTile,
+            first_row = weights.parts[tile.part].first_output + first_output - args.first;
   if (stage >= weights.stages || first_row + kTile <= 0 || first_row >= args.count) return wait_for_previous_kernel();
 
   Run runs[Bits];
@@ -25,7 +26,8 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize(const __grid_constant_
   Vector<float, 4> scales[kChunks];
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
-    const char* row = tile.scale_rows(weights) + (stage * kStage + chunk * kChunk) / weights.span * weights.scale_row_bytes;
+    const char* row =
+        tile.scale_rows(weights) + (stage * kStage + chunk * kChunk) / weights.span * weights.scale_row_bytes;
     zeros[chunk] = read_zeros<Bits>(weights, row), scales[chunk] = read_scales(weights, row);
   }
   wait_for_previous_kernel();

@@ -48,13 +48,16 @@ class Outputs {
       const unsigned part = half ? 1 : tile.part;
       const bool used = !half || args.gated;
       bias_[half] = read<T>(used ? args.weights.parts[part].bias : nullptr, output, {});
-      if constexpr (Adapted) scale_[half] = read<float>(used ? args.low_rank.parts[part].output_scale : nullptr, output, 1);
+      if constexpr (Adapted)
+        scale_[half] = read<float>(used ? args.low_rank.parts[part].output_scale : nullptr, output, 1);
     }
   }
 
   __device__ void move_down(const ExqMatmul& args, int rows) { offset_ += rows * args.out_stride; }
 
-  __device__ __forceinline__ Vector<T, Width> read_residual(const ExqMatmul& args) const { return read<T>(args.residual, offset_, {}); }
+  __device__ __forceinline__ Vector<T, Width> read_residual(const ExqMatmul& args) const {
+    return read<T>(args.residual, offset_, {});
+  }
 
   // `sums_of(i)` gives the sums of the unit's tile i.
   template <class SumsOf>

@@ -12,7 +12,8 @@ enum ExqDtype { EXQ_F16, EXQ_BF16, EXQ_F32 };
 struct ExqQueue {
   void* stream;
   struct ExqGraph* graph;
-  // The kernel may start, and read weights and biases, before the one ahead of it ends. No kernel in flight may write them.
+  // The kernel may start, and read weights and biases, before the one ahead of it ends. No kernel in flight may write
+  // them.
   int32_t overlap;
 };
 
@@ -88,8 +89,8 @@ struct ExqDequantize {
 
 // out[r, c] = x[r, order[c]], zero where that is -1 or past `inputs`, after an optional RMSNorm.
 struct ExqGather {
-  const void* x;  // any alignment, but 16 bytes with a norm
-  void* out;      // [rows, columns]
+  const void* x;         // any alignment, but 16 bytes with a norm
+  void* out;             // [rows, columns]
   const int32_t* order;  // optional; 16-byte aligned
   const void* norm;
   int64_t x_stride, rows;
@@ -152,8 +153,8 @@ struct ExqAttention {
 
 // Top-k, then top-p, then the token with the largest probability / noise.
 struct ExqSample {
-  const float* scores;  // [rows, vocabulary]
-  const float* noise;   // of the same shape, contiguous
+  const float* scores;   // [rows, vocabulary]
+  const float* noise;    // of the same shape, contiguous
   uint64_t* candidates;  // scratch, likewise
   int64_t* tokens;
   int32_t* failed;  // set if a row has a NaN, +inf or no finite score

@@ -45,7 +45,8 @@ cudaError_t configure(const void* kernel, int device, int shared_percent) {
   if (cudaError_t error = cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) return error;
   if (cudaError_t error = cudaFuncGetAttributes(&attributes, kernel)) return error;
   limit -= attributes.sharedSizeBytes;
-  if (cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit)) return error;
+  if (cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit))
+    return error;
   return cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, shared_percent);
 }
 

@@ -30,7 +30,8 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
   const T* norm = static_cast<const T*>(args.norm);
   if (used && slice.a) {
     const char* end = row_of_a(slice, first_rank + ranks, args.inputs);
-    for (const char* a = row_of_a(slice, first_rank, args.inputs) + 128 * threadIdx.x; a < end; a += 128 * blockDim.x) prefetch_to_l2(a);
+    for (const char* a = row_of_a(slice, first_rank, args.inputs) + 128 * threadIdx.x; a < end; a += 128 * blockDim.x)
+      prefetch_to_l2(a);
     if (norm && 64 * threadIdx.x < args.inputs) prefetch_to_l2(norm + 64 * threadIdx.x);
   }
   wait_for_previous_kernel();
@@ -51,7 +52,8 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
       if (norm) gains[round] = vector_at<8>(norm + column);
 #pragma unroll
       for (int i = 0; i < kShrinkRows; ++i) {
-        if (rows[i] < args.rows) x[round][i] = vector_at<8>(static_cast<const T*>(args.x) + rows[i] * args.x_stride + column);
+        if (rows[i] < args.rows)
+          x[round][i] = vector_at<8>(static_cast<const T*>(args.x) + rows[i] * args.x_stride + column);
       }
     }
 #pragma unroll
@@ -140,7 +142,9 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
 #pragma unroll
     for (int n = 0; n < kStagedSlices / 8; ++n) {
       const int i = quad + 8 * n;
-      if (applies(i)) words[n] = vector_at<kSliceRanks>(const_cast<const uint64_t*>(pieces_of(low_rank, row, part.first_slice + first + i, 0)));
+      if (applies(i))
+        words[n] = vector_at<kSliceRanks>(
+            const_cast<const uint64_t*>(pieces_of(low_rank, row, part.first_slice + first + i, 0)));
     }
     if (first == 0 && row < args.rows) {
       residual = outputs.read_residual(args);
@@ -152,7 +156,8 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
       const int i = quad + 8 * n;
       if (!applies(i)) continue;
 #pragma unroll
-      for (int j = 0; j < kSliceRanks; ++j) values[i][threadIdx.x / 8].at[j] = j < staged[i].ranks ? __uint_as_float(words[n].at[j]) : 0;
+      for (int j = 0; j < kSliceRanks; ++j)
+        values[i][threadIdx.x / 8].at[j] = j < staged[i].ranks ? __uint_as_float(words[n].at[j]) : 0;
     }
     __syncthreads();
 #pragma unroll 4
@@ -162,7 +167,8 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
 #pragma unroll
       for (int k = 0; k < 4; ++k) {
         const Vector<float, kSliceRanks> high = b[i][k][quad];
-        const float sum = low.at[0] * high.at[0] + low.at[1] * high.at[1] + low.at[2] * high.at[2] + low.at[3] * high.at[3];
+        const float sum =
+            low.at[0] * high.at[0] + low.at[1] * high.at[1] + low.at[2] * high.at[2] + low.at[3] * high.at[3];
         if (first + i < part.slices) sums[0].at[k] += sum;
         else sums[1].at[k] += sum;
       }
@@ -178,7 +184,8 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
 int exq_lora_shrink(const ExqQueue* queue, const ExqShrink* args) {
   using namespace exq;
   const int ranks = ceil_div(args->most_rows, kShrinkRows) * args->low_rank.slice_count < kManyBlocks ? 1 : kSliceRanks;
-  const Grid grid{dim3(ceil_div(args->most_rows, kShrinkRows), args->low_rank.slice_count * kSliceRanks / ranks), 32 * kShrinkWarps};
+  const Grid grid{dim3(ceil_div(args->most_rows, kShrinkRows), args->low_rank.slice_count * kSliceRanks / ranks),
+                  32 * kShrinkWarps};
   return with_dtype(args->dtype, [&](auto dtype) {
     using T = decltype(dtype);
     return with_constant<1, kSliceRanks>(ranks, [&](auto constant) {
@@ -190,5 +197,6 @@ int exq_lora_shrink(const ExqQueue* queue, const ExqShrink* args) {
 int exq_lora_expand(const ExqQueue* queue, const ExqMatmul* args) {
   using namespace exq;
   const Grid grid{dim3(ceil_div(args->rows, kExpandRows), args->weights.tiles / tiles_per_unit(*args)), kExpandThreads};
-  return with_dtype(args->dtype, [&](auto dtype) { return launch<expand<decltype(dtype)>, kAllShared>(*queue, grid, *args); });
+  return with_dtype(args->dtype,
+                    [&](auto dtype) { return launch<expand<decltype(dtype)>, kAllShared>(*queue, grid, *args); });
 }

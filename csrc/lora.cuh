@@ -34,7 +34,8 @@ class Loaded {
     const int halves = count * element_bytes(dtype) / 2;
 #pragma unroll
     for (int i = 0; i < 2 * N; ++i) {
-      if (i < halves) (i < N ? first_ : second_).at[i % N / 2] |= uint32_t(reinterpret_cast<const uint16_t*>(from)[i]) << i % 2 * 16;
+      if (i < halves)
+        (i < N ? first_ : second_).at[i % N / 2] |= uint32_t(reinterpret_cast<const uint16_t*>(from)[i]) << i % 2 * 16;
     }
   }
 
@@ -42,11 +43,13 @@ class Loaded {
     Vector<float, N> out;
     auto from_pairs = [&](auto widen_pair) {
 #pragma unroll
-      for (int i = 0; i < N / 2; ++i) out.at[2 * i] = widen_pair(first_.at[i]).x, out.at[2 * i + 1] = widen_pair(first_.at[i]).y;
+      for (int i = 0; i < N / 2; ++i)
+        out.at[2 * i] = widen_pair(first_.at[i]).x, out.at[2 * i + 1] = widen_pair(first_.at[i]).y;
     };
     if (dtype == EXQ_F32) {
 #pragma unroll
-      for (int i = 0; i < N / 2; ++i) out.at[i] = __uint_as_float(first_.at[i]), out.at[N / 2 + i] = __uint_as_float(second_.at[i]);
+      for (int i = 0; i < N / 2; ++i)
+        out.at[i] = __uint_as_float(first_.at[i]), out.at[N / 2 + i] = __uint_as_float(second_.at[i]);
     } else if (dtype == EXQ_F16) {
       from_pairs([](uint32_t pair) { return F16::widen(pair); });
     } else {
@@ -121,7 +124,8 @@ class Piece {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int column = column_ + 256 * half;
-        const Vector<T, 8> values = column < args.inputs ? vector_at<8>(x + row * args.x_stride + column) : Vector<T, 8>{};
+        const Vector<T, 8> values =
+            column < args.inputs ? vector_at<8>(x + row * args.x_stride + column) : Vector<T, 8>{};
         const Vector<float, 8> weights = a_[half].widen(dtype_);
 #pragma unroll
         for (int i = 0; i < 8; ++i) sum += weights.at[i] * to_float(values.at[i]);
@@ -145,7 +149,8 @@ struct Jobs {
 
   __device__ Jobs(const ExqMatmul& args, int warp)
       : first(warp * args.low_rank.shrinking_blocks + blockIdx.x),
-        end(blockIdx.x < args.low_rank.shrinking_blocks ? args.low_rank.slice_count * kSliceRanks * args.low_rank.pieces : 0),
+        end(blockIdx.x < args.low_rank.shrinking_blocks ? args.low_rank.slice_count * kSliceRanks * args.low_rank.pieces
+                                                        : 0),
         step(args.warps * args.low_rank.shrinking_blocks) {}
 };
 
@@ -154,7 +159,10 @@ struct Expansion {
   int part, output, index, count;
 
   __device__ Expansion(const ExqMatmul& args, Tile tile, int index, int count)
-      : part(tile.part), output(min(int(tile.index) * kTile + lane_index(), args.weights.parts[part].outputs - 1)), index(index), count(count) {}
+      : part(tile.part),
+        output(min(int(tile.index) * kTile + lane_index(), args.weights.parts[part].outputs - 1)),
+        index(index),
+        count(count) {}
 };
 
 // Ahead of `expand`, which cannot start until the tiled matmul has ended. By the warp that owns the tile.
@@ -189,7 +197,8 @@ __device__ __noinline__ void publish_slice(const ExqMatmul& args, const T* x, in
 
 // Adds B times the low-rank values to the warp's own `sums`, which are rows of 32.
 template <class T>
-__device__ __forceinline__ void add_adapters(const ExqMatmul& args, const T* x, Expansion expansion, float* sums, int stride) {
+__device__ __forceinline__ void add_adapters(const ExqMatmul& args, const T* x, Expansion expansion, float* sums,
+                                             int stride) {
   constexpr int kPatience = 32;
   const ExqLowRank& low_rank = args.low_rank;
   const auto& part = low_rank.parts[expansion.part];
@@ -210,7 +219,8 @@ __device__ __forceinline__ void add_adapters(const ExqMatmul& args, const T* x, 
       for (int first = lane_index() % sharing; first < count; first += 4 * sharing) {
         uint64_t words[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) words[i] = first + sharing * i < count ? pieces[first + sharing * i] : tagged(low_rank, 0);
+        for (int i = 0; i < 4; ++i)
+          words[i] = first + sharing * i < count ? pieces[first + sharing * i] : tagged(low_rank, 0);
 #pragma unroll
         for (uint64_t word : words) missing |= word >> 32 != low_rank.tag, value += __uint_as_float(word);
       }
@@ -229,7 +239,8 @@ __device__ __forceinline__ void add_adapters(const ExqMatmul& args, const T* x, 
       if (!applies_to(slice.rows, to_row)) continue;
       float sum = 0;
 #pragma unroll
-      for (int j = 0; j < kSliceRanks; ++j) sum += weights.at[j] * __shfl_sync(kAllLanes, value, (to_row * kSliceRanks + j) * sharing);
+      for (int j = 0; j < kSliceRanks; ++j)
+        sum += weights.at[j] * __shfl_sync(kAllLanes, value, (to_row * kSliceRanks + j) * sharing);
       sums[to_row * stride + lane_index()] += sum;
     }
   }

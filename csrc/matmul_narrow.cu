@@ -33,21 +33,26 @@ class Step {
 
   __device__ void move(unsigned from_column, unsigned by) {
     codes_ += by * kColumnBytes;
-    scale_row_ += (Span > kColumns ? (from_column + by) / Span - from_column / Span : by / Span) * weights_.scale_row_bytes;
+    scale_row_ +=
+        (Span > kColumns ? (from_column + by) / Span - from_column / Span : by / Span) * weights_.scale_row_bytes;
   }
 
   template <bool General, class T>
   __device__ __forceinline__ void add_to(Sums<T, Bits, 1>& sums, const uint4 (&x)[kChunks]) const {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
-      auto of_span = [&](uint32_t held) { return kSpans == 1 ? held : __shfl_sync(kAllLanes, held, lane_index() / 4 * 4 + span); };
+      auto of_span = [&](uint32_t held) {
+        return kSpans == 1 ? held : __shfl_sync(kAllLanes, held, lane_index() / 4 * 4 + span);
+      };
       auto scales = [&] {
-        if (!General || weights_.scale_dtype != EXQ_F32) return widen_scales(weights_, {of_span(scales_.x), of_span(scales_.y)});
-        return read_scales(weights_, scale_row_ + (span - lane_index() % kSpans) * weights_.scale_row_bytes);  // too wide to hold
+        if (!General || weights_.scale_dtype != EXQ_F32)
+          return widen_scales(weights_, {of_span(scales_.x), of_span(scales_.y)});
+        return read_scales(weights_,
+                           scale_row_ + (span - lane_index() % kSpans) * weights_.scale_row_bytes);  // too wide to hold
       };
       sums.template add_span<kChunks / kSpans>(
-          span * (kChunks / kSpans), of_span(zeros_), [&](int run) { return runs_[run]; }, [&](int chunk, int) { return x[chunk]; },
-          scales);
+          span * (kChunks / kSpans), of_span(zeros_), [&](int run) { return runs_[run]; },
+          [&](int chunk, int) { return x[chunk]; }, scales);
     }
   }
 
@@ -73,7 +78,8 @@ __device__ void stage_normalised(const ExqMatmul& args, T* staged) {
   const float scale = inverse_rms<2>(x, args.inputs, args.norm_eps);
   wait_for_copies(0);
 #pragma unroll 1
-  for (int i = first; i < args.inputs; i += step) vector_at<8>(staged + i) = normalise(vector_at<8>(x + i), scale, vector_at<8>(staged + i));
+  for (int i = first; i < args.inputs; i += step)
+    vector_at<8>(staged + i) = normalise(vector_at<8>(x + i), scale, vector_at<8>(staged + i));
   __syncthreads();
 }
 
@@ -112,7 +118,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) matmul_narrow(const __grid_
     }
   }
 
-  const uint4* next_x = reinterpret_cast<const uint4*>(x + min(lane_index() / 4, rows - 1) * args.x_stride + (column + lane_column));
+  const uint4* next_x =
+      reinterpret_cast<const uint4*>(x + min(lane_index() / 4, rows - 1) * args.x_stride + (column + lane_column));
   Sums<T, Bits, 1> sums;
   for (;;) {
     uint4 activations[Weights::kChunks];
@@ -158,7 +165,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) matmul_narrow(const __grid_
 int exq_matmul_narrow(const ExqQueue* queue, const ExqMatmul* args) {
   using namespace exq;
   const Grid grid{dim3(args->blocks), 32 * args->warps, args->shared_bytes};
-  const bool general = args->low_rank.slices || args->weights.scale_dtype == EXQ_F32 || args->inputs < args->weights.stages * kStage;
+  const bool general =
+      args->low_rank.slices || args->weights.scale_dtype == EXQ_F32 || args->inputs < args->weights.stages * kStage;
   return with_format(*args, [&](auto dtype, auto bits, auto span) {
     using T = decltype(dtype);
     constexpr int kBits = decltype(bits)::value, kSpan = decltype(span)::value;

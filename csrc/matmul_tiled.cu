@@ -26,20 +26,23 @@ __device__ void copy_activations(const ExqMatmul& args, uint4* to, int64_t first
 
 // Not inlined, to build it once for all formats.
 template <class T>
-__device__ __noinline__ void write_block(const ExqMatmul& args, const float* sums, int stride, int64_t first_row, int rows) {
+__device__ __noinline__ void write_block(const ExqMatmul& args, const float* sums, int stride, int64_t first_row,
+                                         int rows) {
   const int per_unit = tiles_per_unit(args), block_units = args.warps / per_unit, quads = 8 * block_units;
   const int unit = threadIdx.x % quads / 8, first = threadIdx.x % 8 * 4;
   const int tile = (blockIdx.y * block_units + unit) * per_unit;
   if (tile >= args.weights.tiles) return;
   for (int row = threadIdx.x / quads; row < rows; row += blockDim.x / quads) {
     const Outputs<T, 4> outputs(args, Tile(args.weights, tile, args.gated), first_row + row, first);
-    outputs.write(args, outputs.read_residual(args),
-                  [&](int half) { return vector_at<4>(sums + row * stride + (unit * per_unit + half) * kTile + first); });
+    outputs.write(args, outputs.read_residual(args), [&](int half) {
+      return vector_at<4>(sums + row * stride + (unit * per_unit + half) * kTile + first);
+    });
   }
 }
 
 template <class T, int Bits, int Span, int Rows>
-__global__ void __launch_bounds__(32 * kMaxWarps, Rows <= 32 ? 4 : 2) matmul_tiled(const __grid_constant__ ExqMatmul args) {
+__global__ void __launch_bounds__(32 * kMaxWarps, Rows <= 32 ? 4 : 2)
+    matmul_tiled(const __grid_constant__ ExqMatmul args) {
   let_next_kernel_start();
   const ExqWeights& weights = args.weights;
   const int64_t first_row = int64_t(blockIdx.x) * Rows;
@@ -56,7 +59,9 @@ __global__ void __launch_bounds__(32 * kMaxWarps, Rows <= 32 ? 4 : 2) matmul_til
   char* const shared = dynamic_shared();
   auto activations_in = [&](int slot) { return reinterpret_cast<uint4*>(shared + slot * slot_bytes); };
   auto codes_in = [&](int slot) { return shared + slot * slot_bytes + kActivationBytes + warp * kCodeBytes; };
-  auto scales_in = [&](int slot) { return shared + slot * slot_bytes + kActivationBytes + args.warps * kCodeBytes + warp * scale_bytes; };
+  auto scales_in = [&](int slot) {
+    return shared + slot * slot_bytes + kActivationBytes + args.warps * kCodeBytes + warp * scale_bytes;
+  };
 
   const Tile place(weights, tile, args.gated);
   const int lane_bytes = 16 * lane_index();
@@ -95,7 +100,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, Rows <= 32 ? 4 : 2) matmul_til
     if (tile < tiles) {
       auto run_at = [&](int run) { return read_run(codes_in(slot), run); };
       auto x_at = [&](int chunk, int row_tile) {
-        return activations_in(slot)[8 * row_tile * kRowVectors + swizzled(lane_index() / 4, 4 * chunk + lane_index() % 4)];
+        return activations_in(
+            slot)[8 * row_tile * kRowVectors + swizzled(lane_index() / 4, 4 * chunk + lane_index() % 4)];
       };
 #pragma unroll
       for (int span = 0; span < kStage / Span; ++span) {
@@ -128,7 +134,8 @@ __global__ void __launch_bounds__(kAddThreads) add_splits(const __grid_constant_
   if (tile >= args.weights.tiles) return;
   const Outputs<T, 4> outputs(args, Tile(args.weights, tile, args.gated), blockIdx.x, first);
   wait_for_previous_kernel();
-  outputs.write(args, outputs.read_residual(args), [&](int half) { return add_splits_at(args, tile + half, blockIdx.x, first); });
+  outputs.write(args, outputs.read_residual(args),
+                [&](int half) { return add_splits_at(args, tile + half, blockIdx.x, first); });
 }
 
 }  // namespace
@@ -136,7 +143,8 @@ __global__ void __launch_bounds__(kAddThreads) add_splits(const __grid_constant_
 
 int exq_matmul_tiled(const ExqQueue* queue, const ExqMatmul* args) {
   using namespace exq;
-  const Grid grid{dim3(ceil_div(args->rows, args->block_rows), args->blocks, args->splits), 32 * args->warps, args->shared_bytes};
+  const Grid grid{dim3(ceil_div(args->rows, args->block_rows), args->blocks, args->splits), 32 * args->warps,
+                  args->shared_bytes};
   const cudaError_t error = with_format(*args, [&](auto dtype, auto bits, auto span) {
     using T = decltype(dtype);
     constexpr int kBits = decltype(bits)::value, kSpan = decltype(span)::value;
@@ -148,5 +156,7 @@ int exq_matmul_tiled(const ExqQueue* queue, const ExqMatmul* args) {
 
   const int units = args->weights.tiles / tiles_per_unit(*args);
   const Grid add_grid{dim3(args->rows, ceil_div(8 * units, kAddThreads)), kAddThreads};
-  return with_dtype(args->dtype, [&](auto dtype) { return launch<add_splits<decltype(dtype)>, kAllShared>(*queue, add_grid, *args); });
+  return with_dtype(args->dtype, [&](auto dtype) {
+    return launch<add_splits<decltype(dtype)>, kAllShared>(*queue, add_grid, *args);
+  });
 }

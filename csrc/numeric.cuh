@@ -18,13 +18,19 @@ __device__ inline int warp_index() { return threadIdx.x / 32; }
 __device__ inline int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
 
 template <class T>
-__device__ float to_float(T value) { return T::widen(value.bits).x; }
+__device__ float to_float(T value) {
+  return T::widen(value.bits).x;
+}
 
 template <class T>
-__device__ T from_float(float value) { return {static_cast<uint16_t>(T::narrow(value, 0))}; }
+__device__ T from_float(float value) {
+  return {static_cast<uint16_t>(T::narrow(value, 0))};
+}
 
 template <class T>
-__device__ float rounded(float value) { return T::widen(T::narrow(value, 0)).x; }
+__device__ float rounded(float value) {
+  return T::widen(T::narrow(value, 0)).x;
+}
 
 // Values that move as one aligned access.
 template <class T, int N>
@@ -33,13 +39,19 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
 };
 
 template <int N, class T>
-__device__ Vector<T, N>& vector_at(T* pointer) { return *reinterpret_cast<Vector<T, N>*>(pointer); }
+__device__ Vector<T, N>& vector_at(T* pointer) {
+  return *reinterpret_cast<Vector<T, N>*>(pointer);
+}
 
 template <int N, class T>
-__device__ Vector<T, N> vector_at(const T* pointer) { return *reinterpret_cast<const Vector<T, N>*>(pointer); }
+__device__ Vector<T, N> vector_at(const T* pointer) {
+  return *reinterpret_cast<const Vector<T, N>*>(pointer);
+}
 
 template <class T>
-__device__ float silu_gate(float gate, float up) { return rounded<T>(__fdividef(gate, 1 + __expf(-gate))) * up; }
+__device__ float silu_gate(float gate, float up) {
+  return rounded<T>(__fdividef(gate, 1 + __expf(-gate))) * up;
+}
 
 template <class T>
 __device__ float normalise(float value, float inverse_rms, T weight) {
@@ -61,19 +73,24 @@ __device__ Vector<T, 8> normalise(Vector<T, 8> values, float inverse_rms, Vector
 
 struct Add {
   template <class V>
-  __device__ V operator()(V a, V b) const { return a + b; }
+  __device__ V operator()(V a, V b) const {
+    return a + b;
+  }
 };
 
 struct Max {
   template <class V>
-  __device__ V operator()(V a, V b) const { return a > b ? a : b; }
+  __device__ V operator()(V a, V b) const {
+    return a > b ? a : b;
+  }
 };
 
 // Over each aligned run of `Lanes` lanes.
 template <int Lanes = 32, class V, class Op>
 __device__ V warp_reduce(V value, Op op) {
 #pragma unroll
-  for (int distance = Lanes / 2; distance > 0; distance /= 2) value = op(value, __shfl_xor_sync(kAllLanes, value, distance));
+  for (int distance = Lanes / 2; distance > 0; distance /= 2)
+    value = op(value, __shfl_xor_sync(kAllLanes, value, distance));
   return value;
 }
 

@@ -24,13 +24,15 @@ struct F16 {
   static __device__ float2 widen(uint32_t pair) {
     float2 out;
     asm("{.reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b;}"
-        : "=f"(out.x), "=f"(out.y) : "r"(pair));
+        : "=f"(out.x), "=f"(out.y)
+        : "r"(pair));
     return out;
   }
   static __device__ uint32_t narrow(float first, float second) {
     uint32_t out;
     asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
-        : "=r"(out) : "f"(first), "f"(second));
+        : "=r"(out)
+        : "f"(first), "f"(second));
     return out;
   }
   static __device__ uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
@@ -101,7 +103,8 @@ __device__ inline void prefetch_to_l2(const void* pointer) { asm volatile("prefe
 // For weights: they leave L1 to the activations.
 __device__ inline void read_once(uint32_t (&words)[4], const void* from) {
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(from));
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(from));
 }
 
 __device__ inline void read_once(uint2& words, const void* from) {
@@ -111,8 +114,9 @@ __device__ inline void read_once(uint2& words, const void* from) {
 // Copies 16 bytes to shared memory, or zeros if not `present`. Asynchronous from sm_80 on.
 __device__ inline void copy_async(void* to, const void* from, bool present = true) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(present ? 16 : 0)
+               : "memory");
 #else
   *static_cast<uint4*>(to) = present ? __ldcg(static_cast<const uint4*>(from)) : uint4{};
 #endif

@@ -29,7 +29,9 @@ struct Tile {
   __device__ const char* codes(const ExqWeights& weights) const {
     return static_cast<const char*>(weights.parts[part].records) + uint64_t(index) * unsigned(weights.tile_bytes);
   }
-  __device__ const char* scale_rows(const ExqWeights& weights) const { return codes(weights) + unsigned(weights.code_bytes); }
+  __device__ const char* scale_rows(const ExqWeights& weights) const {
+    return codes(weights) + unsigned(weights.code_bytes);
+  }
 };
 
 // A scale row is 32 scales, then perhaps 32 zero points. These read the four of the lane's outputs.
@@ -68,7 +70,7 @@ struct Fragments {
 template <class T, int Bits>
 class Unpacker {
   static constexpr bool kHalf = std::is_same_v<T, F16>;
-  static constexpr uint32_t kLift = kHalf ? 0x78007800 : 0x7f007f00;          // 2^15 or 2^127
+  static constexpr uint32_t kLift = kHalf ? 0x78007800 : 0x7f007f00;            // 2^15 or 2^127
   static constexpr uint32_t kLiftHighNibble = kHalf ? 0x68006800 : 0x7d007d00;  // a sixteenth of that
 
  public:
@@ -76,7 +78,8 @@ class Unpacker {
 
   __device__ explicit Unpacker(uint32_t zeros) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) less_zeros_[half] = T::fma(__byte_perm(zeros, 0, 0x4140 + 0x0202 * half), kLift | 0x80008000, 0);
+    for (int half = 0; half < 2; ++half)
+      less_zeros_[half] = T::fma(__byte_perm(zeros, 0, 0x4140 + 0x0202 * half), kLift | 0x80008000, 0);
   }
 
   template <class RunAt>
@@ -90,7 +93,8 @@ class Unpacker {
         const int step = i / 4, r = i % 4, odd = r % 2;
         const uint32_t codes = Bits == 4 ? words.at[2 * half + step] >> 8 * (r / 2) & 0x000f000f << 4 * odd
                                          : __byte_perm(words.at[i / 2], 0, 0x4240 + 0x0101 * odd);
-        out.at[half][step][r] = T::fma(codes, Bits == 4 && odd ? kLiftHighNibble : kLift, twice(less_zeros_[half], odd));
+        out.at[half][step][r] =
+            T::fma(codes, Bits == 4 && odd ? kLiftHighNibble : kLift, twice(less_zeros_[half], odd));
       }
     }
     return out;
@@ -138,8 +142,8 @@ class Sums {
       const int odd = i % 2, row = 8 * (i / 2) + 2 * (lane_index() % 4) + odd;
       const auto& halves = sums_[i / 2];
       if (row >= rows) continue;
-      vector_at<4>(to + row * stride + lane_index() / 4 * 4) = {
-          kUnits * halves[0][odd], kUnits * halves[0][2 + odd], kUnits * halves[1][odd], kUnits * halves[1][2 + odd]};
+      vector_at<4>(to + row * stride + lane_index() / 4 * 4) = {kUnits * halves[0][odd], kUnits * halves[0][2 + odd],
+                                                                kUnits * halves[1][odd], kUnits * halves[1][2 + odd]};
     }
   }
 

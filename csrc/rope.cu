@@ -15,8 +15,8 @@ __global__ void __launch_bounds__(32 * kWarps) rope(const __grid_constant__ ExqR
   if (head >= heads.query_heads + heads.kv_heads) return;
   const int64_t angles = int64_t(blockIdx.x % unsigned(args.angle_rows)) * heads.head_size;
   T* values = head_at<T>(heads, blockIdx.x, head);
-  rotate_head(values, values, heads.head_size, head < heads.query_heads ? heads.query_norm : heads.key_norm, heads.norm_eps,
-              static_cast<const T*>(args.cos) + angles, static_cast<const T*>(args.sin) + angles);
+  rotate_head(values, values, heads.head_size, head < heads.query_heads ? heads.query_norm : heads.key_norm,
+              heads.norm_eps, static_cast<const T*>(args.cos) + angles, static_cast<const T*>(args.sin) + angles);
 }
 
 }  // namespace

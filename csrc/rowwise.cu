@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kMaxThreads) gather(const __grid_constant__ Ex
   for (int i = 0; i < 8; ++i) sources.at[i] = column + i < args.inputs ? column + i : -1;
   if (args.order && writes) sources = vector_at<8>(args.order + column);
   auto read = [&](const T* row) {
-    if (!args.order && column + 8 <= args.inputs && reinterpret_cast<uintptr_t>(row) % 16 == 0) return vector_at<8>(row + column);
+    if (!args.order && column + 8 <= args.inputs && reinterpret_cast<uintptr_t>(row) % 16 == 0)
+      return vector_at<8>(row + column);
     Vector<T, 8> values = {};
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
@@ -57,7 +58,8 @@ __global__ void __launch_bounds__(kMaxThreads) gather_staged(const __grid_consta
     const float scale = inverse_rms(staged, args.inputs, args.norm_eps);  // a thread reads only what it copied
 #pragma unroll 2
     for (int i = 8 * threadIdx.x; i < args.inputs; i += 8 * blockDim.x) {
-      vector_at<8>(staged + i) = normalise(vector_at<8>(staged + i), scale, vector_at<8>(static_cast<const T*>(args.norm) + i));
+      vector_at<8>(staged + i) =
+          normalise(vector_at<8>(staged + i), scale, vector_at<8>(static_cast<const T*>(args.norm) + i));
     }
   }
   __syncthreads();
@@ -86,7 +88,9 @@ __global__ void __launch_bounds__(kMaxThreads) gate(const __grid_constant__ ExqG
   vector_at<8>(static_cast<T*>(args.out) + row_start + column) = result;
 }
 
-Grid rowwise_grid(int64_t rows, int columns, int threads) { return {dim3(rows, ceil_div(columns, 8 * threads)), threads}; }
+Grid rowwise_grid(int64_t rows, int columns, int threads) {
+  return {dim3(rows, ceil_div(columns, 8 * threads)), threads};
+}
 
 }  // namespace
 }  // namespace exq
@@ -104,11 +108,12 @@ int exq_gather(const ExqQueue* queue, const ExqGather* args) {
   if (staged) grid.shared_bytes = row_bytes;
   return with_dtype(args->dtype, [&](auto dtype) {
     using T = decltype(dtype);
-    return with_constant<kUsualSharedPercent, kAllShared>(args->rows <= 8 ? kUsualSharedPercent : kAllShared, [&](auto percent) {
-      constexpr int kPercent = decltype(percent)::value;
-      if (staged) return launch<gather_staged<T, kPercent>, kPercent>(*queue, grid, *args);
-      return launch<gather<T, kPercent>, kPercent>(*queue, grid, *args);
-    });
+    return with_constant<kUsualSharedPercent, kAllShared>(
+        args->rows <= 8 ? kUsualSharedPercent : kAllShared, [&](auto percent) {
+          constexpr int kPercent = decltype(percent)::value;
+          if (staged) return launch<gather_staged<T, kPercent>, kPercent>(*queue, grid, *args);
+          return launch<gather<T, kPercent>, kPercent>(*queue, grid, *args);
+        });
   });
 }
 

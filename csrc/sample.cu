@@ -70,12 +70,14 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSa
   }
 
   // The k-th best of the threads' best scores is a bound that few tokens pass.
-  const uint32_t bound = largest(0xffffffff, [&](uint64_t rank) { return __syncthreads_count(best >= rank) >= args.top_k; });
+  const uint32_t bound =
+      largest(0xffffffff, [&](uint64_t rank) { return __syncthreads_count(best >= rank) >= args.top_k; });
   if (best >= bound) {
     for (int first = threadIdx.x; first < args.vocabulary; first += 16 * kThreads) {
       float batch[16];
 #pragma unroll
-      for (int i = 0; i < 16; ++i) batch[i] = first + i * kThreads < args.vocabulary ? scores[first + i * kThreads] : -INFINITY;
+      for (int i = 0; i < 16; ++i)
+        batch[i] = first + i * kThreads < args.vocabulary ? scores[first + i * kThreads] : -INFINITY;
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         if (batch[i] == -INFINITY || rank_of(batch[i]) < bound) continue;
@@ -100,7 +102,8 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSa
 
   auto odds = [&](uint64_t candidate) { return candidate >= kth ? expf(score_of(candidate >> 32) - top) : 0; };
   auto mass_below = [&](uint64_t threshold) {
-    return over_candidates(Add(), [&](uint64_t candidate) { return candidate < threshold ? odds(candidate) * kMassOfTopScore : 0; });
+    return over_candidates(
+        Add(), [&](uint64_t candidate) { return candidate < threshold ? odds(candidate) * kMassOfTopScore : 0; });
   };
   uint64_t first_kept = kth;
   if (args.dropped_mass > 0) {

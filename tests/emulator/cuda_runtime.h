@@ -28,37 +28,71 @@ struct dim3 {
   unsigned x, y, z;
   dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
-struct alignas(8) uint2 { uint32_t x, y; };
-struct alignas(16) uint4 { uint32_t x, y, z, w; };
-struct alignas(8) float2 { float x, y; };
-struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 {
+  uint32_t x, y;
+};
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+struct alignas(8) float2 {
+  float x, y;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
 
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 // The runtime.
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 enum {
-  cudaDevAttrMaxSharedMemoryPerBlockOptin, cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaDevAttrMaxSharedMemoryPerBlockOptin,
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaFuncAttributePreferredSharedMemoryCarveout,
-  cudaLaunchAttributeProgrammaticStreamSerialization, cudaGraphKernelNodePortProgrammatic,
+  cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaGraphKernelNodePortProgrammatic,
   cudaGraphDependencyTypeProgrammatic,
 };
 using cudaStream_t = void*;
 using cudaGraphNode_t = void*;
 using cudaGraph_t = struct EmulatedGraph*;
 using cudaGraphExec_t = cudaGraph_t;
-struct cudaFuncAttributes { int sharedSizeBytes = 0; };
-struct cudaGraphEdgeData { int from_port, type; };
-struct cudaLaunchAttribute { int id; struct { int programmaticStreamSerializationAllowed; } val; };
-struct cudaLaunchConfig_t { dim3 gridDim, blockDim; int dynamicSmemBytes; cudaStream_t stream; cudaLaunchAttribute* attrs; int numAttrs; };
-struct cudaKernelNodeParams { void* func; dim3 gridDim, blockDim; int sharedMemBytes; void** kernelParams; };
+struct cudaFuncAttributes {
+  int sharedSizeBytes = 0;
+};
+struct cudaGraphEdgeData {
+  int from_port, type;
+};
+struct cudaLaunchAttribute {
+  int id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  int dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  int numAttrs;
+};
+struct cudaKernelNodeParams {
+  void* func;
+  dim3 gridDim, blockDim;
+  int sharedMemBytes;
+  void** kernelParams;
+};
 
 inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) { return *value = 0, cudaSuccess; }
 inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
 inline cudaError_t cudaFuncSetAttribute(const void*, int, int) { return cudaSuccess; }
-inline cudaError_t cudaGraphAddDependencies(cudaGraph_t, const void*, const void*, const void*, int) { return cudaSuccess; }
-inline cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* out, cudaGraph_t graph, int) { return *out = graph, cudaSuccess; }
+inline cudaError_t cudaGraphAddDependencies(cudaGraph_t, const void*, const void*, const void*, int) {
+  return cudaSuccess;
+}
+inline cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* out, cudaGraph_t graph, int) {
+  return *out = graph, cudaSuccess;
+}
 inline void cudaGraphExecDestroy(cudaGraphExec_t) {}
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void* kernel, void** arguments);
@@ -82,7 +116,9 @@ V __shfl_sync(unsigned, V value, int lane) {
   return value;
 }
 template <class V>
-V __shfl_xor_sync(unsigned mask, V value, int distance) { return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance); }
+V __shfl_xor_sync(unsigned mask, V value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
 
 inline bool __any_sync(unsigned, bool mine) {
   const char* slots = share_with_warp(&mine, 1);
@@ -91,7 +127,9 @@ inline bool __any_sync(unsigned, bool mine) {
 }
 
 template <class V>
-V __ldcg(const V* pointer) { return *pointer; }
+V __ldcg(const V* pointer) {
+  return *pointer;
+}
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline int __clz(int value) { return __builtin_clz(value); }
@@ -107,7 +145,8 @@ inline unsigned atomicInc(unsigned* at, unsigned last) {
 }
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t out = 0;
-  for (int i = 0; i < 4; ++i) out |= uint32_t((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  for (int i = 0; i < 4; ++i)
+    out |= uint32_t((uint64_t(high) << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
   return out;
 }
 
@@ -124,7 +163,10 @@ void emulate_mma(float2 (*widen)(uint32_t), float (&sum)[4], const uint32_t (&a)
 inline uint32_t twice(uint32_t pair, bool second) { return (second ? pair >> 16 : pair & 0xffff) * 0x10001; }
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
-inline void read_once(uint32_t (&words)[4], const void* from) { const uint4 read = *static_cast<const uint4*>(from); memcpy(words, &read, 16); }
+inline void read_once(uint32_t (&words)[4], const void* from) {
+  const uint4 read = *static_cast<const uint4*>(from);
+  memcpy(words, &read, 16);
+}
 inline void read_once(uint2& words, const void* from) { words = *static_cast<const uint2*>(from); }
 inline void prefetch_to_l2(const void*) {}
 
@@ -132,7 +174,9 @@ template <bool Brain>
 struct Half {
   uint16_t bits;
 
-  static float read(uint16_t bits) { return Brain ? __uint_as_float(uint32_t(bits) << 16) : float(__builtin_bit_cast(_Float16, bits)); }
+  static float read(uint16_t bits) {
+    return Brain ? __uint_as_float(uint32_t(bits) << 16) : float(__builtin_bit_cast(_Float16, bits));
+  }
   static uint32_t write(float value) {
     if (!Brain) return __builtin_bit_cast(uint16_t, _Float16(value));
     const uint32_t bits = __float_as_uint(value);
@@ -143,7 +187,9 @@ struct Half {
   static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
     return narrow(read(a) * read(b) + read(c), read(a >> 16) * read(b >> 16) + read(c >> 16));
   }
-  static void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) { emulate_mma(widen, sum, a, b0, b1); }
+  static void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    emulate_mma(widen, sum, a, b0, b1);
+  }
 };
 using F16 = Half<false>;
 using BF16 = Half<true>;

@@ -20,9 +20,20 @@ namespace {
 constexpr int kStackBytes = 32 << 10;
 
 // Any struct this large is passed on the stack, so it stands for every kernel's argument.
-struct Arguments { alignas(8) char bytes[640]; };
-struct Launch { void (*kernel)(Arguments); dim3 blocks, threads; int shared_bytes; Arguments arguments; };
-struct Copy { void* to; const void* from; int commit; };
+struct Arguments {
+  alignas(8) char bytes[640];
+};
+struct Launch {
+  void (*kernel)(Arguments);
+  dim3 blocks, threads;
+  int shared_bytes;
+  Arguments arguments;
+};
+struct Copy {
+  void* to;
+  const void* from;
+  int commit;
+};
 
 struct Barrier {
   int members, arrived = 0, votes = 0, result = 0;
@@ -136,7 +147,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* ke
 }
 cudaError_t cudaGraphCreate(cudaGraph_t* graph, int) { return *graph = new EmulatedGraph, cudaSuccess; }
 void cudaGraphDestroy(cudaGraph_t graph) { delete graph; }
-cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* node, cudaGraph_t graph, const void*, int, const cudaKernelNodeParams* p) {
+cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* node, cudaGraph_t graph, const void*, int,
+                                   const cudaKernelNodeParams* p) {
   *node = &graph->emplace_back(describe(p->func, p->gridDim, p->blockDim, p->sharedMemBytes, p->kernelParams));
   return cudaSuccess;
 }
@@ -184,7 +196,7 @@ void emulate_mma(float2 (*widen)(uint32_t), float (&sum)[4], const uint32_t (&a)
   Warp& warp = my_warp();
   const unsigned round = warp.barrier.round;
   const uint32_t mine[] = {a[0], a[1], a[2], a[3], b0, b1};
-  const auto lanes = reinterpret_cast<const uint32_t(*)[8]>(share_with_warp(mine, sizeof mine));
+  const auto lanes = reinterpret_cast<const uint32_t (*)[8]>(share_with_warp(mine, sizeof mine));
   auto& product = warp.products[round % 2];
   if (warp.multiplied_round != round) {
     warp.multiplied_round = round;
