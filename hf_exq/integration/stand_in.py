@@ -10,17 +10,19 @@ from hf_exq.formats.packed import PackedWeight
 from hf_exq.integration.placement import execution_device, replace_weight
 from hf_exq.ops.layout import from_kernel, to_kernel
 from hf_exq.quantize.compensation import Moments, compensate, correction, factorize
-from hf_exq.quantize.scale_fit import fit_scales
+from hf_exq.quantize.refinement import refine
 
 
 class StandIn:
     """Computes with the target weight until the layer is solved, and then with the result."""
 
-    def __init__(self, name: str, layer: Any, target: torch.Tensor) -> None:
+    def __init__(self, name: str, layer: Any, target: torch.Tensor, before: torch.Tensor | None = None) -> None:
+        """With the dense weight from `before` a merge, the layer's codes are refined instead of chosen anew."""
         self.name, self.layer, self.device = name, layer, execution_device(layer)
         # Few CPUs are quick in 16 bits.
         self.dtype = torch.float32 if self.device.type == "cpu" else layer.compute_dtype
         self.target = target.to(self.device)
+        self.update = None if before is None else self.target - before.to(self.device)
         with align_module_device(layer):
             self.bias = None if layer.bias is None else layer.bias.to(self.dtype)
         self.input: torch.Tensor | None = None
@@ -51,9 +53,7 @@ class StandIn:
         vars(self).pop("weight", None)
 
 
-def solve(
-    stand_ins: tuple[StandIn, ...], moments: Moments, keep_codes: bool = False, shortfall: torch.Tensor | None = None
-) -> None:
+def solve(stand_ins: tuple[StandIn, ...], moments: Moments, shortfall: torch.Tensor | None = None) -> None:
     """Quantize layers that read one input. A `shortfall`, as `correction` takes it, is for a single layer."""
     alike: dict[Any, list[tuple[StandIn, PackedWeight]]] = {}
     for each in stand_ins:
@@ -63,9 +63,14 @@ def solve(
         factors = factorize(moments)
         for members in alike.values():
             targets = [each.target for each, _ in members]
+            updates = [each.update for each, _ in members if each.update is not None]
+            current = [packed for _, packed in members]
             if shortfall is not None:
-                targets = [targets[0] + correction(shortfall, factors, shrink=not keep_codes)]
-            results = (fit_scales if keep_codes else compensate)(targets, [packed for _, packed in members], factors)
+                targets = [targets[0] + correction(shortfall, factors, shrink=not updates)]
+            if updates:
+                results = [refine(*each, factors) for each in zip(targets, updates, current, strict=True)]
+            else:
+                results = compensate(targets, current, factors)
             for (each, _), result in zip(members, results, strict=True):
                 each.install(result)
     except ValueError as error:

@@ -21,28 +21,34 @@ from hf_exq.quantize.compensation import Moments
 
 
 def calibrate_on_text(
-    model: Any, batches: list[torch.Tensor], targets: Mapping[str, Callable[[], torch.Tensor]], keep_codes: bool = False
+    model: Any, batches: list[torch.Tensor], targets: Mapping[str, Callable[[], torch.Tensor]], merging: bool = False
 ) -> None:
-    """Give QuantLinears new weights, with the bits and groups they have. With `keep_codes`, only their scales change.
+    """Give QuantLinears new weights, with the bits and groups they have.
 
     `targets` give their dense [out, in] weights, by name. Each is called once, before its layer changes.
+    When `merging`, that call also moves the layer to its target without data, and the result is only refined.
     """
     waiting = {name: model.get_submodule(name) for name in targets}
     unreached = []
 
+    def stand_in(name: str) -> StandIn:
+        layer = waiting.pop(name)
+        before = layer.dequantize(torch.float32) if merging else None
+        return StandIn(name, layer, targets[name](), before)
+
     def take(block: torch.nn.Module) -> list[StandIn]:
         inside = set(block.modules())
         names = [name for name, layer in waiting.items() if layer in inside]
-        return [StandIn(name, waiting.pop(name), targets[name]()) for name in names]
+        return [stand_in(name) for name in names]
 
     def finish(stand_ins: list[StandIn]) -> None:
         for each in stand_ins:
             if not each.is_solved:
                 unreached.append(each.name)
-                solve((each,), Moments(each.layer.in_features, each.device), keep_codes)
+                solve((each,), Moments(each.layer.in_features, each.device))
 
     with _plain_inference(model):
-        streams = _Streams(Blocks(model, waiting, batches[0][:1, :8]), batches, keep_codes)
+        streams = _Streams(Blocks(model, waiting, batches[0][:1, :8]), batches, merging)
         for index, block in enumerate(tqdm(streams.blocks.modules, desc="Calibrating blocks")):
             finish(streams.calibrate(index, take(block)))
         for layer in list(waiting.values()):  # outside the blocks
@@ -82,9 +88,9 @@ def _plain_inference(model: Any) -> Iterator[None]:
 class _Streams:
     """Each batch's hidden states after the last calibrated block, in host memory."""
 
-    def __init__(self, blocks: Blocks, batches: list[torch.Tensor], keep_codes: bool) -> None:
-        self.blocks, self.batches, self.keep_codes = blocks, batches, keep_codes
-        self.trust = 0.999 if keep_codes else 0.9  # new codes have the freedom to fit these texts too well
+    def __init__(self, blocks: Blocks, batches: list[torch.Tensor], merging: bool) -> None:
+        self.blocks, self.batches = blocks, batches
+        self.trust = 0.999 if merging else 0.9  # new codes have the freedom to fit these texts too well
         self.dense: list[Any] = [None] * len(batches)
         self.quantized: list[Any] = [None] * len(batches)
 
@@ -102,7 +108,7 @@ class _Streams:
         with replaced_forwards(forwards):
             moments = self._advance_dense(index, [each for each in stand_ins if each is not closing])
             while moments:
-                solve(*moments.popitem(), self.keep_codes)
+                solve(*moments.popitem())
             if closing:
                 self._close_gap(index, closing)
             elif index < max(self.blocks.closing, default=0):
@@ -140,7 +146,7 @@ class _Streams:
             moments.add(x)
             shortfall.addmm_(gap.reshape(len(x), -1).T, x)
         before = closing.weight
-        solve((closing,), moments, self.keep_codes, shortfall)
+        solve((closing,), moments, shortfall)
         # The stream went through the layer's dense weight. Adding the difference saves running the block again.
         change = closing.weight - before
         for output, x in zip(self.quantized, inputs, strict=True):

@@ -1,4 +1,4 @@
-"""Merge a LoRA with calibration texts: the codes move as they do without data, and the scales cancel their noise."""
+"""Merge a LoRA with calibration texts: the codes move as they do without data, and are then refined on the texts."""
 
 import functools
 from typing import Any
@@ -31,6 +31,6 @@ def merge_on_text(adapted: Any, texts: list[str], tokenizer: Any) -> Any:
     adapted.merge_and_unload()
     if layers:
         targets = {name: functools.partial(merge_and_give_target, layer) for name, layer in layers.items()}
-        calibrate_on_text(model, batches, targets, keep_codes=True)
-    log_survival(survivals, "The scales were then fitted on the text, to cancel part of that noise.")
+        calibrate_on_text(model, batches, targets, merging=True)
+    log_survival(survivals, "Codes and scales were then refined on the text, to cancel much of that noise.")
     return model

@@ -8,20 +8,12 @@ import dataclasses
 import torch
 
 from hf_exq.formats.packed import PackedWeight
-from hf_exq.quantize.compensation import Factors
 
 _CHUNK_ELEMENTS = 1 << 25
 
 
 @torch.no_grad()
-def fit_scales(targets: list[torch.Tensor], current: list[PackedWeight], factors: Factors) -> list[PackedWeight]:
-    """The weights read one input, whose `factors` have a single band, and have the same groups."""
-    root = factors.unsorted(factors.upper, len(current[0].group_map))
-    hessian = root @ root.T
-    return [_fit(target, weight, hessian) for target, weight in zip(targets, current, strict=True)]
-
-
-def _fit(target: torch.Tensor, weight: PackedWeight, hessian: torch.Tensor) -> PackedWeight:
+def fit_scales(target: torch.Tensor, weight: PackedWeight, hessian: torch.Tensor) -> PackedWeight:
     groups = weight.scales.shape[1]
     membership = torch.nn.functional.one_hot(weight.group_map.long(), groups).float()
     members = weight.group_map.argsort(stable=True).split(weight.group_map.bincount(minlength=groups).tolist())

@@ -8,7 +8,8 @@ import torch
 
 from hf_exq.quantize import merge as merging
 from hf_exq.quantize.compensation import Moments, factorize
-from hf_exq.quantize.merge import merge
+from hf_exq.quantize.merge import Survival, merge
+from hf_exq.quantize.refinement import refine
 from hf_exq.quantize.scale_fit import fit_scales
 from tests.weights import random_weight
 
@@ -103,8 +104,48 @@ def test_fitting_finds_the_scales_that_made_the_target(device):
     weight.scales[3, 2] = 0
     torch.manual_seed(0)
     wanted = dataclasses.replace(weight, scales=weight.scales * (1 + 0.1 * torch.randn_like(weight.scales)))
-    moments = Moments(200, torch.device(device))
-    moments.add(torch.randn(500, 200) @ torch.randn(200, 200))
-    (fitted,) = fit_scales([wanted.dequantize()], [weight], factorize(moments))
+    x = (torch.randn(500, 200) @ torch.randn(200, 200)).to(device)
+    fitted = fit_scales(wanted.dequantize(), weight, x.T @ x)
     assert torch.equal(fitted.codes, weight.codes)
     torch.testing.assert_close(fitted.scales, wanted.scales, rtol=2e-3, atol=0)
+
+
+def refined_on(x, weight, update):
+    target, moments = weight.dequantize() + update, Moments(x.shape[1], x.device)
+    if len(x):
+        moments.add(x)
+    merged, _ = merge(weight, target)
+    return merged, refine(target, update, merged, factorize(moments))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_refining_keeps_the_update_with_less_noise_than_scales_alone(kind, device):
+    torch.manual_seed(0)
+    weight = random_weight(256, 48, 64, device=device, **kind)
+    seen, unseen = (torch.randn(2, 2048, 24) @ torch.randn(24, 256) + torch.randn(2, 2048, 256)).to(device)
+    update = low_rank(weight, 0.05)
+    merged, refined = refined_on(seen, weight, update)
+    scaled = fit_scales(weight.dequantize() + update, merged, seen.T @ seen)
+    by_scales, by_both = (
+        Survival.measure(*(each @ unseen.T for each in (weight.dequantize(), weight.dequantize() + update, after)))
+        for after in (scaled.dequantize(), refined.dequantize())
+    )
+    assert by_both.error < 0.5 * by_scales.error
+    assert by_both.kept / by_both.update == pytest.approx(1, abs=0.1)
+    assert int(refined.codes.max()) < 1 << weight.bits and torch.equal(refined.zeros, merged.zeros)
+
+
+@pytest.mark.parametrize("tokens", [0, 16, 4096])
+def test_refining_on_uninformative_inputs_does_not_round_the_update_away(tokens):
+    torch.manual_seed(0)
+    weight = random_weight(256, 256, 64)
+    update = low_rank(weight, 0.02)
+    _, refined = refined_on(torch.randn(tokens, 256), weight, update)
+    survival = Survival.measure(weight.dequantize(), weight.dequantize() + update, refined.dequantize())
+    assert survival.kept > 0.8 * survival.update
+
+
+def test_refining_no_update_changes_nothing():
+    weight = random_weight(128, 8)
+    _, refined = refined_on(torch.randn(64, 128), weight, torch.zeros(8, 128))
+    assert torch.equal(refined.dequantize(), weight.dequantize())
