@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from hf_exq.log import warn_once
+from tests.models import dense_model, save_tokenizer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -26,3 +27,11 @@ def shared():
 @pytest.fixture(autouse=True)
 def fresh_warnings():
     warn_once.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def dense_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dense")
+    dense_model().save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder

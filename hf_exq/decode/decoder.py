@@ -6,7 +6,7 @@ import torch
 
 from hf_exq.decode.layer import FusedLayer, family_of, norm_of, require_kernel_dtype
 from hf_exq.decode.projection import Batch
-from hf_exq.nn.stock import Unsupported, require_stock
+from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
 from hf_exq.ops import library
 from hf_exq.ops.attention import HEAD_SIZES
 from hf_exq.ops.layout import Layout
@@ -34,7 +34,7 @@ class Decoder(NamedTuple):
         batch = Batch(sequences, first_weight.dtype, first_weight.device)
         kernels = library.find(batch.device)
         if kernels is None:
-            raise Unsupported("the model is offloaded or spread over several devices")
+            raise Unsupported(NOT_ON_ONE_DEVICE)
         require_kernel_dtype(kernels, batch.dtype)
         modules = list(body.layers)[: model.config.num_hidden_layers]
         for index, module in enumerate(modules):

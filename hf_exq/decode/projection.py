@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from hf_exq.nn.linear import change_stamp
 from hf_exq.nn.lora import unwrap
-from hf_exq.nn.stock import Unsupported
+from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported
 from hf_exq.ops import lora, rowwise
 from hf_exq.ops.linear import check_weight
 from hf_exq.ops.matmul import Part, matmul, shared_format
@@ -85,7 +86,7 @@ def _part(module: Any, inputs: int, outputs: int, batch: Batch) -> Part:
     layer, adapters = unwrap(module, batch.sequences)
     weight, bias = layer.kernel_weight, layer.bias
     if weight.records.device != batch.device:
-        raise Unsupported("the model is offloaded or spread over several devices")
+        raise Unsupported(NOT_ON_ONE_DEVICE)
     if weight.layout[:2] != (inputs, outputs):
         raise Unsupported("a linear's size differs from the model's config")
     if batch.sequences > lora.MAX_MIXED_SEQUENCES and any(term.sequences for term in adapters.terms):
@@ -98,7 +99,7 @@ def _same_order(order: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     """Remembered until either changes, since comparing waits for the device."""
     if order is None or other is None:
         return order is other
-    state = [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in (order, other)]
+    state = (change_stamp(order), change_stamp(other))
     known_state, same = _compared_orders.get(order, (None, False))
     if known_state != state:
         same = torch.equal(order[0], other[0])

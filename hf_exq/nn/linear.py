@@ -91,3 +91,8 @@ class QuantLinear(nn.Linear):
 
 def has_quantized_layers(model: nn.Module) -> bool:
     return any(isinstance(module, QuantLinear) for module in model.modules())
+
+
+def change_stamp(tensor: torch.Tensor) -> tuple[int, int]:
+    """Differs once a packed tensor has moved or been written to. Inference tensors do not count their writes."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.linear import QuantLinear, change_stamp
 from hf_exq.nn.stock import Unsupported, require_stock
 from hf_exq.ops import lora
 from hf_exq.ops.layout import DTYPES
@@ -108,7 +108,7 @@ def _dora_scale(base: QuantLinear, magnitude: Any, term: Term) -> torch.Tensor:
     checksums = torch.stack(
         [tensor.detach().flatten().view(torch.int16).sum().to(records.device) for tensor in tensors]
     )
-    state = (checksums.tolist(), term.scale, records.data_ptr(), 0 if records.is_inference() else records._version)
+    state = (checksums.tolist(), term.scale, change_stamp(records))
     known_records, known_state, scale = _dora_scales.get(magnitude, (None, None, None))
     if known_state != state or known_records() is not records:
         adapted = base.dequantize(torch.float32).addmm_(term.b.float(), term.a.float(), alpha=term.scale)

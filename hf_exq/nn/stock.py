@@ -8,6 +8,7 @@ from torch.nn.modules import module as torch_module
 
 from hf_exq.log import warn_once
 
+NOT_ON_ONE_DEVICE = "the model is offloaded or spread over several devices"  # one wording, so that it is logged once
 _LIBRARIES = ("transformers.", "torch.", "peft.", "hf_exq.")
 _HIDDEN_STATE_RECORDER = "transformers.utils.output_capturing"  # its hooks stay for good, idle unless asked
 
@@ -29,7 +30,7 @@ def require_stock(module: Any, *class_names: str, understood_hooks: Container[An
 def _require_unhooked(module: nn.Module, understood_hooks: Container[Any]) -> None:
     attributes = vars(module)
     if "_hf_hook" in attributes:
-        raise Unsupported("the model is offloaded or spread over several devices")
+        raise Unsupported(NOT_ON_ONE_DEVICE)
     # The `kernels` package swaps in equivalent code for the classes that it names.
     if "forward" in attributes and not hasattr(module, "kernel_layer_name"):
         raise Unsupported(f"the forward of a {type(module).__name__} was replaced")

@@ -8,17 +8,14 @@ from hf_exq import ExqConfig
 from hf_exq.cli import main
 from tests.integration.files import editing_config, saved_settings
 from tests.integration.test_calibration import same_weights, texts
-from tests.models import dense_model, load, logits, save_tokenizer
+from tests.models import load, logits
 
 TEXT = "\n".join(texts(1200))
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    dense_model().save_pretrained(folder)
-    save_tokenizer(folder)
-    return folder
+@pytest.fixture
+def folder(dense_folder):
+    return dense_folder
 
 
 @pytest.fixture

@@ -4,15 +4,7 @@ import pytest
 
 import hf_exq
 from hf_exq.patches import routing
-from tests.models import dense_model, load, logits, save_tokenizer
-
-
-@pytest.fixture(scope="session")
-def dense_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("dense")
-    dense_model().save_pretrained(folder)
-    save_tokenizer(folder)
-    return folder
+from tests.models import load, logits, save_tokenizer
 
 
 @pytest.fixture(scope="session")
