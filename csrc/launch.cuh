@@ -26,7 +26,7 @@ cudaError_t enqueue(const ExqQueue& queue, const void* kernel, Grid grid, const 
 template <auto Kernel, int SharedPercent = kUsualSharedPercent, class Arguments>
 cudaError_t launch(const ExqQueue& queue, Grid grid, const Arguments& arguments) {
   static std::atomic<uint64_t> ready_devices;
-  const void* kernel = reinterpret_cast<const void*>(Kernel);
+  const void* kernel = entry_point(Kernel);
   int device;
   if (cudaError_t error = cudaGetDevice(&device)) return error;
   const uint64_t bit = device < 64 ? uint64_t(1) << device : 0;

@@ -10,6 +10,11 @@ namespace exq {
 
 constexpr int kArchitecture = (__CUDA_ARCH_LIST__) / 10;
 
+template <class Arguments>
+const void* entry_point(void (*kernel)(Arguments)) {
+  return reinterpret_cast<const void*>(kernel);
+}
+
 __device__ inline char* dynamic_shared() {
   extern __shared__ __align__(128) char shared[];
   return shared;

@@ -46,7 +46,7 @@ class EmulatedLibrary(library.Library):
 def compiled():
     if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not shutil.which("g++"):
         pytest.skip("the emulator needs g++ 12 or later on x86-64 Linux")
-    files = sorted([*build.SOURCES.iterdir(), HERE / "runtime.cpp", HERE / "cuda_runtime.h", Path(__file__)])
+    files = sorted([*build.SOURCES.glob("*.*"), HERE / "runtime.cpp", HERE / "cuda_runtime.h", Path(__file__)])
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
     path = HERE / "__pycache__" / f"emulator-{digest}.so"
     path.parent.mkdir(exist_ok=True)

@@ -9,6 +9,7 @@
 #include <string.h>
 
 #include <algorithm>
+#include <functional>
 
 #define __host__
 #define __device__
@@ -154,6 +155,17 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 namespace exq {
 
 constexpr int kArchitecture = 90;
+
+// A launch sees only untyped pointers, so the kernel's type leaves a way to copy exactly its argument.
+using BindArgument = std::function<std::function<void()>(const void*)>;
+const void* remember_kernel(const void* kernel, BindArgument bind);
+
+template <class Arguments>
+const void* entry_point(void (*kernel)(Arguments)) {
+  return remember_kernel(reinterpret_cast<const void*>(kernel), [kernel](const void* from) {
+    return [kernel, arguments = *static_cast<const Arguments*>(from)] { kernel(arguments); };
+  });
+}
 
 char* dynamic_shared();
 void copy_async(void* to, const void* from, bool present = true);

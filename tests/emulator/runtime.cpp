@@ -3,11 +3,11 @@
 #include <stdlib.h>
 
 #include <deque>
+#include <map>
 #include <mutex>
 #include <vector>
 
 #include "cuda_runtime.h"
-#include "exq.h"
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
@@ -19,15 +19,10 @@ namespace {
 
 constexpr int kStackBytes = 32 << 10;
 
-// Any struct this large is passed on the stack, so it stands for every kernel's argument.
-struct Arguments {
-  alignas(8) char bytes[640];
-};
 struct Launch {
-  void (*kernel)(Arguments);
+  std::function<void()> kernel;
   dim3 blocks, threads;
   int shared_bytes;
-  Arguments arguments;
 };
 struct Copy {
   void* to;
@@ -81,7 +76,7 @@ int wait_at(Barrier& barrier, int vote) {
 }
 
 void run_thread() {
-  current->kernel(current->arguments);
+  current->kernel();
   me().done = true;
   for (Barrier* barrier : {&block_barrier, &my_warp().barrier}) --barrier->members, barrier->release_if_full();
   switch_stack(&me().stack_pointer, scheduler);
@@ -132,10 +127,7 @@ cudaError_t run(const Launch& launch) {
 }
 
 Launch describe(const void* kernel, dim3 blocks, dim3 threads, int shared_bytes, void** arguments) {
-  Launch launch{reinterpret_cast<void (*)(Arguments)>(kernel), blocks, threads, shared_bytes};
-  static_assert(sizeof(ExqMatmul) <= sizeof(Arguments));
-  memcpy(&launch.arguments, arguments[0], sizeof(ExqMatmul));  // the largest
-  return launch;
+  return {(*static_cast<const exq::BindArgument*>(kernel))(arguments[0]), blocks, threads, shared_bytes};
 }
 
 }  // namespace
@@ -170,6 +162,13 @@ const char* share_with_warp(const void* mine, int bytes) {
 }
 
 namespace exq {
+
+const void* remember_kernel(const void* kernel, BindArgument bind) {
+  static std::mutex mutex;
+  static std::map<const void*, BindArgument> kernels;
+  const std::lock_guard lock(mutex);
+  return &kernels.try_emplace(kernel, bind).first->second;
+}
 
 char* dynamic_shared() { return shared; }
 
