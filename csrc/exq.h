@@ -130,7 +130,7 @@ struct ExqCursor {
   int32_t position;  // of the new token, for RoPE
 };
 
-// A layer's keys and values, each [rows, kv_heads, capacity, head_size]. Token i lies at i % capacity.
+// A layer's keys and values, each [rows, kv_heads, capacity] heads or records. Token i lies at i % capacity.
 struct ExqCache {
   void* keys;
   void* values;
@@ -149,6 +149,7 @@ struct ExqAttention {
   int32_t window;            // 0 for none
   int32_t splits;            // the most blocks that share a context
   float score_scale, rope_scale;
+  int32_t cache_bits;
 };
 
 // Top-k, then top-p, then the token with the largest probability / noise.
@@ -172,7 +173,8 @@ EXQ_API int exq_gather(const ExqQueue*, const ExqGather*);
 EXQ_API int exq_gate(const ExqQueue*, const ExqGate*);
 EXQ_API int exq_rope(const ExqQueue*, const ExqRope*);
 EXQ_API int exq_attention(const ExqQueue*, const ExqAttention*);
-EXQ_API int exq_argmax(const ExqQueue*, const ExqSample*);  // reads scores, writes tokens
+EXQ_API int exq_attention_quantized(const ExqQueue*, const ExqAttention*);  // head sizes are multiples of 16
+EXQ_API int exq_argmax(const ExqQueue*, const ExqSample*);                  // reads scores, writes tokens
 EXQ_API int exq_sample(const ExqQueue*, const ExqSample*);
 
 EXQ_API int exq_graph_create(ExqGraph**);

@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hf_exq.decode.workspace import release_memory
     from hf_exq.integration.config import ExqConfig
+    from hf_exq.nn.kv_cache import QuantizedKVCache
     from hf_exq.nn.linear import QuantLinear
     from hf_exq.patches.routing import enable
 
-__all__ = ["ExqConfig", "QuantLinear", "enable", "release_memory"]
+__all__ = ["ExqConfig", "QuantLinear", "QuantizedKVCache", "enable", "release_memory"]
 
 _HOMES = {
     "ExqConfig": "integration.config",
     "QuantLinear": "nn.linear",
+    "QuantizedKVCache": "nn.kv_cache",
     "enable": "patches.routing",
     "release_memory": "decode.workspace",
 }

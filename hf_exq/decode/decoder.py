@@ -8,7 +8,6 @@ from hf_exq.decode.layer import FusedLayer, family_of, norm_of, require_kernel_d
 from hf_exq.decode.projection import Batch
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
 from hf_exq.ops import library
-from hf_exq.ops.attention import HEAD_SIZES
 from hf_exq.ops.layout import Layout
 from hf_exq.ops.rowwise import Norm
 
@@ -44,9 +43,8 @@ class Decoder(NamedTuple):
             if module.training and module.gradient_checkpointing:
                 raise Unsupported("gradient checkpointing is on; call model.eval()")
         layers = tuple(FusedLayer.of(module, batch) for module in modules)
-        size = layers[0].heads.size
-        if size not in HEAD_SIZES or body.rotary_emb.inv_freq.shape != (size // 2,):
-            raise Unsupported(f"the fused step needs fully rotated heads of size 64 or 128, and these have {size}")
+        if body.rotary_emb.inv_freq.shape != (layers[0].heads.size // 2,):
+            raise Unsupported("the rotary embedding does not cover whole heads")
         norm = norm_of(body.norm, family, model.config.hidden_size, batch)
         return cls(kernels, body.embed_tokens, body.rotary_emb, layers, norm, model.lm_head)
 

@@ -28,7 +28,8 @@ def generate(decoder: Decoder, request: Request) -> Generated:
     with borrow(decoder) as workspace:
         embeds = request.inputs.get("inputs_embeds")
         prompt = request.input_ids if embeds is None else embeds
-        if workspace.storage.bytes_for(prompt.shape[0] * prompt.shape[1]) > LARGE_PROMPT_BYTES:
+        token_bytes = sum(4 * layer.heads.kv_heads * layer.heads.size for layer in decoder.layers)
+        if request.cache_is_returned or prompt.shape[0] * prompt.shape[1] * token_bytes > LARGE_PROMPT_BYTES:
             workspace.storage.release()
         generated = _loop(decoder, workspace, request)
     if request.streamer is not None:
@@ -71,5 +72,5 @@ def _loop(decoder: Decoder, workspace: Workspace, request: Request) -> Generated
 
     if request.cache_is_returned:
         workspace.stream.synchronize()
-        workspace.storage.extend(request.cache, stepper.length)
+        workspace.storage.hand_back(stepper.length)
     return Generated(sequences, scores, raw)

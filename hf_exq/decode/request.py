@@ -7,9 +7,16 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from hf_exq.decode.decoder import Decoder
+from hf_exq.nn.kv_cache import QuantizedKVCache, QuantizedLayer, QuantizedSlidingLayer
 from hf_exq.nn.stock import Unsupported
+from hf_exq.ops.attention import HEAD_SIZES, UNQUANTIZED
 
 _UNDERSTOOD_INPUTS = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
+# The caches that the step can stand in for, with their full and their sliding layers.
+_CACHE_LAYERS = {
+    DynamicCache: (DynamicLayer, DynamicSlidingWindowLayer),
+    QuantizedKVCache: (QuantizedLayer, QuantizedSlidingLayer),
+}
 
 
 class Request(NamedTuple):
@@ -24,6 +31,10 @@ class Request(NamedTuple):
     criteria: Any
     streamer: Any
 
+    @property
+    def cache_bits(self) -> int:
+        return self.cache.bits if isinstance(self.cache, QuantizedKVCache) else UNQUANTIZED
+
     def require_supported(self, decoder: Decoder) -> None:
         if self.config.output_attentions or self.config.output_hidden_states:
             raise Unsupported("hidden states or attention weights were asked for")
@@ -33,6 +44,9 @@ class Request(NamedTuple):
         if not self.inputs.get("use_cache"):
             raise Unsupported("use_cache is False")
         _require_plain_cache(self.cache, decoder)
+        size, sizes = decoder.layers[0].heads.size, HEAD_SIZES[self.cache_bits]
+        if size not in sizes:
+            raise Unsupported(f"heads have size {size}, and with a {self.cache_bits}-bit cache only {sizes} are fused")
         self._require_left_padding()
 
     def _require_left_padding(self) -> None:
@@ -53,16 +67,19 @@ class Request(NamedTuple):
 
 
 def _require_plain_cache(cache: Any, decoder: Decoder) -> None:
-    if type(cache) is not DynamicCache or cache.offloading:
-        raise Unsupported(f"the cache is {'offloaded' if type(cache) is DynamicCache else f'a {type(cache).__name__}'}")
+    if type(cache) not in _CACHE_LAYERS:
+        raise Unsupported(f"the cache is a {type(cache).__name__}")
+    if cache.offloading:
+        raise Unsupported("the cache is offloaded")
+    full, sliding = _CACHE_LAYERS[type(cache)]
     if cache.layers and len(cache.layers) != len(decoder.layers):
         raise Unsupported("the cache has another number of layers than the model")
     for stored, layer in zip(cache.layers, decoder.layers, strict=False):
         slides_alike = (
-            type(stored) is DynamicSlidingWindowLayer
+            type(stored) is sliding
             and stored.sliding_window == layer.heads.window
             and stored.sliding_window > 1
             and not stored.record_past
         )
-        if type(stored) is not DynamicLayer and not slides_alike:
+        if type(stored) is not full and not slides_alike:
             raise Unsupported(f"the cache has a {type(stored).__name__} that keeps other tokens than the model reads")

@@ -14,7 +14,7 @@ class Stepper:
         """The request's cache must hold the prompt."""
         self._decoder, self._workspace = decoder, workspace
         self._stream = decoder.kernels.current_stream()
-        self._step = workspace.step(decoder, len(request.input_ids))
+        self._step = workspace.step(decoder, request.cache_bits, len(request.input_ids))
         self.length: int = request.cache.get_seq_length()
         self.running = False
         workspace.storage.load(request.cache, keep=request.cache_is_returned)

@@ -15,7 +15,7 @@ from hf_exq.ops.attention import Positions, attend
 from hf_exq.ops.queue import Graph
 from hf_exq.ops.rowwise import rms_norm
 
-MAX_GRAPHS = 16  # one for each batch size and choice of adapters
+MAX_GRAPHS = 16  # one for each batch size, kind of cache and choice of adapters
 
 # Keyed by a packed weight's storage, so moving or deleting a model frees its workspace with no hook on the model.
 _idle = WeakIdKeyDictionary()
@@ -24,7 +24,7 @@ _idle = WeakIdKeyDictionary()
 class Step:
     """The graph of all layers for one batch size, from `embedded` to `normed`. It serves every context length."""
 
-    def __init__(self, decoder: Decoder, storage: KVStorage, rows: int) -> None:
+    def __init__(self, decoder: Decoder, storage: KVStorage, cache_bits: int, rows: int) -> None:
         self.graph = graph = Graph(decoder.kernels)
         like = decoder.norm.weight
         self.embedded = hidden = graph.empty("embedded", (rows, len(like)), like.dtype)
@@ -34,33 +34,29 @@ class Step:
             decoder.rotary.attention_scaling,
         )
         for layer, cache in zip(decoder.layers, storage.table, strict=True):
-            attention = functools.partial(attend, graph, heads=layer.heads, cache=cache, positions=positions)
+            attention = functools.partial(
+                attend, graph, heads=layer.heads, cache=cache, positions=positions, bits=cache_bits
+            )
             hidden = layer.run(graph, hidden, attention)
         self.normed = rms_norm(graph, hidden, decoder.norm)
 
 
 class Workspace:
     def __init__(self, decoder: Decoder) -> None:
-        self.shape = _storage_shape(decoder)
         self.signature: Any = None  # of the decoder that has borrowed it
         self.stream = decoder.kernels.new_stream()
         with torch.inference_mode(False):  # a later call may be outside it
-            self.storage = KVStorage(len(decoder.layers), decoder.layers[0].heads, decoder.norm.weight.detach())
-        self._steps: dict[tuple[int, Any], Step] = {}  # the most recently used last
+            self.storage = KVStorage(len(decoder.layers), decoder.kernels.device)
+        self._steps: dict[tuple[int, int, Any], Step] = {}  # the most recently used last
 
-    def step(self, decoder: Decoder, rows: int) -> Step:
-        key = (rows, self.signature)
+    def step(self, decoder: Decoder, cache_bits: int, rows: int) -> Step:
+        key = (rows, cache_bits, self.signature)
         with torch.inference_mode(False):
             known = self._steps.pop(key, None)
-            step = self._steps[key] = known or Step(decoder, self.storage, rows)
+            step = self._steps[key] = known or Step(decoder, self.storage, cache_bits, rows)
         if len(self._steps) > MAX_GRAPHS:
             del self._steps[next(iter(self._steps))]
         return step
-
-
-def _storage_shape(decoder: Decoder) -> tuple[Any, ...]:
-    heads = decoder.layers[0].heads
-    return len(decoder.layers), heads.kv_heads, heads.size, decoder.norm.weight.dtype
 
 
 @contextlib.contextmanager
@@ -68,7 +64,7 @@ def borrow(decoder: Decoder) -> Iterator[Workspace]:
     """The model's workspace, or a new one if another call has it, so calls never wait for or disturb each other."""
     key = decoder.layers[0].qkv.parts[0].weight.records.untyped_storage()
     workspace = _idle.pop(key, None)
-    if workspace is None or workspace.shape != _storage_shape(decoder):
+    if workspace is None or len(workspace.storage.table) != len(decoder.layers):
         workspace = Workspace(decoder)
     workspace.signature, pinned = decoder.pin()
     try:

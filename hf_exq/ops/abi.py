@@ -80,6 +80,7 @@ Attention = _struct(
     (_pointer, "out cache cursors frequencies partials arrivals"),
     (_int32, "window splits"),
     (_float, "score_scale rope_scale"),
+    (_int32, "cache_bits"),
 )
 Sample = _struct(
     "ExqSample",
@@ -99,6 +100,7 @@ KERNELS = {
     "exq_gate": Gate,
     "exq_rope": Rope,
     "exq_attention": Attention,
+    "exq_attention_quantized": Attention,
     "exq_argmax": Sample,
     "exq_sample": Sample,
 }

@@ -4,12 +4,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_exq.ops import abi
+from hf_exq.ops import abi, kv_record
 from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.plan import plan_attention
 from hf_exq.ops.queue import Queue
 
-HEAD_SIZES = (64, 128)
+UNQUANTIZED = 16
+# By the bits of the cache.
+HEAD_SIZES = {UNQUANTIZED: (64, 128), **dict.fromkeys(kv_record.BITS, tuple(range(16, 129, 16)))}
 TOKEN_TILE = 16  # a cache's capacity is a multiple of it
 BLOCK_HEADS = 8
 
@@ -53,7 +55,9 @@ def rope(queue: Queue, qkv: torch.Tensor, heads: Heads, cos: torch.Tensor, sin: 
     queue.run("exq_rope", abi.Rope(heads.describe(qkv), cos.data_ptr(), sin.data_ptr(), cos.numel() // heads.size))
 
 
-def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, cache: torch.Tensor, positions: Positions) -> torch.Tensor:
+def attend(
+    queue: Queue, qkv: torch.Tensor, heads: Heads, cache: torch.Tensor, positions: Positions, bits: int = UNQUANTIZED
+) -> torch.Tensor:
     """Rotates, appends to the cache and attends. `cache` is int64: the keys' and values' addresses, and capacity."""
     rows = len(qkv)
     head_blocks = rows * heads.kv_heads * ceil_div(heads.query_heads // heads.kv_heads, BLOCK_HEADS)
@@ -73,6 +77,7 @@ def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, cache: torch.Tensor, p
         splits=splits,
         score_scale=heads.score_scale,
         rope_scale=positions.rope_scale,
+        cache_bits=bits,
     )
-    queue.run("exq_attention", arguments)
+    queue.run("exq_attention" if bits == UNQUANTIZED else "exq_attention_quantized", arguments)
     return out

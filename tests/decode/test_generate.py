@@ -251,7 +251,7 @@ def test_what_cannot_be_fused_is_right_and_says_why(model, fused_calls, caplog, 
 
 @pytest.mark.parametrize(
     ("settings", "reason"),
-    [({"model_type": "gemma2"}, "gemma2"), ({"head_dim": 32}, "these have 32"), ({"dtype": torch.float32}, "float32")],
+    [({"model_type": "gemma2"}, "gemma2"), ({"head_dim": 32}, "have size 32"), ({"dtype": torch.float32}, "float32")],
 )
 def test_other_models_say_why(kernels, caplog, settings, reason):
     model = fused_model(kernels, **settings)

@@ -5,7 +5,8 @@ import torch
 from torch.nn.functional import rms_norm
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
-from hf_exq.ops.attention import Heads, Positions, attend, rope
+from hf_exq.ops import kv_record
+from hf_exq.ops.attention import UNQUANTIZED, Heads, Positions, attend, rope
 from hf_exq.ops.queue import Queue
 from tests.kernels import LIMITS, error, randn
 
@@ -34,6 +35,42 @@ def test_rope(kernels, dtype, size, normed):
     assert error(qkv, torch.cat(expected, dim=1).flatten(1)) <= LIMITS[dtype]
 
 
+def check_attention(kernels, dtype, bits, query_heads, kv_heads, size, index, firsts, window, capacity):
+    options, rows = {"dtype": dtype, "device": kernels.device}, len(firsts)
+    heads = make_heads(query_heads, kv_heads, size, window, normed=kv_heads % 2, **options)
+    qkv = 2 * randn(rows, (query_heads + 2 * kv_heads) * size, **options)
+    frequencies = (1e4 ** -torch.linspace(0, 1, size // 2)).to(kernels.device)
+    cursors = torch.tensor([[index, first, index - first] for first in firsts], device=kernels.device).int()
+    angles = (cursors[:, 2:] * frequencies).repeat(1, 2)
+    queries, *new = rotated(qkv, heads, 1.1 * angles.cos(), 1.1 * angles.sin())
+    new = torch.stack(new)
+
+    def read(stored):
+        return stored if bits == UNQUANTIZED else kv_record.unpack(stored, bits)
+
+    past = randn(2, rows, kv_heads, index, size, seed=3, **options)
+    past = past if bits == UNQUANTIZED else kv_record.pack(past, bits)
+    cache = past.new_empty(2, rows, kv_heads, capacity, past.shape[-1])
+    cache.view(torch.uint8).fill_(255)  # NaNs
+    expected = []
+    for row, first in enumerate(firsts):
+        seen = torch.arange(max(first, index + 1 - (window or index + 1)), index)
+        cache[:, row, :, seen % capacity] = past[:, row, :, seen]
+        context = torch.cat([read(past[:, row, :, seen]), new[:, row, :, None]], dim=2)
+        keys, values = context.repeat_interleave(query_heads // kv_heads, dim=1)
+        weights = torch.einsum("hd,htd->ht", queries[row], keys).mul(heads.score_scale).softmax(1)
+        expected.append(torch.einsum("ht,htd->hd", weights, values).flatten())
+
+    table = torch.tensor([cache[0].data_ptr(), cache[1].data_ptr(), capacity], device=kernels.device)
+    positions = Positions(cursors, frequencies, 1.1)
+    out, again = (attend(Queue(kernels), qkv, heads, table, positions, bits) for _ in range(2))
+    assert error(out, torch.stack(expected)) <= 3 * LIMITS[dtype]
+    assert torch.equal(out, again)
+    rounding = 0 if bits == UNQUANTIZED else error(read(kv_record.pack(new, bits)), new)
+    assert error(read(cache[:, :, :, index % capacity]), new) <= LIMITS[dtype] + 1.1 * rounding
+
+
+@pytest.mark.parametrize("bits", [UNQUANTIZED, 8, 4])
 @pytest.mark.parametrize(
     ("query_heads", "kv_heads", "size", "index", "firsts", "window", "capacity"),
     [
@@ -45,30 +82,27 @@ def test_rope(kernels, dtype, size, normed):
         (4, 2, 128, 1000, [0, 990], 37, 48),
         (4, 1, 64, 2011, [0], 640, 640),
         (4, 1, 64, 99, [0], 32, 128),
+        (8, 1, 64, 384, [0, 384], None, 400),  # the last split has the new token alone
     ],
 )
-def test_attention(kernels, dtype, query_heads, kv_heads, size, index, firsts, window, capacity):
-    options, rows = {"dtype": dtype, "device": kernels.device}, len(firsts)
-    heads = make_heads(query_heads, kv_heads, size, window, normed=kv_heads % 2, **options)
-    qkv = 2 * randn(rows, (query_heads + 2 * kv_heads) * size, **options)
-    frequencies = (1e4 ** -torch.linspace(0, 1, size // 2)).to(kernels.device)
-    cursors = torch.tensor([[index, first, index - first] for first in firsts], device=kernels.device).int()
-    angles = (cursors[:, 2:] * frequencies).repeat(1, 2)
-    queries, *new = rotated(qkv, heads, 1.1 * angles.cos(), 1.1 * angles.sin())
+def test_attention(kernels, dtype, bits, query_heads, kv_heads, size, index, firsts, window, capacity):
+    check_attention(kernels, dtype, bits, query_heads, kv_heads, size, index, firsts, window, capacity)
 
-    past = randn(2, rows, kv_heads, index, size, seed=3, **options)
-    cache = torch.full((2, rows, kv_heads, capacity, size), torch.nan, **options)
-    expected = []
-    for row, first in enumerate(firsts):
-        seen = torch.arange(max(first, index + 1 - (window or index + 1)), index)
-        cache[:, row, :, seen % capacity] = past[:, row, :, seen]
-        context = torch.cat([past[:, row, :, seen], torch.stack(new)[:, row, :, None]], dim=2)
-        keys, values = context.repeat_interleave(query_heads // kv_heads, dim=1)
-        weights = torch.einsum("hd,htd->ht", queries[row], keys).mul(heads.score_scale).softmax(1)
-        expected.append(torch.einsum("ht,htd->hd", weights, values).flatten())
 
-    table = torch.tensor([cache[0].data_ptr(), cache[1].data_ptr(), capacity], device=kernels.device)
-    out, again = (attend(Queue(kernels), qkv, heads, table, Positions(cursors, frequencies, 1.1)) for _ in range(2))
-    assert error(out, torch.stack(expected)) <= 3 * LIMITS[dtype]
-    assert error(cache[:, :, :, index % capacity], torch.stack(new)) <= LIMITS[dtype]
-    assert torch.equal(out, again)
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("size", [16, 32, 48, 80, 96, 112])
+def test_quantized_attention_at_other_head_sizes(kernels, dtype, bits, size):
+    check_attention(kernels, dtype, bits, 6, 3, size, 290, [size], None, 304)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_kernel_writes_the_records_that_torch_does(kernels, dtype, bits):
+    """At position 0 nothing is rotated, and small integers at size 64 spread without rounding."""
+    qkv = (4 * randn(9, 3 * 64)).round().to(kernels.device, dtype)
+    qkv[0] = 0
+    expected = kv_record.pack(qkv.view(9, 3, 64)[:, 1:].transpose(0, 1), bits)
+    cache = expected.new_zeros(2, 9, 16, expected.shape[-1])
+    table = torch.tensor([cache[0].data_ptr(), cache[1].data_ptr(), 16], device=kernels.device)
+    positions = Positions(table.new_zeros(9, 3).int(), table.new_ones(32).float(), 1.0)
+    attend(Queue(kernels), qkv, Heads(1, 1, 64, 1.0), table, positions, bits)
+    assert torch.equal(cache[:, :, 0], expected)
