@@ -131,6 +131,29 @@ def _host_compiler_install_command() -> str:
     return install if os.geteuid() == 0 else f"sudo {install}"
 
 
+def _find_host_compiler() -> Path | None:
+    return _which(os.environ.get("CXX") or "g++", "g++", "clang++")
+
+
+def _missing(kind: str, host_compiler: Path | None, ninja: Path | None, others: dict[str, str]) -> BuildError:
+    """`others` has the command that installs each further program."""
+    commands = dict(others)
+    if not host_compiler:
+        commands["a C++ compiler"] = _host_compiler_install_command()
+    if not ninja:
+        commands["ninja"] = _pip_install("ninja")
+    needs, command = " and ".join(commands), " && ".join(commands.values())
+    return BuildError(f"Building the {kind} kernels needs {needs}. Run: {command}")
+
+
+def find_cpu_toolchain() -> tuple[Path, Path]:
+    """The C++ compiler and ninja."""
+    host_compiler, ninja = _find_host_compiler(), _find_ninja()
+    if host_compiler and ninja:
+        return host_compiler, ninja
+    raise _missing("CPU", host_compiler, ninja, {})
+
+
 def find_toolchain() -> Toolchain:
     """Raises one BuildError for all that is missing."""
     if sys.platform != "linux":
@@ -145,16 +168,8 @@ def find_toolchain() -> Toolchain:
             nvcc = found
             break
         passed_over[found.path] = f" ({found.path} is CUDA {dotted(found.release)}, {reason})"
-    host_compiler = _which(os.environ.get("CXX") or "g++", "g++", "clang++")
-    ninja = _find_ninja()
+    host_compiler, ninja = _find_host_compiler(), _find_ninja()
     if nvcc and host_compiler and ninja:
         return Toolchain(nvcc, host_compiler, ninja)
-
-    commands = {}
-    if not nvcc:
-        commands["nvcc" + "".join(passed_over.values())] = _nvcc_install_command()
-    if not host_compiler:
-        commands["a C++ compiler"] = _host_compiler_install_command()
-    if not ninja:
-        commands["ninja"] = _pip_install("ninja")
-    raise BuildError(f"Building the CUDA kernels needs {' and '.join(commands)}. Run: {' && '.join(commands.values())}")
+    others = {} if nvcc else {"nvcc" + "".join(passed_over.values()): _nvcc_install_command()}
+    raise _missing("CUDA", host_compiler, ninja, others)
