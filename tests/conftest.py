@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from hf_exq.log import warn_once
+from hf_exq.ops import cpu
 from tests.models import dense_model, save_tokenizer
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -22,6 +23,12 @@ def shared():
     if not (folder / "checkpoints").is_dir():
         pytest.skip(f"no checkpoints in {folder}; set HF_EXQ_SHARED to the shared folder")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def built_cpu_kernels():
+    """So that the build's progress is in no test's output."""
+    cpu.find()
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import argparse
 import platform
 from pathlib import Path
 
-from hf_exq.ops import build, toolchain
+from hf_exq.ops import build, cpu_build, toolchain
 
 PACKAGES = ("torch", "transformers", "peft", "accelerate", "safetensors")
 Card = tuple[str, tuple[int, int]]  # a label and the compute capability
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--build",
         nargs="*",
         metavar="ARCH",
-        help="only build the kernels: for this machine's cards or, with no GPU needed, for the likes of sm_86",
+        help="only build the kernels: for this machine or, with no GPU needed, for the likes of sm_86, avx2 and avx512",
     )
 
 
@@ -31,11 +31,12 @@ def run(arguments: argparse.Namespace) -> int:
     driver = toolchain.driver_release()
     _show("Driver", f"runs CUDA {toolchain.dotted(driver)}" if driver else "no NVIDIA driver")
     _show_compilers()
-    _show("Cache", f"{build.cache_folder()}, built: {', '.join(sorted(build.built_libraries())) or 'nothing yet'}")
+    built = sorted([*cpu_build.built_targets(), *build.built_libraries()])
+    _show("Cache", f"{build.cache_folder()}, built: {', '.join(built) or 'nothing yet'}")
+    _show_cpu()
     cards = _cards()
     if not cards:
         _show("GPU", _why_no_card(driver))
-        _show("Will run", "the PyTorch reference path, on the CPU")
     runnable = [_show_card(card) for card in cards]
     return 0 if all(runnable) else 1
 
@@ -78,12 +79,27 @@ def _show_compilers() -> None:
     _show("ninja", str(found.ninja))
 
 
+def _state(library: Path) -> str:
+    return "already built" if library.exists() else "to be built on first use"
+
+
+def _show_cpu() -> None:
+    import torch
+
+    _show("CPU", f"{torch.get_num_threads()} threads")
+    try:
+        target = cpu_build.host_target()
+        _show("Will run", f"the CPU kernels for {target}, {_state(cpu_build.planned_path(target))}")
+    except toolchain.BuildError as error:
+        _show("Will run", f"the slow PyTorch reference path. {error}")
+
+
 def _show_card(card: Card) -> bool:
     label, capability = card
     _show("GPU", f"{label}, sm_{capability[0]}{capability[1]}")
     try:
         target = build.target_for(capability)
-        state = "already built" if build.planned_path(target).exists() else "to be built on first use"
+        state = _state(build.planned_path(target))
     except toolchain.BuildError as error:
         _show("Will run", f"nothing on this GPU. {error}")
         return False
@@ -92,10 +108,9 @@ def _show_card(card: Card) -> bool:
 
 
 def _build(targets: list[str]) -> None:
-    targets = targets or [build.target_for(capability) for _, capability in _cards()]
-    if not targets:
-        raise ValueError("torch sees no GPU to build for. Name an architecture, as in: hf-exq doctor --build sm_86")
-    for target in targets:
-        build.planned_path(target)  # refuses a bad name before the others take their time
-    for target in dict.fromkeys(targets):
-        print(build.library_path(target), flush=True)
+    targets = targets or [build.target_for(capability) for _, capability in _cards()] or [cpu_build.host_target()]
+    builders = {target: cpu_build if target in cpu_build.TARGETS else build for target in targets}
+    for target, builder in builders.items():
+        builder.planned_path(target)  # refuses a bad name before the others take their time
+    for target, builder in builders.items():
+        print(builder.library_path(target), flush=True)

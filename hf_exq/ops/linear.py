@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from hf_exq.log import warn_once
-from hf_exq.ops import library, matmul, reference
-from hf_exq.ops.layout import KernelWeight, Layout
+from hf_exq.ops import cpu, library, matmul, reference
+from hf_exq.ops.checks import check_arguments, check_weight
+from hf_exq.ops.layout import DTYPES, KernelWeight, Layout
 from hf_exq.ops.queue import Queue
 from hf_exq.ops.repeat import Recorder
 
@@ -47,58 +48,26 @@ def _is_traced(x: torch.Tensor) -> bool:
     )
 
 
-def check_weight(weight: KernelWeight) -> None:
-    records, order, layout = weight
-    if (
-        records.dtype != torch.int32
-        or records.shape != layout.shape
-        or not records.is_contiguous()
-        or records.data_ptr() % 16
-        or (order is not None and not _is_order(order, layout, records.device))
-    ):
-        raise ValueError(
-            f"The packed tensors of a {layout.in_features} -> {layout.out_features} QuantLinear were replaced, cast "
-            "or moved apart. Move a layer as a whole with .to(), or load the model again."
-        )
-
-
-def _is_order(order: torch.Tensor, layout: Layout, device: torch.device) -> bool:
-    expected = (torch.int32, (2, layout.columns), device, True, 0)
-    return (order.dtype, order.shape, order.device, order.is_contiguous(), order.data_ptr() % 16) == expected
-
-
-def _check_arguments(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> None:
-    layout, device = weight.layout, weight.records.device
-    if x.ndim == 0 or x.shape[-1] != layout.in_features:
-        problem = f"an input of shape {tuple(x.shape)}. Its last dimension must be {layout.in_features}"
-    elif not x.is_floating_point() or x.itemsize < 2:
-        problem = f"a {x.dtype} input. Cast it to float16, bfloat16 or float32"
-    elif x.device != device:
-        problem = f"an input on {x.device}, but is on {device}. Move one of them with .to()"
-    elif bias is not None and (bias.shape != (layout.out_features,) or bias.device != device):
-        problem = f"a bias of shape {tuple(bias.shape)} on {bias.device}. It needs ({layout.out_features},) on {device}"
-    else:
-        return check_weight(weight)
-    raise ValueError(f"A {layout.in_features} -> {layout.out_features} QuantLinear got {problem}.")
-
-
 def _linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> torch.Tensor:
+    kernels = library.find(x.device)
+    return _linear_without_cuda(x, weight, bias) if kernels is None else _linear_on_cuda(kernels, x, weight, bias)
+
+
+def _linear_on_cuda(
+    kernels: library.Library, x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None
+) -> torch.Tensor:
     records, order, layout = weight
     device = x.device
-    kernels = library.find(device)
     key: tuple[Any, ...] = (records.data_ptr(), layout, x.shape, x.dtype, device, x.is_contiguous(), x.data_ptr() % 16)
     key += () if order is None else (order.data_ptr(),)
     key += () if bias is None else (bias.data_ptr(), bias.dtype, bias.shape, bias.stride())
     last = records.__dict__.get(_LAST_CALL)
-    if last is not None and last.key == key and kernels is not None:
+    if last is not None and last.key == key:
         # Kernels may read early only what nothing in flight writes. An earlier call has read these weights, so no
         # repack is under way, but a bias may be in training.
         return last.run(kernels, x, overlap=bias is None)
 
-    _check_arguments(x, weight, bias)
-    if kernels is None:
-        warn_once(f"layers on the {x.device.type} device run on a slow PyTorch path. The kernels need an NVIDIA GPU.")
-        return reference.linear(x, weight, bias).contiguous()
+    check_arguments(x, weight, bias)
     given_bias, bias = bias, None if bias is None else bias.to(x.dtype).contiguous()
     if x.dtype not in kernels.dtypes:
         warn_once(
@@ -118,6 +87,17 @@ def _linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) ->
     if isinstance(queue, Recorder):
         setattr(records, _LAST_CALL, queue.finish(key))
     return out
+
+
+def _linear_without_cuda(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> torch.Tensor:
+    check_arguments(x, weight, bias)
+    if not x.is_cpu:
+        warn_once(f"layers on the {x.device.type} device run on a slow PyTorch path. Use an NVIDIA GPU or the CPU.")
+    elif x.dtype not in DTYPES:
+        warn_once(f"{x.dtype} inputs run on a slow PyTorch path. The CPU kernels take float32, bfloat16 or float16.")
+    elif kernels := cpu.find():
+        return kernels.linear(x, weight, None if bias is None else bias.to(x.dtype).contiguous())
+    return reference.linear(x, weight, bias).contiguous()
 
 
 def _dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The quantized matmul in plain PyTorch: the path without a GPU."""
+"""The quantized matmul in plain PyTorch: the path where no kernels run."""
 
 import torch
 

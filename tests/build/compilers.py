@@ -26,7 +26,7 @@ def write_nvcc(path, release="13.0", architectures=ARCHITECTURES):
         echo "$@" >> "$0.log"
         while [ -e "$0.hold" ]; do {SLEEP} 0.05; done
         while [ "$1" != -o ]; do
-            case "$1" in *.cu | *.o) inputs="$inputs $1";; esac
+            case "$1" in *.cu | *.cpp | *.o) inputs="$inputs $1";; esac
             shift
         done
         {CAT} $inputs > "$2"

@@ -1,11 +1,13 @@
 """The build runs here on tiny throw-away sources, and mostly on a scripted nvcc, so that it takes no time."""
 
 import importlib.metadata
+import platform
 import shutil
 
 import pytest
+import torch
 
-from hf_exq.ops import build, toolchain
+from hf_exq.ops import build, cpu_build, toolchain
 from tests.build.compilers import write_nvcc, write_program
 
 
@@ -24,7 +26,11 @@ def sources(tmp_path, monkeypatch):
     (folder / "first.cu").write_text("first\n")
     (folder / "second.cu").write_text("second\n")
     (folder / "common.cuh").write_text("// shared\n")
+    (folder / "cpu").mkdir()
+    (folder / "cpu/matmul.cpp").write_text("matmul\n")
+    (folder / "cpu/vector.h").write_text("// vectors\n")
     monkeypatch.setattr(build, "SOURCES", folder)
+    monkeypatch.setattr(cpu_build, "SOURCES", folder / "cpu")
     return folder
 
 
@@ -55,3 +61,11 @@ def bare_machine(tmp_path, monkeypatch):
 def nvcc(bare_machine):
     write_program(bare_machine / "g++", "")
     return write_nvcc(bare_machine / "nvcc")
+
+
+@pytest.fixture
+def cxx(bare_machine, monkeypatch):
+    """A scripted g++, on a processor with AVX2."""
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    return write_nvcc(bare_machine / "g++")

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from hf_exq.cli import main
-from hf_exq.ops import toolchain
+from hf_exq.ops import cpu_build, toolchain
 from tests.build.compilers import steps
 
 
@@ -21,12 +21,11 @@ def plug_in(monkeypatch):
     return plug_in
 
 
-def test_versions_and_the_cpu_path_are_reported(plug_in, capsys):
+def test_versions_are_reported(plug_in, capsys):
     plug_in()
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
     assert f"transformers {transformers.__version__}\n" in report
-    assert "reference path, on the CPU" in report
 
 
 def test_the_report_follows_the_build(nvcc, plug_in, capsys):
@@ -41,6 +40,32 @@ def test_the_report_follows_the_build(nvcc, plug_in, capsys):
     nvcc.unlink()
     assert main(["doctor"]) == 0
     assert "for sm_86, already built" in capsys.readouterr().out
+
+
+def test_without_a_gpu_the_report_follows_the_cpu_build(cxx, plug_in, capsys):
+    plug_in()
+    assert main(["doctor"]) == 0
+    assert "the CPU kernels for avx2, to be built on first use" in capsys.readouterr().out
+    assert not steps(cxx)
+
+    assert main(["doctor", "--build"]) == 0
+    cxx.unlink()
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert "the CPU kernels for avx2, already built" in report and "built: avx2\n" in report
+
+
+def test_a_cpu_without_a_compiler_still_runs_and_gets_the_remedy(cxx, plug_in, capsys):
+    plug_in()
+    cxx.unlink()
+    assert main(["doctor"]) == 0
+    assert "reference path. Building the CPU kernels needs a C++ compiler. Run: " in capsys.readouterr().out
+
+
+def test_cpu_targets_build_beside_a_gpus_whatever_this_processor_has(nvcc, cxx, capsys):
+    assert main(["doctor", "--build", "avx512", "sm_80"]) == 0
+    assert capsys.readouterr().out.splitlines()[0] == str(cpu_build.planned_path("avx512"))
+    assert "-mavx512f" in steps(cxx)[0] and steps(nvcc)
 
 
 def test_a_card_without_a_compiler_fails_with_the_remedy(bare_machine, plug_in, capsys):
@@ -73,11 +98,9 @@ def test_named_architectures_build_without_a_gpu(nvcc, cache, plug_in, capsys):
     assert len(printed) == 2 and set(printed) == set(map(str, cache.iterdir()))
 
 
-@pytest.mark.parametrize(("targets", "message"), [([], "Name an architecture"), (["sm_80", "8.6"], "'8.6' is not")])
-def test_a_bad_request_builds_nothing(nvcc, plug_in, capsys, targets, message):
-    plug_in()
-    assert main(["doctor", "--build", *targets]) == 1
-    assert message in capsys.readouterr().err
+def test_a_bad_request_builds_nothing(nvcc, capsys):
+    assert main(["doctor", "--build", "sm_80", "8.6"]) == 1
+    assert "'8.6' is not" in capsys.readouterr().err
     assert not steps(nvcc)
 
 

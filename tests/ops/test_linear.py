@@ -9,7 +9,8 @@ import torch
 from hf_exq.ops import matmul
 from hf_exq.ops.layout import DTYPES, to_kernel
 from hf_exq.ops.linear import dequantize, linear
-from tests.kernels import LIMITS, error, randn
+from tests.kernels import error, randn
+from tests.ops.products import VIEWS, check, weight_of_any_format
 from tests.weights import random_weight
 
 
@@ -19,33 +20,12 @@ def no_grad():
         yield
 
 
-def check(x, weight, bias=None):
-    packed = to_kernel(weight)
-    expected = x.double() @ weight.dequantize().double().T + (0 if bias is None else bias.double())
-    actual = linear(x, packed, bias)
-    assert (actual.shape, actual.dtype) == (expected.shape, x.dtype)
-    assert error(actual, expected) <= LIMITS[x.dtype]
-    assert torch.equal(linear(x, packed, bias), actual)
-    if bias is None:
-        assert torch.equal(linear(-x, packed), -actual)
-
-
 @pytest.mark.parametrize("seed", range(48))
 def test_any_shape_and_format(kernels, seed):
     rng = random.Random(seed)
     rows = [1, 3, 8, 9, 16, 17, 32, 33, 64, 65, 130, 800][seed % 12]
     inputs, outputs = rng.choice([8, 100, 128, 480, 576, 1031, 2304]), rng.choice([8, 31, 48, 256, 290])
-    weight = random_weight(
-        inputs,
-        outputs,
-        rng.choice([-1, 16, 32, 48, 64, 64, 128, 128, 256]),
-        bits=rng.choice([4, 4, 8]),
-        symmetric=rng.random() < 0.5,
-        act_order=rng.random() < 0.3,
-        scale_dtype=rng.choice(DTYPES),
-        seed=seed,
-        device=kernels.device,
-    )
+    weight = weight_of_any_format(rng, inputs, outputs, seed=seed, device=kernels.device)
     options = {"dtype": rng.choice(kernels.dtypes), "device": kernels.device}
     bias = randn(outputs, **options) if rng.random() < 0.5 else None
     check(randn(rows, inputs, seed=seed, **options), weight, bias)
@@ -70,20 +50,7 @@ def test_launch_shapes_of_cards_with_less_shared_memory(kernels, monkeypatch, sh
 
 
 @pytest.mark.parametrize("rows", [2, 20, 800])
-@pytest.mark.parametrize(
-    "view",
-    [
-        lambda big: big[:, 1:129],
-        lambda big: big[:, 8:136],
-        lambda big: big[:, :256:2],
-        lambda big: big.flatten()[3 : 3 + 128 * len(big)].view(-1, 128),
-        lambda big: big[:, :128].T.contiguous().T,
-        lambda big: big[:1, :128].expand(len(big), -1),
-        lambda big: big[:, :128].unflatten(0, (2, -1)).transpose(0, 1),
-        lambda big: big[0, :128],
-    ],
-    ids=["odd offset", "slice", "every other", "flat offset", "transposed", "expanded", "3d", "1d"],
-)
+@pytest.mark.parametrize("view", VIEWS.values(), ids=list(VIEWS))
 def test_strided_inputs(kernels, rows, view):
     options = {"dtype": torch.float16, "device": kernels.device}
     check(view(randn(rows, 264, **options)), random_weight(128, 40, device=kernels.device), randn(81, **options)[1::2])

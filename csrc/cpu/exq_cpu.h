@@ -1,0 +1,29 @@
+// The C ABI of the CPU's matmul. hf_exq/ops/cpu.py mirrors these structs, and validates everything it puts in them.
+#pragma once
+
+#include <stdint.h>
+
+enum ExqCpuDtype { EXQ_CPU_F16, EXQ_CPU_BF16, EXQ_CPU_F32 };
+
+// GOMP_parallel, which every OpenMP runtime has: runs `body(data)` on a team of threads, the caller among them.
+using ExqCpuParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+
+// As hf_exq/ops/layout.py describes it.
+struct ExqCpuLayout {
+  int64_t inputs, outputs, columns, bits, span, scale_dtype, has_zeros, scale_row_bytes, code_bytes, tile_bytes;
+};
+
+// out = x @ weight.T + bias. All tensors are contiguous, and need only their elements' alignment.
+struct ExqCpuMatmul {
+  ExqCpuLayout layout;
+  const char* records;
+  const int32_t* order;  // each column's input, or -1; null if the inputs are in order
+  const char* bias;      // optional, in the dtype of x
+  const char* x;
+  char* out;
+  ExqCpuParallel parallel;  // unused with one thread
+  int64_t threads, rows, dtype;
+};
+
+// Returns 0, or the bytes of scratch that it could not allocate.
+extern "C" __attribute__((visibility("default"))) int64_t exq_cpu_matmul(const ExqCpuMatmul* args);

@@ -1,0 +1,109 @@
+// Reading the weight layout of hf_exq/ops/layout.py, a strip of outputs at a time.
+//
+// In a chunk of 32 columns, the 16 bytes at 64q + 16t hold outputs 4q..4q+3 at columns 8t..8t+7. At 8 bits they hold
+// the first two of those outputs, and the other two lie 512 bytes on. A word has two adjacent outputs. A few shuffles
+// give each lane its own two, so that an activation is a scalar and no sum crosses lanes.
+#pragma once
+
+#include "strip.h"
+
+namespace exq {
+
+constexpr int kTile = 32;
+constexpr int kStage = 128;
+constexpr int kChunk = 32;
+constexpr int kStrips = kTile / kStrip;
+constexpr int kQuadBytes = 64;
+constexpr int kRunBytes = 512;
+constexpr int kPrefetchBytes = 4096;  // the processor's own prefetching stops at the end of a page
+
+// One strip of a tile, over one span of columns, which share their scales and zero points.
+template <int Bits>
+class Span {
+  // Half a word holds this many codes, of the even and the odd output in turn.
+  static constexpr int kFields = 16 / Bits;
+  static constexpr int kChunkBytes = kTile * kChunk * Bits / 8;
+
+  // The float whose mantissa counts in ones from the field's lowest bit on.
+  static constexpr uint32_t base(int field) { return uint32_t(127 + 23 - field * Bits) << 23; }
+
+ public:
+  EXQ_INLINE Span(const ExqCpuLayout& layout, const char* tile, int strip, int64_t index)
+      : codes_(tile + index * layout.span * (kChunkBytes / kChunk) + strip * (kStrip / 4 * kQuadBytes)),
+        chunks_(layout.span / kChunk),
+        scale_dtype_(layout.scale_dtype) {
+    const char* row = tile + layout.code_bytes + index * layout.scale_row_bytes;
+    __builtin_prefetch(row + layout.tile_bytes + 64 * strip);  // the next tile's
+    scales_ = row + strip * kStrip * size_of(scale_dtype_);
+    const Words zeros = layout.has_zeros ? load_shorts(row + layout.scale_row_bytes - kTile + strip * kStrip)
+                                         : Words{} + (0x0101 << (Bits - 1));
+#pragma GCC unroll 4
+    for (int field = 0; field < kFields; ++field)
+      zeros_[field] = Floats((field % 2 ? zeros >> 8 : zeros & 0xff) << field * Bits | base(field));
+  }
+
+  EXQ_INLINE Strip scales() const { return load_strip(scales_, scale_dtype_); }
+
+  // Calls `use(first, offset, steps)` for each column first + offset of the span, where `steps` is code - zero,
+  // exactly. `first` is a multiple of 8, and `offset` is a constant once this is inlined.
+  template <class Use>
+  EXQ_INLINE void for_each_column(Use use) const {
+    uint32_t exponent = 0x7f800000;
+    asm("" : "+r"(exponent));  // or the compiler folds it into each mask, at twice the instructions
+    for (int chunk = 0; chunk < chunks_; ++chunk) {
+#pragma GCC unroll 1
+      for (int t = 0; t < 4; ++t) {
+        const char* codes = codes_ + chunk * kChunkBytes + 16 * t;
+        prefetch(codes_ + chunk * kChunkBytes + kPrefetchBytes, t);
+        Words words[Bits / 2];
+        read_words(codes, words);
+#pragma GCC unroll 8
+        for (int i = 0; i < Bits; ++i) {
+          const Words half_word = (i % 2 ? words[i / 2] >> 16 : words[i / 2]) | exponent;
+#pragma GCC unroll 2
+          for (int field = 0; field < kFields; field += 2)
+            use(chunk * kChunk + 8 * t, i / 2 * kFields + field + i % 2,
+                Strip{steps(half_word, field), steps(half_word, field + 1)});
+        }
+      }
+    }
+  }
+
+ private:
+  // A quarter of the strip's codes in a chunk.
+  static EXQ_INLINE void prefetch(const char* codes, int quarter) {
+    for (int run = 0; run < Bits / 4; ++run)
+      for (int quad = 0; quad < kStrip / 4; quad += 4)
+        __builtin_prefetch(codes + run * kRunBytes + (quad + quarter) * kQuadBytes);
+  }
+
+  // Eight columns, in their order.
+  static EXQ_INLINE void read_words(const char* codes, Words (&words)[Bits / 2]) {
+    const Words even_quads = load_pieces(codes, 2 * kQuadBytes);
+    const Words odd_quads = load_pieces(codes + kQuadBytes, 2 * kQuadBytes);
+    if constexpr (Bits == 4) {
+      words[0] = alternate<0>(even_quads, odd_quads);
+      words[1] = alternate<1>(even_quads, odd_quads);
+    } else {
+      const Words even_rest = load_pieces(codes + kRunBytes, 2 * kQuadBytes);
+      const Words odd_rest = load_pieces(codes + kRunBytes + kQuadBytes, 2 * kQuadBytes);
+      const Words a = alternate<0>(even_quads, even_rest), b = alternate<0>(odd_quads, odd_rest);
+      const Words c = alternate<1>(even_quads, even_rest), d = alternate<1>(odd_quads, odd_rest);
+      words[0] = alternate<0>(a, b);
+      words[1] = alternate<0>(c, d);
+      words[2] = alternate<1>(a, b);
+      words[3] = alternate<1>(c, d);
+    }
+  }
+
+  // With all exponent bits set beforehand, one mask leaves base + code, and the zero points hold base + zero.
+  EXQ_INLINE Floats steps(Words half_word, int field) const {
+    return Floats(half_word & (base(field) | ((1u << Bits) - 1) << field * Bits)) - zeros_[field];
+  }
+
+  const char *codes_, *scales_;
+  int chunks_, scale_dtype_;
+  Floats zeros_[kFields];
+};
+
+}  // namespace exq
