@@ -69,7 +69,8 @@ struct RunningSums {
             sums[i][odd], sums[i][2 + odd], sums[i + 1][odd], sums[i + 1][2 + odd]};
       }
     }
-    softmax.store(&partials[q][Size]);
+    const Vector<float, 4> totals = softmax.totals();
+    if (t == 0) vector_at<4>(&partials[q][Size]) = totals;
   }
 };
 
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const ExqCache cache = *args.cache;
   const Context context(args, cursor);
   if (split >= context.splits) return;
-  const int split_first = context.split_first(split), split_end = context.split_end(split);
+  const int split_first = context.split_first(split), split_end = context.end_after(split_first);
 
   const int64_t cache_offset = (int64_t(row) * shape.kv_heads + heads.kv) * cache.capacity * Size;
   T* const keys = static_cast<T*>(cache.keys) + cache_offset;
@@ -135,7 +136,10 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   Merged merged;
   if (head < heads.count) merged = merge_warps(of_warp[0][head], kHeads * partial_floats(Size), Size, dimension);
   if (context.splits > 1) {
-    if (!merge_splits(merged, args, context.splits, out_head, Size, dimension, head < heads.count)) return;
+    const SplitSums splits(args, out_head, Size);
+    if (head < heads.count) merged.store(splits.of(split), Size, dimension);
+    if (!arrives_last(args, out_head, context.splits)) return;
+    if (head < heads.count) merged = splits.merge_all(context.splits, dimension);
   }
   if (head < heads.count) {
     Vector<T, 4> result;

@@ -27,8 +27,9 @@ struct BlockHeads {
   int kv, first, count;
 
   __device__ explicit BlockHeads(const ExqHeads& shape) {
-    const int group = shape.query_heads / shape.kv_heads, skipped = blockIdx.x / shape.kv_heads * kHeads;
+    const int group = shape.query_heads / shape.kv_heads;
     kv = blockIdx.x % shape.kv_heads;
+    const int skipped = blockIdx.x / shape.kv_heads * kHeads;
     first = kv * group + skipped, count = min(kHeads, group - skipped);
   }
 };
@@ -46,7 +47,7 @@ struct Context {
   }
 
   __device__ int split_first(int split) const { return (first / kTokens + split * split_tiles) * kTokens; }
-  __device__ int split_end(int split) const { return min(end, split_first(split) + split_tiles * kTokens); }
+  __device__ int end_after(int split_first) const { return min(end, split_first + split_tiles * kTokens); }
 };
 
 template <class T>
@@ -74,6 +75,11 @@ struct Merged {
     weight = weight * kept + other_weight * added;
     top = new_top;
   }
+
+  __device__ __forceinline__ void store(float* to, int size, int dimension) const {
+    vector_at<4>(to + dimension) = values;
+    if (dimension == 0) vector_at<4>(to + size) = {top, weight, 0, 0};
+  }
 };
 
 template <class Load>
@@ -92,29 +98,33 @@ __device__ __forceinline__ Merged merge_warps(const float* first, int stride, in
                [](const float* at) { return *reinterpret_cast<const float4*>(at); });
 }
 
-// By the whole block. True in the last split to arrive, whose threads that `have_values` then hold the whole sum.
-__device__ __forceinline__ bool merge_splits(Merged& merged, const ExqAttention& args, int splits, int64_t out_head,
-                                             int size, int dimension, bool have_values) {
-  const int floats = partial_floats(size), split = blockIdx.z;
-  float* const of_split = args.partials + out_head * args.splits * floats;
-  if (have_values) {
-    vector_at<4>(of_split + split * floats + dimension) = merged.values;
-    if (dimension == 0) vector_at<4>(of_split + split * floats + size) = {merged.top, merged.weight, 0, 0};
+// One head's sums from each split of the context.
+struct SplitSums {
+  float* first;
+  int size;
+
+  __device__ SplitSums(const ExqAttention& args, int64_t head, int size)
+      : first(args.partials + head * args.splits * partial_floats(size)), size(size) {}
+
+  __device__ __forceinline__ float* of(int split) const { return first + split * partial_floats(size); }
+
+  __device__ __forceinline__ Merged merge_all(int splits, int dimension) const {
+    return merge(first, splits, partial_floats(size), size, dimension,
+                 [](const float* at) { return __ldcg(reinterpret_cast<const float4*>(at)); });
   }
+};
+
+// By the whole block, once it has written its sums.
+__device__ __forceinline__ bool arrives_last(const ExqAttention& args, int64_t head, int splits) {
   __syncthreads();
   bool last = false;
   if (threadIdx.x == 0) {
     __threadfence();
     // Wraps to zero with the last arrival.
-    last = atomicInc(reinterpret_cast<unsigned*>(args.arrivals) + out_head, splits - 1) == splits - 1;
+    last = atomicInc(reinterpret_cast<unsigned*>(args.arrivals) + head, splits - 1) == splits - 1;
     __threadfence();
   }
-  if (!__syncthreads_count(last)) return false;
-  if (have_values) {
-    merged = merge(of_split, splits, floats, size, dimension,
-                   [](const float* at) { return __ldcg(reinterpret_cast<const float4*>(at)); });
-  }
-  return true;
+  return __syncthreads_count(last);
 }
 
 // Lane 4q + t scores head q against these four tokens of a tile, and holds their values.
@@ -150,11 +160,7 @@ struct Softmax {
             {__shfl_sync(kAllLanes, kept, 8 * t), __shfl_sync(kAllLanes, kept, 8 * t + 4)}};
   }
 
-  // `totals` is head q's.
-  __device__ __forceinline__ void store(float* totals) const {
-    const float total = warp_reduce<4>(weight, Add());
-    if (lane_index() % 4 == 0) vector_at<4>(totals) = {top, total, 0, 0};
-  }
+  __device__ __forceinline__ Vector<float, 4> totals() const { return {top, warp_reduce<4>(weight, Add()), 0, 0}; }
 };
 
 }  // namespace exq::attention

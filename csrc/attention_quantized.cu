@@ -90,7 +90,8 @@ struct RunningSums {
         if (dimension < size) vector_at<4>(&partials[2 * t + odd][dimension]) = quad;
       }
     }
-    softmax.store(&partials[q][size]);
+    const Quad totals = softmax.totals();
+    if (t == 0) vector_at<4>(&partials[q][size]) = totals;
   }
 };
 
@@ -115,8 +116,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const Context context(args, cursor);
   if (split >= context.splits) return;
   const bool has_new_token = split == context.splits - 1;
-  const int warp_first = context.split_first(split) + warp * kTokens;
-  const int cached_end = min(context.split_end(split), cursor.index);
+  const int split_first = context.split_first(split), warp_first = split_first + warp * kTokens;
+  const int cached_end = min(context.end_after(split_first), cursor.index);
 
   __shared__ WarpMemory<Width> of_warp[kWarps];
   const int tile_bytes = kTokens * Record::bytes(size);
@@ -204,7 +205,12 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
     for (int i = 0; i < 4; ++i) product += own_query.at[i] * key.at[i];
     merged.add({value.at[0], value.at[1], value.at[2], value.at[3]}, warp_reduce(product, Add()) * scale, 1);
   }
-  if (context.splits > 1 && !merge_splits(merged, args, context.splits, out_head, size, dimension, has_values)) return;
+  if (context.splits > 1) {
+    const SplitSums splits(args, out_head, size);
+    if (has_values) merged.store(splits.of(split), size, dimension);
+    if (!arrives_last(args, out_head, context.splits)) return;
+    if (has_values) merged = splits.merge_all(context.splits, dimension);
+  }
   const Quad whole = spread(merged.values, size);
   if (has_values) {
     Vector<T, 4> result = {};
