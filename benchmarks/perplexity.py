@@ -4,6 +4,7 @@ The last row is stock transformers in fp32 with the same weights.
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +23,26 @@ def by_forward(model: Any, windows: torch.Tensor) -> torch.Tensor:
     return torch.stack([cross_entropy(model(ids[None]).logits[0, :-1].float(), ids[1:]) for ids in windows]).mean()
 
 
+def read_windows(model: str, text: Path) -> torch.Tensor:
+    ids = AutoTokenizer.from_pretrained(model)(text.read_text("utf-8"), return_tensors="pt").input_ids
+    return ids[0, : WINDOWS * LENGTH].view(WINDOWS, LENGTH)
+
+
+def follow_text(model: Any, batch: torch.Tensor, observe: Callable[[int, torch.Tensor], None], **options: Any) -> None:
+    """Makes `generate()` write `batch`. `observe` gets each position and the scores for it."""
+
+    def follow(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        observe(ids.shape[1], scores)
+        return torch.zeros_like(scores).scatter_(1, batch[:, ids.shape[1], None], 1.0)
+
+    options |= {"do_sample": False, "eos_token_id": [], "logits_processor": LogitsProcessorList([follow])}
+    model.generate(batch[:, :1], attention_mask=torch.ones_like(batch[:, :1]), max_length=LENGTH, **options)
+
+
 def by_decoding(model: Any, windows: torch.Tensor, rows: int) -> torch.Tensor:
-    """Through `generate()`, which is made to follow the text."""
     losses = []
     for batch in windows.split(rows):
-
-        def follow(ids: torch.Tensor, scores: torch.Tensor, batch: torch.Tensor = batch) -> torch.Tensor:
-            wanted = batch[:, ids.shape[1]]
-            losses.append(cross_entropy(scores, wanted))
-            return torch.zeros_like(scores).scatter_(1, wanted[:, None], 1.0)
-
-        options = {"do_sample": False, "eos_token_id": [], "logits_processor": LogitsProcessorList([follow])}
-        model.generate(batch[:, :1], attention_mask=torch.ones_like(batch[:, :1]), max_length=LENGTH, **options)
+        follow_text(model, batch, lambda at, scores, batch=batch: losses.append(cross_entropy(scores, batch[:, at])))
     return torch.stack(losses).mean()
 
 
@@ -42,8 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("model", help="a quantized checkpoint")
     parser.add_argument("text", type=Path)
     options = parser.parse_args(arguments)
-    ids = AutoTokenizer.from_pretrained(options.model)(options.text.read_text("utf-8"), return_tensors="pt").input_ids
-    windows = ids[0, : WINDOWS * LENGTH].view(WINDOWS, LENGTH).cuda()
+    windows = read_windows(options.model, options.text).cuda()
 
     def load(fast_decode: bool) -> Any:
         config = ExqConfig(fast_decode=fast_decode)
