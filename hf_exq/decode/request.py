@@ -12,6 +12,7 @@ from hf_exq.nn.stock import Unsupported
 from hf_exq.ops.attention import HEAD_SIZES, UNQUANTIZED
 
 _UNDERSTOOD_INPUTS = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep"}
+_UNDERSTOOD_INPUTS |= {"tokenizer", "assistant_tokenizer"}  # generate() passes these on, and no model reads them
 # The caches that the step can stand in for, with their full and their sliding layers.
 _CACHE_LAYERS = {
     DynamicCache: (DynamicLayer, DynamicSlidingWindowLayer),

@@ -3,6 +3,7 @@
 import copy
 import functools
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from transformers import (
 )
 
 from hf_exq import ExqConfig
-from hf_exq.decode import prefill
+from hf_exq.decode import loop, prefill
 from hf_exq.patches.generation import CACHE
 from tests.decode.models import LIMITS, fused_model, prompts, slow_path_lines, stock_path, traced, worst_error
 from tests.kernels import error
@@ -58,7 +59,9 @@ def on_both_paths(model, call):
         torch.manual_seed(5)
         return call(), torch.rand(1, device=model.device).item()
 
-    fused = seeded()
+    with mock.patch.object(loop, "generate", wraps=loop.generate) as fused_loop:
+        fused = seeded()
+    assert fused_loop.call_count == 1
     with stock_path(model):
         return fused, seeded()
 
@@ -84,11 +87,10 @@ SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 20, "top_p": 0.9, "r
     ],
     ids=lambda options: "-".join(options) or "greedy",
 )
-def test_options_and_seeds(model, fused_calls, options):
+def test_options_and_seeds(model, options):
     inputs = prompts(model, [5, 2, 4])
     fused, stock = on_both_paths(model, lambda: model.generate(**inputs, **({"max_new_tokens": 8} | options)).tolist())
     assert fused == stock
-    assert len(fused_calls) == 1
 
 
 def test_scores_and_logits_are_returned(model):
@@ -132,7 +134,7 @@ def test_processors_criteria_and_streamers_see_the_same_calls(model):
     assert fused == stock
 
 
-def test_stop_strings(model, tokenizer, fused_calls):
+def test_stop_strings(model, tokenizer):
     inputs = prompts(model, [5])
     (text, _), _ = on_both_paths(model, lambda: model.generate(**inputs, max_new_tokens=8)[0].tolist())
     stop = {"stop_strings": [tokenizer.decode(text[8])], "tokenizer": tokenizer}
@@ -141,7 +143,7 @@ def test_stop_strings(model, tokenizer, fused_calls):
     assert len(fused[0]) < len(text)
 
 
-def test_a_streamer_read_from_another_thread(model, tokenizer):
+def test_a_streamer_read_from_another_thread(model, tokenizer, fused_calls):
     inputs = prompts(model, [5])
     streamer = TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=60)
     thread = threading.Thread(target=model.generate, kwargs={**inputs, "max_new_tokens": 6, "streamer": streamer})
@@ -149,13 +151,13 @@ def test_a_streamer_read_from_another_thread(model, tokenizer):
     text = "".join(streamer)
     thread.join()
     assert text == tokenizer.decode(model.generate(**inputs, max_new_tokens=6)[0, 5:])
+    assert len(fused_calls) == 2
 
 
-def test_pipeline(model, tokenizer, fused_calls):
+def test_pipeline(model, tokenizer):
     generate = pipeline("text-generation", model=model, tokenizer=tokenizer, device=model.device)
     fused, stock = on_both_paths(model, lambda: generate("w5 w7 w9", max_new_tokens=5))
     assert fused == stock
-    assert len(fused_calls) == 1
 
 
 @pytest.mark.parametrize("settings", [{}, {"model_type": "mistral", "sliding_window": 6}], ids=["full", "sliding"])
