@@ -24,8 +24,16 @@ MAY_IMPORT = {
     "integration": {"formats", "quantize", "ops", "nn", "decode"},
     "patches": {"formats", "quantize", "ops", "nn", "decode", "integration"},
     PUBLIC: {"formats", "quantize", "ops", "nn", "decode", "integration", "patches"},
-    # doctor reports on the build, and merging on a text has no public name
-    "cli": {PUBLIC, "ops.build", "ops.toolchain", "integration.text_merging", "integration.texts"},
+    # doctor reports on the build, and neither merging on a text nor serving has a public name
+    "cli": {
+        PUBLIC,
+        "ops.build",
+        "ops.cpu_build",
+        "ops.toolchain",
+        "integration.text_merging",
+        "integration.texts",
+        "patches.serving",
+    },
     "__main__": {"cli"},
 }
 MODULES = sorted(
@@ -81,7 +89,8 @@ def test_each_spelling_of_a_wrong_import_is_caught(module, source):
 
 def test_other_imports_are_declared_dependencies():
     """Also keeps out `patches` and `tests`, which import from a checkout but not from a wheel."""
-    requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    requirements = project["dependencies"] + project["optional-dependencies"]["serve"]
     known = {
         "hf_exq",
         *sys.stdlib_module_names,

@@ -7,10 +7,10 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from hf_exq.cli import doctor, generate, merge, quantize
+from hf_exq.cli import doctor, generate, merge, quantize, serve
 from hf_exq.ops.toolchain import BuildError
 
-COMMANDS = {"generate": generate, "quantize": quantize, "merge": merge, "doctor": doctor}
+COMMANDS = {"generate": generate, "quantize": quantize, "merge": merge, "serve": serve, "doctor": doctor}
 
 
 def _parser() -> argparse.ArgumentParser:

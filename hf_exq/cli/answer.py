@@ -5,12 +5,10 @@ import time
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM, TextStreamer
-from transformers.utils import has_file
+from transformers import TextStreamer
 
-from hf_exq import ExqConfig
-from hf_exq.cli.inputs import check_name, read_context_length, read_tokenizer
+from hf_exq.cli.inputs import check_prompt_length, read_adapter_config, read_context_length, read_tokenizer
+from hf_exq.cli.loading import load_model
 
 MIB = 2**20
 
@@ -54,32 +52,20 @@ def _encode(tokenizer: Any, prompt: str, context: int) -> Any:
         inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
     else:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    length = inputs["input_ids"].shape[1]
-    if length == 0:
-        raise ValueError("The prompt is empty.")
-    if length >= context:
-        raise ValueError(f"The prompt's {length:,} tokens fill the model's context of {context:,}. Shorten it.")
+    check_prompt_length(inputs["input_ids"].shape[1], context)
     return inputs
 
 
 def answer(model_name: str, prompt: str, adapter: str | None, max_new_tokens: int) -> None:
     # All that can be refused without the weights comes before they are read.
     context = read_context_length(model_name)
-    tokenizer_name = model_name
     if adapter is not None:
-        check_name(adapter)
-        PeftConfig.from_pretrained(adapter)
-        if has_file(adapter, "tokenizer.json"):  # with the chat template it was trained on
-            tokenizer_name = adapter
-    tokenizer = read_tokenizer(tokenizer_name)
+        read_adapter_config(adapter)
+    tokenizer = read_tokenizer(model_name, adapter)
     inputs = _encode(tokenizer, prompt, context)
     limit = min(max_new_tokens, context - inputs["input_ids"].shape[1])
 
-    model = AutoModelForCausalLM.from_pretrained(
-        model_name, quantization_config=ExqConfig(), device_map="auto", trust_remote_code=False
-    )
-    if adapter is not None:
-        model = PeftModel.from_pretrained(model, adapter)
+    model = load_model(model_name, adapter)
     streamer = TimedStreamer(tokenizer)
     model.generate(**inputs.to(model.device), max_new_tokens=limit, num_beams=1, streamer=streamer)
 

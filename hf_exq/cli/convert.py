@@ -3,11 +3,12 @@
 import argparse
 import time
 
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from hf_exq import ExqConfig
 from hf_exq.cli.evaluate import compare, cut_windows
 from hf_exq.cli.inputs import read_context_length, read_text, read_tokenizer
+from hf_exq.cli.loading import load_model
 from hf_exq.cli.output import staged_folder
 
 
@@ -29,9 +30,7 @@ def convert(arguments: argparse.Namespace) -> None:
 
     started = time.perf_counter()
     with staged_folder(arguments.out) as folder:
-        model = AutoModelForCausalLM.from_pretrained(
-            name, quantization_config=options, device_map="auto", trust_remote_code=False
-        )
+        model = load_model(name, options=options)
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))

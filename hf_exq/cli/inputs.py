@@ -4,13 +4,15 @@ import os
 import sys
 from typing import Any
 
+from peft import PeftConfig
+from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from transformers.utils import has_file
 
 _MOST_CHARACTERS = 1 << 23  # more than calibration accepts or evaluation reads
 
 
-def check_name(name: str) -> None:
+def _check_name(name: str) -> None:
     # transformers would report these as malformed Hub ids.
     if os.path.isfile(name):
         raise ValueError(f"{name} is a file. Name the folder that holds it.")
@@ -19,7 +21,7 @@ def check_name(name: str) -> None:
 
 
 def read_context_length(name: str) -> int:
-    check_name(name)
+    _check_name(name)
     if os.path.isdir(name) and not has_file(name, "config.json"):
         raise ValueError(f"{name} has no config.json. If it is an adapter, name its base model and add --adapter.")
     settings = PreTrainedConfig.get_config_dict(name)[0].get("quantization_config")
@@ -29,7 +31,25 @@ def read_context_length(name: str) -> int:
     return getattr(config, "max_position_embeddings", None) or sys.maxsize
 
 
-def read_tokenizer(name: str) -> Any:
+def check_prompt_length(length: int, context: int) -> None:
+    if length == 0:
+        raise ValueError("The prompt is empty.")
+    if length >= context:
+        raise ValueError(f"The prompt's {length:,} tokens fill the model's context of {context:,}. Shorten it.")
+
+
+def read_adapter_config(adapter: str) -> Any:
+    _check_name(adapter)
+    config = PeftConfig.from_pretrained(adapter)
+    if not (has_file(adapter, SAFETENSORS_WEIGHTS_NAME) or has_file(adapter, WEIGHTS_NAME)):
+        raise ValueError(f"{adapter} has no {SAFETENSORS_WEIGHTS_NAME} or {WEIGHTS_NAME}.")
+    return config
+
+
+def read_tokenizer(name: str, adapter: str | None = None) -> Any:
+    """An adapter's own tokenizer wins: it has the tokens and the chat template that the adapter was trained on."""
+    if adapter is not None and any(has_file(adapter, file) for file in ("tokenizer.json", "tokenizer.model")):
+        name = adapter
     problem = f"{name} has no usable tokenizer. Copy in the tokenizer files of the model it was made from."
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)

@@ -101,6 +101,7 @@ def test_an_interruption_leaves_nothing(merge, base, adapter, tmp_path, monkeypa
 def test_mistakes_are_named_and_leave_nothing(merge, base, adapter, tmp_path):
     add(dense_model(hidden_size=32)).save_pretrained(tmp_path / "narrow")
     IA3Config().save_pretrained(tmp_path / "ia3")
+    shutil.copy(adapter / "adapter_model.safetensors", tmp_path / "ia3")
     shutil.copytree(adapter, tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     (tmp_path / "empty").touch()
     before = os.listdir(tmp_path)

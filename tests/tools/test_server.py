@@ -1,0 +1,207 @@
+"""One real `hf-exq serve`, of a dense model with an adapter, and the real `openai` client. The last test stops it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+
+from hf_exq import ExqConfig
+from hf_exq.cli.serve import PACKAGES
+from tests import emulator
+from tests.conftest import needs_gpu
+from tests.decode.models import SIZES
+from tests.models import dense_model, load, save_tokenizer
+
+_, _, openai, _ = (pytest.importorskip(name, reason="needs the [serve] extra") for name in PACKAGES)
+
+PATIENCE = 120  # seconds, after which something has hung
+CONTEXT = 200_000  # more than is generated in that time
+TEMPLATE = (
+    "{% for turn in messages %}{% if turn.role == 'tool' %}{{ raise_exception('No tools here') }}{% endif %}"
+    "w3 {{ turn.content }} {% endfor %}{{ opening | default('w4') }}"
+)
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+class Server:
+    def __init__(self, root, device):
+        self.root, self.device, self.name = root, device, str(root / "model")
+        dense = dense_model(max_position_embeddings=CONTEXT, **SIZES)
+        dense.save_pretrained(self.name)
+        dense.config.dtype = torch.float16  # a cast aligns the norms for the emulator, as a copy to a GPU does
+        dense.config.save_pretrained(self.name)
+        save_tokenizer(self.name)
+        lora = LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
+        get_peft_model(dense, lora).save_pretrained(root / "adapter")
+        save_tokenizer(root / "adapter")
+        (root / "adapter/chat_template.jinja").write_text(TEMPLATE)
+
+        command = [sys.executable, "-m", "tests.tools.launcher", "serve", self.name, "--port", "0"]
+        with open(root / "out", "w") as out, open(root / "err", "w") as err:
+            self.process = subprocess.Popen(
+                [*command, "--adapter", root / "adapter"],
+                cwd=Path(__file__).parents[2],
+                env=os.environ | {"HF_HUB_OFFLINE": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
+                stdin=subprocess.DEVNULL, stdout=out, stderr=err,
+            )  # fmt: skip
+
+    def lines(self, start):
+        return [line for line in (self.root / "out").read_text().splitlines() if line.startswith(start)]
+
+    def wait_for(self, start, count=1):
+        deadline = time.monotonic() + PATIENCE
+        while len(self.lines(start)) < count:
+            assert self.process.poll() is None and time.monotonic() < deadline, (self.root / "err").read_text()
+            time.sleep(0.02)
+        return self.lines(start)[-1]
+
+    def chat(self, content="w5", max_tokens=5, **options):
+        request = {"model": self.name, "messages": user(content), "max_tokens": max_tokens}
+        return self.client.chat.completions.create(**request | options)
+
+    def say(self, *arguments, stream=False, **options):
+        answer = self.chat(*arguments, stream=stream, **options)
+        if stream:
+            return "".join(chunk.choices[0].delta.content or "" for chunk in answer)
+        return answer.choices[0].message.content
+
+    def expected(self, prompt, count=5, seed=None, **options):
+        """What generate() gives in this process, on the same kernels."""
+        if seed is not None:
+            torch.manual_seed(seed)
+        output = self.model.generate(torch.tensor([prompt], device=self.device), max_new_tokens=count, **options)
+        return " ".join(f"w{token}" for token in output[0, len(prompt) :].tolist() if token)  # 0 pads
+
+
+@pytest.fixture(scope="module", params=["emulated", pytest.param("cuda", marks=needs_gpu)])
+def server(request, tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        if request.param == "emulated":
+            emulator.install(monkeypatch)
+        server = Server(tmp_path_factory.mktemp("served"), "cuda" if request.param == "cuda" else "cpu")
+        try:
+            base = load(server.name, options=ExqConfig(), device_map=server.device)
+            server.model = PeftModel.from_pretrained(base, server.root / "adapter")
+            url = server.wait_for("Serving").split()[-1]
+            direct = openai.DefaultHttpxClient(trust_env=False)  # of any proxy
+            with openai.OpenAI(
+                base_url=url, api_key="-", max_retries=0, timeout=PATIENCE, http_client=direct
+            ) as client:
+                server.client = client
+                yield server
+        finally:
+            server.process.kill()
+            server.process.wait()
+
+
+def test_it_listens_on_loopback_and_lists_its_one_model(server):
+    assert server.client.base_url.host == "127.0.0.1"
+    assert [model.id for model in server.client.models.list()] == [server.name]
+    assert server.client.get(str(server.client.base_url.join("/health")), cast_to=object) == {"status": "ok"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_chat_gets_the_quantized_models_answer_with_the_adapter_from_the_fused_loop(server, stream):
+    calls = len(server.lines("fused"))
+    answer = server.say("w5 w6", stream=stream)
+    assert len(server.lines("fused")) == calls + 1
+    assert answer == server.expected([3, 5, 6, 4])
+    with server.model.disable_adapter():
+        assert answer != server.expected([3, 5, 6, 4])
+    assert "slower code" not in (server.root / "err").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on /v1/completions
+def test_completions_and_responses(server):
+    completion = server.client.completions.create(model=server.name, prompt="w7 w8", max_tokens=5)
+    assert (completion.choices[0].text, completion.choices[0].finish_reason) == (server.expected([7, 8]), "length")
+    assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (2, 5)
+    response = server.client.responses.create(model=server.name, input="w9", max_output_tokens=5, stream=False)
+    assert response.output_text == server.expected([3, 9, 4])
+
+
+def test_concurrent_requests_each_get_their_own_answer(server):
+    prompts = [list(range(10 + n, 11 + 2 * n)) for n in range(6)]
+
+    def ask(prompt):
+        return server.say(" ".join(f"w{token}" for token in prompt), stream=len(prompt) % 2 == 0)
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        answers = list(pool.map(ask, prompts))
+    assert answers == [server.expected([3, *prompt, 4]) for prompt in prompts]
+    assert len(set(answers)) > 1
+
+
+def test_sampling_settings_and_template_variables_arrive(server):
+    settings = {"do_sample": True, "top_k": 20, "repetition_penalty": 1.2}
+    extra = {"generation_config": json.dumps(settings), "chat_template_kwargs": {"opening": "w8"}}
+    answer = server.say(seed=3, temperature=1.5, extra_body=extra)
+    assert answer == server.expected([3, 5, 8], seed=3, temperature=1.5, **settings) != server.expected([3, 5, 8])
+
+
+def test_a_client_that_leaves_frees_the_model(server):
+    with server.chat(max_tokens=CONTEXT, stream=True) as stream:
+        next(chunk for chunk in stream if chunk.choices[0].delta.content)
+    assert server.say("w6") == server.expected([3, 6, 4])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"content": "w5 " * CONTEXT}, "200,?000"),
+        ({"max_tokens": -1}, "max_new_tokens"),
+        ({"messages": "w5"}, "list of objects"),
+        ({"messages": [{"role": "tool", "content": "w5"}]}, "No tools here"),
+        ({"content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]}, "only text"),
+        ({"extra_body": {"generation_config": {"top_k": 1}}}, "must be a string"),
+        ({"extra_body": {"generation_config": '{"top_k": "few"}'}}, "top_k .* must be a number"),
+        ({"extra_body": {"chat_template_kwargs": {"chat_template": "w5"}}}, "cannot set chat_template"),
+    ],
+)
+def test_a_bad_request_is_refused_with_its_reason(server, options, message):
+    with pytest.raises(openai.BadRequestError, match=message):
+        server.chat(**options)
+    assert server.say(max_tokens=2) == server.expected([3, 5, 4], 2)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [("chat/completions", {"messages": user("w5")}), ("completions", {"prompt": "w5"}), ("responses", {"input": "w5"})],
+)
+def test_a_request_cannot_name_another_model_or_its_code(server, dense_folder, path, body):
+    for fields, message in [
+        ({"model": str(dense_folder)}, "pinned"),
+        ({"generation_config": json.dumps({"custom_generate": str(dense_folder)})}, "cannot set custom_generate"),
+        ({"generation_config": json.dumps({"trust_remote_code": True})}, "cannot set trust_remote_code"),
+    ]:
+        with pytest.raises(openai.BadRequestError, match=message):
+            server.client.post(path, body={"model": server.name} | body | fields, cast_to=object)
+
+
+@pytest.mark.parametrize("path", ["/load_model", "/reset", "/v1/audio/transcriptions"])
+def test_the_routes_that_load_and_drop_models_are_gone(server, dense_folder, path):
+    with pytest.raises(openai.NotFoundError):
+        server.client.post(str(server.client.base_url.join(path)), body={"model": str(dense_folder)}, cast_to=object)
+
+
+def test_ctrl_c_stops_it_in_the_middle_of_an_answer(server):
+    calls = len(server.lines("fused"))
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(server.chat, max_tokens=CONTEXT)
+        server.wait_for("fused", calls + 1)
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(PATIENCE) == 130
+    assert isinstance(answer.exception(), openai.APIError)
+    log = (server.root / "err").read_text()
+    assert "hf-exq: interrupted" in log and "Traceback" not in log
