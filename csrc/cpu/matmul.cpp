@@ -10,9 +10,10 @@ namespace {
 constexpr int kNarrowRows = 4;
 constexpr int kRegisterRows = kRegisters * 3 / 8;  // their sums fill three quarters of the registers
 constexpr int kBlockRows = 96;                     // rows that share one unpacking of a tile
-constexpr int kSlabRows = 8 * kBlockRows;          // rows staged at a time, which bounds the scratch
-constexpr int64_t kSmallProduct = 1 << 16;
-constexpr int64_t kSmallStaging = 1 << 15;
+constexpr int kSlabRows = 4 * kBlockRows;          // rows staged at a time, which bounds the scratch
+constexpr int kLineFloats = 16;
+// Less work than this takes a few microseconds, and is not shared.
+constexpr int64_t kSmallProduct = 1 << 16, kSmallStaging = 1 << 15;
 
 int64_t ceil_div(int64_t size, int64_t step) { return (size + step - 1) / step; }
 
@@ -83,11 +84,15 @@ template <int Rows = kRegisterRows>
 void add_dense(const Strip* weights, int columns, const float* x, int rows, Sums* sums, int strip) {
   for (; rows >= Rows; rows -= Rows, x += Rows * kStage, sums += Rows) {
     Strip products[Rows] = {};
+    for (int pair = 0; pair < columns; pair += 2) {
+      const float* next_rows = x + Rows * kStage;
+      for (int i = 0; i < 2 * Rows; i += kLineFloats) __builtin_prefetch(next_rows + pair * Rows + i);
 #pragma GCC unroll 2
-    for (int column = 0; column < columns; ++column) {
-      const Strip column_weights = weights[column];
+      for (int column = pair; column < pair + 2; ++column) {
+        const Strip column_weights = weights[column];
 #pragma GCC unroll 16
-      for (int row = 0; row < Rows; ++row) add_product(products[row], column_weights, x[row * kStage + column]);
+        for (int row = 0; row < Rows; ++row) add_product(products[row], column_weights, x[row * kStage + column]);
+      }
     }
 #pragma GCC unroll 16
     for (int row = 0; row < Rows; ++row) {

@@ -31,7 +31,7 @@ class Library:
         """The arguments have been checked, and the bias is contiguous and in the dtype of x."""
         records, order, layout = weight
         x = x.contiguous()
-        out = x.new_empty((*x.shape[:-1], layout.out_features))
+        out = x.new_empty(*x.shape[:-1], layout.out_features)
         rows = x.numel() // layout.in_features
         if not rows:
             return out

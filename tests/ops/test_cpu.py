@@ -24,7 +24,7 @@ EMULATED = "avx512_emulated"
 HEADER = Path(__file__).with_name("avx512.h")
 EMULATED_FLAGS = ("-DEXQ_LANES=16", "-mavx2", "-mfma", "-mf16c", "-O1", "-w", f"-include{HEADER}")
 EMULATED_FLAGS += (f"-DHEADER_DIGEST={digest(HEADER.read_bytes())}",)  # so that an edit rebuilds
-ROWS = [1, 2, 3, 4, 5, 6, 7, 11, 13, 22, 95, 96, 97, 201, 769]  # around each size of block
+ROWS = [1, 2, 3, 4, 5, 6, 7, 11, 13, 22, 95, 96, 97, 201, 385]  # around each size of block
 
 
 @pytest.fixture(scope="module")
