@@ -18,6 +18,7 @@ from hf_exq.cli.inputs import check_prompt_length, read_adapter_config, read_con
 from hf_exq.cli.loading import load_model
 from hf_exq.patches.serving import Source, run_server
 
+DEFAULT_TOKENS = 1024  # the server's own, which transformers 5.17 forgets when a request has a generation_config
 GRACE_SECONDS = 3  # for the answers under way when the server is told to stop
 
 
@@ -33,8 +34,8 @@ def load_for_serving(name: str, adapter: str | None, context: int) -> Any:
         check_prompt_length(input_ids.shape[1], context)
         room = context - input_ids.shape[1]
         settings = vars(options["generation_config"]) if "generation_config" in options else options
-        if settings.get("max_new_tokens") is None or settings["max_new_tokens"] > room:
-            settings["max_new_tokens"] = room
+        asked = settings.get("max_new_tokens")
+        settings["max_new_tokens"] = min(DEFAULT_TOKENS if asked is None else asked, room)
         with busy:
             return stock(input_ids=input_ids, **options)
 

@@ -127,7 +127,7 @@ def test_completions_and_responses(server):
     completion = server.client.completions.create(model=server.name, prompt="w7 w8", max_tokens=5)
     assert (completion.choices[0].text, completion.choices[0].finish_reason) == (server.expected([7, 8]), "length")
     assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (2, 5)
-    response = server.client.responses.create(model=server.name, input="w9", max_output_tokens=5, stream=False)
+    response = server.client.responses.create(model=server.name, input="w9", max_output_tokens=5)
     assert response.output_text == server.expected([3, 9, 4])
 
 
@@ -144,10 +144,16 @@ def test_concurrent_requests_each_get_their_own_answer(server):
 
 
 def test_sampling_settings_and_template_variables_arrive(server):
-    settings = {"do_sample": True, "top_k": 20, "repetition_penalty": 1.2}
+    settings = {"top_k": 20, "repetition_penalty": 1.2}
     extra = {"generation_config": json.dumps(settings), "chat_template_kwargs": {"opening": "w8"}}
     answer = server.say(seed=3, temperature=1.5, extra_body=extra)
-    assert answer == server.expected([3, 5, 8], seed=3, temperature=1.5, **settings) != server.expected([3, 5, 8])
+    assert answer == server.expected([3, 5, 8], seed=3, do_sample=True, temperature=1.5, **settings)
+    assert answer != server.expected([3, 5, 8], **settings)
+
+
+def test_openais_own_fields_keep_their_meaning(server):
+    assert server.say(max_tokens=None, max_completion_tokens=3, logit_bias={"42": 100}) == "w42 w42 w42"
+    assert server.say(temperature=0, extra_body={"generation_config": '{"do_sample": true}'}) == server.say()
 
 
 def test_a_client_that_leaves_frees_the_model(server):
@@ -162,6 +168,8 @@ def test_a_client_that_leaves_frees_the_model(server):
         ({"content": "w5 " * CONTEXT}, "200,?000"),
         ({"max_tokens": -1}, "max_new_tokens"),
         ({"messages": "w5"}, "list of objects"),
+        ({"content": 5}, "list of objects"),
+        ({"extra_body": {"generation_config": "top_k=1"}}, "not JSON"),
         ({"messages": [{"role": "tool", "content": "w5"}]}, "No tools here"),
         ({"content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]}, "only text"),
         ({"extra_body": {"generation_config": {"top_k": 1}}}, "must be a string"),
