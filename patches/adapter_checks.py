@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from accelerate.utils import has_offloaded_params
 from peft import PeftType
 from peft.utils import hotswap, save_and_load
 
@@ -20,15 +21,26 @@ _RANK_AXES = {"lora_A": 0, "lora_B": 1, "lora_embedding_A": 0, "lora_embedding_B
 
 
 def _check_state(model: Any, load: Load, state: dict[str, torch.Tensor]) -> None:
-    places = model.state_dict()
+    places = model.state_dict(keep_vars=True)
     common = state.keys() & places.keys()
     check_shapes((key, state[key].shape, places[key].shape) for key in common if state[key].shape != places[key].shape)
     # Other kinds of adapter share and rename tensors in ways of their own.
     if load.is_strict and model.peft_config[load.name].peft_type == PeftType.LORA:
-        filled = {places[key].untyped_storage()._cdata for key in common}  # tied factors are saved once
+        filled = {id(places[key]) for key in common}  # tied factors are saved once
         own = (key for key in places if ".lora_" in key and load.name in key.split("."))
-        missing = [key for key in own if places[key].untyped_storage()._cdata not in filled]
+        missing = [key for key in own if id(places[key]) not in filled]
         check_names(model, state.keys() - common, missing)
+
+
+def _drop_offloaded(model: Any, state: dict[str, torch.Tensor]) -> None:
+    """PEFT saves a targeted embedding or head whole. Written to an offloaded one, a changed weight would be lost."""
+    for name, module in model.named_modules():
+        if has_offloaded_params(module) and "weight" in module._parameters and (key := f"{name}.weight") in state:
+            own = module._hf_hook.weights_map["weight"]
+            if not torch.equal(state.pop(key).to(own), own):
+                raise ValueError(
+                    f"The adapter replaces {key}, which is offloaded. Keep that module on the GPU, in the device_map."
+                )
 
 
 def _mismatches_but_for_rank(model: Any, state: dict[str, torch.Tensor]) -> Iterator[Mismatch]:
@@ -48,6 +60,8 @@ def install() -> None:
     def find_mismatched_keys(model: Any, peft_model_state_dict: Any, ignore_mismatched_sizes: bool = False) -> Any:
         if (load := current_load.get()) and not ignore_mismatched_sizes:
             _check_state(model, load, peft_model_state_dict)
+        if load:
+            _drop_offloaded(model, peft_model_state_dict)
         return stock_find(model, peft_model_state_dict, ignore_mismatched_sizes)
 
     @functools.wraps(stock_swap)

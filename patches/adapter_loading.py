@@ -5,6 +5,7 @@ PEFT also fills each new factor with random numbers on the CPU, twice, and casts
 So the three calls that load an adapter are wrapped, and with them the method that makes the factors.
 """
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,12 +13,16 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
+from accelerate.utils import has_offloaded_params
 from peft import PeftModel, load_peft_weights
 from peft.tuners.lora import LoraLayer
 from transformers.integrations.peft import PeftAdapterMixin
 
+from hf_exq.integration import ranks
+from hf_exq.integration.placement import is_offloaded
 from hf_exq.nn.linear import QuantLinear, has_quantized_layers
 from hf_exq.nn.rollback import restored_on_error
+from hf_exq.nn.sharded import is_sharded
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
@@ -46,6 +51,22 @@ def _describe_need(model: Any, arguments: dict[str, Any]) -> str:
     return f"It needs {kept:,} bytes as {dtype}, and up to {read:,} more while it loads. Free some memory{remedy}."
 
 
+def _keeping_placement(model: Any, stock: Callable[..., Any], bound: inspect.BoundArguments) -> Any:
+    """If PEFT saw the device map it would place the whole model anew, with no regard for `max_memory`."""
+    bound.arguments["low_cpu_mem_usage"] = False  # or the factors would follow their layers to the meta device
+    maps = {module: vars(module).pop("hf_device_map") for module in model.modules() if "hf_device_map" in vars(module)}
+    result = stock(*bound.args, **bound.kwargs)
+    for name, module in (result if isinstance(result, PeftModel) else model).named_modules():
+        if not has_offloaded_params(module) and any(each.is_meta for each in module.parameters(recurse=False)):
+            raise ValueError(
+                f"The adapter's {name} cannot be placed beside offloaded weights. "
+                "Keep the module that it adapts on the GPU, in the device_map."
+            )
+    for module, device_map in maps.items():
+        module.hf_device_map = device_map
+    return result
+
+
 def _all_or_nothing(stock: Callable[..., Any], model_argument: str) -> Callable[..., Any]:
     signature = inspect.signature(stock)
 
@@ -61,8 +82,8 @@ def _all_or_nothing(stock: Callable[..., Any], model_argument: str) -> Callable[
         replaces = name in getattr(model, "peft_config", ())
         token = current_load.set(Load(name, is_strict, arguments.get("peft_config"), replaces))
         try:
-            with restored_on_error(model):
-                return stock(*args, **kwargs)
+            with restored_on_error(model), ranks.together() if is_sharded(model) else contextlib.nullcontext():
+                return _keeping_placement(model, stock, bound) if is_offloaded(model) else stock(*args, **kwargs)
         except torch.OutOfMemoryError:
             pass  # its traceback would keep what was allocated
         finally:
@@ -78,7 +99,7 @@ def install() -> None:
     @functools.wraps(stock_update)
     def update_layer(self: Any, *args: Any, **kwargs: Any) -> None:
         base = self.get_base_layer()
-        if not current_load.get() or not isinstance(base, QuantLinear) or base.qweight.is_meta:
+        if not current_load.get() or not isinstance(base, QuantLinear):
             return stock_update(self, *args, **kwargs)
         with base.qweight.device:
             return stock_update(self, *args, **kwargs)

@@ -16,7 +16,8 @@ from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import nn
 
 from hf_exq.nn.linear import has_quantized_layers
-from hf_exq.nn.merging import check_mergeable, log_survival, merge_layer, unmerge_layer, wraps_quantized
+from hf_exq.nn.merging import check_mergeable, check_resident, log_survival, merge_layer, unmerge_layer, wraps_quantized
+from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.quantize.merge import Survival
 
 _survivals: ContextVar[list[Survival] | None] = ContextVar("survivals", default=None)
@@ -57,9 +58,13 @@ def _whole_model(stock: Callable[..., Any]) -> Callable[..., Any]:
         adapters = signature.bind(self, *args, **kwargs).arguments.get("adapter_names")
         if isinstance(adapters, str) or not set(adapters or ()) <= self.peft_config.keys():
             raise ValueError(f"adapter_names must be a list of some of {list(self.peft_config)}, not {adapters!r}.")
+        if is_sharded(self):
+            refuse_when_sharded("merging an adapter")
         for name, layer in self.model.named_modules():
             if wraps_quantized(layer):
                 check_mergeable(name, layer, layer.active_adapters if adapters is None else adapters)
+            elif isinstance(layer, LoraLayer):
+                check_resident(name, layer)
         if getattr(getattr(self.model, "config", None), "tie_word_embeddings", False):
             _untie_adapted_embeddings(self.model)
         with _one_report():

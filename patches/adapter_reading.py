@@ -16,8 +16,6 @@ from peft.utils.other import get_pattern_key
 from transformers import PreTrainedModel
 from transformers.utils.loading_report import LoadStateDictInfo
 
-from hf_exq.integration.placement import execution_device
-from hf_exq.nn.merging import wraps_quantized
 from hf_exq.patches.adapter_loading import Load, current_load
 
 
@@ -37,22 +35,7 @@ def _take_scaling(model: Any, adapter: str, config: Any) -> None:
     kept.lora_alpha, kept.alpha_pattern = config.lora_alpha, config.alpha_pattern
 
 
-def _place_beside_offloaded_layers(model: Any, adapter: str) -> None:
-    """PEFT puts factors where their layer's weight is, and an offloaded one is nowhere until it runs."""
-    for layer in model.modules():
-        if wraps_quantized(layer) and adapter in layer.lora_A and layer.lora_A[adapter].weight.is_meta:
-            for factor in (layer.lora_A[adapter], layer.lora_B[adapter]):
-                factor.to_empty(device=execution_device(layer.base_layer))
-                for parameter in factor.parameters():
-                    parameter.data.zero_()
-    if any(parameter.is_meta and adapter in name.split(".") for name, parameter in model.named_parameters()):
-        raise ValueError(
-            "load_adapter places only plain LoRA factors in offloaded layers. Use PeftModel.from_pretrained."
-        )
-
-
 def _fill(model: Any, load: Load, state: Any, files: list[str], ignore_mismatched_sizes: bool) -> None:
-    _place_beside_offloaded_layers(model, load.name)
     config = load.config
     if state is None:
         folder = Path(files[0]).parent

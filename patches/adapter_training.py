@@ -11,6 +11,7 @@ import functools
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from peft.tuners.lora.dora import DoraLinearLayer
 from transformers import PreTrainedModel
 
@@ -29,9 +30,12 @@ def install() -> None:
 
     @functools.wraps(stock)
     def forward(self: Any, x: torch.Tensor, *, base_layer: Any, base_result: Any = None, **kwargs: Any) -> Any:
-        if base_result is None and isinstance(base_layer, QuantLinear):
+        if not isinstance(base_layer, QuantLinear):
+            return stock(self, x, base_layer=base_layer, base_result=base_result, **kwargs)
+        if base_result is None:
             base_result = base_layer(x.to(base_layer.compute_dtype))
-        return stock(self, x, base_layer=base_layer, base_result=base_result, **kwargs)
+        with align_module_device(base_layer):  # DoRA reads the weight, which may be offloaded
+            return stock(self, x, base_layer=base_layer, base_result=base_result, **kwargs)
 
     DoraLinearLayer.forward = forward
     PreTrainedModel.hqq_quantized = _TrueIfQuantized()

@@ -16,6 +16,7 @@ from hf_exq.formats.dialects import is_readable_method
 from hf_exq.formats.errors import unsupported
 from hf_exq.integration.config import METHOD, ExqConfig
 from hf_exq.integration.quantizer import ExqQuantizer
+from hf_exq.integration.sharding import check_parallelism
 
 _KEYS = ("quantization_config", "compression_config")
 
@@ -42,6 +43,12 @@ def _as_options(value: object) -> ExqConfig | None:
     return value if isinstance(value, ExqConfig) else None
 
 
+def may_be_ours(kwargs: Mapping[str, Any]) -> bool:
+    """From the keywords of `from_pretrained`, before any file is read."""
+    given = kwargs.get("quantization_config") or getattr(kwargs.get("config"), "quantization_config", None)
+    return takes_quantized_checkpoints or _as_options(given) is not None
+
+
 def install() -> None:
     stock = modeling_utils.get_hf_quantizer
 
@@ -61,11 +68,7 @@ def install() -> None:
 
         if kwargs.get("gguf_file"):
             raise unsupported(kwargs["gguf_file"], "GGUF files")
-        if getattr(config, "distributed_config", None) is not None:
-            raise ValueError(
-                "hf-exq does not support tensor parallelism or other sharding (tp_plan, distributed_config). "
-                'To spread a model over several GPUs, use device_map="auto" in one process.'
-            )
+        check_parallelism(getattr(config, "distributed_config", None))
         for section in sections:
             for key in _KEYS:
                 vars(section).pop(key, None)

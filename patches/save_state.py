@@ -14,6 +14,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from hf_exq.integration.quantizer import ExqQuantizer
 from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 
 
 def _modified(path: Path) -> int | None:
@@ -34,6 +35,8 @@ def install() -> None:
                     "its files could not be read back. Save the model that from_pretrained returned."
                 )
             return stock(model, *args, **kwargs)
+        if is_sharded(model):  # an adapter too, which transformers would gather on one rank alone
+            refuse_when_sharded("save_pretrained", "Save from one process, or with `hf-exq quantize`.")
         arguments = signature.bind(model, *args, **kwargs).arguments
         index = Path(arguments["save_directory"], SAFE_WEIGHTS_INDEX_NAME)
         earlier_index = _modified(index)

@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import modeling_utils
 
+from hf_exq.integration import ranks
 from hf_exq.integration.loading import Loader
 from hf_exq.integration.quantizer import ExqQuantizer
 
@@ -27,9 +28,14 @@ def install() -> None:
         plan, quantizer.plan = quantizer.plan, None
         if plan is None:  # an adapter
             return stock(model, state_dict, dense_config, **kwargs)
+        if (disk := kwargs.get("disk_offload_index")) is not None:
+            dense_config = dataclasses.replace(dense_config, disk_offload_folder=disk.folder)
         with Loader(plan, state_dict) as loader:
             report, offload_index = stock(model, loader.other_tensors(state_dict), dense_config, **kwargs)
-            report.missing_keys.difference_update(loader.fill(model, load_config.device_map))
+            if disk is not None:
+                disk.adopt(model.all_tied_weights_keys)
+            report.missing_keys.difference_update(loader.fill(model, load_config.device_map, disk))
+        ranks.meet()  # tying and initialising the weights may take collectives
         quantizer.loader = loader  # calibration reads the dense weights again, once the model runs
         return report, offload_index
 

@@ -78,15 +78,20 @@ def _fuse_experts(state):
     return state
 
 
+def input_device(model):
+    """A model whose first weight is offloaded says that it is on the meta device."""
+    return "cpu" if model.device.type == "meta" else model.device
+
+
 def token_ids(model, rows=2, length=9, seed=0):
     ids = torch.randint(2, 64, (rows, length), generator=torch.Generator().manual_seed(seed))
-    return ids.to(model.device)
+    return ids.to(input_device(model))
 
 
 @torch.no_grad()
 def logits(model, input_ids=None, **inputs):
     """In fp32, on the CPU."""
-    input_ids = token_ids(model) if input_ids is None else input_ids.to(model.device)
+    input_ids = token_ids(model) if input_ids is None else input_ids.to(input_device(model))
     return model(input_ids=input_ids, **inputs).logits.float().cpu()
 
 

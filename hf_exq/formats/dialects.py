@@ -107,6 +107,11 @@ def describe(
     return module
 
 
+def codes_suffix(module: PackedModule) -> str:
+    """Of the tensor that is nearly all of the module. `read` also takes it as a meta tensor."""
+    return _READERS[module.settings.family].SUFFIXES[0]
+
+
 def read(module: PackedModule, tensors: Mapping[str, torch.Tensor]) -> PackedWeight:
     """Check and unpack a module's tensors, given by suffix in their stored dtypes, on the device they are on."""
     for suffix, info in module.tensors.items():

@@ -162,6 +162,6 @@ class PackedModule(Headers):
             offset = (1 << (self.bits - 1)) - (1 << (self.stored_bits - 1))
             codes, zeros = codes.add_(offset), zeros + offset
         return PackedWeight(
-            codes.contiguous(), scales.contiguous(), zeros.contiguous(), group_map.to(codes.device),
+            codes.contiguous(), scales.contiguous(), zeros.contiguous(), group_map.to(scales.device),
             self.bits, group_size,
         )  # fmt: skip

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -32,6 +31,7 @@ class Plan:
     dense: dict[str, PackedModule | Part] = field(default_factory=dict)
     extra_biases: dict[str, str] = field(default_factory=dict)  # the checkpoint's key, for a layer built without one
     transposed: set[str] = field(default_factory=set)  # GPT-2's Conv1D, whose dense weight is [in, out]
+    packed_on_host: set[str] = field(default_factory=set)  # as their GPU has room for the result, but not for the work
 
     @property
     def is_from_dense(self) -> bool:
@@ -155,7 +155,7 @@ def _plan_rounding(plan: Plan, model: Any, sources: Names, excluded: set[str]) -
 def _install_placeholder(
     plan: Plan, model: Any, name: str, source: PackedModule | Part, options: ExqConfig, is_head: bool
 ) -> None:
-    """A layer without storage, but of the size that `device_map="auto"` has to find room for."""
+    """A layer without storage, of the size that the headers suggest."""
     module = model.get_submodule(name)
     in_features, out_features = _features(module)
     if isinstance(source, PackedModule):
@@ -166,8 +166,7 @@ def _install_placeholder(
             options.group_size or default_group_size(in_features),
             False,
         )
-    layout = Layout.consecutive(in_features, out_features, *scheme)
-    records = torch.empty(layout.shape, dtype=torch.int32, device="meta")
-    model.set_submodule(name, QuantLinear(KernelWeight(records, None, layout), module.bias, module.weight.dtype))
+    weight = KernelWeight.placeholder(Layout.consecutive(in_features, out_features, *scheme))
+    model.set_submodule(name, QuantLinear(weight, module.bias, module.weight.dtype))
     if isinstance(module, Conv1D):
         plan.transposed.add(name)

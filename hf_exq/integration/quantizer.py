@@ -6,21 +6,24 @@ from typing import Any
 
 import torch
 from accelerate.hooks import add_hook_to_module
-from accelerate.utils import get_max_memory
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_exq.decode.switch import set_fusing
+from hf_exq.integration import ranks
 from hf_exq.integration.config import METHOD, ExqConfig
 from hf_exq.integration.loading import Loader
+from hf_exq.integration.placement import is_offloaded
 from hf_exq.integration.plan import Plan, plan_load
 from hf_exq.integration.repository import Checkpoint
 from hf_exq.integration.saving import gptq_checkpoint
 from hf_exq.integration.self_calibration import calibrate_on_samples
-from hf_exq.integration.text_calibration import calibrate_on_text, working_bytes
+from hf_exq.integration.text_calibration import calibrate_on_text
 from hf_exq.integration.texts import read_tokenizer, tokenize_texts
 from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
+from hf_exq.nn.stock import mark_spread
 from hf_exq.ops import library
 
 
@@ -36,7 +39,6 @@ class ExqQuantizer(HfQuantizer):
         self.plan: Plan | None = None
         self.loader: Loader | None = None
         self.batches: list[torch.Tensor] = []
-        self.working_bytes = 0
         self.transforms: list[Any] = []
         self.transposed: set[str] = set()
         self.state_to_save: Mapping[str, torch.Tensor] | None = None
@@ -44,16 +46,12 @@ class ExqQuantizer(HfQuantizer):
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
         """Called with the device map as given, and again once "auto" is resolved."""
         places = set(device_map.values()) if isinstance(device_map, dict) else set()
-        if "disk" in places:
-            raise ValueError(
-                "hf-exq does not offload to disk, and this device_map puts modules there. "
-                'Give them "cpu" instead, or raise max_memory.'
-            )
-        for place in places:
+        for place in places - {"disk"}:
             library.find(torch.device(place))  # a missing compiler is reported before the weights are read
 
-    def _process_model_before_weight_loading(self, model: nn.Module, **kwargs: Any) -> None:
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         self.skeleton = model
+        model.hf_quantizer = self  # as transformers does at the end; placement and sharding look for it before
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         """The layers are replaced here: the names in the checkpoint are known now, and devices not yet assigned."""
@@ -65,17 +63,8 @@ class ExqQuantizer(HfQuantizer):
         self.transforms, self.transposed = self.plan.transforms, self.plan.transposed
         if isinstance(texts := self.quantization_config.calibration, list):
             self.batches = tokenize_texts(texts, read_tokenizer(self.checkpoint), self.skeleton.config)
-            self.working_bytes = working_bytes(self.skeleton, self.plan.quantized)
         self.skeleton = self.checkpoint = None
         return self.transforms
-
-    def adjust_max_memory(self, max_memory: dict[int | str, int]) -> dict[int | str, int]:
-        """`device_map="auto"` would fill a GPU with weights, and leave no room to calibrate them."""
-        if not self.working_bytes:
-            return max_memory
-        # On several GPUs the limits are balanced shares, which may leave enough room as they are.
-        room = {place: max(free - self.working_bytes, 0) for place, free in get_max_memory().items() if place != "cpu"}
-        return {place: min(limit, room.get(place, limit)) for place, limit in max_memory.items()}
 
     def _calibrate(self, model: Any, loader: Loader) -> None:
         batches, self.batches = self.batches, []
@@ -88,8 +77,11 @@ class ExqQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         loader, self.loader = self.loader, None
+        ranks.meet()  # calibration runs the model
         if loader and loader.plan.is_from_dense and self.quantization_config.calibration is not None:
             self._calibrate(model, loader)
+        if is_sharded(model) or is_offloaded(model):
+            mark_spread(model)
         set_fusing(model, self.quantization_config.fast_decode)
         return model
 
@@ -105,6 +97,8 @@ class ExqQuantizer(HfQuantizer):
         return tensors, {}
 
     def _dequantize(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+        if is_sharded(model):
+            refuse_when_sharded("dequantize()")
         names = [name for name, module in model.named_modules() if isinstance(module, QuantLinear)]
         if any(parameter.is_meta for parameter in model.parameters()):
             raise ValueError('An offloaded model cannot be dequantized. Load it with device_map="cpu" for that.')
@@ -142,3 +136,9 @@ class ExqQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def loading_quantizer(model: Any) -> Any:
+    """Our quantizer, from when it has planned the model until the weights are loaded. Otherwise None."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    return quantizer if isinstance(quantizer, ExqQuantizer) and quantizer.plan else None

@@ -10,8 +10,9 @@ from transformers import GenerationConfig, LogitsProcessorList
 from transformers.utils.logging import tqdm
 
 from hf_exq.integration.placement import execution_device
-from hf_exq.integration.stand_in import StandIn, solve
+from hf_exq.integration.stand_in import StandIn, solve, stand_in_for
 from hf_exq.log import logger
+from hf_exq.nn.sharded import ShardedLinear, is_sharded
 from hf_exq.quantize.compensation import Moments
 
 # Many short sequences: a step costs about the same whatever the batch.
@@ -33,6 +34,8 @@ def calibrate_on_samples(model: Any, targets: Mapping[str, Callable[[], torch.Te
                 hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(record))
             _sample(model)
     except Exception as error:  # the rounded model is sound, whatever this architecture needs to generate
+        if is_sharded(model):  # the other ranks may have gone on
+            raise
         return _keep_rounding(f"{type(model).__name__} failed to sample text ({type(error).__name__}: {error})")
     if not recorder.is_finite:
         return _keep_rounding(f"the activations of {type(model).__name__} overflow or are NaN in {model.dtype}")
@@ -40,7 +43,7 @@ def calibrate_on_samples(model: Any, targets: Mapping[str, Callable[[], torch.Te
     for name in targets:
         readers.setdefault(tuple(recorder.inputs.get(name, [name])), []).append(name)  # tensors hash by identity
     for names in tqdm(readers.values(), desc="Calibrating layers"):
-        stand_ins = tuple(StandIn(name, model.get_submodule(name), targets[name]()) for name in names)
+        stand_ins = tuple(stand_in_for(name, model.get_submodule(name), targets[name]()) for name in names)
         solve(stand_ins, _moments(stand_ins[0], recorder.inputs.get(names[0], [])))
         del stand_ins
 
@@ -69,8 +72,9 @@ class _Recorder:
     def record(self, name: str, layer: Any, args: tuple[torch.Tensor, ...]) -> None:
         x = args[0]
         if self._latest is None or self._latest[0] is not x:
-            self._latest = x, x.reshape(-1, x.shape[-1]).to("cpu", copy=True)
-            self.is_finite &= bool(x.isfinite().all())
+            whole = layer.share.whole_input(x) if isinstance(layer, ShardedLinear) else x
+            self._latest = x, whole.reshape(-1, whole.shape[-1]).to("cpu", copy=True)
+            self.is_finite &= bool(whole.isfinite().all())
         self.inputs.setdefault(name, []).append(self._latest[1])
 
 

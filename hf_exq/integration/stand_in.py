@@ -8,9 +8,11 @@ from accelerate.utils import align_module_device
 
 from hf_exq.formats.packed import PackedWeight
 from hf_exq.integration.placement import execution_device, replace_weight
+from hf_exq.nn.sharded import ShardedLinear
 from hf_exq.ops.layout import from_kernel, to_kernel
 from hf_exq.quantize.compensation import Moments, compensate, correction, factorize
 from hf_exq.quantize.refinement import refine
+from hf_exq.quantize.rounding import round_to_nearest
 
 
 class StandIn:
@@ -30,8 +32,9 @@ class StandIn:
 
     @functools.cached_property
     def weight(self) -> torch.Tensor:
-        if not self.is_solved:
-            return self.target.to(self.dtype)
+        return self._solution() if self.is_solved else self.target.to(self.dtype)
+
+    def _solution(self) -> torch.Tensor:
         with align_module_device(self.layer):
             return self.layer.dequantize(self.dtype)
 
@@ -51,6 +54,36 @@ class StandIn:
         replace_weight(self.layer, to_kernel(packed))
         self.is_solved = True
         vars(self).pop("weight", None)
+
+
+class ShardedStandIn(StandIn):
+    """Every rank computes with the whole layer and solves it, as one process would, and keeps its share."""
+
+    def __init__(self, name: str, layer: Any, target: torch.Tensor) -> None:
+        super().__init__(name, layer, target)
+        self.share = share = layer.share
+        self.packed = round_to_nearest(self.target, share.whole.bits, share.whole.group_size)
+        if self.bias is not None and share.split_output:
+            self.bias = share.gather(self.bias.detach(), layer.out_features)
+
+    def _solution(self) -> torch.Tensor:
+        return self.packed.dequantize().to(self.dtype)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = super().forward(self.share.whole_input(x))
+        return y[..., self.share.own(y.shape[-1])].contiguous() if self.share.split_output else y
+
+    def current(self) -> PackedWeight:
+        return self.packed
+
+    def install(self, packed: PackedWeight) -> None:
+        self.packed = packed
+        super().install(self.share.take(packed))
+
+
+def stand_in_for(name: str, layer: Any, target: torch.Tensor, before: torch.Tensor | None = None) -> StandIn:
+    is_sharded = isinstance(layer, ShardedLinear)
+    return ShardedStandIn(name, layer, target) if is_sharded else StandIn(name, layer, target, before)
 
 
 def solve(stand_ins: tuple[StandIn, ...], moments: Moments, shortfall: torch.Tensor | None = None) -> None:

@@ -5,9 +5,7 @@ layer adds straight into the stream, that layer is also fitted to close the gap 
 """
 
 import contextlib
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ from transformers.utils.logging import tqdm
 
 from hf_exq.decode.switch import is_fusing, set_fusing
 from hf_exq.integration.blocks import Blocks, Stop, hidden_of, replaced_forwards
-from hf_exq.integration.stand_in import StandIn, solve
+from hf_exq.integration.stand_in import StandIn, solve, stand_in_for
 from hf_exq.log import logger
 from hf_exq.quantize.compensation import Moments
 
@@ -34,7 +32,7 @@ def calibrate_on_text(
     def stand_in(name: str) -> StandIn:
         layer = waiting.pop(name)
         before = layer.dequantize(torch.float32) if merging else None
-        return StandIn(name, layer, targets[name](), before)
+        return stand_in_for(name, layer, targets[name](), before)
 
     def take(block: torch.nn.Module) -> list[StandIn]:
         inside = set(block.modules())
@@ -58,17 +56,6 @@ def calibrate_on_text(
             "hf-exq: the calibration texts never reach %d layers, such as %s, so those are rounded without statistics.",
             len(unreached), unreached[0],
         )  # fmt: skip
-
-
-def working_bytes(model: Any, names: Iterable[str]) -> int:
-    """An estimate of the device memory that calibrating these layers takes, beside the model's own."""
-    held: Counter[str] = Counter()
-    solving = 0
-    for name in names:
-        inputs, outputs = model.get_submodule(name).layout[:2]
-        held[re.split(r"(?<=\d)\.", name)[0]] += 4 * inputs * (inputs + outputs)  # by block: moments and weights
-        solving = max(solving, 12 * inputs * inputs + 20 * min(inputs * outputs, 1 << 28))
-    return max(held.values()) + solving
 
 
 @contextlib.contextmanager

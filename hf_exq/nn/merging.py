@@ -8,6 +8,7 @@ from torch import nn
 
 from hf_exq.log import logger
 from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.ops.layout import KernelWeight, from_kernel, to_kernel
 from hf_exq.quantize.merge import Survival, merge
 
@@ -19,11 +20,6 @@ class Original(NamedTuple):
     bias: torch.Tensor | None
 
 
-def _moved(weight: KernelWeight, device: torch.device | str) -> KernelWeight:
-    order = None if weight.order is None else weight.order.detach().to(device)
-    return KernelWeight(weight.records.detach().to(device), order, weight.layout)
-
-
 def _set_bias(base: QuantLinear, bias: torch.Tensor | None) -> None:
     if bias is not None:
         base.bias.data = bias.detach().to(base.bias)
@@ -33,12 +29,19 @@ def wraps_quantized(module: Any) -> bool:
     return isinstance(module, Linear) and isinstance(module.base_layer, QuantLinear)
 
 
-def check_mergeable(name: str, layer: Any, adapters: list[str]) -> None:
-    if layer.base_layer.qweight.is_meta:
+def check_resident(name: str, layer: Any) -> None:
+    """For an adapter's layer around any module."""
+    if is_sharded(layer):
+        refuse_when_sharded("merging an adapter")
+    if any(parameter.is_meta for parameter in layer.base_layer.parameters()):
         raise ValueError(
             f"Cannot merge into {name}, which is offloaded. "
             'Load the model with device_map="cpu", or hide the GPUs with CUDA_VISIBLE_DEVICES=.'
         )
+
+
+def check_mergeable(name: str, layer: Any, adapters: list[str]) -> None:
+    check_resident(name, layer)
     for adapter in adapters:
         if layer.lora_bias.get(adapter) and layer.base_layer.bias is None:
             raise ValueError(f"Cannot merge the LoRA bias of {adapter!r}: {name} has no bias. Keep it unmerged.")
@@ -71,7 +74,7 @@ def merge_layer(layer: Any, adapters: list[str]) -> Survival:
     """Those merged earlier are merged again with them, so that the weight is rounded only once."""
     base, adapters = layer.base_layer, layer.merged_adapters + adapters
     unmerge_layer(layer)
-    original = Original(_moved(base.kernel_weight, "cpu"), None if base.bias is None else base.bias.detach().cpu())
+    original = Original(base.kernel_weight.to("cpu"), None if base.bias is None else base.bias.detach().cpu())
     survival = move_to(base, dense_merge(layer, adapters))
     layer.exq_original, layer.merged_adapters = original, adapters
     return survival
@@ -85,7 +88,7 @@ def unmerge_layer(layer: Any) -> None:
             raise ValueError(
                 "Cannot unmerge, as the model was dequantized or offloaded since the merge. Load it again."
             )
-        base.set_kernel_weight(_moved(original.weight, base.qweight.device))
+        base.set_kernel_weight(original.weight.to(base.qweight.device))
         _set_bias(base, original.bias)
         layer.exq_original, layer.merged_adapters = None, []
 

@@ -55,6 +55,11 @@ class Layout(NamedTuple):
         return self.stages * STAGE
 
     @property
+    def pads_groups(self) -> bool:
+        """Whether even consecutive groups need an order."""
+        return self.groups > 1 and self.group_size % self.span != 0
+
+    @property
     def code_bytes(self) -> int:
         """Of one tile."""
         return TILE * self.columns * self.bits // 8
@@ -83,6 +88,16 @@ class KernelWeight(NamedTuple):
     records: torch.Tensor  # int32, so that casting a model cannot round the scales
     order: torch.Tensor | None  # int32 [2, columns]: each column's input (-1 pads) and group; None for the identity
     layout: Layout
+
+    @classmethod
+    def placeholder(cls, layout: Layout, reordered: bool = False) -> "KernelWeight":
+        """Tensors of the right sizes, without storage."""
+        records = torch.empty(layout.shape, dtype=torch.int32, device="meta")
+        return cls(records, records.new_empty(2, layout.columns) if reordered or layout.pads_groups else None, layout)
+
+    def to(self, device: torch.device | str) -> "KernelWeight":
+        order = None if self.order is None else self.order.detach().to(device)
+        return KernelWeight(self.records.detach().to(device), order, self.layout)
 
 
 def _choose_span(group_sizes: torch.Tensor) -> tuple[int, int]:
@@ -141,18 +156,17 @@ def _narrowest_exact(scales: torch.Tensor) -> torch.Tensor:
     return scales
 
 
-def to_kernel(weight: PackedWeight) -> KernelWeight:
-    """Repack without loss, on the device of the codes."""
+def arrange(weight: PackedWeight) -> tuple[Layout, torch.Tensor | None]:
+    """The weight's layout, and its order on the CPU. Of the codes only the shape is read."""
     out_features, in_features = weight.codes.shape
-    device, groups = weight.codes.device, weight.scales.shape[1]
+    groups = weight.scales.shape[1]
     group_map = weight.group_map.cpu()
     sizes = torch.bincount(group_map, minlength=groups)
     span, stages = _choose_span(sizes)
-    scales = _narrowest_exact(weight.scales)
     has_zeros = bool((weight.zeros != 1 << (weight.bits - 1)).any())
     layout = Layout(
         in_features, out_features, weight.bits, weight.group_size, groups, stages, span,
-        DTYPES.index(scales.dtype), int(has_zeros),
+        DTYPES.index(_narrowest_exact(weight.scales).dtype), int(has_zeros),
     )  # fmt: skip
     if stages > ceil_div(in_features, STAGE) + 1:
         warn_once(
@@ -163,11 +177,20 @@ def to_kernel(weight: PackedWeight) -> KernelWeight:
     columns = _column_order(group_map, sizes, span, layout.columns)
     in_place = torch.equal(columns[0, :in_features], torch.arange(in_features, dtype=torch.int32, device="cpu"))
     if in_place and torch.equal(group_map, consecutive_groups(in_features, weight.group_size, "cpu")):
-        order, codes = None, pad(weight.codes, (0, layout.columns - in_features))
+        return layout, None
+    return layout, columns
+
+
+def to_kernel(weight: PackedWeight) -> KernelWeight:
+    """Repack without loss, on the device of the codes."""
+    layout, order = arrange(weight)
+    device, scales = weight.codes.device, weight.scales.to(DTYPES[layout.scale_type])
+    if order is None:
+        codes = pad(weight.codes, (0, layout.columns - layout.in_features))
     else:
-        order = columns.to(device)
+        order = order.to(device)
         codes = weight.codes.index_select(1, order[0].clamp(min=0))
-    missing_outputs = (0, 0, 0, layout.tiles * TILE - out_features)
+    missing_outputs = (0, 0, 0, layout.tiles * TILE - layout.out_features)
     codes = pad(codes, missing_outputs)
     span_groups = _span_groups(order, layout, device)
 
@@ -175,7 +198,8 @@ def to_kernel(weight: PackedWeight) -> KernelWeight:
         rows = pad(values[:, span_groups], missing_outputs).reshape(layout.tiles, TILE, -1).transpose(1, 2)
         return rows.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
-    scale_rows = torch.cat([per_span(values) for values in ([scales, weight.zeros] if has_zeros else [scales])], dim=2)
+    per_group = [scales, weight.zeros] if layout.has_zeros else [scales]
+    scale_rows = torch.cat([per_span(values) for values in per_group], dim=2)
     records = torch.cat([_to_fragments(codes, layout), scale_rows.flatten(1)], dim=1)
     return KernelWeight(records.view(torch.int32), order, layout)
 

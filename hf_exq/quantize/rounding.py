@@ -5,7 +5,7 @@ from torch.nn.functional import pad
 
 from hf_exq.formats.packed import PackedWeight, consecutive_groups
 
-_CHUNK_ELEMENTS = 1 << 24  # bounds the fp32 copy of a large weight
+CHUNK_ELEMENTS = 1 << 24  # bounds the fp32 copy of a large weight
 SMALLEST_SCALE = 2.0**-24  # fp16's smallest positive number
 
 
@@ -32,7 +32,7 @@ def round_to_nearest(weight: torch.Tensor, bits: int, group_size: int) -> Packed
     check_options(bits, group_size)
     in_features = weight.shape[1]
     width = in_features if group_size == -1 else min(group_size, in_features)
-    chunks = [_round_rows(rows, (1 << bits) - 1, width) for rows in weight.split(_CHUNK_ELEMENTS // in_features + 1)]
+    chunks = [_round_rows(rows, (1 << bits) - 1, width) for rows in weight.split(CHUNK_ELEMENTS // in_features + 1)]
     codes, scales, zeros = (torch.cat(parts) for parts in zip(*chunks, strict=True))
     require_finite(scales)
     return PackedWeight(

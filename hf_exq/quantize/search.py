@@ -8,7 +8,7 @@ from hf_exq.quantize.rounding import SMALLEST_SCALE
 _CUTS = torch.cartesian_prod(*[torch.tensor([-0.3, 0.15, 0.6, 1.2], device="cpu")] * 2)
 
 
-def _chunk_elements(device: torch.device) -> int:
+def chunk_elements(device: torch.device) -> int:
     """Enough to hide a GPU's launches, or little enough for a CPU's cache."""
     return 1 << (20 if device.type == "cpu" else 26)
 
@@ -19,7 +19,7 @@ def search_grids(groups: torch.Tensor, importance: torch.Tensor, bits: int) -> t
     `importance` is [groups, width]. The scales are exact in fp16. No zero point is 0, which GPTQ v1 lacks.
     """
     importance = (importance / importance.amax(1, keepdim=True).clamp(min=1e-30))[:, None, None]
-    rows = _chunk_elements(groups.device) // (len(_CUTS) * importance.numel()) + 1
+    rows = chunk_elements(groups.device) // (len(_CUTS) * importance.numel()) + 1
     cuts = _CUTS.to(groups.device)
     grids = [_search_rows(part, importance, cuts, (1 << bits) - 1) for part in groups.split(rows, dim=1)]
     scales, zeros = (torch.cat(parts, dim=1) for parts in zip(*grids, strict=True))

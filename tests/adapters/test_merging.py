@@ -10,7 +10,7 @@ from peft import IA3Config, PeftModel, get_peft_model
 
 from hf_exq import ExqConfig
 from tests.adapters.cases import CASES, add, two_adapters
-from tests.integration.test_placement import offloaded
+from tests.integration.offloading import offloaded
 from tests.models import dense_twin, load, logits, quant_layers, quantized_model, relative_error
 
 MERGEABLE = [

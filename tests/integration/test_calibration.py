@@ -9,14 +9,13 @@ from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, LlamaForC
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from hf_exq import ExqConfig
-from hf_exq.integration import quantizer
 from hf_exq.integration.blocks import Blocks
 from hf_exq.integration.loading import Loader
 from hf_exq.integration.text_calibration import calibrate_on_text
 from hf_exq.integration.texts import MOST_TOKENS, tokenize_texts
 from hf_exq.ops.layout import from_kernel
 from tests.integration.files import saved_settings
-from tests.integration.test_placement import device_map
+from tests.integration.offloading import device_map
 from tests.models import SIZES, dense_model, load, logits, quant_layers, relative_error, save_tokenizer, token_ids
 
 UNSEEN = torch.randint(2, 96, (8, 32), generator=torch.Generator().manual_seed(1))
@@ -128,9 +127,9 @@ def test_it_is_repeatable_and_leaves_no_trace(uneven, calibration, device):
 
 
 @each_mode
-def test_an_offloaded_model_gets_the_same_weights(uneven, tmp_path, calibration, device):
-    place = 0 if device == "cuda" else torch.device("cpu")
-    model = calibrated(uneven, calibration, device_map=device_map(place, "cpu"))
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_an_offloaded_model_gets_the_same_weights(uneven, calibration, device, place):
+    model = calibrated(uneven, calibration, device_map=device_map(device, place))
     assert all(layer.qweight.is_meta for layer in quant_layers(model.model.layers[1]).values())
     resident = calibrated(uneven, calibration, device_map=device)
     assert relative_error(logits(model), logits(resident)) < 1e-4
@@ -252,14 +251,6 @@ def test_every_token_lands_in_one_window_after_the_start_token(start):
     assert all(window[: len(start)] == start for window in windows)
     joined = start + [token for window in windows for token in window[len(start) :]]
     assert joined == [token for text in tokenizer(texts(), False)["input_ids"] for token in text]
-
-
-def test_an_automatic_device_map_leaves_room_to_calibrate(uneven, monkeypatch):
-    monkeypatch.setattr(quantizer, "get_max_memory", lambda: {0: 10**7, 1: 10**7, "cpu": 10**9})
-    limits = {0: 10**7, 1: 10**6, "cpu": 10**9}
-    assert calibrated(uneven, "self").hf_quantizer.adjust_max_memory(limits) == limits
-    adjusted = calibrated(uneven, texts()).hf_quantizer.adjust_max_memory(limits)
-    assert 10**6 < adjusted.pop(0) < 10**7 - 4 * 128**2 and adjusted == {1: 10**6, "cpu": 10**9}
 
 
 @pytest.mark.parametrize("name", ["gptq_v1_ragged_actorder_g128", "autoround_sym_g128", "gptq_v1_dynamic_lm_head"])

@@ -1,70 +1,148 @@
-"""Device maps, offloading, and the memory that loading takes."""
+"""Device maps, and the memory that loading takes."""
 
 import weakref
+from collections import Counter
 
 import pytest
 import torch
-from peft import PeftModel
+from transformers import PreTrainedModel
+from transformers.integrations.accelerate import compute_module_sizes, expand_device_map
 
+from hf_exq import ExqConfig
 from hf_exq.integration.loading import Loader
+from hf_exq.integration.quantizer import ExqQuantizer
 from hf_exq.ops import library
-from tests.adapters.files import save_adapter
+from tests.adapters.files import save_adapter, with_load_adapter
 from tests.conftest import needs_gpu
-from tests.models import dense_model, load, logits, quant_layers, relative_error
+from tests.integration.files import editing_tensors
+from tests.integration.test_calibration import texts
+from tests.memory import PeakMemory
+from tests.models import dense_model, load, logits, relative_error, save_tokenizer, token_ids
+
+needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
 
 
-def device_map(device, last_layer):
-    places = dict.fromkeys(
-        ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], device
+class Planned(Exception):
+    pass
+
+
+def planned(folder, **options):
+    """The quantizer's plan, the device map and each module's expected bytes, for GPUs that need not exist."""
+
+    def stop(model, state, files, config):
+        raise Planned(model.hf_quantizer.plan, config.device_map, compute_module_sizes(model)[0])
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Planned) as stopped:
+        patch.setattr(ExqQuantizer, "validate_environment", lambda *args, **kwargs: None)
+        patch.setattr(PreTrainedModel, "_load_pretrained_model", staticmethod(stop))
+        load(folder, **({"device_map": "auto"} | options))
+    return stopped.value.args
+
+
+def check_planned_sizes(folder, **options):
+    sizes = planned(folder, max_memory={"cpu": "1GB"}, **options)[2]
+    assert sizes == compute_module_sizes(load(folder, **options))[0]
+
+
+def test_the_plan_has_the_exact_sizes_of_producers_checkpoints(shared):
+    for folder in (shared / "checkpoints").glob("*/model"):
+        check_planned_sizes(folder)
+
+
+@pytest.mark.parametrize("options", [{}, {"bits": 8, "group_size": 48}, {"group_size": -1, "quantize_head": True}])
+def test_the_plan_has_the_exact_sizes_of_a_dense_checkpoint(dense_folder, options):
+    check_planned_sizes(dense_folder, options=ExqConfig(calibration=None, **options))
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_the_plan_has_the_exact_sizes_where_the_settings_do_not_tell(gptq_copy, pickled):
+    with editing_tensors(gptq_copy) as tensors:
+        name = "model.layers.0.mlp.down_proj"
+        tensors[f"{name}.g_idx"] = torch.arange(128, dtype=torch.int32) % 4
+        tensors[f"{name}.scales"] = tensors[f"{name}.scales"].float() / 3
+        tensors[f"{name}.bias"] = torch.ones(64)
+    if pickled:
+        torch.save(tensors, gptq_copy / "pytorch_model.bin")
+        (gptq_copy / "model.safetensors").unlink()
+    check_planned_sizes(gptq_copy)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """The folders of a dense model of 16 blocks and of its GPTQ form, and the bytes that it holds once loaded."""
+    dense, gptq = tmp_path_factory.mktemp("deep"), tmp_path_factory.mktemp("deep_gptq")
+    dense_model(hidden_size=128, head_dim=32, num_hidden_layers=16).save_pretrained(dense)
+    save_tokenizer(dense)
+    model = load(dense)
+    model.save_pretrained(gptq)
+    return {"dense": dense, "gptq": gptq, "bytes": model.get_memory_footprint()}
+
+
+def held_by(model, device_map):
+    held = Counter()
+    for name, place in expand_device_map(device_map, list(model.state_dict())).items():
+        held[place] += model.get_parameter(name).nbytes
+    return held
+
+
+@pytest.mark.parametrize("source", ["dense", "gptq"])
+def test_a_model_that_fits_packed_is_not_offloaded(deep, source):
+    room = int(1.25 * deep["bytes"])
+    assert set(planned(deep[source], max_memory={0: room, "cpu": "1GB"})[1].values()) == {0}
+    assert not any(
+        each.is_meta for each in load(deep[source], device_map="auto", max_memory={"cpu": room}).parameters()
     )
-    return places | {"model.layers.1": last_layer}
 
 
-def offloaded(folder, device):
-    """accelerate takes torch.device("cpu"), unlike "cpu", for an accelerator, so offloading runs without a GPU too."""
-    return load(
-        folder, dtype=torch.float32, device_map=device_map(0 if device == "cuda" else torch.device("cpu"), "cpu")
-    )
+@pytest.mark.parametrize("strategy", ["auto", "sequential", "balanced_low_0"])
+def test_each_device_is_filled_up_to_its_limit(deep, strategy):
+    model, limit = load(deep["gptq"]), deep["bytes"] // 4
+    held = held_by(model, planned(deep["gptq"], device_map=strategy, max_memory=dict.fromkeys((0, 1, "cpu"), limit))[1])
+    assert held["disk"] and all(0.3 * limit < held[place] <= limit for place in (0, 1, "cpu"))
+    assert held[0] + model.lm_head.weight.nbytes <= 0.9 * limit  # offloaded layers come back here
 
 
-@pytest.mark.filterwarnings("ignore:Attempting to save a model with offloaded")
-def test_an_offloaded_model_runs_and_saves(shared, tmp_path, device):
-    folder = shared / "checkpoints/gptq_v1_asym_actorder_g32/model"
-    expected = logits(load(folder, dtype=torch.float32))
-    model = offloaded(folder, device)
-    assert relative_error(logits(model), expected) < 1e-4
-    assert all(layer.qweight.is_meta and layer.order.is_meta for layer in quant_layers(model.model.layers[1]).values())
-    model.save_pretrained(tmp_path, max_shard_size="300kB")
-    assert torch.equal(logits(load(tmp_path)), expected)
-    with pytest.raises(ValueError, match="offloaded"):
-        model.dequantize()
+@pytest.mark.parametrize("source", ["dense", "gptq"])
+def test_loading_and_running_stay_under_max_memory(deep, source, caplog):
+    limit, ids = deep["bytes"] // 2, torch.tensor([[5, 7]])
+    expected = logits(load(deep[source]), ids)
+    with PeakMemory() as memory:
+        model = load(deep[source], device_map="auto", max_memory={"cpu": limit})
+        assert torch.equal(logits(model, ids), expected) and memory.peak <= limit
+    assert set(model.hf_device_map.values()) == {"cpu", "disk"} and "too few" not in caplog.text
 
 
-@pytest.mark.parametrize("through_peft", [True, False])
-def test_an_adapter_on_an_offloaded_model(gptq_folder, tmp_path, device, through_peft):
-    expected = save_adapter(load(gptq_folder), tmp_path)
-    model = offloaded(gptq_folder, device)
-    if through_peft:
-        model = PeftModel.from_pretrained(model, tmp_path)
-    else:
-        model.load_adapter(tmp_path)
-    assert relative_error(logits(model), expected) < 1e-4
+@pytest.mark.parametrize("calibration", [None, "self", texts(300)], ids=["rounding", "self", "texts"])
+def test_the_estimate_of_working_memory_is_above_the_peak_and_near_it(dense_folder, calibration, caplog):
+    options = {"options": ExqConfig(calibration=calibration)}
+    with PeakMemory() as memory:
+        load(dense_folder, **options)
+    roomy = planned(dense_folder, max_memory={"cpu": 2 * memory.peak}, **options)[1]
+    assert set(roomy.values()) == {"cpu"} and "too few" not in caplog.text
+    tight = planned(dense_folder, max_memory={"cpu": memory.peak - 1}, **options)[1]
+    assert "disk" in tight.values() or "too few" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "placement", [{"device_map": device_map("cpu", "disk")}, {"device_map": "auto", "max_memory": {"cpu": 60_000}}]
-)
-def test_disk_offload_is_refused(gptq_folder, tmp_path, placement):
-    with pytest.raises(ValueError, match="does not offload to disk"):
-        load(gptq_folder, offload_folder=tmp_path, **placement)
+def test_a_layer_that_its_gpu_has_no_room_to_pack_is_packed_on_the_host(deep):
+    plan, device_map, _ = planned(deep["dense"], max_memory={0: deep["bytes"] // 4, "cpu": "1GB"})
+    assert {expand_device_map(device_map, [name])[name] for name in plan.packed_on_host} == {0}
+    assert not planned(deep["dense"], max_memory={0: "1GB"})[0].packed_on_host
 
 
-@pytest.mark.parametrize("source", ["dense_folder", "gptq_folder"])
-def test_auto_plans_with_the_packed_size(request, source):
-    folder = request.getfixturevalue(source)
-    room = dense_model().get_memory_footprint() // 2
-    model = load(folder, device_map="auto", max_memory={"cpu": room})
-    assert model.get_memory_footprint() < room and torch.equal(logits(model), logits(load(folder)))
+@pytest.mark.parametrize("calibration", ["self", texts(300)], ids=["self", "texts"])
+def test_a_gpu_keeps_room_to_calibrate_or_the_load_is_refused(deep, calibration):
+    def on_gpu(limit):
+        options = ExqConfig(calibration=calibration)
+        return planned(deep["dense"], options=options, max_memory={0: limit, "cpu": "1GB"})[1]
+
+    outcomes = []
+    for limit in range(2 * deep["bytes"], 15 * deep["bytes"], 3 * deep["bytes"] // 4):
+        try:
+            outcomes.append(frozenset(on_gpu(limit).values()))
+        except ValueError as error:
+            assert "GPU 0" in str(error) and "calibration=None" in str(error)
+            outcomes.append("refused")
+    assert list(dict.fromkeys(outcomes)) == ["refused", {0, "cpu"}, {0}]
 
 
 def test_one_dense_weight_is_held_at_a_time(dense_folder, monkeypatch):
@@ -102,3 +180,31 @@ def test_the_kernels_are_asked_for_before_any_weight_is_read(gptq_folder, monkey
     monkeypatch.delattr(Loader, "other_tensors")
     with pytest.raises(LookupError, match="no compiler"):
         load(gptq_folder, device_map=placement)
+
+
+@needs_gpu
+@pytest.mark.parametrize("calibration", [None, "self"])
+def test_peak_cuda_memory_stays_under_max_memory(tmp_path, calibration):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "head_dim": 256, "num_hidden_layers": 12}
+    dense_model(**sizes).half().save_pretrained(tmp_path)
+    limit, options = (800 if calibration else 30) << 20, ExqConfig(calibration=calibration)
+    logits(load(tmp_path, device_map=0))  # cuBLAS takes its workspace
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    logits(load(tmp_path, options=options, device_map="auto", max_memory={0: limit, "cpu": "4GB"}))
+    assert torch.cuda.max_memory_allocated() - before <= limit
+
+
+@needs_two_gpus
+@pytest.mark.parametrize("current", [0, 1])
+@pytest.mark.parametrize("places", [(0, 1), (1, 0), (1, 1), (1, "cpu")], ids=str)
+def test_layers_on_two_cuda_devices_whatever_the_current_one(gptq_folder, tmp_path, current, places):
+    expected = save_adapter(load(gptq_folder), tmp_path)
+    first = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb"], places[0])
+    device_map = first | {"lm_head": places[0], "model.layers.1": places[1]}
+    with torch.cuda.device(current):
+        model = with_load_adapter(load(gptq_folder, dtype=torch.float16, device_map=device_map), tmp_path)
+        assert relative_error(logits(model), expected) < 6e-3
+        output = model.generate(token_ids(model), max_new_tokens=3, output_logits=True, return_dict_in_generate=True)
+        assert torch.cuda.current_device() == current
+    assert relative_error(output.logits[-1].cpu(), logits(model, output.sequences)[:, -2]) < 6e-3

@@ -128,8 +128,9 @@ def test_fast_decode_is_a_load_option_and_the_users_config_is_left_alone(gptq_fo
     assert options == ExqConfig(fast_decode=False) != ExqConfig()
 
 
-def test_tensor_parallelism_is_refused(gptq_folder):
+@pytest.mark.parametrize("option", ["fsdp_size", "pp_size"])
+def test_other_kinds_of_sharding_are_refused(gptq_folder, option):
     config = AutoConfig.from_pretrained(gptq_folder)
-    config.distributed_config = DistributedConfig(tp_size=2)  # where from_pretrained puts it, once ranks are up
-    with pytest.raises(ValueError, match="tensor parallelism"):
+    config.distributed_config = DistributedConfig(**{option: 2})  # where from_pretrained puts it, once ranks are up
+    with pytest.raises(ValueError, match=f"not {option}"):
         load(gptq_folder, config=config)

@@ -3,6 +3,7 @@
 import inspect
 
 import pytest
+from peft.tuners import tuners_utils
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import transformers_weight_conversion
 from transformers import AutoConfig, PreTrainedModel, modeling_utils
@@ -33,13 +34,37 @@ HOOKS = {
         transformers_weight_conversion.convert_peft_config_for_transformers, BaseTuner.inject_adapter,
         ["peft_config", "model"], set(),
     ),
+    "device_maps planning": (
+        modeling_utils._get_device_map, PreTrainedModel.from_pretrained,
+        ["model", "device_map", "max_memory", "hf_quantizer"], set(),
+    ),
+    "device_maps disk": (
+        modeling_utils.accelerate_disk_offload, PreTrainedModel._load_pretrained_model,
+        ["model", "disk_offload_folder", "checkpoint_files"], set(),
+    ),
+    "device_maps dispatch": (
+        modeling_utils.accelerate_dispatch, PreTrainedModel.from_pretrained,
+        ["model", "hf_quantizer", "device_map", "offload_folder", "offload_index"], set(),
+    ),
+    "tensor_parallel": (
+        PreTrainedModel.maybe_distribute_model.__func__, PreTrainedModel.from_pretrained,
+        ["cls", "model", "distributed_config"], set(),
+    ),
+    "adapter_placement": (BaseTuner.inject_adapter, BaseTuner.__init__, ["self", "model", "adapter_name"], set()),
+    "adapter_placement unloading": (
+        tuners_utils.onload_layer, BaseTuner._unload_and_optionally_merge, ["layer"], set(),
+    ),
 }  # fmt: skip
+
+
+def is_from(patch):
+    return lambda function: function.__code__.co_filename.endswith(f"{patch.split()[0]}.py")
 
 
 @pytest.mark.parametrize("patch", HOOKS)
 def test_the_wrapped_function_is_called_as_the_patch_expects(patch):
     function, caller, leading, keywords = HOOKS[patch]
-    assert function.__code__.co_filename.endswith(f"{patch}.py")
+    assert inspect.unwrap(function, stop=is_from(patch)) is not inspect.unwrap(function)
     parameters = list(inspect.signature(function).parameters)
     assert parameters[: len(leading)] == leading and keywords <= set(parameters)
     assert caller is None or function.__name__ in inspect.unwrap(caller).__code__.co_names

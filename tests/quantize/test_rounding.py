@@ -28,7 +28,7 @@ def test_zero_groups_stay_zero_without_a_zero_point_of_zero():
 def test_chunks_give_the_same_weight(monkeypatch):
     weight = torch.randn(37, 96)
     whole = round_to_nearest(weight, 4, 32).dequantize()
-    monkeypatch.setattr(rounding, "_CHUNK_ELEMENTS", 500)
+    monkeypatch.setattr(rounding, "CHUNK_ELEMENTS", 500)
     assert torch.equal(round_to_nearest(weight, 4, 32).dequantize(), whole)
 
 

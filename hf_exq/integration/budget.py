@@ -1,0 +1,144 @@
+"""Make an automatic device map leave room for the work that is done beside the weights."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.integrations.accelerate import compute_module_sizes, get_max_memory
+
+from hf_exq.formats.module import PackedModule
+from hf_exq.integration.loading import packing_order, places
+from hf_exq.integration.plan import Plan
+from hf_exq.integration.self_calibration import SEQUENCES, STEPS, WIDEST_BAND
+from hf_exq.log import warn_once
+from hf_exq.quantize.rounding import CHUNK_ELEMENTS
+from hf_exq.quantize.search import chunk_elements
+
+ACTIVATION_SHARE = 0.1  # of the limit of the device that runs offloaded layers, for activations and the KV cache
+
+DeviceMap = dict[str, Any]
+
+
+class Budget:
+    """Estimates, in bytes, of the most that each device holds. The factors in them are measured peaks."""
+
+    def __init__(self, model: Any, plan: Plan, calibration: Any, batches: list[torch.Tensor], max_memory: Any) -> None:
+        self.model, self.plan, self.batches, self.max_memory = model, plan, batches, max_memory
+        self.calibrates = plan.is_from_dense and calibration is not None
+        self.limits = {place: int(limit) for place, limit in get_max_memory(max_memory).items() if place != "disk"}
+        self.sizes, self.leaf_sizes = compute_module_sizes(model, only_modules=False)
+        self.shapes = {name: model.get_submodule(name).layout[:2] for name in plan.quantized}
+
+    def fit(self, infer: Callable[[Any], DeviceMap]) -> DeviceMap:
+        """`infer` is transformers' planner, which counts only weights. Its limits are lowered until the rest fits."""
+        first = device_map = infer(self.max_memory)
+        lowered, first_excess = dict(self.limits), self._excess(first)
+        while excess := self._excess(device_map):
+            for place, over in excess.items():
+                lowered[place] = max(lowered[place] - max(over, self.limits[place] // 64, 1), 0)
+            if all(place in device_map.values() for place in excess):
+                device_map = infer(dict(lowered))
+                if (_main_place(device_map) == "cpu") == (_main_place(first) == "cpu"):
+                    continue
+            self._report(first_excess)
+            device_map = first
+            break
+        self.plan.packed_on_host = self._packing(device_map)[1]
+        return device_map
+
+    def _report(self, excess: dict[Any, int]) -> None:
+        place = next(iter(excess))
+        problem = f"{self.limits[place]:,} bytes on {place if place == 'cpu' else f'GPU {place}'} are too few"
+        if self.calibrates and place != "cpu":
+            raise ValueError(
+                f"{problem} to calibrate {self.plan.checkpoint.name}, however much is offloaded. Raise max_memory, "
+                'pass ExqConfig(calibration=None), or quantize it once with device_map="cpu" and save it.'
+            )
+        warn_once(f"{problem} for the work beside the weights, which may take {excess[place]:,} more.")
+
+    def _held(self, device_map: DeviceMap) -> Counter[Any]:
+        held: Counter[Any] = Counter()
+        for name, place in device_map.items():
+            held[place] += self.sizes[name]
+        return held
+
+    def _largest_layer(self, device_map: DeviceMap, among: set[str]) -> int:
+        prefixes = tuple(f"{name}.".lstrip(".") for name, place in device_map.items() if place in among)
+        return max((size for name, size in self.leaf_sizes.items() if f"{name}.".startswith(prefixes)), default=0)
+
+    def _excess(self, device_map: DeviceMap) -> dict[Any, int]:
+        main, held = _main_place(device_map), self._held(device_map)
+        away = {"cpu", "disk"} - {main}
+        work = Counter({"cpu": 2 * self._largest_layer(device_map, {"disk"})})  # its file's pages, and their copy
+        if visitor := self._largest_layer(device_map, away):
+            work[main] = max(work[main], visitor) + int(ACTIVATION_SHARE * self.limits.get(main, 0))
+        if self.calibrates:
+            runs_on = {name: main if at in away else at for name, at in places(self.plan, device_map).items()}
+            for place in set(runs_on.values()):
+                names = [name for name in self.shapes if runs_on[name] == place]
+                work[place] = max(work[place], self._solving(names, place)) + self._dense_block(names)
+            work["cpu"] += self._recorded()
+        work["cpu"] = max(work["cpu"], self._packing(device_map)[0])
+        excess = {place: held[place] + work[place] - limit for place, limit in self.limits.items()}
+        return {place: over for place, over in excess.items() if over > 0}
+
+    def _packing(self, device_map: DeviceMap) -> tuple[int, set[str]]:
+        """The most that the host holds beyond its weights, and the layers that their GPU has no room to pack."""
+        devices, held = places(self.plan, device_map), self._held(device_map)
+        to_come: Counter[Any] = Counter()
+        on_host, most = set(), 0
+        for name in reversed(packing_order(self.model, self.plan, devices)):
+            place, work = devices[name], self._packing_work(name)
+            to_come[place] += self.sizes[name]
+            if place not in ("cpu", "disk"):
+                if held[place] - to_come[place] + work <= self.limits[place]:
+                    continue
+                on_host.add(name)
+            most = max(most, work - to_come["cpu"])
+        return most, on_host
+
+    def _packing_work(self, name: str) -> int:
+        source, weights = self.plan.quantized[name], self.shapes[name][0] * self.shapes[name][1]
+        if isinstance(source, PackedModule):
+            return 6 * weights
+        return self._stored_bytes(name) + max(6 * weights, 2 * weights + 10 * min(weights, CHUNK_ELEMENTS))
+
+    def _stored_bytes(self, name: str) -> int:
+        source: Any = self.plan.quantized[name]
+        return self.shapes[name][0] * self.shapes[name][1] * self.plan.checkpoint.index[source.key].dtype.itemsize
+
+    def _solving(self, names: list[str], place: Any) -> int:
+        """Layers that read one input are solved together."""
+        readers: dict[tuple[str, int], list[str]] = {}
+        for name in names:
+            readers.setdefault((name.rpartition(".")[0], self.shapes[name][0]), []).append(name)
+        most, searched = 0, chunk_elements(torch.device("cpu" if place == "cpu" else "cuda"))
+        for (_, inputs), group in readers.items():
+            weights = inputs * sum(self.shapes[name][1] for name in group)
+            statistics = 16 * inputs * (inputs if self.batches else min(inputs, WIDEST_BAND))
+            copies = 2 * sum(map(self._stored_bytes, group)) + (12 if self.batches else 4) * weights
+            scratch = max(12 * min(weights, 1 << 26), 10 * min(16 * weights, searched))
+            most = max(most, statistics + copies + scratch)
+        return most
+
+    def _dense_block(self, names: list[str]) -> int:
+        """On texts, all of a block's statistics and dense weights are held at once."""
+        blocks: Counter[str] = Counter()
+        for name in names if self.batches else ():
+            inputs, outputs = self.shapes[name]
+            blocks[re.split(r"(?<=\d)\.", name)[0]] += 4 * inputs * (inputs + outputs)
+        return max(blocks.values(), default=0)
+
+    def _recorded(self) -> int:
+        """The activations that calibration keeps on the host."""
+        widths, size = [inputs for inputs, _ in self.shapes.values()], self.model.dtype.itemsize
+        if self.batches:
+            return size * sum(batch.numel() for batch in self.batches) * (2 * min(widths) + 2 * max(widths))
+        return size * SEQUENCES * (STEPS + 1) * sum(widths)
+
+
+def _main_place(device_map: DeviceMap) -> Any:
+    """The device that accelerate runs offloaded layers on."""
+    return min(set(device_map.values()) - {"cpu", "disk"}, default="cpu")

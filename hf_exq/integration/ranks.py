@@ -1,0 +1,56 @@
+"""Let all ranks of a tensor-parallel load fail together, where the others would wait for one that has given up.
+
+They meet in the process group's store, not in a collective, so a rank that fails leaves its error and waits for none.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import torch.distributed as dist
+
+_loads = itertools.count()  # every rank makes the same calls
+
+
+class _Meetings:
+    def __init__(self) -> None:
+        self.store = dist.PrefixStore(f"hf-exq/{next(_loads)}", dist.distributed_c10d._get_default_store())
+        self.held = 0
+
+    def leave(self, error: str) -> None:
+        self.store.set(f"{self.held}/{dist.get_rank()}", error)
+
+    def meet(self) -> None:
+        self.leave("")
+        errors = [self.store.get(f"{self.held}/{rank}").decode() for rank in range(dist.get_world_size())]
+        self.held += 1
+        for rank, error in enumerate(errors):
+            if error:
+                raise RuntimeError(f"Rank {rank} failed, so this one stops too. {error}")
+
+
+_current: ContextVar[_Meetings | None] = ContextVar("meetings", default=None)
+
+
+def meet() -> None:
+    """Call before collectives. Inside `together`, raises if a rank has failed since the last meeting."""
+    if meetings := _current.get():
+        meetings.meet()
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Ends without an error only if it does on every rank."""
+    if _current.get():
+        yield
+        return
+    token = _current.set(meetings := _Meetings())
+    try:
+        yield
+        meetings.meet()
+    except BaseException as error:
+        meetings.leave(f"{type(error).__name__}: {error}")
+        raise
+    finally:
+        _current.reset(token)

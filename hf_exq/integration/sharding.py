@@ -1,0 +1,107 @@
+"""Shard the quantized layers as transformers' tensor-parallel plan says. The dense ones are its own to shard."""
+
+import math
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Shard
+
+from hf_exq.formats.packed import PackedWeight
+from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.sharded import ShardedLinear, Share, refuse_when_sharded
+from hf_exq.ops.layout import KernelWeight, to_kernel
+
+# For each style, whether a layer's input and its output are split over the ranks.
+_STYLES = {
+    "colwise": (False, True),
+    "rowwise": (True, False),
+    **dict.fromkeys(("colwise_gather_output", "colwise_rep", "rowwise_split_input", "rowwise_rep"), (False, False)),
+}
+_OTHER_SIZES = ("fsdp_size", "dp_replicate_size", "pp_size", "ep_size")
+_OTHER_FLAGS = ("enable_expert_parallel", "enable_sequence_parallel")
+_ONE_PROCESS = 'To spread the model over several GPUs, use device_map="auto" in one process.'
+
+
+def check_parallelism(distributed_config: Any) -> None:
+    asked = [name for name in _OTHER_SIZES if (getattr(distributed_config, name, None) or 1) > 1]
+    asked += [name for name in _OTHER_FLAGS if getattr(distributed_config, name, False)]
+    if asked:
+        raise ValueError(f"Of DistributedConfig, hf-exq supports tp_size and tp_plan, but not {asked[0]}.")
+
+
+def check_architecture(model: nn.Module) -> None:
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        refuse_when_sharded(f"mixtures of experts, such as {type(model).__name__},", _ONE_PROCESS)
+
+
+def style_of(model: Any, name: str) -> str | None:
+    style = model.tp_plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
+    return None if style == "replicate" else style
+
+
+def _check_heads(model: Any, ranks: int) -> None:
+    """A rank attends with whole heads."""
+    counts = set()
+    for name, _ in model.named_modules():
+        owner = name.rpartition(".")[0]
+        if style_of(model, name) == "colwise" and "Attention" in type(attention := model.get_submodule(owner)).__name__:
+            config = getattr(attention, "config", model.config).get_text_config()
+            counts.add((config.num_attention_heads, getattr(config, "num_key_value_heads", None)))
+    common = math.gcd(*(count for pair in counts for count in pair if count))
+    if common % ranks:
+        heads = " and ".join(f"{query} attention heads and {kv or query} key-value heads" for query, kv in counts)
+        sizes = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
+        raise ValueError(
+            f"{type(model).__name__} has {heads}, which cannot be split over {ranks} ranks. "
+            f"Sizes that work for tp_size: {sizes}."
+        )
+
+
+def shard_layers(model: Any, group: Any) -> None:
+    """Replace the placeholders of the layers that the plan names with those of this rank's shares."""
+    _check_heads(model, group.size())
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, QuantLinear)}
+    styles = {name: style for name in layers if (style := style_of(model, name))}
+    if not styles:
+        refuse_when_sharded(f"{type(model).__name__}, whose tp_plan names no quantized layer,", _ONE_PROCESS)
+    for name, style in styles.items():
+        if style not in _STYLES:
+            refuse_when_sharded(f"the style {style!r} of {name}", f"Quantized layers take {', '.join(_STYLES)}.")
+        layer = layers[name]
+        share = Share.of(group, layer.kernel_weight, *_STYLES[style])
+        for features in [layer.in_features] * share.split_input + [layer.out_features] * (not share.by_inputs):
+            if share.width(features) * (group.size() - 1) >= features:
+                raise ValueError(f"{name} has {features} features, too few for {group.size()} ranks. Lower tp_size.")
+        weight = KernelWeight.placeholder(share.layout, layer.order is not None)
+        model.set_submodule(name, ShardedLinear(share, weight, layer.bias, layer.compute_dtype))
+
+
+def install_share(layer: ShardedLinear, whole: PackedWeight) -> None:
+    """Keep this rank's share of the weight, and of the bias that was loaded whole."""
+    layer.set_kernel_weight(to_kernel(layer.share.take(whole)))
+    if layer.bias is not None and layer.share.split_output:
+        layer.bias = nn.Parameter(layer.bias.detach()[layer.share.own(layer.out_features)].clone())
+
+
+def share_orders(model: nn.Module) -> None:
+    """Every rank holds an act-order layer's whole order, so layers that read one input keep one copy of it."""
+    for parent in model.modules():
+        first: dict[int, nn.Parameter] = {}
+        for layer in parent.children():
+            if isinstance(layer, ShardedLinear) and layer.order is not None:
+                known = first.setdefault(layer.in_features, layer.order)
+                if torch.equal(known, layer.order):
+                    layer.order = known
+
+
+def own_part(whole: torch.Tensor, like: torch.Tensor, device: Any) -> torch.Tensor:
+    """A copy on the device, in the dtype of `like` and sharded as it is."""
+    if not isinstance(like, DTensor):
+        return whole.to(device, like.dtype, copy=True)
+    mesh, (placement,) = like.device_mesh, like.placements
+    if isinstance(placement, Shard):
+        whole = whole.chunk(mesh.size(), placement.dim)[mesh.get_local_rank()]
+    part = whole.to(device, like.dtype, copy=True, memory_format=torch.contiguous_format)
+    return DTensor.from_local(part, mesh, like.placements, shape=like.shape, stride=like.stride())

@@ -1,0 +1,133 @@
+"""One rank's share of a quantized layer under tensor parallelism."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.functional import pad
+
+from hf_exq.formats.packed import PackedWeight, consecutive_groups
+from hf_exq.nn.linear import QuantLinear
+from hf_exq.ops.layout import KernelWeight, Layout, ceil_div
+from hf_exq.ops.linear import linear
+
+MOST_OVERHEAD = 1.1  # of a share's bytes over the whole's divided by the ranks
+
+
+def refuse_when_sharded(what: str, remedy: str = "Load the model in one process for that.") -> NoReturn:
+    raise ValueError(f"hf-exq does not support {what} under tensor parallelism. {remedy}")
+
+
+class Share(NamedTuple):
+    """A rank holds some of a weight's outputs, or if `by_inputs` some of its inputs, cut as `torch.chunk` cuts."""
+
+    group: dist.ProcessGroup
+    whole: Layout
+    split_input: bool  # whether the layers around this one pass only this rank's features
+    split_output: bool
+    by_inputs: bool = False
+
+    @classmethod
+    def of(cls, group: dist.ProcessGroup, weight: KernelWeight, split_input: bool, split_output: bool) -> "Share":
+        """By inputs takes one collective fewer. But act-order scatters each group over all ranks' inputs, and
+        the pieces would be padded, as are those of narrow layers."""
+        share = cls(group, weight.layout, split_input, split_output)
+        if not split_input or weight.order is not None:
+            return share
+        by_inputs = share._replace(by_inputs=True)
+        if by_inputs.layout.pads_groups:
+            return share
+        most = max(MOST_OVERHEAD * math.prod(weight.layout.shape) / group.size(), math.prod(share.layout.shape))
+        return by_inputs if math.prod(by_inputs.layout.shape) <= most else share
+
+    def width(self, features: int) -> int:
+        """Of every rank's piece, though the last may be short."""
+        return ceil_div(features, self.group.size())
+
+    def own(self, features: int) -> slice:
+        start = self.group.rank() * self.width(features)
+        return slice(start, min(start + self.width(features), features))
+
+    @property
+    def layout(self) -> Layout:
+        """Of the first rank's share, which is the largest."""
+        whole = self.whole
+        if not self.by_inputs:
+            return whole._replace(out_features=self.width(whole.out_features))
+        # Where a cut falls inside a group, all groups are divided alike, so that the inputs need no reordering.
+        inputs = self.width(whole.in_features)
+        group_size = math.gcd(whole.group_size, inputs) if whole.groups > 1 else -1
+        cut = Layout.consecutive(inputs, whole.out_features, whole.bits, group_size)
+        return cut._replace(scale_type=whole.scale_type, has_zeros=whole.has_zeros)
+
+    def take(self, weight: PackedWeight) -> PackedWeight:
+        if not self.by_inputs:
+            rows = self.own(self.whole.out_features)
+            parts = weight.codes[rows], weight.scales[rows], weight.zeros[rows], weight.group_map
+            return PackedWeight(*parts, weight.bits, weight.group_size)
+        inputs, size = self.own(self.whole.in_features), self.layout.group_size
+        codes, sources = weight.codes[:, inputs], weight.group_map[inputs].long()
+        sources = sources[:1] if size == -1 else sources[::size]
+        group_map = consecutive_groups(codes.shape[1], size, codes.device)
+        return PackedWeight(codes, weight.scales[:, sources], weight.zeros[:, sources], group_map, weight.bits, size)
+
+    def gather(self, piece: torch.Tensor, features: int) -> torch.Tensor:
+        """All ranks' pieces, side by side."""
+        piece = pad(piece, (0, self.width(features) - piece.shape[-1])).contiguous()
+        pieces = list(piece.new_empty(self.group.size(), *piece.shape))
+        dist.all_gather(pieces, piece, self.group)
+        return torch.cat(pieces, dim=-1)[..., :features].contiguous()
+
+    def whole_input(self, x: torch.Tensor) -> torch.Tensor:
+        return self.gather(x, self.whole.in_features) if self.split_input else x
+
+
+class _WithoutGradient(torch.autograd.Function):
+    """The collectives would cut the graph without a word."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, bias: Any) -> torch.Tensor:
+        return run(x).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
+        refuse_when_sharded("training", 'Train in one process, with device_map="auto" to use several GPUs.')
+
+
+class ShardedLinear(QuantLinear):
+    """Like transformers' sharded layers it reports the whole layer's features. Its bias is as wide as its output."""
+
+    def __init__(self, share: Share, weight: KernelWeight, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
+        self.share = share
+        super().__init__(weight, bias, dtype)
+
+    def set_kernel_weight(self, weight: KernelWeight) -> None:
+        super().set_kernel_weight(weight)
+        self.in_features, self.out_features = self.share.whole[:2]
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return _WithoutGradient.apply(self._run, input, self.bias) if torch.is_grad_enabled() else self._run(input)
+
+    def _run(self, x: torch.Tensor) -> torch.Tensor:
+        share, weight = self.share, self.kernel_weight
+        if share.split_output:
+            return linear(x, weight, self.bias)
+        if share.by_inputs:
+            y = linear(x, weight)
+            dist.all_reduce(y, group=share.group)
+        else:
+            y = share.gather(linear(share.whole_input(x), weight), self.out_features)
+        return y if self.bias is None else y.add_(self.bias)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        refuse_when_sharded("reading a layer's dense weight, as dequantize() does,")
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, share={self.layout.in_features} -> {self.layout.out_features}"
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(module, ShardedLinear) for module in model.modules())

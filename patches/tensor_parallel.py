@@ -1,0 +1,99 @@
+"""Shard the quantized layers under transformers' tensor parallelism, and keep the ranks in step.
+
+transformers would cut the packed tensors like dense ones, so `maybe_distribute_model` is wrapped to hide them from it.
+It leaves ranks waiting for one that failed to load, so `from_pretrained` is wrapped. And it lets each rank
+sample tokens of its own, which no longer add up to one model, so `generate` is wrapped.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from peft.auto import _BaseAutoPeftModel
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+from transformers.distributed import DistributedConfig
+from transformers.distributed.utils import _ensure_torch_distributed
+from transformers.models.auto.auto_factory import _BaseAutoModelClass
+
+from hf_exq.integration import ranks
+from hf_exq.integration.loading import Loader
+from hf_exq.integration.quantizer import loading_quantizer
+from hf_exq.integration.sharding import check_architecture, shard_layers
+from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
+from hf_exq.patches import routing
+
+
+def _tp_size(kwargs: dict[str, Any]) -> int:
+    asked = kwargs.get("distributed_config") or {key: kwargs.get(key) for key in ("tp_plan", "tp_size")}
+    return (DistributedConfig.from_dict(asked) if isinstance(asked, dict) else asked).tp_size or 1
+
+
+def _on_all_ranks_or_none(stock: Callable[..., Any], sets_up_mesh: bool) -> Any:
+    @functools.wraps(stock)
+    def from_pretrained(*args: Any, **kwargs: Any) -> Any:
+        if not routing.may_be_ours(kwargs) or _tp_size(kwargs) == 1:
+            return stock(*args, **kwargs)
+        _ensure_torch_distributed()
+        with ranks.together():
+            if sets_up_mesh:
+                ranks.meet()
+            return stock(*args, **kwargs)
+
+    return classmethod(from_pretrained)
+
+
+def _distribute(stock: Callable[..., Any]) -> Any:
+    @functools.wraps(stock)
+    def maybe_distribute_model(cls: Any, model: Any, distributed_config: Any, mesh: Any) -> Any:
+        quantizer = loading_quantizer(model)
+        if mesh is None or quantizer is None:
+            return stock(cls, model, distributed_config, mesh)
+        check_architecture(model)
+        with Loader(quantizer.plan) as loader:
+            loader.measure(model)
+        ranks.meet()
+        layers, size = {name: model.get_submodule(name) for name in quantizer.plan.quantized}, dist.get_world_size()
+        for name in layers:
+            model.set_submodule(name, nn.Linear(size, size, device="meta"))
+        model = stock(cls, model, distributed_config, mesh)
+        for name, layer in layers.items():
+            model.set_submodule(name, layer)
+        mesh = model._device_mesh
+        shard_layers(model, mesh.get_group("tp" if mesh.ndim > 1 else None))
+        return model
+
+    return classmethod(maybe_distribute_model)
+
+
+def _generate_in_step(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def generate(self: Any, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if not (getattr(self, "_tp_size", None) and is_sharded(self)):
+            return stock(self, inputs, generation_config, *args, **kwargs)
+        configs = filter(None, (generation_config, self.generation_config))
+        if kwargs.get("max_time", next(filter(None, (each.max_time for each in configs)), None)) is not None:
+            refuse_when_sharded("max_time", "Ranks would stop at different tokens: use max_new_tokens.")
+        device = self.device
+        generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+        own = generator.get_state()
+        first = own.to(device, copy=True)
+        dist.broadcast(first, src=0)
+        generator.set_state(first.cpu())
+        try:
+            return stock(self, inputs, generation_config, *args, **kwargs)
+        finally:
+            if dist.get_rank():
+                generator.set_state(own)
+
+    return generate
+
+
+def install() -> None:
+    # Each Auto class has a copy of the method, and reads files before the model's class is asked.
+    for owner in (PreTrainedModel, *_BaseAutoModelClass.__subclasses__(), *_BaseAutoPeftModel.__subclasses__()):
+        owner.from_pretrained = _on_all_ranks_or_none(owner.from_pretrained.__func__, owner is PreTrainedModel)
+    PreTrainedModel.maybe_distribute_model = _distribute(PreTrainedModel.maybe_distribute_model.__func__)
+    GenerationMixin.generate = _generate_in_step(GenerationMixin.generate)

@@ -1,0 +1,33 @@
+"""The peak of the memory that tensors hold on the CPU, where torch keeps no such figure."""
+
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class PeakMemory(TorchDispatchMode):
+    """Counts each storage from the first operator that touches it until it is freed."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.held, self.peak = set(), 0, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        for tensor in tree_leaves((args, result)):
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
+                self._count(tensor.untyped_storage())
+        return result
+
+    def _count(self, storage):
+        if storage._cdata not in self.live:
+            self.live.add(storage._cdata)
+            self.held += storage.nbytes()
+            self.peak = max(self.peak, self.held)
+            weakref.finalize(storage, self._free, storage._cdata, storage.nbytes())
+
+    def _free(self, key, size):
+        self.live.remove(key)
+        self.held -= size

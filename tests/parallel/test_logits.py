@@ -1,0 +1,148 @@
+"""Every rank gives the logits of one process, and of a dense fp32 model, from its share of the weights."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from hf_exq import ExqConfig
+from tests.adapters.cases import CASES, add
+from tests.adapters.files import save_adapter
+from tests.integration.files import editing_tensors
+from tests.integration.test_calibration import MODES
+from tests.models import dense_twin, load, logits, relative_error
+from tests.parallel import jobs
+from tests.parallel.checkpoints import save_act_order, save_dense
+
+
+def rounding(**options):
+    return {"options": ExqConfig(calibration=None, **options)}
+
+
+def check(ranks, folder, expected=None, **options):
+    """Returns the names of the layers that were cut by inputs."""
+    alone, reports = jobs.report(folder, **options), ranks.run(jobs.report, folder, **options)
+    if expected is None:
+        expected = logits(dense_twin(jobs.load_shard(folder, **options)))
+    for report in reports:
+        assert torch.equal(report.logits, reports[0].logits)
+        assert max(relative_error(report.logits, alone.logits), relative_error(report.logits, expected)) < 1e-4
+        assert report.quantized_bytes <= 1.1 * alone.quantized_bytes / ranks.size
+    return reports[0].cut_by_inputs
+
+
+def test_a_dense_checkpoint_with_biases(ranks, wide):
+    assert check(ranks, wide) == {"o_proj", "down_proj"}
+
+
+def test_act_order(ranks, act_order):
+    assert check(ranks, act_order) == set()
+
+
+@pytest.mark.parametrize("group_size", [256, -1])
+def test_shards_that_cut_a_group(ranks, tmp_path, group_size):
+    save_dense(tmp_path, intermediate_size=640 * ranks.size, num_hidden_layers=1)
+    assert check(ranks, tmp_path, **rounding(group_size=group_size, bits=8)) == {"o_proj", "down_proj"}
+
+
+WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "fused qkv": ("phi3", {"num_key_value_heads": 2}, {}),  # gathered, so its heads need not divide
+    "head norms": ("qwen3", {}, {}),
+    "tied, with windows": ("gemma2", WINDOWS | {"tie_word_embeddings": True}, {}),
+    "quantized head": ("llama", {"vocab_size": 1001}, {"quantize_head": True}),
+    "quantized head, tied": ("llama", {"tie_word_embeddings": True}, {"quantize_head": 4}),
+    "uneven MLP": ("llama", {"intermediate_size": 1017, "mlp_bias": True}, {}),
+}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architectures(ranks, tmp_path, name):
+    model_type, settings, options = ARCHITECTURES[name]
+    check(ranks, save_dense(tmp_path, model_type, **settings), **rounding(**options))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gptq_v1_asym_actorder_g32", "gptq_v1_3bit_g128", "gptq_v1_ragged_actorder_g128", "gptq_v1_dynamic_lm_head",
+        "awq_gemm_g128", "ct_asym_actorder_g64", "autoround_sym_g128",
+    ],
+)  # fmt: skip
+def test_producers_checkpoints(pair, shared, name):
+    folder = shared / "checkpoints" / name
+    expected = load_file(folder / "expected.safetensors")
+    for report in pair.run(jobs.report, folder / "model", expected["input_ids"]):
+        assert relative_error(report.logits, expected["logits"]) < 1e-4
+
+
+def test_biases_that_the_model_was_built_without(pair, tmp_path):
+    folder = save_act_order(tmp_path / "gptq", save_dense(tmp_path / "dense", num_hidden_layers=1))
+    plain = logits(load(folder))
+    with editing_tensors(folder) as tensors:
+        for name, size in (("up_proj", 512), ("down_proj", 256)):
+            tensors[f"model.layers.0.mlp.{name}.bias"] = torch.linspace(-1, 1, size)
+    expected = logits(load(folder))
+    assert relative_error(plain, expected) > 0.1
+    check(pair, folder, expected)
+
+
+def test_dense_layers_among_quantized_ones_and_a_plan_of_the_users(pair, wide):
+    plan = {f"model.layers.*.self_attn.{name}_proj": "colwise_gather_output" for name in "qkv"}
+    plan |= {"model.layers.*.self_attn.o_proj": "rowwise_split_input"}
+    plan |= {f"model.layers.*.mlp.{name}_proj": "colwise" for name in ("gate", "up")}
+    plan |= {"model.layers.*.mlp.down_proj": "rowwise"}
+    assert check(pair, wide, tp_plan=plan, **rounding(modules_to_not_convert=["up_proj"])) == {"down_proj"}
+
+
+@pytest.mark.parametrize("calibration", MODES.values(), ids=MODES)
+def test_calibration_gives_the_weights_of_one_process(pair, tmp_path, calibration):
+    """Not bit for bit: sums in another order can tip a code over."""
+    save_dense(tmp_path, attention_bias=True, num_hidden_layers=1, intermediate_size=256, num_attention_heads=4)
+    options = {"options": ExqConfig(calibration=calibration, quantize_head=True)}
+    alone = jobs.report(tmp_path, device_map=pair.device, **options).logits
+    loss = relative_error(alone, logits(AutoModelForCausalLM.from_pretrained(tmp_path)))
+    for report in pair.run(jobs.report, tmp_path, **options):
+        assert relative_error(report.logits, alone) < 0.2 * loss
+
+
+@pytest.mark.parametrize(("source", "entry"), [("wide", "PeftModel"), ("act_order", "load_adapter")])
+def test_lora(ranks, request, tmp_path, source, entry):
+    folder = request.getfixturevalue(source)
+    expected = save_adapter(load(folder), tmp_path, CASES["LoRA bias"])
+    check(ranks, folder, expected, adapter=tmp_path, entry=entry)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "entry", "settings"),
+    [
+        ("llama", "from_pretrained", {"target_modules": ["embed_tokens", "lm_head", "o_proj"]}),
+        ("llama", "load_adapter", {"modules_to_save": ["norm"], "rank_pattern": {"k_proj": 3}}),
+        ("phi3", "PeftModel", {"target_modules": "all-linear"}),
+    ],
+)
+def test_other_adapters(pair, tmp_path, model_type, entry, settings):
+    folder = save_dense(tmp_path / "base", model_type, num_hidden_layers=1)
+    expected = save_adapter(load(folder), tmp_path / "adapter", lambda model: add(model, **settings))
+    check(pair, folder, expected, adapter=tmp_path / "adapter", entry=entry)
+
+
+def _with_gradients_on(model):
+    return model(input_ids=torch.arange(2, 9, device=model.device)[None]).logits.detach().cpu()
+
+
+def test_a_forward_pass_needs_no_no_grad(pair, act_order):
+    for result in pair.run(jobs.use, act_order, _with_gradients_on):
+        assert relative_error(result, _with_gradients_on(load(act_order))) < 1e-4
+
+
+def _save_adapter(model, folders):
+    model.save_pretrained(jobs.own(folders))
+
+
+def test_a_peft_model_saves_its_adapter_whole(pair, wide, tmp_path):
+    given, *saved = (tmp_path / name for name in ("given", "first", "second"))
+    save_adapter(load(wide), given)
+    pair.run(jobs.use, wide, _save_adapter, saved, adapter=given)
+    expected, actual = (load_file(folder / "adapter_model.safetensors") for folder in (given, saved[0]))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
