@@ -15,6 +15,7 @@ from transformers import GenerationConfig
 
 from hf_exq.cli import main
 from hf_exq.cli.serve import PACKAGES
+from hf_exq.cli.served_model import load_for_serving
 from tests.models import logits, quant_layers, relative_error
 
 needs_extra = pytest.mark.skipif(not all(map(importlib.util.find_spec, PACKAGES)), reason="needs the [serve] extra")
@@ -70,22 +71,16 @@ def test_damaged_weights_stop_the_start_with_one_line(refusal, dense_folder, tmp
     assert re.match("hf-exq: error: .*model.safetensors", refusal(weights.parent))
 
 
-@needs_extra
 @pytest.mark.parametrize("name", ["gptq_v1_asym_actorder_g32", "awq_gemm_g128", "ct_asym_g128", "autoround_sym_g128"])
 def test_each_dialect_is_served_as_its_producer_meant(shared, name):
-    from hf_exq.cli.serving import load_for_serving
-
     model = load_for_serving(str(shared / "checkpoints" / name / "model"), None, 64)
     expected = load_file(shared / "checkpoints" / name / "expected.safetensors")
     assert len(quant_layers(model)) == 14
     assert relative_error(logits(model, expected["input_ids"]), expected["logits"]) < 0.05
 
 
-@needs_extra
 @pytest.mark.parametrize("in_config", [False, True])  # as transformers 5.27 and 5.17 pass it
 def test_an_answer_ends_with_the_context(dense_folder, in_config):
-    from hf_exq.cli.serving import load_for_serving
-
     model = load_for_serving(str(dense_folder), None, 12)
     for asked, length in [(2, 11), (50, 12), (None, 12)]:
         options = {"max_new_tokens": asked}
