@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, TextStreamer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 from hf_exq import ExqConfig
 from hf_exq.cli import main
@@ -102,6 +102,19 @@ def test_an_adapters_own_tokenizer_wins(folder, adapter, generate, tmp_path):
     save_chat_tokenizer(tuned, "{{ messages[0].content }} w9")
     words = generate(folder, "w5", "--adapter", tuned, "--max-new-tokens", 6).out.split()
     assert words == expected_words(folder, [5, 9], 6, adapter)
+
+
+def test_an_adapter_may_bring_more_tokens(folder, generate, tmp_path):
+    model = load(folder, options=ExqConfig())
+    model.resize_token_embeddings(97, mean_resizing=False)
+    model = get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["w96"])
+    tokenizer.save_pretrained(tmp_path)
+    expected = model.generate(input_ids=torch.tensor([[5, 96]]), max_new_tokens=6)[0, 2:]
+    out, _ = generate(folder, "w5 w96", "--adapter", tmp_path, "--max-new-tokens", 6)
+    assert out.split() == tokenizer.decode(expected, skip_special_tokens=True).split()
 
 
 def test_the_answer_ends_with_the_context(folder, generate):
