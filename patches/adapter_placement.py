@@ -7,11 +7,12 @@ wrapped. To unload an adapter PEFT would bring in all offloaded layers at once a
 """
 
 import contextlib
+import dataclasses
 import functools
 from typing import Any
 
 from accelerate.utils import align_module_device
-from peft import PeftType
+from peft import LoraConfig, PeftType
 from peft.tuners import tuners_utils
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 
@@ -20,7 +21,7 @@ from hf_exq.integration.placement import is_offloaded
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.nn.stock import is_spread
 
-_VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "arrow_config")
+_VARIANTS = [field.name for field in dataclasses.fields(LoraConfig) if field.metadata.get("is_lora_variant")]
 _NOT_FOR_SHARDS = (*_VARIANTS, "trainable_token_indices", "target_parameters", "layer_replication")
 
 

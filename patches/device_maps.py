@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import modeling_utils
 
-from hf_exq.integration.budget import Budget
+from hf_exq.integration.budget import Budget, has_ample_room
 from hf_exq.integration.loading import Loader
 from hf_exq.integration.placement import DiskIndex
 from hf_exq.integration.quantizer import loading_quantizer
@@ -24,8 +24,9 @@ def install() -> None:
         infer = functools.partial(stock_map, model, device_map, hf_quantizer=hf_quantizer)
         if not isinstance(device_map, str) or not loading_quantizer(model):
             return infer(max_memory)
-        with Loader(hf_quantizer.plan) as loader:
-            loader.measure(model)
+        if max_memory is not None or not has_ample_room(model):
+            with Loader(hf_quantizer.plan) as loader:
+                loader.measure(model)
         calibration = hf_quantizer.quantization_config.calibration
         return Budget(model, hf_quantizer.plan, calibration, hf_quantizer.batches, max_memory).fit(infer)
 

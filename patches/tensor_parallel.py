@@ -51,7 +51,7 @@ def _distribute(stock: Callable[..., Any]) -> Any:
         quantizer = loading_quantizer(model)
         if mesh is None or quantizer is None:
             return stock(cls, model, distributed_config, mesh)
-        check_architecture(model)
+        check_architecture(model, distributed_config)
         with Loader(quantizer.plan) as loader:
             loader.measure(model)
         ranks.meet()

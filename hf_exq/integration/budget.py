@@ -33,30 +33,33 @@ class Budget:
 
     def fit(self, infer: Callable[[Any], DeviceMap]) -> DeviceMap:
         """`infer` is transformers' planner, which counts only weights. Its limits are lowered until the rest fits."""
-        first = device_map = infer(self.max_memory)
-        lowered, first_excess = dict(self.limits), self._excess(first)
-        while excess := self._excess(device_map):
-            for place, over in excess.items():
-                lowered[place] = max(lowered[place] - max(over, self.limits[place] // 64, 1), 0)
-            if all(place in device_map.values() for place in excess):
+        device_map, lowered, hopeless = infer(self.max_memory), dict(self.limits), set()
+        while unsolved := [pair for pair in self._excess(device_map).items() if pair[0] not in hopeless]:
+            place, over = unsolved[0]
+            trial = lowered | {place: max(lowered[place] - max(over, self.limits[place] // 64), 0)}
+            lighter = infer(dict(trial))
+            # Neither can an empty device give up more, nor is the model to end up running on the CPU.
+            can_give = lowered[place] and place in device_map.values()
+            if can_give and (_main_place(lighter) == "cpu") == (_main_place(device_map) == "cpu"):
+                device_map, lowered = lighter, trial
+                continue
+            hopeless.add(place)
+            if place == "cpu":  # the disk would be slower, and no help
+                lowered[place] = self.limits[place]
                 device_map = infer(dict(lowered))
-                if (_main_place(device_map) == "cpu") == (_main_place(first) == "cpu"):
-                    continue
-            self._report(first_excess)
-            device_map = first
-            break
+        for place, over in self._excess(device_map).items():
+            self._report(place, over)
         self.plan.packed_on_host = self._packing(device_map)[1]
         return device_map
 
-    def _report(self, excess: dict[Any, int]) -> None:
-        place = next(iter(excess))
-        problem = f"{self.limits[place]:,} bytes on {place if place == 'cpu' else f'GPU {place}'} are too few"
+    def _report(self, place: Any, over: int) -> None:
+        problem = f"{self.limits[place]:,} bytes on {'the CPU' if place == 'cpu' else f'GPU {place}'} are too few"
         if self.calibrates and place != "cpu":
             raise ValueError(
                 f"{problem} to calibrate {self.plan.checkpoint.name}, however much is offloaded. Raise max_memory, "
                 'pass ExqConfig(calibration=None), or quantize it once with device_map="cpu" and save it.'
             )
-        warn_once(f"{problem} for the work beside the weights, which may take {excess[place]:,} more.")
+        warn_once(f"{problem} for the work beside the weights, which may take {over:,} more.")
 
     def _held(self, device_map: DeviceMap) -> Counter[Any]:
         held: Counter[Any] = Counter()
@@ -137,6 +140,11 @@ class Budget:
         if self.batches:
             return size * sum(batch.numel() for batch in self.batches) * (2 * min(widths) + 2 * max(widths))
         return size * SEQUENCES * (STEPS + 1) * sum(widths)
+
+
+def has_ample_room(model: Any) -> bool:
+    """Whether any device could take the model whatever its exact size, which takes seconds to find out."""
+    return 3 * model.get_memory_footprint() < min(get_max_memory().values())
 
 
 def _main_place(device_map: DeviceMap) -> Any:

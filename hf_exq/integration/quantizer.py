@@ -80,8 +80,10 @@ class ExqQuantizer(HfQuantizer):
         ranks.meet()  # calibration runs the model
         if loader and loader.plan.is_from_dense and self.quantization_config.calibration is not None:
             self._calibrate(model, loader)
-        if is_sharded(model) or is_offloaded(model):
-            mark_spread(model)
+        if is_sharded(model):
+            mark_spread(model, "sharded")
+        elif is_offloaded(model):
+            mark_spread(model, "offloaded")
         set_fusing(model, self.quantization_config.fast_decode)
         return model
 

@@ -31,30 +31,38 @@ def check_parallelism(distributed_config: Any) -> None:
         raise ValueError(f"Of DistributedConfig, hf-exq supports tp_size and tp_plan, but not {asked[0]}.")
 
 
-def check_architecture(model: nn.Module) -> None:
+def check_architecture(model: nn.Module, distributed_config: Any) -> None:
+    """Before transformers applies its plan, and reports a lesser problem first."""
     if any(name.endswith(".experts") for name, _ in model.named_modules()):
         refuse_when_sharded(f"mixtures of experts, such as {type(model).__name__},", _ONE_PROCESS)
+    if not isinstance(distributed_config.tp_plan, dict):  # the user's own plan is not in place yet
+        _check_heads(model, distributed_config.tp_size)
 
 
-def style_of(model: Any, name: str) -> str | None:
+def _style_of(model: Any, name: str) -> str | None:
     style = model.tp_plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))
     return None if style == "replicate" else style
 
 
 def _check_heads(model: Any, ranks: int) -> None:
     """A rank attends with whole heads."""
-    counts = set()
-    for name, _ in model.named_modules():
-        owner = name.rpartition(".")[0]
-        if style_of(model, name) == "colwise" and "Attention" in type(attention := model.get_submodule(owner)).__name__:
-            config = getattr(attention, "config", model.config).get_text_config()
-            counts.add((config.num_attention_heads, getattr(config, "num_key_value_heads", None)))
-    common = math.gcd(*(count for pair in counts for count in pair if count))
+    counts: set[int] = set()
+    for name, layer in model.named_modules():
+        attention = model.get_submodule(name.rpartition(".")[0])
+        if _style_of(model, name) == "colwise" and "Attention" in type(attention).__name__:
+            size = getattr(attention, "head_dim", None) or getattr(attention, "head_size", None)
+            # Layers may differ in their heads. Only the config tells how many a fused projection has.
+            if name.endswith(("k_proj", "v_proj")) and size and layer.out_features % size == 0:
+                counts.add(layer.out_features // size)
+            else:
+                config = getattr(attention, "config", model.config).get_text_config()
+                counts.add(config.num_attention_heads)
+    common = math.gcd(*counts)
     if common % ranks:
-        heads = " and ".join(f"{query} attention heads and {kv or query} key-value heads" for query, kv in counts)
+        heads = " and ".join(map(str, sorted(counts, reverse=True)))
         sizes = ", ".join(str(size) for size in range(1, common + 1) if common % size == 0)
         raise ValueError(
-            f"{type(model).__name__} has {heads}, which cannot be split over {ranks} ranks. "
+            f"The attention of {type(model).__name__} has {heads} heads, which cannot be split over {ranks} ranks. "
             f"Sizes that work for tp_size: {sizes}."
         )
 
@@ -63,7 +71,7 @@ def shard_layers(model: Any, group: Any) -> None:
     """Replace the placeholders of the layers that the plan names with those of this rank's shares."""
     _check_heads(model, group.size())
     layers = {name: each for name, each in model.named_modules() if isinstance(each, QuantLinear)}
-    styles = {name: style for name in layers if (style := style_of(model, name))}
+    styles = {name: style for name in layers if (style := _style_of(model, name))}
     if not styles:
         refuse_when_sharded(f"{type(model).__name__}, whose tp_plan names no quantized layer,", _ONE_PROCESS)
     for name, style in styles.items():

@@ -85,6 +85,10 @@ class Share(NamedTuple):
         return self.gather(x, self.whole.in_features) if self.split_input else x
 
 
+def _refuse_training() -> NoReturn:
+    refuse_when_sharded("training", 'Train in one process, with device_map="auto" to use several GPUs.')
+
+
 class _WithoutGradient(torch.autograd.Function):
     """The collectives would cut the graph without a word."""
 
@@ -94,7 +98,7 @@ class _WithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        refuse_when_sharded("training", 'Train in one process, with device_map="auto" to use several GPUs.')
+        _refuse_training()
 
 
 class ShardedLinear(QuantLinear):
@@ -109,7 +113,11 @@ class ShardedLinear(QuantLinear):
         self.in_features, self.out_features = self.share.whole[:2]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return _WithoutGradient.apply(self._run, input, self.bias) if torch.is_grad_enabled() else self._run(input)
+        if not torch.is_grad_enabled():
+            return self._run(input)
+        if self.training:
+            _refuse_training()
+        return _WithoutGradient.apply(self._run, input, self.bias)
 
     def _run(self, x: torch.Tensor) -> torch.Tensor:
         share, weight = self.share, self.kernel_weight

@@ -1,7 +1,7 @@
 """Whether a module does just what its library wrote, so that fusing it skips nothing."""
 
 from collections.abc import Container
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -21,10 +21,10 @@ class Unsupported(Exception):
         warn_once(f"running unfused, slower code around the quantized layers, because {self}.")
 
 
-def mark_spread(model: nn.Module) -> None:
+def mark_spread(model: nn.Module, how: Literal["offloaded", "sharded"]) -> None:
     """Any module then tells that it is part of a model of ours that is offloaded or sharded."""
     for module in model.modules():
-        setattr(module, _SPREAD, True)
+        setattr(module, _SPREAD, how)
 
 
 def is_spread(module: nn.Module) -> bool:
@@ -32,7 +32,7 @@ def is_spread(module: nn.Module) -> bool:
 
 
 def require_stock(module: Any, *class_names: str, understood_hooks: Container[Any] = ()) -> None:
-    if is_spread(module):
+    if vars(module).get(_SPREAD) == "sharded":  # offloaded ones have hooks for as long as they are
         raise Unsupported(NOT_ON_ONE_DEVICE)
     kind = type(module)
     if kind.__name__ not in class_names or not kind.forward.__module__.startswith(_LIBRARIES):

@@ -80,10 +80,18 @@ def test_layers_come_back_to_the_kernels_and_the_fused_step_is_declined_once(ker
     assert caplog.text.count("running unfused") == 1 and NOT_ON_ONE_DEVICE in caplog.text
 
 
-@pytest.mark.parametrize("bits", [None, 8, 4])
-def test_caches(gptq_folder, device, place, bits):
+CACHES = {
+    "default": lambda config: {},
+    "offloaded": lambda config: {"cache_implementation": "offloaded"},
+    "8 bits": lambda config: {"past_key_values": hf_exq.QuantizedKVCache(config, bits=8)},
+    "4 bits": lambda config: {"past_key_values": hf_exq.QuantizedKVCache(config, bits=4)},
+}
+
+
+@pytest.mark.parametrize("kind", CACHES)
+def test_caches(gptq_folder, device, place, kind):
     def generate(model):
-        cache = {"past_key_values": hf_exq.QuantizedKVCache(model.config, bits=bits)} if bits else {}
+        cache = CACHES[kind](model.config)
         settings = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
         return torch.stack(model.generate(token_ids(model), **settings, **cache).logits)
 

@@ -123,6 +123,12 @@ def test_the_estimate_of_working_memory_is_above_the_peak_and_near_it(dense_fold
     assert "disk" in tight.values() or "too few" in caplog.text
 
 
+def test_a_host_that_is_too_small_does_not_undo_the_plan_for_the_gpu(deep, caplog):
+    limit = deep["bytes"] // 2
+    held = held_by(load(deep["gptq"]), planned(deep["gptq"], max_memory={0: limit, "cpu": 1000})[1])
+    assert 0.5 * limit < held[0] < 0.8 * limit and "on the CPU are too few" in caplog.text and "GPU" not in caplog.text
+
+
 def test_a_layer_that_its_gpu_has_no_room_to_pack_is_packed_on_the_host(deep):
     plan, device_map, _ = planned(deep["dense"], max_memory={0: deep["bytes"] // 4, "cpu": "1GB"})
     assert {expand_device_map(device_map, [name])[name] for name in plan.packed_on_host} == {0}
@@ -142,6 +148,8 @@ def test_a_gpu_keeps_room_to_calibrate_or_the_load_is_refused(deep, calibration)
         except ValueError as error:
             assert "GPU 0" in str(error) and "calibration=None" in str(error)
             outcomes.append("refused")
+        if outcomes[-1] == {0}:
+            break
     assert list(dict.fromkeys(outcomes)) == ["refused", {0, "cpu"}, {0}]
 
 

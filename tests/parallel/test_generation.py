@@ -37,9 +37,13 @@ def test_ranks_with_different_seeds_sample_the_first_ones_tokens(ranks, act_orde
     check(ranks, act_order, {"do_sample": True, "temperature": 2.0}, seed=3)
 
 
-@pytest.mark.parametrize("settings", [{"num_beams": 2}, {"cache_implementation": "static", "disable_compile": True}])
-def test_other_settings(pair, wide, settings):
-    check(pair, wide, GREEDY | settings)
+def test_beam_search(pair, wide):
+    check(pair, wide, GREEDY | {"num_beams": 2})
+
+
+@pytest.mark.parametrize("kind", ["static", "offloaded"])
+def test_transformers_other_caches(pair, wide, kind):
+    check(pair, wide, GREEDY | {"cache_implementation": kind, "disable_compile": True})
 
 
 @pytest.mark.parametrize(("source", "bits"), [("act_order", 8), ("windowed", 4)])
@@ -54,7 +58,7 @@ def test_the_kernels_run_and_the_fused_step_is_declined_once(pair, request, tmp_
     save_adapter(load(folder), tmp_path)
     options = {"adapter": tmp_path, "dtype": torch.float16}
     settings = GREEDY | {"max_new_tokens": 2}
-    _, expected = jobs.generate(folder, settings, adapter=tmp_path)
+    _, expected = jobs.generate(folder, settings, adapter=tmp_path, device_map=pair.device)
     for (_, scores), kernels, messages in pair.run(jobs.on_kernels, jobs.generate, folder, settings, **options):
         assert relative_error(scores[0], expected[0]) < 6e-3
         assert {"exq_matmul_narrow", "exq_matmul_tiled"} <= kernels and "exq_graph_create" not in kernels

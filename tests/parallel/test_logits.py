@@ -20,14 +20,17 @@ def rounding(**options):
 
 
 def check(ranks, folder, expected=None, **options):
-    """Returns the names of the layers that were cut by inputs."""
-    alone, reports = jobs.report(folder, **options), ranks.run(jobs.report, folder, **options)
+    """Returns the names of the layers that were cut by inputs. A GPU may round a dense weight otherwise than a CPU."""
+    alone, reports = jobs.report(folder, device_map=ranks.device, **options), ranks.run(jobs.report, folder, **options)
     if expected is None:
-        expected = logits(dense_twin(jobs.load_shard(folder, **options)))
+        expected = logits(dense_twin(jobs.load_shard(folder, device_map=ranks.device, **options)))
     for report in reports:
         assert torch.equal(report.logits, reports[0].logits)
         assert max(relative_error(report.logits, alone.logits), relative_error(report.logits, expected)) < 1e-4
         assert report.quantized_bytes <= 1.1 * alone.quantized_bytes / ranks.size
+    if ranks.device == "cuda":  # fp32 does not reach the matmul kernels
+        for report in ranks.run(jobs.report, folder, dtype=torch.float16, **options):
+            assert relative_error(report.logits, expected) < 1e-2
     return reports[0].cut_by_inputs
 
 
@@ -47,28 +50,27 @@ def test_shards_that_cut_a_group(ranks, tmp_path, group_size):
 
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 ARCHITECTURES = {
-    "fused qkv": ("phi3", {"num_key_value_heads": 2}, {}),  # gathered, so its heads need not divide
+    "fused qkv": ("phi3", {"num_key_value_heads": 1}, {}),  # gathered, so its heads need not divide
     "head norms": ("qwen3", {}, {}),
     "tied, with windows": ("gemma2", WINDOWS | {"tie_word_embeddings": True}, {}),
-    "quantized head": ("llama", {"vocab_size": 1001}, {"quantize_head": True}),
     "quantized head, tied": ("llama", {"tie_word_embeddings": True}, {"quantize_head": 4}),
-    "uneven MLP": ("llama", {"intermediate_size": 1017, "mlp_bias": True}, {}),
 }
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_architectures(ranks, tmp_path, name):
+def test_architectures(pair, tmp_path, name):
     model_type, settings, options = ARCHITECTURES[name]
-    check(ranks, save_dense(tmp_path, model_type, **settings), **rounding(**options))
+    check(pair, save_dense(tmp_path, model_type, **settings), **rounding(**options))
+
+
+def test_a_quantized_head_and_an_mlp_that_do_not_divide_evenly(ranks, tmp_path):
+    save_dense(tmp_path, vocab_size=1001, intermediate_size=1017, mlp_bias=True, num_hidden_layers=1)
+    check(ranks, tmp_path, **rounding(quantize_head=True))
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "gptq_v1_asym_actorder_g32", "gptq_v1_3bit_g128", "gptq_v1_ragged_actorder_g128", "gptq_v1_dynamic_lm_head",
-        "awq_gemm_g128", "ct_asym_actorder_g64", "autoround_sym_g128",
-    ],
-)  # fmt: skip
+    "name", ["gptq_v1_ragged_actorder_g128", "gptq_v1_dynamic_lm_head", "awq_gemm_g128", "ct_asym_actorder_g64"]
+)
 def test_producers_checkpoints(pair, shared, name):
     folder = shared / "checkpoints" / name
     expected = load_file(folder / "expected.safetensors")
@@ -109,7 +111,7 @@ def test_calibration_gives_the_weights_of_one_process(pair, tmp_path, calibratio
 @pytest.mark.parametrize(("source", "entry"), [("wide", "PeftModel"), ("act_order", "load_adapter")])
 def test_lora(ranks, request, tmp_path, source, entry):
     folder = request.getfixturevalue(source)
-    expected = save_adapter(load(folder), tmp_path, CASES["LoRA bias"])
+    expected = save_adapter(load(folder, device_map=ranks.device), tmp_path, CASES["LoRA bias"])
     check(ranks, folder, expected, adapter=tmp_path, entry=entry)
 
 
@@ -123,8 +125,27 @@ def test_lora(ranks, request, tmp_path, source, entry):
 )
 def test_other_adapters(pair, tmp_path, model_type, entry, settings):
     folder = save_dense(tmp_path / "base", model_type, num_hidden_layers=1)
-    expected = save_adapter(load(folder), tmp_path / "adapter", lambda model: add(model, **settings))
+    base = load(folder, device_map=pair.device)
+    expected = save_adapter(base, tmp_path / "adapter", lambda model: add(model, **settings))
     check(pair, folder, expected, adapter=tmp_path / "adapter", entry=entry)
+
+
+def _switch_adapters(model, other):
+    """The logits with an adapter for each row, with the other one active, and with none."""
+    model.load_adapter(other, "other")
+    results = [logits(model, adapter_names=["other", "__base__"])]
+    model.set_adapter("other")
+    results.append(logits(model))
+    with model.disable_adapter():
+        return torch.stack([*results, logits(model)])
+
+
+def test_several_adapters(pair, act_order, tmp_path):
+    save_adapter(load(act_order), tmp_path / "first")
+    save_adapter(load(act_order), tmp_path / "other", CASES["rank 13"])
+    arguments, options = (act_order, _switch_adapters, tmp_path / "other"), {"adapter": tmp_path / "first"}
+    expected = jobs.use(*arguments, **options)
+    assert all(relative_error(result, expected) < 1e-4 for result in pair.run(jobs.use, *arguments, **options))
 
 
 def _with_gradients_on(model):

@@ -16,9 +16,9 @@ from tests.parallel import jobs
 @pytest.mark.parametrize(("size", "heads", "sizes"), [(4, (4, 2), "1, 2."), (2, (9, 3), "1, 3.")])
 def test_heads_that_cannot_be_split(groups, tmp_path, size, heads, sizes):
     settings = {"num_attention_heads": heads[0], "num_key_value_heads": heads[1], "hidden_size": 16 * heads[0]}
-    dense_model(**settings).save_pretrained(tmp_path)
+    dense_model(vocab_size=97, **settings).save_pretrained(tmp_path)
     for message in groups(size).errors(jobs.report, tmp_path):
-        assert f"{heads[1]} key-value heads" in message and message.endswith(f"tp_size: {sizes}")
+        assert f"{heads[0]} and {heads[1]} heads" in message and message.endswith(f"tp_size: {sizes}")
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,8 @@ def test_a_file_that_is_damaged_on_one_rank_stops_all(pair, dense_folder, tmp_pa
     DAMAGE[words](damaged)
     healthy, own = pair.errors(jobs.report, [dense_folder, damaged])
     assert words in own and healthy.startswith("Rank 1 failed") and own in healthy
-    assert relative_error(pair.run(jobs.report, dense_folder)[0].logits, logits(load(dense_folder))) < 1e-4
+    expected = logits(load(dense_folder, device_map=pair.device))
+    assert relative_error(pair.run(jobs.report, dense_folder)[0].logits, expected) < 1e-4
 
 
 def _logits_after_a_failed_load(model, adapters, words):
@@ -76,7 +77,7 @@ def test_an_adapter_that_is_damaged_on_one_rank_loads_on_none(pair, dense_folder
     (shutil.copytree(tmp_path / "adapter", tmp_path / "copy") / file).write_text("{")
     adapters = [tmp_path / "copy", tmp_path / "adapter"]
     for result in pair.run(jobs.use, dense_folder, _logits_after_a_failed_load, adapters, words):
-        assert relative_error(result, logits(load(dense_folder))) < 1e-4
+        assert relative_error(result, logits(load(dense_folder, device_map=pair.device))) < 1e-4
 
 
 def _train(model):
@@ -103,8 +104,9 @@ def _try_everything(model, folder):
     for attempt in (adapted.merge_and_unload, adapted.merge_adapter):
         with pytest.raises(ValueError, match="merging an adapter under tensor parallelism"):
             attempt()
-    with pytest.raises(ValueError, match="training under tensor parallelism"):
-        _train(adapted)
+    for mode in (True, False):
+        with pytest.raises(ValueError, match="training under tensor parallelism"):
+            _train(adapted.train(mode))
     return torch.equal(logits(adapted.unload()), plain)
 
 
