@@ -35,6 +35,7 @@ def _describe(error: Exception) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
     try:
         status = COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
@@ -51,3 +52,5 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"hf-exq: error: {_describe(error)}", file=sys.stderr)
         return 1
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)

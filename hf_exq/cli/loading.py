@@ -18,9 +18,9 @@ def _add_tokens(model: Any, adapter: str) -> None:
         model.resize_token_embeddings(tokens, mean_resizing=False)
 
 
-def load_model(name: str, adapter: str | None = None, options: ExqConfig | None = None) -> Any:
+def load_model(name: str, adapter: str | None = None, options: ExqConfig | None = None, **placement: Any) -> Any:
     model = AutoModelForCausalLM.from_pretrained(
-        name, quantization_config=options or ExqConfig(), device_map="auto", trust_remote_code=False
+        name, quantization_config=options or ExqConfig(), device_map="auto", trust_remote_code=False, **placement
     )
     if adapter is None:
         return model

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,13 +23,9 @@ def staged_folder(name: str | os.PathLike[str]) -> Iterator[Path]:
     folder = Path(name).resolve()
     _check(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up too
-    try:
-        with tempfile.TemporaryDirectory(".incomplete", f".{folder.name}.", folder.parent) as scratch:
-            staged = Path(scratch, "partial")  # unlike its parent, it gets the user's usual permissions
-            staged.mkdir()
-            yield staged
-            _check(folder)
-            staged.rename(folder)
-    finally:
-        signal.signal(signal.SIGTERM, earlier_handler)
+    with tempfile.TemporaryDirectory(".incomplete", f".{folder.name}.", folder.parent) as scratch:
+        staged = Path(scratch, "partial")  # unlike its parent, it gets the user's usual permissions
+        staged.mkdir()
+        yield staged
+        _check(folder)
+        staged.rename(folder)

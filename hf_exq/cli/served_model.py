@@ -14,8 +14,8 @@ from hf_exq.cli.loading import load_model
 DEFAULT_TOKENS = 1024  # the server's own, which transformers 5.17 forgets when a request has a generation_config
 
 
-def load_for_serving(name: str, adapter: str | None, context: int) -> Any:
-    model = load_model(name, adapter)
+def load_for_serving(name: str, adapter: str | None, context: int, **placement: Any) -> Any:
+    model = load_model(name, adapter, **placement)
     model.generation_config.num_beams = 1  # beams cannot stream
     stock, busy = model.generate, threading.Lock()
     # transformers 5.17 leaves its thread running after Ctrl-C, and Python aborts if it exits while that is in torch.

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 import socket
+import tempfile
 
 import uvicorn
 
@@ -25,7 +26,7 @@ def serve(name: str, adapter: str | None, listener: socket.socket) -> None:
     context = read_context_length(name)
     if adapter is not None:
         read_adapter_config(adapter)
-    source = Source(name, read_tokenizer(name, adapter), functools.partial(load_for_serving, name, adapter, context))
+    tokenizer = read_tokenizer(name, adapter)
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -36,4 +37,7 @@ def serve(name: str, adapter: str | None, listener: socket.socket) -> None:
             host, port = listener.getsockname()[:2]
             print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
 
-    run_server(source, Server)
+    # The model's process is ended abruptly, so this one removes any layers that went to disk.
+    with tempfile.TemporaryDirectory(prefix="hf-exq-") as scratch:
+        load = functools.partial(load_for_serving, name, adapter, context, offload_folder=scratch)
+        run_server(Source(name, tokenizer, load), Server)

@@ -48,11 +48,12 @@ class Server:
         (root / "adapter/chat_template.jinja").write_text(TEMPLATE)
 
         command = [sys.executable, "-m", "tests.tools.launcher", "serve", self.name, "--port", "0"]
+        cards = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
         with open(root / "out", "w") as out, open(root / "err", "w") as err:
             self.process = subprocess.Popen(
                 [*command, "--adapter", root / "adapter"],
                 cwd=Path(__file__).parents[2],
-                env=os.environ | {"HF_HUB_OFFLINE": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
+                env=os.environ | {"HF_HUB_OFFLINE": "1", "TMPDIR": str(root)} | cards,
                 stdin=subprocess.DEVNULL, stdout=out, stderr=err,
             )  # fmt: skip
 
@@ -204,7 +205,7 @@ def test_the_routes_that_load_and_drop_models_are_gone(server, dense_folder, pat
 
 
 def test_ctrl_c_stops_it_in_the_middle_of_an_answer(server):
-    calls = len(server.lines("fused"))
+    calls, [scratch] = len(server.lines("fused")), server.root.glob("hf-exq-*")
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(server.chat, max_tokens=CONTEXT)
         server.wait_for("fused", calls + 1)
@@ -213,3 +214,4 @@ def test_ctrl_c_stops_it_in_the_middle_of_an_answer(server):
     assert isinstance(answer.exception(), openai.APIError)
     log = (server.root / "err").read_text()
     assert "hf-exq: interrupted" in log and "Traceback" not in log
+    assert not scratch.exists()
