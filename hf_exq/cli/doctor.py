@@ -86,7 +86,7 @@ def _state(library: Path) -> str:
 def _show_cpu() -> None:
     import torch
 
-    _show("CPU", f"{torch.get_num_threads()} threads")
+    _show("CPU", f"threads: {torch.get_num_threads()}")
     try:
         target = cpu_build.host_target()
         _show("Will run", f"the CPU kernels for {target}, {_state(cpu_build.planned_path(target))}")

@@ -60,7 +60,7 @@ def _recipe(target: str) -> Recipe:
     lines = [
         "rule compile",
         f"  command = {ninja_command(compiler, *FLAGS, *TARGETS[target])} $in -o $out",
-        "  description = compiled $in",
+        "  description = compiled the matmul",
         "build kernels.so: compile csrc/matmul.cpp",
     ]
     failure = f"The CPU kernels failed to build with {compiler}. CXX chooses another compiler."
