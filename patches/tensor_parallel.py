@@ -2,7 +2,8 @@
 
 transformers would cut the packed tensors like dense ones, so `maybe_distribute_model` is wrapped to hide them from it.
 It leaves ranks waiting for one that failed to load, so `from_pretrained` is wrapped. And it lets each rank
-sample tokens of its own, which no longer add up to one model, so `generate` is wrapped.
+sample tokens of its own, which no longer add up to one model, so `_get_stopping_criteria` is wrapped: `generate`
+calls it once, with the final settings, before any token.
 """
 
 import functools
@@ -70,25 +71,22 @@ def _distribute(stock: Callable[..., Any]) -> Any:
 
 def _generate_in_step(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
-    def generate(self: Any, inputs: Any = None, generation_config: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if not (getattr(self, "_tp_size", None) and is_sharded(self)):
-            return stock(self, inputs, generation_config, *args, **kwargs)
-        configs = filter(None, (generation_config, self.generation_config))
-        if kwargs.get("max_time", next(filter(None, (each.max_time for each in configs)), None)) is not None:
-            refuse_when_sharded("max_time", "Ranks would stop at different tokens: use max_new_tokens.")
-        device = self.device
-        generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
-        own = generator.get_state()
-        first = own.to(device, copy=True)
-        dist.broadcast(first, src=0)
-        generator.set_state(first.cpu())
-        try:
-            return stock(self, inputs, generation_config, *args, **kwargs)
-        finally:
-            if dist.get_rank():
-                generator.set_state(own)
+    def get_stopping_criteria(self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(self, "_tp_size", None) and is_sharded(self):
+            if generation_config.max_time is not None:
+                refuse_when_sharded("max_time", "Ranks would stop at different tokens: use max_new_tokens.")
+            if generation_config.do_sample:
+                _take_first_ranks_random_state(self.device)
+        return stock(self, generation_config, *args, **kwargs)
 
-    return generate
+    return get_stopping_criteria
+
+
+def _take_first_ranks_random_state(device: torch.device) -> None:
+    generator = torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
+    state = generator.get_state().to(device)
+    dist.broadcast(state, src=0)
+    generator.set_state(state.cpu())
 
 
 def install() -> None:
@@ -96,4 +94,4 @@ def install() -> None:
     for owner in (PreTrainedModel, *_BaseAutoModelClass.__subclasses__(), *_BaseAutoPeftModel.__subclasses__()):
         owner.from_pretrained = _on_all_ranks_or_none(owner.from_pretrained.__func__, owner is PreTrainedModel)
     PreTrainedModel.maybe_distribute_model = _distribute(PreTrainedModel.maybe_distribute_model.__func__)
-    GenerationMixin.generate = _generate_in_step(GenerationMixin.generate)
+    GenerationMixin._get_stopping_criteria = _generate_in_step(GenerationMixin._get_stopping_criteria)

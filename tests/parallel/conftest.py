@@ -34,7 +34,7 @@ def pair(groups, device):
 
 @pytest.fixture(scope="package")
 def wide(tmp_path_factory):
-    return save_dense(tmp_path_factory.mktemp("wide"), attention_bias=True, mlp_bias=True)
+    return save_dense(tmp_path_factory.mktemp("wide"), attention_bias=True, mlp_bias=True, num_hidden_layers=1)
 
 
 @pytest.fixture(scope="package")

@@ -54,7 +54,7 @@ def report(folder, ids=None, **options):
 
 
 def generate(folder, settings, seed=None, cache_bits=None, **options):
-    """The tokens and each step's logits. Only the first rank is given the seed."""
+    """The tokens and each step's logits. The first rank has the seed, and the others have others."""
     model = load_shard(folder, **options)
     ids = token_ids(model)
     mask = torch.ones_like(ids)

@@ -78,10 +78,12 @@ torch.distributed.destroy_process_group()
 
 
 def test_under_torchrun_with_no_process_group_yet(act_order, tmp_path):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    (tmp_path / "script.py").write_text(SCRIPT)
+    torchrun = "import hf_exq.patches, torch.distributed.run; torch.distributed.run.main()"  # ranks fork after imports
+    command = [sys.executable, "-c", torchrun, "--nproc-per-node=2", "--start-method=fork", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
-    command += ["--no-python", sys.executable, "-c", SCRIPT, act_order, tmp_path]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    command += ["--run-path", tmp_path / "script.py", act_order, tmp_path]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, timeout=TIMEOUT, check=True)
     expected = logits(dense_twin(load(act_order)))
     assert all(relative_error(torch.load(tmp_path / f"{rank}.pt"), expected) < 1e-4 for rank in range(2))

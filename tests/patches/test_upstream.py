@@ -6,7 +6,7 @@ import pytest
 from peft.tuners import tuners_utils
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import transformers_weight_conversion
-from transformers import AutoConfig, PreTrainedModel, modeling_utils
+from transformers import AutoConfig, GenerationMixin, PreTrainedModel, modeling_utils
 from transformers.quantizers import HfQuantizer
 
 from hf_exq import ExqConfig
@@ -49,6 +49,9 @@ HOOKS = {
     "tensor_parallel": (
         PreTrainedModel.maybe_distribute_model.__func__, PreTrainedModel.from_pretrained,
         ["cls", "model", "distributed_config"], set(),
+    ),
+    "tensor_parallel sampling": (
+        GenerationMixin._get_stopping_criteria, GenerationMixin.generate, ["self", "generation_config"], set(),
     ),
     "adapter_placement": (BaseTuner.inject_adapter, BaseTuner.__init__, ["self", "model", "adapter_name"], set()),
     "adapter_placement unloading": (
