@@ -19,6 +19,7 @@ class QuantLinear(nn.Linear):
     The packed tensors are int32 parameters: casting the model cannot round them, and offloading moves them.
     """
 
+    __module__ = "hf_exq"  # so that unpickling a layer installs the patches, as any use of a public name does
     qweight: nn.Parameter
     order: nn.Parameter | None
     layout: Layout
