@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -42,3 +43,8 @@ def dense_folder(tmp_path_factory):
     dense_model().save_pretrained(folder)
     save_tokenizer(folder)
     return folder
+
+
+def pytest_configure():
+    # A background job ignores SIGINT, and so would the processes that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
