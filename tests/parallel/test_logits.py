@@ -99,13 +99,18 @@ def test_dense_layers_among_quantized_ones_and_a_plan_of_the_users(pair, wide):
 
 @pytest.mark.parametrize("calibration", MODES.values(), ids=MODES)
 def test_calibration_gives_the_weights_of_one_process(pair, tmp_path, calibration):
-    """Not bit for bit: sums in another order can tip a code over."""
+    """Not bit for bit: sums in another order can tip a code over, and compensation then moves others.
+
+    One process differs from itself by a quarter of the loss on other threads, and plain rounding by more than all.
+    """
     save_dense(tmp_path, attention_bias=True, num_hidden_layers=1, intermediate_size=256, num_attention_heads=4)
     options = {"options": ExqConfig(calibration=calibration, quantize_head=True)}
     alone = jobs.report(tmp_path, device_map=pair.device, **options).logits
-    loss = relative_error(alone, logits(AutoModelForCausalLM.from_pretrained(tmp_path)))
+    dense = logits(AutoModelForCausalLM.from_pretrained(tmp_path))
+    loss = relative_error(alone, dense)
     for report in pair.run(jobs.report, tmp_path, **options):
-        assert relative_error(report.logits, alone) < 0.2 * loss
+        assert relative_error(report.logits, alone) < 0.6 * loss
+        assert relative_error(report.logits, dense) < 1.1 * loss
 
 
 @pytest.mark.parametrize(("source", "entry"), [("wide", "PeftModel"), ("act_order", "load_adapter")])
