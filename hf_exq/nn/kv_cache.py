@@ -31,6 +31,12 @@ class QuantizedLayer(DynamicLayer):
         """`update` for records."""
         return super().update(keys, values)
 
+    def reset(self) -> None:
+        # transformers 5.17 would keep the tokens, as zeros.
+        self.keys = self.values = None
+        self.is_initialized = False
+        super().reset()
+
     def _with_past(self, records: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
         past = records.shape[2] - new.shape[2]
         return torch.cat([kv_record.unpack(records[:, :, :past], self.bits).to(new.dtype), new], dim=2) if past else new

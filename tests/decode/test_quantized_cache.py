@@ -118,6 +118,16 @@ def test_loops_that_reorder_and_crop_it(device, options, settings):
     assert torch.equal(model.generate(**inputs, **{CACHE: QuantizedKVCache(model.config)}), model.generate(**inputs))
 
 
+@pytest.mark.parametrize("settings", [{}, {"model_type": "mistral", "sliding_window": 6}], ids=["full", "sliding"])
+def test_after_a_reset_it_is_as_new(kernels, settings):
+    model = fused_model(kernels, **settings)
+    cache, inputs = QuantizedKVCache(model.config), prompts(model, [8])
+    first = traced(model, inputs, 3, **{CACHE: cache})
+    cache.reset()
+    assert cache.get_seq_length() == 0
+    assert torch.equal(torch.stack(traced(model, inputs, 3, **{CACHE: cache}).logits), torch.stack(first.logits))
+
+
 def test_early_initialization_keeps_it_quantized():
     cache = QuantizedKVCache(tiny_config(), bits=4)
     cache.early_initialization(1, 2, 16, torch.float32, torch.device("cpu"))
