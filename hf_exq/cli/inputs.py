@@ -6,8 +6,10 @@ from typing import Any
 
 from peft import PeftConfig
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import has_file
+
+from hf_exq.integration.texts import open_tokenizer
 
 _MOST_CHARACTERS = 1 << 23  # more than calibration accepts or evaluation reads
 
@@ -51,14 +53,7 @@ def read_tokenizer(name: str, adapter: str | None = None) -> Any:
     if adapter is not None and any(has_file(adapter, file) for file in ("tokenizer.json", "tokenizer.model")):
         name = adapter
     problem = f"{name} has no usable tokenizer. Copy in the tokenizer files of the model it was made from."
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except ValueError as error:
-        raise ValueError(f"{problem} transformers said: {error}") from error
-    # For some models, transformers makes up for missing files with a tokenizer that drops every word.
-    if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
-        raise ValueError(problem)
-    return tokenizer
+    return open_tokenizer(name, problem, (ValueError,))
 
 
 def read_text(path: str) -> str:

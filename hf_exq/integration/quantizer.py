@@ -106,14 +106,12 @@ class ExqQuantizer(HfQuantizer):
             raise ValueError('An offloaded model cannot be dequantized. Load it with device_map="cpu" for that.')
         for name in names:
             layer: Any = model.get_submodule(name)
-            weight = layer.dequantize(dtype)
-            with torch.device("meta"):
-                if name in self.transposed:
-                    dense, weight = Conv1D(*weight.shape), weight.T.contiguous()
-                else:
-                    dense = nn.Linear(layer.in_features, layer.out_features)
-            dense.weight = nn.Parameter(weight)
-            dense.bias = None if layer.bias is None else nn.Parameter(layer.bias.detach().to(weight.dtype))
+            dense = layer.to_dense(dtype)
+            if name in self.transposed:
+                with torch.device("meta"):
+                    conv = Conv1D(*dense.weight.shape)
+                conv.weight, conv.bias = nn.Parameter(dense.weight.detach().T.contiguous()), dense.bias
+                dense = conv
             if hasattr(layer, "_hf_hook"):
                 add_hook_to_module(dense, layer._hf_hook)
             model.set_submodule(name, dense.train(layer.training))

@@ -28,20 +28,25 @@ def check_texts(texts: object) -> None:
         raise ValueError(_TOO_MUCH)
 
 
+def open_tokenizer(name: str, problem: str, errors: tuple[type[Exception], ...], **hub_options: Any) -> Any:
+    """`problem` is the message for an empty tokenizer, and for these of transformers' errors."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False, **hub_options)
+    except errors as error:
+        raise ValueError(f"{problem} transformers said: {error}") from error
+    # For some models, transformers makes up for missing files with a tokenizer that drops every word.
+    if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
+        raise ValueError(problem)
+    return tokenizer
+
+
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
     problem = (
         f"{checkpoint.name} has no usable tokenizer for the calibration texts. "
         'Copy in the tokenizer files, or use calibration="self".'
     )
     options = {key: value for key, value in checkpoint.hub_options.items() if value is not None}
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{problem} transformers said: {error}") from error
-    # For some models, transformers makes up for missing files with a tokenizer that drops every word.
-    if tokenizer.get_vocab().keys() <= tokenizer.get_added_vocab().keys():
-        raise ValueError(problem)
-    return tokenizer
+    return open_tokenizer(checkpoint.name, problem, (OSError, ValueError), **options)
 
 
 def tokenize_texts(texts: list[str], tokenizer: Any, config: Any) -> list[torch.Tensor]:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 
 from hf_exq.formats.packed import PackedWeight
+from hf_exq.quantize.rounding import SMALLEST_SCALE
 
 _CHUNK_ELEMENTS = 1 << 22
-_SMALLEST_SCALE = 2.0**-24
 _CERTAIN = 1 << 24  # chances are summed as integers, which is exact on every device
 # Measured on a trained adapter: evening out the chances disturbs the model less than making them proportional.
 _EVENING_EXPONENT = 0.65
@@ -119,5 +119,5 @@ def _covering_grids(
     """Scales and zero points that reach from -below to above."""
     middle = 1 << (like.bits - 1)
     exact = torch.maximum(below / middle, above / (middle - 1)) if is_symmetric else (below + above) / (2 * middle - 1)
-    scales = exact.clamp(min=_SMALLEST_SCALE).to(like.scales.dtype)
+    scales = exact.clamp(min=SMALLEST_SCALE).to(like.scales.dtype)
     return scales, like.zeros if is_symmetric else (below / scales).round().clamp(max=2 * middle - 1).to(torch.uint8)
