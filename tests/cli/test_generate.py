@@ -1,3 +1,4 @@
+import functools
 import re
 import shutil
 import subprocess
@@ -57,13 +58,8 @@ def expected_words(folder, prompt, count, adapter=None):
 
 
 @pytest.fixture
-def generate(capsys):
-    def generate(*arguments, status=0):
-        capsys.readouterr()
-        assert main(["generate", *map(str, arguments)]) == status
-        return capsys.readouterr()
-
-    return generate
+def generate(command):
+    return functools.partial(command, "generate")
 
 
 def test_the_answer_alone_goes_to_stdout_and_the_figures_to_stderr(folder, generate):

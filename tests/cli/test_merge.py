@@ -8,7 +8,6 @@ from peft import IA3Config, PeftModel
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hf_exq import ExqConfig
-from hf_exq.cli import main
 from tests.adapters.cases import add, resized_vocabulary
 from tests.adapters.files import save_adapter
 from tests.models import dense_model, load, logits, quant_layers, quantized_model, relative_error, save_tokenizer
@@ -30,13 +29,8 @@ def adapter(base, tmp_path_factory):
 
 
 @pytest.fixture
-def merge(capsys):
-    def merge(*arguments, status=0):
-        capsys.readouterr()
-        assert main(["merge", *map(str, arguments)]) == status
-        return capsys.readouterr().err
-
-    return merge
+def merge(command):
+    return lambda *arguments, **options: command("merge", *arguments, **options).err
 
 
 def contents(folder):
@@ -90,11 +84,7 @@ def test_an_interruption_leaves_nothing(merge, base, adapter, tmp_path, monkeypa
         signal.raise_signal(number)
 
     monkeypatch.setattr(PreTrainedTokenizerFast, "save_pretrained", interrupt)
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    try:
-        assert "interrupted" in merge(base, adapter, tmp_path / "out", status=130)
-    finally:
-        signal.signal(signal.SIGINT, earlier)
+    assert "interrupted" in merge(base, adapter, tmp_path / "out", status=130)
     assert os.listdir(tmp_path) == []
 
 

@@ -1,3 +1,4 @@
+import functools
 import re
 
 import pytest
@@ -5,7 +6,6 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_exq import ExqConfig
-from hf_exq.cli import main
 from tests.integration.files import editing_config, saved_settings
 from tests.integration.test_calibration import same_weights, texts
 from tests.models import load, logits
@@ -25,13 +25,8 @@ def text(tmp_path):
 
 
 @pytest.fixture
-def quantize(capsys):
-    def quantize(*arguments, status=0):
-        capsys.readouterr()
-        assert main(["quantize", *map(str, arguments)]) == status
-        return capsys.readouterr()
-
-    return quantize
+def quantize(command):
+    return functools.partial(command, "quantize")
 
 
 @pytest.mark.parametrize(
