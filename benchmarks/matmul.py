@@ -1,7 +1,7 @@
 """Microseconds for the four matmuls of one decoder layer: qkv, o, gate+up and down. Groups of 128.
 
 One CUDA graph runs four different layers, so the weights never sit in L2. Humming is measured if it is installed
-(`pip install --no-deps humming-kernels`); docs/performance.md has a caution about its row.
+(`pip install --no-deps humming-kernels`).
 """
 
 import argparse
