@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers.integrations.accelerate import compute_module_sizes, get_max_memory
+from transformers.integrations.accelerate import compute_module_sizes, expand_device_map, get_max_memory
 
 from hf_exq.formats.module import PackedModule
 from hf_exq.integration.loading import packing_order, places
@@ -17,6 +17,8 @@ from hf_exq.quantize.rounding import CHUNK_ELEMENTS
 from hf_exq.quantize.search import chunk_elements
 
 ACTIVATION_SHARE = 0.1  # of the limit of the device that runs offloaded layers, for activations and the KV cache
+UNSPLIT_BYTES = 1 << 20  # torch's CUDA allocator gives a larger tensor all of a block, unless more than this is left
+PACKING_TENSORS = 4  # the most large ones that packing a layer holds at once
 
 DeviceMap = dict[str, Any]
 
@@ -30,12 +32,14 @@ class Budget:
         self.limits = {place: int(limit) for place, limit in get_max_memory(max_memory).items() if place != "disk"}
         self.sizes, self.leaf_sizes = compute_module_sizes(model, only_modules=False)
         self.shapes = {name: model.get_submodule(name).layout[:2] for name in plan.quantized}
+        self.large = [name for name, _ in model.named_parameters() if self.sizes[name] > UNSPLIT_BYTES]
 
     def fit(self, infer: Callable[[Any], DeviceMap]) -> DeviceMap:
         """`infer` is transformers' planner, which counts only weights. Its limits are lowered until the rest fits."""
         device_map, lowered, hopeless = infer(self.max_memory), dict(self.limits), set()
         while unsolved := [pair for pair in self._excess(device_map).items() if pair[0] not in hopeless]:
             place, over = unsolved[0]
+            over = max(over - self._slacks(device_map)[place], over // 2)  # a layer that leaves takes its slack along
             trial = lowered | {place: max(lowered[place] - max(over, self.limits[place] // 64), 0)}
             lighter = infer(dict(trial))
             # Neither can an empty device give up more, nor is the model to end up running on the CPU.
@@ -61,8 +65,14 @@ class Budget:
             )
         warn_once(f"{problem} for the work beside the weights, which may take {over:,} more.")
 
+    def _slacks(self, device_map: DeviceMap) -> Counter[Any]:
+        slacks: Counter[Any] = Counter()
+        for name, place in expand_device_map(device_map, self.large).items():
+            slacks[place] += _slack(self.sizes[name], place)
+        return slacks
+
     def _held(self, device_map: DeviceMap) -> Counter[Any]:
-        held: Counter[Any] = Counter()
+        held = self._slacks(device_map)
         for name, place in device_map.items():
             held[place] += self.sizes[name]
         return held
@@ -76,6 +86,7 @@ class Budget:
         away = {"cpu", "disk"} - {main}
         work = Counter({"cpu": 2 * self._largest_layer(device_map, {"disk"})})  # its file's pages, and their copy
         if visitor := self._largest_layer(device_map, away):
+            visitor += _slack(visitor, main)
             work[main] = max(work[main], visitor) + int(ACTIVATION_SHARE * self.limits.get(main, 0))
         if self.calibrates:
             runs_on = {name: main if at in away else at for name, at in places(self.plan, device_map).items()}
@@ -94,9 +105,9 @@ class Budget:
         on_host, most = set(), 0
         for name in reversed(packing_order(self.model, self.plan, devices)):
             place, work = devices[name], self._packing_work(name)
-            to_come[place] += self.sizes[name]
+            to_come[place] += self.sizes[name] + _slack(self.sizes[f"{name}.qweight"], place)
             if place not in ("cpu", "disk"):
-                if held[place] - to_come[place] + work <= self.limits[place]:
+                if held[place] - to_come[place] + work + _slack(work, place, PACKING_TENSORS) <= self.limits[place]:
                     continue
                 on_host.add(name)
             most = max(most, work - to_come["cpu"])
@@ -145,6 +156,11 @@ class Budget:
 def has_ample_room(model: Any) -> bool:
     """Whether any device could take the model whatever its exact size, which takes seconds to find out."""
     return 3 * model.get_memory_footprint() < min(get_max_memory().values())
+
+
+def _slack(size: int, place: Any, tensors: int = 1) -> int:
+    """The most that the allocator takes beyond `size` bytes, if they are in that many tensors."""
+    return 0 if place in ("cpu", "disk") else UNSPLIT_BYTES * min(tensors, (size - 1) // UNSPLIT_BYTES)
 
 
 def _main_place(device_map: DeviceMap) -> Any:

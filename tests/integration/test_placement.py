@@ -9,11 +9,14 @@ from transformers import PreTrainedModel
 from transformers.integrations.accelerate import compute_module_sizes, expand_device_map
 
 from hf_exq import ExqConfig
-from hf_exq.integration.loading import Loader
+from hf_exq.integration.loading import Loader, packing_order, places
 from hf_exq.integration.quantizer import ExqQuantizer
 from hf_exq.ops import library
+from hf_exq.ops.layout import to_kernel
+from hf_exq.quantize.rounding import round_to_nearest
 from tests.adapters.files import save_adapter, with_load_adapter
 from tests.conftest import needs_gpu
+from tests.integration.allocator import MIB, CudaAllocator
 from tests.integration.files import editing_tensors
 from tests.integration.test_calibration import texts
 from tests.memory import PeakMemory
@@ -190,11 +193,33 @@ def test_the_kernels_are_asked_for_before_any_weight_is_read(gptq_folder, monkey
         load(gptq_folder, device_map=placement)
 
 
+def save_wasteful(folder, blocks):
+    """Packed, the MLP's layers take just over 1 MiB, and so the 2 MiB blocks that their codes have left."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "head_dim": 256, "num_hidden_layers": blocks}
+    dense_model(**sizes).half().save_pretrained(folder)
+
+
+def test_the_plan_allows_for_the_cuda_allocators_whole_blocks(tmp_path):
+    save_wasteful(tmp_path, blocks=6)
+    model = load(tmp_path)
+    for limit in (30 * MIB, 44 * MIB):
+        plan, device_map, sizes = planned(tmp_path, max_memory={0: limit, "cpu": "4GB"})
+        devices, kept = places(plan, device_map), []
+        on_gpu = [name for name in packing_order(model, plan, devices) if devices[name] == 0]
+        with CudaAllocator() as memory:
+            for name in on_gpu:
+                if name in plan.packed_on_host:
+                    kept.append(torch.empty(sizes[name], dtype=torch.uint8))
+                else:
+                    shape = model.get_submodule(name).layout[1::-1]
+                    kept.append(to_kernel(round_to_nearest(torch.ones(shape, dtype=torch.float16), 4, 128)))
+        assert 0.4 * limit < memory.peak <= limit
+
+
 @needs_gpu
 @pytest.mark.parametrize("calibration", [None, "self"])
 def test_peak_cuda_memory_stays_under_max_memory(tmp_path, calibration):
-    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "head_dim": 256, "num_hidden_layers": 12}
-    dense_model(**sizes).half().save_pretrained(tmp_path)
+    save_wasteful(tmp_path, blocks=12)
     limit, options = (800 if calibration else 30) << 20, ExqConfig(calibration=calibration)
     logits(load(tmp_path, device_map=0))  # cuBLAS takes its workspace
     torch.cuda.reset_peak_memory_stats()
