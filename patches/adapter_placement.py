@@ -11,6 +11,7 @@ import dataclasses
 import functools
 from typing import Any
 
+import peft
 from accelerate.utils import align_module_device
 from peft import LoraConfig, PeftType
 from peft.tuners import tuners_utils
@@ -26,6 +27,8 @@ _NOT_FOR_SHARDS = (*_VARIANTS, "trainable_token_indices", "target_parameters", "
 
 
 def _check_shardable(config: Any) -> None:
+    if peft.__version__ == "0.21.0":  # the one supported release that takes a sharded model for a whole one
+        refuse_when_sharded("adapters with peft 0.21.0", "Install peft 0.21.1 or later, which shards them.")
     if config.peft_type != PeftType.LORA:
         refuse_when_sharded(f"{config.peft_type.value} adapters")
     for option in _NOT_FOR_SHARDS:

@@ -50,6 +50,8 @@ def _check_heads(model: Any, ranks: int) -> None:
     for name, layer in model.named_modules():
         attention = model.get_submodule(name.rpartition(".")[0])
         if _style_of(model, name) == "colwise" and "Attention" in type(attention).__name__:
+            if type(attention).__name__ == "DogeAttention":  # its mask would have all heads, even in a dense model
+                refuse_when_sharded(f"splitting the attention of {type(model).__name__}", _ONE_PROCESS)
             size = getattr(attention, "head_dim", None) or getattr(attention, "head_size", None)
             # Layers may differ in their heads. Only the config tells how many a fused projection has.
             if name.endswith(("k_proj", "v_proj")) and size and layer.out_features % size == 0:

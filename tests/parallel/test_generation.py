@@ -13,7 +13,7 @@ from tests.adapters.files import save_adapter
 from tests.models import dense_twin, load, logits, relative_error
 from tests.parallel import jobs
 from tests.parallel.checkpoints import save_dense
-from tests.parallel.ranks import TIMEOUT
+from tests.parallel.ranks import TIMEOUT, needs_sharded_adapters
 
 GREEDY = {"do_sample": False}
 
@@ -52,6 +52,7 @@ def test_a_quantized_cache(ranks, request, source, bits):
     check(ranks, request.getfixturevalue(source), GREEDY, limit=5e-3, cache_bits=bits)
 
 
+@needs_sharded_adapters
 @pytest.mark.parametrize("source", ["wide", "act_order"])
 def test_the_kernels_run_and_the_fused_step_is_declined_once(pair, request, tmp_path, source):
     folder = request.getfixturevalue(source)

@@ -13,6 +13,7 @@ from tests.integration.test_calibration import MODES
 from tests.models import dense_twin, load, logits, relative_error
 from tests.parallel import jobs
 from tests.parallel.checkpoints import save_act_order, save_dense
+from tests.parallel.ranks import needs_sharded_adapters
 
 
 def rounding(**options):
@@ -97,6 +98,14 @@ def test_dense_layers_among_quantized_ones_and_a_plan_of_the_users(pair, wide):
     assert check(pair, wide, tp_plan=plan, **rounding(modules_to_not_convert=["up_proj"])) == {"down_proj"}
 
 
+def test_doge_with_a_plan_that_gathers_its_attention(pair, tmp_path):
+    plan = {f"model.layers.*.self_attn.{name}_proj": "colwise_gather_output" for name in "qkv"}
+    plan |= {f"model.layers.*.self_attn.{name}_proj": "rowwise_split_input" for name in ("dt", "o")}
+    save_dense(tmp_path, "doge", num_hidden_layers=1)
+    expected = logits(load(tmp_path, device_map=pair.device))
+    assert all(relative_error(each.logits, expected) < 1e-4 for each in pair.run(jobs.report, tmp_path, tp_plan=plan))
+
+
 @pytest.mark.parametrize("calibration", MODES.values(), ids=MODES)
 def test_calibration_gives_the_weights_of_one_process(pair, tmp_path, calibration):
     """Not bit for bit: sums in another order can tip a code over, and compensation then moves others.
@@ -113,6 +122,7 @@ def test_calibration_gives_the_weights_of_one_process(pair, tmp_path, calibratio
         assert relative_error(report.logits, dense) < 1.1 * loss
 
 
+@needs_sharded_adapters
 @pytest.mark.parametrize(("source", "entry"), [("wide", "PeftModel"), ("act_order", "load_adapter")])
 def test_lora(ranks, request, tmp_path, source, entry):
     folder = request.getfixturevalue(source)
@@ -120,6 +130,7 @@ def test_lora(ranks, request, tmp_path, source, entry):
     check(ranks, folder, expected, adapter=tmp_path, entry=entry)
 
 
+@needs_sharded_adapters
 @pytest.mark.parametrize(
     ("model_type", "entry", "settings"),
     [
@@ -145,6 +156,7 @@ def _switch_adapters(model, other):
         return torch.stack([*results, logits(model)])
 
 
+@needs_sharded_adapters
 def test_several_adapters(pair, act_order, tmp_path):
     save_adapter(load(act_order), tmp_path / "first")
     save_adapter(load(act_order), tmp_path / "other", CASES["rank 13"])
@@ -166,6 +178,7 @@ def _save_adapter(model, folders):
     model.save_pretrained(jobs.own(folders))
 
 
+@needs_sharded_adapters
 def test_a_peft_model_saves_its_adapter_whole(pair, wide, tmp_path):
     given, *saved = (tmp_path / name for name in ("given", "first", "second"))
     save_adapter(load(wide), given)

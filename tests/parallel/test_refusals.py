@@ -1,6 +1,7 @@
 """What cannot be done fails on every rank, by name, and leaves the ranks able to go on."""
 
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.adapters.files import save_adapter
 from tests.integration.files import editing_tensors
 from tests.models import dense_model, load, logits, relative_error, token_ids
 from tests.parallel import jobs
+from tests.parallel.ranks import needs_sharded_adapters
 
 
 @pytest.mark.parametrize(("size", "heads", "sizes"), [(4, (4, 2), "1, 2."), (2, (9, 3), "1, 3.")])
@@ -26,6 +28,7 @@ def test_heads_that_cannot_be_split(groups, tmp_path, size, heads, sizes):
     [
         ("mixtral", {"num_local_experts": 2}, {}, "mixtures of experts"),
         ("gpt2", {}, {}, "tp_plan"),
+        ("doge", {}, {}, "attention of DogeForCausalLM"),
         (
             "llama",
             {},
@@ -38,7 +41,8 @@ def test_heads_that_cannot_be_split(groups, tmp_path, size, heads, sizes):
 )
 def test_models_that_cannot_be_sharded(pair, tmp_path, model_type, settings, options, words):
     dense_model(model_type, **settings).save_pretrained(tmp_path)
-    assert all(words in message for message in pair.errors(jobs.report, tmp_path, **options))
+    for message in pair.errors(jobs.report, tmp_path, **options):
+        assert words in message
 
 
 def _spoil_codes(folder):
@@ -69,6 +73,19 @@ def _logits_after_a_failed_load(model, adapters, words):
     return logits(model)
 
 
+def _load_with_first_peft(*args, **options):
+    with mock.patch("peft.__version__", "0.21.0"):
+        jobs.load_shard(*args, **options)
+
+
+@pytest.mark.parametrize("entry", ["PeftModel", "load_adapter", "from_pretrained", "AutoPeft"])
+def test_a_peft_that_would_leave_the_adapter_whole_is_refused(pair, dense_folder, tmp_path, entry):
+    save_adapter(load(dense_folder), tmp_path)
+    for message in pair.errors(_load_with_first_peft, dense_folder, tmp_path, entry):
+        assert "Install peft 0.21.1 or later" in message
+
+
+@needs_sharded_adapters
 @pytest.mark.parametrize(
     ("file", "words"), [("adapter_config.json", "Expecting"), ("adapter_model.safetensors", "header")]
 )
@@ -110,11 +127,13 @@ def _try_everything(model, folder):
     return torch.equal(logits(adapted.unload()), plain)
 
 
+@needs_sharded_adapters
 def test_saving_merging_training_and_other_adapters_are_refused(pair, dense_folder, tmp_path):
     assert all(pair.run(jobs.use, dense_folder, _try_everything, tmp_path / "saved"))
     assert not (tmp_path / "saved").exists()
 
 
+@needs_sharded_adapters
 def test_a_copy_of_a_sharded_module_is_refused(pair, dense_folder, tmp_path):
     save_adapter(load(dense_folder), tmp_path, CASES["modules_to_save"])
     assert all("modules_to_save" in each for each in pair.errors(jobs.report, dense_folder, adapter=tmp_path))
