@@ -40,11 +40,17 @@ def check_prompt_length(length: int, context: int) -> None:
         raise ValueError(f"The prompt's {length:,} tokens fill the model's context of {context:,}. Shorten it.")
 
 
+def adapter_weights_name(adapter: str) -> str:
+    for name in (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME):
+        if has_file(adapter, name):
+            return name
+    raise ValueError(f"{adapter} has no {SAFETENSORS_WEIGHTS_NAME} or {WEIGHTS_NAME}.")
+
+
 def read_adapter_config(adapter: str) -> Any:
     _check_name(adapter)
     config = PeftConfig.from_pretrained(adapter)
-    if not (has_file(adapter, SAFETENSORS_WEIGHTS_NAME) or has_file(adapter, WEIGHTS_NAME)):
-        raise ValueError(f"{adapter} has no {SAFETENSORS_WEIGHTS_NAME} or {WEIGHTS_NAME}.")
+    adapter_weights_name(adapter)
     return config
 
 

@@ -2,10 +2,13 @@
 
 from typing import Any
 
-from peft import PeftModel, load_peft_weights
+from peft import PeftModel
 from transformers import AutoModelForCausalLM
+from transformers.utils import cached_file
 
 from hf_exq import ExqConfig
+from hf_exq.cli.inputs import adapter_weights_name
+from hf_exq.formats.index import index_checkpoint
 
 
 def _add_tokens(model: Any, adapter: str) -> None:
@@ -13,7 +16,8 @@ def _add_tokens(model: Any, adapter: str) -> None:
     embedding = model.get_input_embeddings()
     name = next(name for name, module in model.named_modules() if module is embedding)
     keys = (f"base_model.model.{name}.weight", f"base_model.model.{name}.base_layer.weight")
-    tokens = max((len(tensor) for key, tensor in load_peft_weights(adapter, "cpu").items() if key in keys), default=0)
+    index = index_checkpoint(cached_file(adapter, adapter_weights_name(adapter)))
+    tokens = max((index[key].shape[0] for key in keys if key in index), default=0)
     if tokens > len(embedding.weight):
         model.resize_token_embeddings(tokens, mean_resizing=False)
 
