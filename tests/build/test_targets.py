@@ -8,7 +8,7 @@ from tests.build.compilers import ARCHITECTURES, steps, write_nvcc
 
 @pytest.mark.parametrize("card", ARCHITECTURES)
 def test_a_known_card_gets_machine_code(nvcc, card):
-    assert target_for(divmod(card, 10)) == f"sm_{card}"
+    assert target_for(divmod(card, 10)) == ("sm_90a" if card == 90 else f"sm_{card}")
 
 
 def test_an_old_card_is_refused(bare_machine):
@@ -28,6 +28,15 @@ def test_the_override_reaches_the_compiler(nvcc, monkeypatch, target):
     library_path(target_for((9, 0)))
     assert all(f"=arch=compute_{target.split('_')[1]},code={target} " in step for step in steps(nvcc))
     assert len(steps(nvcc)) == 3
+
+
+@pytest.mark.parametrize(
+    ("target", "hopper"),
+    [("sm_90a", True), ("compute_90a", True), ("sm_90", False), ("sm_80", False), ("sm_100a", False)],
+)
+def test_only_90a_compiles_the_hopper_matmul(nvcc, target, hopper):
+    library_path(target)
+    assert ["-DEXQ_HOPPER" in step for step in steps(nvcc) if " -c " in step] == [hopper, hopper]
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_89", "compute_90", "sm_80a"])
@@ -64,3 +73,10 @@ def test_without_a_compiler_a_card_gets_the_nearest_library_that_runs_on_it(nvcc
     nvcc.unlink()
     expected = {(8, 0): "sm_80", (8, 6): "sm_80", (8, 9): "sm_89", (9, 0): "compute_80", (7, 5): "sm_75"}
     assert {card: target_for(card) for card in expected} == expected
+
+
+def test_without_a_compiler_a_hopper_card_prefers_sm_90a_and_no_other_takes_it(nvcc):
+    for target in ("compute_80", "sm_90", "sm_90a"):
+        library_path(target)
+    nvcc.unlink()
+    assert (target_for((9, 0)), target_for((10, 0))) == ("sm_90a", "compute_80")

@@ -15,9 +15,11 @@ import torch
 from hf_exq.ops import build, library
 
 HERE = Path(__file__).parent
-FLAGS = ["-std=c++17", "-O1", "-mavx2", "-mf16c", "-fPIC", "-fno-strict-aliasing", "-w", f"-I{HERE}"]
+FLAGS = ["-std=c++17", "-O1", "-mavx2", "-mf16c", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-w"]
 # A misaligned access, which a GPU would fault on, stops the process.
-FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{build.SOURCES}"]
+FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{build.SOURCES}"]
+KERNEL_FLAGS = ["-DEXQ_HOPPER", "-Wno-psabi", "-include", "cuda_runtime.h", "-include", "hopper.h"]
+RUNTIME_FLAGS = ["-O3", "-mfma"]
 
 
 class ImmediateStream:
@@ -46,7 +48,7 @@ class EmulatedLibrary(library.Library):
 def compiled():
     if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not shutil.which("g++"):
         pytest.skip("the emulator needs g++ 12 or later on x86-64 Linux")
-    files = sorted([*build.SOURCES.glob("*.*"), HERE / "runtime.cpp", HERE / "cuda_runtime.h", Path(__file__)])
+    files = sorted([*build.SOURCES.glob("*.*"), *HERE.glob("*.cpp"), *HERE.glob("*.h"), Path(__file__)])
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
     path = HERE / "__pycache__" / f"emulator-{digest}.so"
     path.parent.mkdir(exist_ok=True)
@@ -54,7 +56,7 @@ def compiled():
         fcntl.flock(lock, fcntl.LOCK_EX)
 
         def compile_unit(file):
-            flags = [*FLAGS, "-include", "cuda_runtime.h"] if file.suffix == ".cu" else [*FLAGS, "-O3"]
+            flags = FLAGS + (KERNEL_FLAGS if file.suffix == ".cu" else RUNTIME_FLAGS)
             subprocess.run(["g++", *flags, "-xc++", "-c", file, "-o", f"{scratch}/{file.name}.o"], check=True)
             return f"{scratch}/{file.name}.o"
 
@@ -66,10 +68,12 @@ def compiled():
     return path
 
 
-def install(monkeypatch, multiprocessors=6, shared_bytes=227 << 10):
-    """Until the test ends, CPU tensors take the kernels' path."""
+def install(monkeypatch, multiprocessors=6, shared_bytes=227 << 10, hopper=False):
+    """Until the test ends, CPU tensors take the kernels' path: that of sm_90a, or that of all other targets."""
     cpu = torch.device("cpu")
-    monkeypatch.setitem(library._opened, cpu, EmulatedLibrary(compiled(), cpu, multiprocessors, shared_bytes))
+    kernels = EmulatedLibrary(compiled(), cpu, multiprocessors, shared_bytes)
+    kernels.limits = kernels.limits._replace(hopper=hopper)
+    monkeypatch.setitem(library._opened, cpu, kernels)
     real_mm = torch.mm
 
     def mm(a, b, out_dtype=None, **options):  # only CUDA has out_dtype

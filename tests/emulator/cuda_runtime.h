@@ -1,5 +1,5 @@
 // Enough of CUDA to run csrc/ on a CPU, in place of the real header and of ptx.cuh.
-// A block's threads are coroutines, and blocks run one after another. This checks indexing, layouts, barriers and
+// Threads are coroutines, and clusters run one after another. This checks indexing, layouts, barriers and
 // arithmetic. It says nothing about the inline PTX, memory ordering or speed: those need a GPU.
 #pragma once
 #define EXQ_PTX_CUH
@@ -50,6 +50,7 @@ enum {
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaFuncAttributePreferredSharedMemoryCarveout,
+  cudaLaunchAttributeClusterDimension,
   cudaLaunchAttributeProgrammaticStreamSerialization,
   cudaGraphKernelNodePortProgrammatic,
   cudaGraphDependencyTypeProgrammatic,
@@ -64,11 +65,15 @@ struct cudaFuncAttributes {
 struct cudaGraphEdgeData {
   int from_port, type;
 };
+union cudaLaunchAttributeValue {
+  struct {
+    unsigned x, y, z;
+  } clusterDim;
+  int programmaticStreamSerializationAllowed;
+};
 struct cudaLaunchAttribute {
   int id;
-  struct {
-    int programmaticStreamSerializationAllowed;
-  } val;
+  cudaLaunchAttributeValue val;
 };
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -99,6 +104,7 @@ inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void* kernel, void** arguments);
 cudaError_t cudaGraphCreate(cudaGraph_t*, int);
 cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t*, cudaGraph_t, const void*, int, const cudaKernelNodeParams*);
+cudaError_t cudaGraphKernelNodeSetAttribute(cudaGraphNode_t, int id, const cudaLaunchAttributeValue*);
 cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t);
 void cudaGraphDestroy(cudaGraph_t);
 
@@ -173,6 +179,7 @@ void commit_copies();
 void wait_for_copies(int pending);
 void emulate_mma(float2 (*widen)(uint32_t), float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 inline uint32_t twice(uint32_t pair, bool second) { return (second ? pair >> 16 : pair & 0xffff) * 0x10001; }
+inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return word & mask | bits; }
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 inline void read_once(uint32_t (&words)[4], const void* from) {

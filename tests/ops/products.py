@@ -1,10 +1,11 @@
-"""Cases for the linear op, and its check against a dense fp64 product."""
+"""Cases for the matmul, and the dense fp64 products to check it against."""
 
 import torch
 
 from hf_exq.ops.layout import DTYPES, to_kernel
 from hf_exq.ops.linear import linear
-from tests.kernels import LIMITS, error
+from hf_exq.ops.lora import Term
+from tests.kernels import LIMITS, error, randn
 from tests.weights import random_weight
 
 # Inputs of width 128, from a matrix of 264 columns and an even number of rows.
@@ -31,6 +32,22 @@ def weight_of_any_format(rng, inputs, outputs, **options):
         scale_dtype=rng.choice(DTYPES),
         **options,
     )
+
+
+def random_term(rng, rows, inputs, outputs, device):
+    rank, options = rng.choice([1, 4, 7, 16, 70]), {"dtype": rng.choice(DTYPES), "device": device}
+    a, b = randn(rank, inputs, seed=rank, **options) / inputs**0.5, randn(outputs, rank, **options) / rank**0.5
+    bias = randn(outputs, **options) if rng.random() < 0.3 else None
+    sequences = (True, *(rng.random() < 0.5 for _ in range(rows - 1))) if rows <= 64 and rng.random() < 0.4 else None
+    return Term(a, b, bias, rng.uniform(0.5, 2), sequences)
+
+
+def expected_output(x, weight, bias, adapters):
+    y = x @ weight.dequantize().double().T
+    for a, b, term_bias, scale, sequences in adapters.terms:
+        used = torch.tensor(sequences or [True], device=x.device)[:, None]
+        y += used * scale * (x @ a.double().T @ b.double().T + (0 if term_bias is None else term_bias.double()))
+    return y * (1 if adapters.output_scale is None else adapters.output_scale) + bias
 
 
 def check(x, weight, bias=None):

@@ -8,10 +8,11 @@ from hf_exq.ops.layout import to_kernel
 from hf_exq.ops.matmul import Part, matmul
 from hf_exq.ops.queue import Queue
 from hf_exq.ops.rowwise import Norm
-from tests.kernels import LIMITS, error, randn
+from tests.kernels import LIMITS, error, on_both_matmuls, randn
 from tests.weights import random_weight
 
 
+@on_both_matmuls
 @pytest.mark.parametrize("rows", [1, 5, 20, 70, 800])
 @pytest.mark.parametrize(
     ("inputs", "widths", "gated", "act_order"),

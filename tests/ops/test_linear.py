@@ -9,7 +9,7 @@ import torch
 from hf_exq.ops import matmul
 from hf_exq.ops.layout import DTYPES, to_kernel
 from hf_exq.ops.linear import dequantize, linear
-from tests.kernels import error, randn
+from tests.kernels import error, on_both_matmuls, randn
 from tests.ops.products import VIEWS, check, weight_of_any_format
 from tests.weights import random_weight
 
@@ -20,6 +20,7 @@ def no_grad():
         yield
 
 
+@on_both_matmuls
 @pytest.mark.parametrize("seed", range(48))
 def test_any_shape_and_format(kernels, seed):
     rng = random.Random(seed)
@@ -31,6 +32,7 @@ def test_any_shape_and_format(kernels, seed):
     check(randn(rows, inputs, seed=seed, **options), weight, bias)
 
 
+@on_both_matmuls
 @pytest.mark.parametrize("rows", [1, 17])
 @pytest.mark.parametrize(("inputs", "outputs"), [(4304, 48), (96, 32002), (14336, 8)])
 def test_wide_layers(kernels, rows, inputs, outputs):
@@ -44,11 +46,14 @@ def test_wide_layers(kernels, rows, inputs, outputs):
 def test_launch_shapes_of_cards_with_less_shared_memory(kernels, monkeypatch, shared_kib, rows, bits, group_size):
     if shared_kib << 10 > kernels.limits.shared_bytes:
         pytest.skip("this card has less")
+    if kernels.limits.hopper:
+        pytest.skip("such cards run other kernels, which HF_EXQ_ARCH=compute_80 selects")
     monkeypatch.setattr(kernels, "limits", kernels.limits._replace(shared_bytes=shared_kib << 10, architecture=80))
     weight = random_weight(1536, 288, group_size, bits=bits, scale_dtype=torch.float32, device=kernels.device)
     check(randn(rows, 1536, dtype=torch.float16, device=kernels.device), weight)
 
 
+@on_both_matmuls
 @pytest.mark.parametrize("rows", [2, 20, 800])
 @pytest.mark.parametrize("view", VIEWS.values(), ids=list(VIEWS))
 def test_strided_inputs(kernels, rows, view):
@@ -56,6 +61,7 @@ def test_strided_inputs(kernels, rows, view):
     check(view(randn(rows, 264, **options)), random_weight(128, 40, device=kernels.device), randn(81, **options)[1::2])
 
 
+@on_both_matmuls
 def test_a_repeated_call_notices_what_changed(kernels):
     options = {"dtype": torch.float16, "device": kernels.device}
     weights = [random_weight(128, 40, 32, act_order=True, seed=seed, device=kernels.device) for seed in (0, 1)]
@@ -86,6 +92,7 @@ def test_fp32_inputs_stay_exact_and_say_that_they_are_slow(kernels, caplog):
     assert sum("torch.float32 inputs" in message for message in caplog.messages) == 1
 
 
+@on_both_matmuls
 @pytest.mark.parametrize("rows", [1, 40, 800])
 def test_large_activations_whose_sums_cancel_stay_finite(kernels, dtype, rows):
     weight = random_weight(4096, 32, symmetric=True, device=kernels.device)
@@ -96,6 +103,7 @@ def test_large_activations_whose_sums_cancel_stay_finite(kernels, dtype, rows):
     check(x, weight)
 
 
+@on_both_matmuls
 @pytest.mark.parametrize("rows", [2, 20, 800])
 def test_a_nan_stays_in_its_row(kernels, rows):
     x = randn(rows, 104, dtype=torch.float16, device=kernels.device)

@@ -1,5 +1,6 @@
 """What only a real GPU shows: streams, captured graphs, running out of memory and very large sizes."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +11,14 @@ from hf_exq.ops.linear import linear
 from tests.kernels import error
 from tests.models import logits, quantized_model
 from tests.weights import random_weight
+
+
+@pytest.fixture(autouse=True)
+def release_memory(gpu):
+    """torch would keep tens of GiB from other processes, and from the tests that ask what is free."""
+    yield
+    gc.collect()  # a caught exception's frames hold tensors
+    torch.cuda.empty_cache()
 
 
 def activations(*shape):

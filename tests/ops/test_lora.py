@@ -6,31 +6,17 @@ import pytest
 import torch
 from torch.nn.functional import rms_norm, silu
 
-from hf_exq.ops.layout import DTYPES, to_kernel
-from hf_exq.ops.lora import Adapters, Term
+from hf_exq.ops.layout import to_kernel
+from hf_exq.ops.lora import Adapters
 from hf_exq.ops.matmul import Part, matmul
 from hf_exq.ops.queue import Graph
 from hf_exq.ops.rowwise import Norm
-from tests.kernels import error, randn
+from tests.kernels import error, on_both_matmuls, randn
+from tests.ops.products import expected_output, random_term
 from tests.weights import random_weight
 
 
-def random_term(rng, rows, inputs, outputs, device):
-    rank, options = rng.choice([1, 4, 7, 16, 70]), {"dtype": rng.choice(DTYPES), "device": device}
-    a, b = randn(rank, inputs, seed=rank, **options) / inputs**0.5, randn(outputs, rank, **options) / rank**0.5
-    bias = randn(outputs, **options) if rng.random() < 0.3 else None
-    sequences = (True, *(rng.random() < 0.5 for _ in range(rows - 1))) if rows <= 64 and rng.random() < 0.4 else None
-    return Term(a, b, bias, rng.uniform(0.5, 2), sequences)
-
-
-def expected_output(x, weight, bias, adapters):
-    y = x @ weight.dequantize().double().T
-    for a, b, term_bias, scale, sequences in adapters.terms:
-        used = torch.tensor(sequences or [True], device=x.device)[:, None]
-        y += used * scale * (x @ a.double().T @ b.double().T + (0 if term_bias is None else term_bias.double()))
-    return y * (1 if adapters.output_scale is None else adapters.output_scale) + bias
-
-
+@on_both_matmuls
 @pytest.mark.parametrize("seed", range(28))
 def test_any_terms_on_any_parts(kernels, seed):
     rng, options = random.Random(seed), {"dtype": torch.float16, "device": kernels.device}

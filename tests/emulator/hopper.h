@@ -1,0 +1,82 @@
+// In place of hopper.cuh, after the PTX manual. It says nothing about fences between proxies, and a warp's products
+// do not wait for the other three warps. A `__shared__` variable would be common to the blocks of a cluster.
+#pragma once
+#define EXQ_HOPPER_CUH
+
+#include <type_traits>
+
+#include "cuda_runtime.h"
+
+namespace emulator {
+
+// The offset in the running block's shared memory, which must hold all the bytes.
+int shared_offset(const void* pointer, int bytes, int alignment);
+
+// Where the 128-byte swizzle puts an offset in shared memory.
+inline int swizzled(int offset) { return offset ^ (offset >> 3 & 0x70); }
+
+void start_product(bool brain, float* sums, int rows, const uint32_t (&a)[4], int box_offset);
+void finish_products(int pending);
+
+}  // namespace emulator
+
+namespace exq {
+
+inline char* swizzle_aligned_shared() { return dynamic_shared(); }
+
+class alignas(8) ByteBarrier {
+ public:
+  void reset();
+  void expect(int bytes);
+  void wait(int phase_parity);
+  void check() const;
+
+ private:
+  static constexpr uint16_t kIntact = 0xba55;
+
+  void end_phase_if_full();
+
+  uint16_t mark_;
+  uint8_t parity_, announced_;
+  int32_t missing_bytes_;
+};
+
+constexpr int kBoxColumns = 64;
+
+struct alignas(64) BoxedMatrix {
+  const uint16_t* first;
+  int64_t rows, stride;
+  int columns, box_rows;
+};
+
+cudaError_t describe_boxes(BoxedMatrix& matrix, const void* first, int64_t rows, int columns, int64_t stride,
+                           int box_rows);
+inline void prefetch_description(const BoxedMatrix&) {}
+void copy_box(void* to, const BoxedMatrix& matrix, int row, int column, ByteBarrier& barrier);
+void meet_cluster();
+void send_to_block(int rank, float* to, const float* values, ByteBarrier& barrier);
+
+inline void pin(uint32_t&) {}
+inline void pin(float&) {}
+void begin_products();
+void commit_products();
+
+template <int Pending>
+void wait_for_products() {
+  emulator::finish_products(Pending);
+}
+
+struct BoxColumns {
+  explicit BoxColumns(const void* box) : offset(emulator::shared_offset(box, 0, 16)) {}
+  BoxColumns operator+(int bytes) const { return BoxColumns(dynamic_shared() + offset + bytes); }
+
+  int offset;
+};
+
+template <class T, int Sums>
+void add_product(float (&sum)[Sums], const uint32_t (&a)[4], BoxColumns b) {
+  static_assert(Sums % 4 == 0 && Sums <= 128);
+  emulator::start_product(std::is_same_v<T, BF16>, sum, 2 * Sums, a, b.offset);
+}
+
+}  // namespace exq
