@@ -37,7 +37,7 @@ def random_weight(inputs: int, outputs: int, kind: str = "symmetric") -> PackedW
         groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))]
     weights = codes(outputs, inputs)
     weights[:, ::GROUP] = 0  # as in real checkpoints; Humming takes weights without this code to a slower kernel
-    return PackedWeight(weights, scales.bfloat16().half(), zeros, groups, bits, GROUP)
+    return PackedWeight(weights, scales.half(), zeros, groups, bits, GROUP)
 
 
 def write_checkpoint(folder: Path, settings: LlamaConfig, kind: str = "symmetric") -> None:

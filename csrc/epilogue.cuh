@@ -26,6 +26,9 @@ __device__ Vector<float, Width> add_partials(const float* first, int count, Stri
   return sum;
 }
 
+// Launches the kernel that adds up a matmul's partial sums, if there are any and no adapter's `expand` follows.
+cudaError_t finish_partials(const ExqQueue& queue, const ExqMatmul& args);
+
 // Four outputs of a tile, from a tiled matmul's partial sums.
 __device__ inline Vector<float, 4> add_splits_at(const ExqMatmul& args, int tile, int64_t row, int first) {
   const int tiles = args.weights.tiles;

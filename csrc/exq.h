@@ -26,7 +26,7 @@ struct ExqWeight {
 
 // Up to three weights of one format that read the same input. Their outputs lie side by side.
 struct ExqWeights {
-  int32_t tiles, stages, bits, span, scale_dtype, has_zeros, scale_row_bytes, code_bytes, tile_bytes;
+  int32_t tiles, stages, bits, span, scale_dtype, has_zeros, scale_row_bytes, code_bytes, tile_bytes, stage_bytes;
   ExqWeight parts[3];
 };
 
@@ -35,7 +35,7 @@ struct ExqSlice {
   const void* a;  // [ranks, inputs], aligned; null stands for an input of 1, which makes `b` a bias
   const void* b;  // [outputs, ranks]
   uint64_t rows;  // it applies to row r if bit r % 64 is set
-  int32_t b_stride, ranks, dtype;
+  int32_t outputs, b_stride, first_rank, ranks, dtype;
   float scale;
 };
 
@@ -74,9 +74,9 @@ struct ExqMatmul {
   int32_t dtype;
   int32_t gated;  // out = silu(first part) * second part
   float norm_eps;
-  int32_t block_rows, blocks, warps, depth, splits, shared_bytes;  // see hf_exq/ops/plan.py
+  int32_t block_rows, blocks, warps, depth, splits, shared_bytes, grid;  // see hf_exq/ops/plan.py
   ExqWeights weights;
-  float* partials;  // tiled only, with several splits or any adapters: [splits, rows, 32 * tiles]
+  float* partials;  // [splits, rows, 32 * tiles]: for `expand`, or between the tiled matmul's splits
   ExqLowRank low_rank;
 };
 
@@ -166,6 +166,7 @@ struct ExqSample {
 
 EXQ_API int exq_matmul_narrow(const ExqQueue*, const ExqMatmul*);
 EXQ_API int exq_matmul_tiled(const ExqQueue*, const ExqMatmul*);
+EXQ_API int exq_matmul_hopper(const ExqQueue*, const ExqMatmul*);  // a library for sm_90a has it in place of the last
 EXQ_API int exq_lora_shrink(const ExqQueue*, const ExqShrink*);
 EXQ_API int exq_lora_expand(const ExqQueue*, const ExqMatmul*);  // completes a tiled matmul with adapters
 EXQ_API int exq_dequantize(const ExqQueue*, const ExqDequantize*);

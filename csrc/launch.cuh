@@ -19,6 +19,7 @@ struct Grid {
 // L1 for its activations, so the kernels around it ask for the same.
 constexpr int kUsualSharedPercent = 40;
 constexpr int kAllShared = 100;
+constexpr int kNarrowRows = 16;
 
 cudaError_t configure(const void* kernel, int device, int shared_percent);
 cudaError_t enqueue(const ExqQueue& queue, const void* kernel, Grid grid, const void* arguments);

@@ -5,9 +5,9 @@
 namespace exq {
 namespace {
 
-constexpr int kShrinkWarps = 8;
+constexpr int kShrinkWarps = 16;
 constexpr int kShrinkRows = 4;
-constexpr int kManyBlocks = 128;  // with fewer, a block takes a single rank
+constexpr int kManyBlocks = 65;  // with fewer, a block takes a single rank
 
 // The n-th row that a slice applies to, which may lie past the last row.
 __device__ int64_t nth_row(uint64_t rows, int64_t n) {
@@ -17,7 +17,7 @@ __device__ int64_t nth_row(uint64_t rows, int64_t n) {
 }
 
 // A block takes `Ranks` ranks of a slice and four of its rows. An RMSNorm's factor is applied to the finished sums.
-template <class T, int Ranks>
+template <class T, int Ranks, int SharedPercent>
 __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constant__ ExqShrink args) {
   let_next_kernel_start();
   const int at = blockIdx.y * Ranks / kSliceRanks, first_rank = blockIdx.y * Ranks % kSliceRanks;
@@ -28,17 +28,27 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
   for (int i = 0; i < kShrinkRows; ++i) rows[i] = nth_row(slice.rows, int64_t(blockIdx.x) * kShrinkRows + i);
   const bool used = ranks > 0 && rows[0] < args.rows;
   const T* norm = static_cast<const T*>(args.norm);
-  if (used && slice.a) {
-    const char* end = row_of_a(slice, first_rank + ranks, args.inputs);
-    for (const char* a = row_of_a(slice, first_rank, args.inputs) + 128 * threadIdx.x; a < end; a += 128 * blockDim.x)
-      prefetch_to_l2(a);
-    if (norm && 64 * threadIdx.x < args.inputs) prefetch_to_l2(norm + 64 * threadIdx.x);
+  auto prefetch_b = [&] {
+    const int size = element_bytes(slice.dtype);
+    const char* share = static_cast<const char*>(slice.b) +
+                        (int64_t(slice.first_rank + first_rank) * slice.outputs - slice.first_rank) * size;
+    if (args.low_rank.shrinking_blocks < 0 && blockIdx.x == 0)
+      for (int at = -args.low_rank.shrinking_blocks * threadIdx.x; at < ranks * slice.outputs * size;
+           at += -args.low_rank.shrinking_blocks * blockDim.x)
+        prefetch_to_l2(share + at);
+  };
+  if (!used) return wait_for_previous_kernel();
+
+  // The first columns of A go straight to registers, and any others to L2.
+  constexpr int kRounds = Ranks == 1 ? 2 : 1;
+#pragma unroll 1
+  for (int column = 8 * (threadIdx.x + kRounds * blockDim.x); slice.a && column < args.inputs;
+       column += 8 * blockDim.x) {
+    for (int j = 0; j < ranks; ++j)
+      prefetch_to_l2(row_of_a(slice, first_rank + j, args.inputs) + column * element_bytes(slice.dtype));
   }
-  wait_for_previous_kernel();
-  if (!used) return;
 
   float sums[kShrinkRows][Ranks + 1] = {};  // a row's last is its sum of squares
-  constexpr int kRounds = Ranks == 1 ? 2 : 1;
 #pragma unroll 1
   for (int first = 8 * threadIdx.x; slice.a && first < args.inputs; first += kRounds * 8 * blockDim.x) {
     Loaded<8> a[kRounds][Ranks];
@@ -50,9 +60,15 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
 #pragma unroll
       for (int j = 0; j < Ranks; ++j) a[round][j] = read_a(slice, first_rank + min(j, ranks - 1), args.inputs, column);
       if (norm) gains[round] = vector_at<8>(norm + column);
+    }
+    if (first == 8 * threadIdx.x) prefetch_b();
+    wait_for_previous_kernel();
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      const int column = first + round * 8 * blockDim.x;
 #pragma unroll
       for (int i = 0; i < kShrinkRows; ++i) {
-        if (rows[i] < args.rows)
+        if (rows[i] < args.rows && column < args.inputs)
           x[round][i] = vector_at<8>(static_cast<const T*>(args.x) + rows[i] * args.x_stride + column);
       }
     }
@@ -79,9 +95,11 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
     }
   }
 
+  wait_for_previous_kernel();
   __shared__ float of_warp[kShrinkRows][Ranks + 1][kShrinkWarps];
 #pragma unroll
   for (int n = 0; n < kShrinkRows * (Ranks + 1); ++n) {
+    if (rows[n / (Ranks + 1)] >= args.rows) break;
     const float sum = warp_reduce(sums[n / (Ranks + 1)][n % (Ranks + 1)], Add());
     if (lane_index() == 0) of_warp[n / (Ranks + 1)][n % (Ranks + 1)][warp_index()] = sum;
   }
@@ -91,8 +109,8 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
   const int64_t row = nth_row(slice.rows, int64_t(blockIdx.x) * kShrinkRows + i);
   if (row >= args.rows) return;
   float sum = 0, squares = 0;
-#pragma unroll
-  for (int warp = 0; warp < kShrinkWarps; ++warp) sum += of_warp[i][j][warp], squares += of_warp[i][Ranks][warp];
+#pragma unroll 8
+  for (int warp = 0; warp < blockDim.x / 32; ++warp) sum += of_warp[i][j][warp], squares += of_warp[i][Ranks][warp];
   if (norm) sum *= rsqrtf(squares / args.inputs + args.norm_eps);
   *pieces_of(args.low_rank, row, at, first_rank + j) = tagged(args.low_rank, slice.scale * (slice.a ? sum : 1));
 }
@@ -185,11 +203,13 @@ int exq_lora_shrink(const ExqQueue* queue, const ExqShrink* args) {
   using namespace exq;
   const int ranks = ceil_div(args->most_rows, kShrinkRows) * args->low_rank.slice_count < kManyBlocks ? 1 : kSliceRanks;
   const Grid grid{dim3(ceil_div(args->most_rows, kShrinkRows), args->low_rank.slice_count * kSliceRanks / ranks),
-                  32 * kShrinkWarps};
+                  ranks == 1 && args->inputs <= 4096 ? 256 : 32 * kShrinkWarps};
   return with_dtype(args->dtype, [&](auto dtype) {
     using T = decltype(dtype);
     return with_constant<1, kSliceRanks>(ranks, [&](auto constant) {
-      return launch<shrink<T, decltype(constant)::value>, kAllShared>(*queue, grid, *args);
+      constexpr int kRanks = decltype(constant)::value;
+      if (args->rows <= kNarrowRows) return launch<shrink<T, kRanks, kUsualSharedPercent>>(*queue, grid, *args);
+      return launch<shrink<T, kRanks, kAllShared>, kAllShared>(*queue, grid, *args);
     });
   });
 }

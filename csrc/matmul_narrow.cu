@@ -1,14 +1,19 @@
-// The matmul for up to 8 rows, which only has to keep memory busy.
+// The matmul for up to 16 rows, which only has to keep memory busy.
 //
 // A block owns 32 outputs. Its warps interleave over the columns, reading 2 kB of codes at a time straight into
 // registers, and meet once, to add up. A warp's first codes are on their way before the previous kernel has ended.
 #include "epilogue.cuh"
-#include "lora.cuh"
+#include "lora_narrow.cuh"
 
+#ifndef PFB
+#define PFB 1
+#endif
+#ifndef LATE
+#define LATE 1
+#endif
 namespace exq {
 namespace {
 
-constexpr int kMaxWarps = 32;
 constexpr int kRuns = 4;
 
 // What a warp holds of one step. With several spans in a step, lane 4q + t holds the scale row of span t.
@@ -37,8 +42,8 @@ class Step {
         (Span > kColumns ? (from_column + by) / Span - from_column / Span : by / Span) * weights_.scale_row_bytes;
   }
 
-  template <bool General, class T>
-  __device__ __forceinline__ void add_to(Sums<T, Bits, 1>& sums, const uint4 (&x)[kChunks]) const {
+  template <bool General, class T, int RowTiles>
+  __device__ __forceinline__ void add_to(Sums<T, Bits, RowTiles>& sums, const uint4 (&x)[RowTiles][kChunks]) const {
 #pragma unroll
     for (int span = 0; span < kSpans; ++span) {
       auto of_span = [&](uint32_t held) {
@@ -52,7 +57,7 @@ class Step {
       };
       sums.template add_span<kChunks / kSpans>(
           span * (kChunks / kSpans), of_span(zeros_), [&](int run) { return runs_[run]; },
-          [&](int chunk, int) { return x[chunk]; }, scales);
+          [&](int chunk, int row_tile) { return x[row_tile][chunk]; }, scales);
     }
   }
 
@@ -83,10 +88,13 @@ __device__ void stage_normalised(const ExqMatmul& args, T* staged) {
   __syncthreads();
 }
 
-// A warp has only a few steps of work, so the instructions around the loop count too. What is rare is left to the
-// `General` variant: adapters, fp32 scales, and inputs that end within a stage.
-template <class T, int Bits, int Span, bool General>
-__global__ void __launch_bounds__(32 * kMaxWarps, 1) matmul_narrow(const __grid_constant__ ExqMatmul args) {
+// A warp has only a few steps of work, so the instructions around the loop count too, and a spilled register costs
+// a trip to memory. So there are variants: one that `Adapts`, and a `General` one for fp32 scales and for inputs that
+// end within a stage.
+//
+// Two tiles of rows leave registers for half the warps, so each has two steps on their way.
+template <class T, int Bits, int Span, int RowTiles, bool Adapts, bool General>
+__global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid_constant__ ExqMatmul args) {
   using Weights = Step<Bits, Span>;
   let_next_kernel_start();
   const int warp = uniform_warp_index(), rows = args.rows, tile_warps = args.warps >> args.gated;
@@ -94,67 +102,95 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) matmul_narrow(const __grid_
   const Tile tile(args.weights, (blockIdx.x << args.gated) + half, args.gated);
   const int columns = args.weights.stages * kStage, stride = tile_warps * Weights::kColumns;
   int column = tile_warp * Weights::kColumns;
-  Weights step(args.weights, tile, column);
+  Weights step(args.weights, tile, column), second_step(args.weights, tile, column + stride);
   step.fetch();
-
-  const Jobs jobs(args, warp);
-  Piece piece;
-  if constexpr (General) {
-    if (jobs.first < jobs.end) piece.read(args, jobs.first);
-    prefetch_expansion(args, Expansion(args, tile, tile_warp, tile_warps));
-  }
+  if (RowTiles == 2 && column + stride < columns) second_step.fetch();
 
   float* const partials = reinterpret_cast<float*>(dynamic_shared());  // [row][warp][output]
   const int row_floats = args.warps * kTile, lane_column = 8 * (lane_index() % 4);
+  const bool adapted = Adapts && args.low_rank.slices,
+             in_pieces = RowTiles == 1 && Adapts && args.low_rank.shrinking_blocks;
+  const Jobs jobs(args, warp);
+  Piece piece;
+  if (in_pieces && jobs.first < jobs.end) piece.read(args, jobs.first);
+  if (in_pieces || (adapted && PFB)) prefetch_b(args, tile, tile_warp, tile_warps);
+
   T* const staged = reinterpret_cast<T*>(partials + row_floats);
-  const T* const x = args.norm ? staged : static_cast<const T*>(args.x);
-  if (args.norm) stage_normalised(args, staged);
+  const bool normalises = RowTiles == 1 && args.norm;
+  const T* const x = normalises ? staged : static_cast<const T*>(args.x);
+  if (normalises) stage_normalised(args, staged);
   else wait_for_previous_kernel();
-  if constexpr (General) {
+  if (in_pieces) {
 #pragma unroll 1
     for (int job = jobs.first; job < jobs.end; job += jobs.step) {
       if (job > jobs.first) piece.read(args, job);
       piece.publish(args, x, job);
     }
+  } else if (adapted && !LATE) {
+#pragma unroll 1
+    for (int row = 0; row < rows; ++row) partials[row * row_floats + threadIdx.x] = 0;
+    add_whole_values<RowTiles>(args, tile, tile_warp, tile_warps, partials + warp * kTile, row_floats);
   }
 
-  const uint4* next_x =
-      reinterpret_cast<const uint4*>(x + min(lane_index() / 4, rows - 1) * args.x_stride + (column + lane_column));
-  Sums<T, Bits, 1> sums;
-  for (;;) {
-    uint4 activations[Weights::kChunks];
+  const uint4* next_x[RowTiles];
 #pragma unroll
-    for (int i = 0; i < Weights::kChunks; ++i) {
-      activations[i] = !General || column + i * kChunk + lane_column < args.inputs ? next_x[i * kChunk / 8] : uint4{};
+  for (int i = 0; i < RowTiles; ++i)
+    next_x[i] = reinterpret_cast<const uint4*>(x + min(8 * i + lane_index() / 4, rows - 1) * args.x_stride +
+                                               (column + lane_column));
+  Sums<T, Bits, RowTiles> sums;
+  auto multiply = [&](const Weights& weights) {
+    uint4 activations[RowTiles][Weights::kChunks];
+#pragma unroll
+    for (int n = 0; n < RowTiles * Weights::kChunks; ++n) {
+      const int i = n / RowTiles;
+      activations[n % RowTiles][i] =
+          !General || column + i * kChunk + lane_column < args.inputs ? next_x[n % RowTiles][i * kChunk / 8] : uint4{};
     }
-    step.template add_to<General>(sums, activations);
+    if (RowTiles == 2) __syncwarp();  // or the loads sink to their uses
+    weights.template add_to<General>(sums, activations);
+  };
+  auto move_on = [&](Weights& weights) {
+    weights.move(column, RowTiles * stride);
+    if (RowTiles == 1 || column + 2 * stride < columns) weights.fetch();
+    column += stride;
+#pragma unroll
+    for (const uint4*& pointer : next_x) pointer += stride / 8;
+  };
+  for (;;) {
+    multiply(step);
     if (column + stride >= columns) break;
-    step.move(column, stride);
-    step.fetch();
-    column += stride, next_x += stride / 8;
+    move_on(step);
+    if (RowTiles == 1) continue;
+    multiply(second_step);
+    if (column + stride >= columns) break;
+    move_on(second_step);
   }
 
-  sums.store(partials + warp * kTile, row_floats, rows);
-  if constexpr (General) {
-    __syncwarp();
-    add_adapters(args, x, Expansion(args, tile, tile_warp, tile_warps), partials + warp * kTile, row_floats);
-  }
+  if (adapted) __syncwarp();
+  sums.store(partials + warp * kTile, row_floats, rows, adapted && !in_pieces && !LATE);
+  if (adapted) __syncwarp();
+  if (in_pieces) add_pieced_values(args, x, tile, tile_warp, tile_warps, partials + warp * kTile, row_floats);
+  else if (adapted && LATE)
+    add_whole_values<RowTiles>(args, tile, tile_warp, tile_warps, partials + warp * kTile, row_floats);
 
-  // Each row's outputs take a warp of the first tile. Its first residual is on its way during the barrier.
-  using Output = Outputs<T, 1, General>;
+  // The first tile's warps share the rows. The first residual is on its way during the barrier.
+  constexpr int kWidth = RowTiles * RowTiles, kRowThreads = kTile / kWidth;
+  using Output = Outputs<T, kWidth, Adapts>;
   Output outputs;
-  Vector<T, 1> residual = {};
-  const bool writes = warp < min(rows, tile_warps);
-  if (writes) outputs = Output(args, tile, warp, lane_index()), residual = outputs.read_residual(args);
+  Vector<T, kWidth> residual = {};
+  const int first = threadIdx.x % kRowThreads * kWidth, at_once = tile_warps * kWidth;
+  int row = RowTiles == 1 ? warp : threadIdx.x / kRowThreads;
+  const bool writes = row < min(rows, at_once);
+  if (writes) outputs = Output(args, tile, row, first), residual = outputs.read_residual(args);
   __syncthreads();
   if (!writes) return;
 #pragma unroll 1
-  for (int row = warp;;) {
+  for (;;) {
     outputs.write(args, residual, [&](int half) {
-      return add_partials<1>(partials + row * row_floats + half * tile_warps * kTile + lane_index(), tile_warps, kTile);
+      return add_partials<kWidth>(partials + row * row_floats + half * tile_warps * kTile + first, tile_warps, kTile);
     });
-    if ((row += tile_warps) >= rows) break;
-    outputs.move_down(args, tile_warps);
+    if ((row += at_once) >= rows) break;
+    outputs.move_down(args, at_once);
     residual = outputs.read_residual(args);
   }
 }
@@ -165,12 +201,19 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 1) matmul_narrow(const __grid_
 int exq_matmul_narrow(const ExqQueue* queue, const ExqMatmul* args) {
   using namespace exq;
   const Grid grid{dim3(args->blocks), 32 * args->warps, args->shared_bytes};
-  const bool general =
-      args->low_rank.slices || args->weights.scale_dtype == EXQ_F32 || args->inputs < args->weights.stages * kStage;
+  const bool adapts = args->low_rank.slices;
+  const bool general = args->weights.scale_dtype == EXQ_F32 || args->inputs < args->weights.stages * kStage;
   return with_format(*args, [&](auto dtype, auto bits, auto span) {
     using T = decltype(dtype);
     constexpr int kBits = decltype(bits)::value, kSpan = decltype(span)::value;
-    if (general) return launch<matmul_narrow<T, kBits, kSpan, true>>(*queue, grid, *args);
-    return launch<matmul_narrow<T, kBits, kSpan, false>>(*queue, grid, *args);
+    return with_constant<8, 16>(args->block_rows, [&](auto rows) {
+      constexpr int kRowTiles = decltype(rows)::value / 8;
+      if (!adapts && !general)
+        return launch<matmul_narrow<T, kBits, kSpan, kRowTiles, false, false>>(*queue, grid, *args);
+      if constexpr (kBits == 4 && kRowTiles == 1) {
+        if (!general) return launch<matmul_narrow<T, kBits, kSpan, kRowTiles, true, false>>(*queue, grid, *args);
+      }
+      return launch<matmul_narrow<T, kBits, kSpan, kRowTiles, true, true>>(*queue, grid, *args);
+    });
   });
 }

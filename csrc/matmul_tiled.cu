@@ -1,7 +1,6 @@
-// The matmul for more than 8 rows. Each warp owns a tile, and a block's warps share a stage of activations.
+// The matmul for more than 16 rows. Each warp owns a tile, and a block's warps share a stage of activations.
 // Where that gives too few blocks, they also split the stages, and a second kernel adds up their sums.
 #include "epilogue.cuh"
-#include "lora.cuh"
 
 namespace exq {
 namespace {
@@ -85,7 +84,6 @@ __global__ void __launch_bounds__(32 * kMaxWarps, Rows <= 32 ? 4 : 2)
   const int ahead = args.depth - 1;
 #pragma unroll 1
   for (int stage = 0; stage < ahead; ++stage) fetch_weights(stage, stage);
-  if (args.low_rank.slices && tile < tiles && blockIdx.x + blockIdx.z == 0) prefetch_b(args, place);
   wait_for_previous_kernel();
 #pragma unroll 1
   for (int stage = 0; stage < ahead; ++stage) fetch_activations(stage, stage);
@@ -125,19 +123,6 @@ __global__ void __launch_bounds__(32 * kMaxWarps, Rows <= 32 ? 4 : 2)
   write_block<T>(args, reinterpret_cast<float*>(shared), stride, first_row, rows);
 }
 
-constexpr int kAddThreads = 128;
-
-template <class T>
-__global__ void __launch_bounds__(kAddThreads) add_splits(const __grid_constant__ ExqMatmul args) {
-  let_next_kernel_start();
-  const int tile = (blockIdx.y * kAddThreads + threadIdx.x) / 8 * tiles_per_unit(args), first = threadIdx.x % 8 * 4;
-  if (tile >= args.weights.tiles) return;
-  const Outputs<T, 4> outputs(args, Tile(args.weights, tile, args.gated), blockIdx.x, first);
-  wait_for_previous_kernel();
-  outputs.write(args, outputs.read_residual(args),
-                [&](int half) { return add_splits_at(args, tile + half, blockIdx.x, first); });
-}
-
 }  // namespace
 }  // namespace exq
 
@@ -148,15 +133,9 @@ int exq_matmul_tiled(const ExqQueue* queue, const ExqMatmul* args) {
   const cudaError_t error = with_format(*args, [&](auto dtype, auto bits, auto span) {
     using T = decltype(dtype);
     constexpr int kBits = decltype(bits)::value, kSpan = decltype(span)::value;
-    return with_constant<16, 32, 64>(args->block_rows, [&](auto rows) {
+    return with_constant<32, 64>(args->block_rows, [&](auto rows) {
       return launch<matmul_tiled<T, kBits, kSpan, decltype(rows)::value>, kAllShared>(*queue, grid, *args);
     });
   });
-  if (error || !args->partials || args->low_rank.slices) return error;
-
-  const int units = args->weights.tiles / tiles_per_unit(*args);
-  const Grid add_grid{dim3(args->rows, ceil_div(8 * units, kAddThreads)), kAddThreads};
-  return with_dtype(args->dtype, [&](auto dtype) {
-    return launch<add_splits<decltype(dtype)>, kAllShared>(*queue, add_grid, *args);
-  });
+  return error ? error : finish_partials(*queue, *args);
 }

@@ -48,7 +48,8 @@ __device__ inline Vector<float, 4> widen_scales(const ExqWeights& weights, uint2
   return {low.x, low.y, high.x, high.y};
 }
 
-__device__ inline Vector<float, 4> read_scales(const ExqWeights& weights, const char* row) {
+__device__ inline Vector<float, 4> read_scales(const ExqWeights& weights, const char* row,
+                                               int quad = lane_index() / 4) {
   if (weights.scale_dtype == EXQ_F32) return vector_at<4>(reinterpret_cast<const float*>(row) + lane_index() / 4 * 4);
   return widen_scales(weights, reinterpret_cast<const uint2*>(row)[lane_index() / 4]);
 }
@@ -65,21 +66,33 @@ struct Fragments {
   uint32_t at[2][2][4];
 };
 
-// Turns codes into (code - zero) * kUnit, exactly. Read as a 16-bit float, an integer below 256 is that many times
-// the smallest subnormal. So a mask isolates two codes, and one packed fma lifts them and subtracts their zero point.
+// Turns codes into (code - zero) * kUnit, exactly. A mask isolates two codes, and one packed fma scales them and
+// subtracts their zero point. In fp16 a code goes into the mantissa of 1024. bf16's is too short for that, but there
+// an integer below 256 reads as that many times the smallest subnormal, and the fma lifts it by 2^127.
 template <class T, int Bits>
 class Unpacker {
   static constexpr bool kHalf = std::is_same_v<T, F16>;
-  static constexpr uint32_t kLift = kHalf ? 0x78007800 : 0x7f007f00;            // 2^15 or 2^127
-  static constexpr uint32_t kLiftHighNibble = kHalf ? 0x68006800 : 0x7d007d00;  // a sixteenth of that
+  static constexpr uint32_t kBase = kHalf ? 0x64646464 : 0;  // each high byte
+  static constexpr uint32_t kLift = kHalf ? 0x3c003c00 : 0x7f007f00;
+  static constexpr uint32_t kLiftHighNibble = kHalf ? 0x2c002c00 : 0x7d007d00;        // a sixteenth of that
+  static constexpr uint32_t kHighNibbleOffset = kHalf && Bits == 4 ? 0x63800000 : 0;  // 1024 - 1024 / 16, if odd
 
  public:
-  static constexpr float kUnit = kHalf ? 1.0f / 512 : 1.0f / 64;
+  static constexpr float kUnit = kHalf ? 1 : 1.0f / 64;
 
   __device__ explicit Unpacker(uint32_t zeros) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      less_zeros_[half] = T::fma(__byte_perm(zeros, 0, 0x4140 + 0x0202 * half), kLift | 0x80008000, 0);
+      less_zeros_[half] =
+          T::fma(__byte_perm(zeros, kBase, 0x4140 + 0x0202 * half), kLift | 0x80008000, kHighNibbleOffset);
+  }
+
+  // Two columns of output 2 * half + odd. At 4 bits they are in bytes 0 and 2 of the word.
+  __device__ __forceinline__ uint32_t pair(uint32_t word, int half, int odd) const {
+    const uint32_t codes = Bits == 8 ? __byte_perm(word, kBase, 0x4240 + 0x0101 * odd)
+                           : kHalf   ? mask_and_set(word, 0x000f000f << 4 * odd, kBase & 0xff00ff00)
+                                     : word & 0x000f000f << 4 * odd;
+    return T::fma(codes, Bits == 4 && odd ? kLiftHighNibble : kLift, twice(less_zeros_[half], odd));
   }
 
   template <class RunAt>
@@ -90,11 +103,9 @@ class Unpacker {
       const Run words = run_at(Bits == 4 ? chunk : 2 * chunk + half);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int step = i / 4, r = i % 4, odd = r % 2;
-        const uint32_t codes = Bits == 4 ? words.at[2 * half + step] >> 8 * (r / 2) & 0x000f000f << 4 * odd
-                                         : __byte_perm(words.at[i / 2], 0, 0x4240 + 0x0101 * odd);
+        const int step = i / 4, r = i % 4;
         out.at[half][step][r] =
-            T::fma(codes, Bits == 4 && odd ? kLiftHighNibble : kLift, twice(less_zeros_[half], odd));
+            pair(Bits == 4 ? words.at[2 * half + step] >> 8 * (r / 2) : words.at[i / 2], half, r % 2);
       }
     }
     return out;
@@ -134,16 +145,23 @@ class Sums {
     }
   }
 
-  // Writes the first `rows` rows of 32 sums.
-  __device__ __forceinline__ void store(float* to, int stride, int rows) const {
+  // Writes the first `rows` rows of 32 sums, or adds them to what is there.
+  __device__ __forceinline__ void store(float* to, int stride, int rows, bool add = false) const {
     constexpr float kUnits = 1 / Unpacker<T, Bits>::kUnit;
 #pragma unroll
     for (int i = 0; i < 2 * RowTiles; ++i) {
       const int odd = i % 2, row = 8 * (i / 2) + 2 * (lane_index() % 4) + odd;
       const auto& halves = sums_[i / 2];
       if (row >= rows) continue;
-      vector_at<4>(to + row * stride + lane_index() / 4 * 4) = {kUnits * halves[0][odd], kUnits * halves[0][2 + odd],
-                                                                kUnits * halves[1][odd], kUnits * halves[1][2 + odd]};
+      Vector<float, 4>& place = vector_at<4>(to + row * stride + lane_index() / 4 * 4);
+      Vector<float, 4> values = {kUnits * halves[0][odd], kUnits * halves[0][2 + odd], kUnits * halves[1][odd],
+                                 kUnits * halves[1][2 + odd]};
+      if (add) {
+        const Vector<float, 4> old = place;
+#pragma unroll
+        for (int j = 0; j < 4; ++j) values.at[j] += old.at[j];
+      }
+      place = values;
     }
   }
 

@@ -109,7 +109,7 @@ int exq_gather(const ExqQueue* queue, const ExqGather* args) {
   return with_dtype(args->dtype, [&](auto dtype) {
     using T = decltype(dtype);
     return with_constant<kUsualSharedPercent, kAllShared>(
-        args->rows <= 8 ? kUsualSharedPercent : kAllShared, [&](auto percent) {
+        args->rows <= kNarrowRows ? kUsualSharedPercent : kAllShared, [&](auto percent) {
           constexpr int kPercent = decltype(percent)::value;
           if (staged) return launch<gather_staged<T, kPercent>, kPercent>(*queue, grid, *args);
           return launch<gather<T, kPercent>, kPercent>(*queue, grid, *args);

@@ -25,11 +25,15 @@ Queue = _struct("ExqQueue", (_pointer, "stream graph"), (_int32, "overlap"))
 Weight = _struct("ExqWeight", (_pointer, "records bias"), (_int32, "outputs first_tile first_output"))
 Weights = _struct(
     "ExqWeights",
-    (_int32, "tiles stages bits span scale_dtype has_zeros scale_row_bytes code_bytes tile_bytes"),
+    (_int32, "tiles stages bits span scale_dtype has_zeros scale_row_bytes code_bytes tile_bytes stage_bytes"),
     (Weight * 3, "parts"),
 )
 Slice = _struct(
-    "ExqSlice", (_pointer, "a b"), (ctypes.c_uint64, "rows"), (_int32, "b_stride ranks dtype"), (_float, "scale")
+    "ExqSlice",
+    (_pointer, "a b"),
+    (ctypes.c_uint64, "rows"),
+    (_int32, "outputs b_stride first_rank ranks dtype"),
+    (_float, "scale"),
 )
 _AdaptedPart = _struct("", (_pointer, "output_scale"), (_int32, "first_slice slices"), (Slice, "whole"))
 LowRank = _struct(
@@ -52,7 +56,7 @@ Matmul = _struct(
     (_int64, "x_stride out_stride rows"),
     (_int32, "inputs dtype gated"),
     (_float, "norm_eps"),
-    (_int32, "block_rows blocks warps depth splits shared_bytes"),
+    (_int32, "block_rows blocks warps depth splits shared_bytes grid"),
     (Weights, "weights"),
     (_pointer, "partials"),
     (LowRank, "low_rank"),
@@ -93,6 +97,7 @@ Sample = _struct(
 KERNELS = {
     "exq_matmul_narrow": Matmul,
     "exq_matmul_tiled": Matmul,
+    "exq_matmul_hopper": Matmul,
     "exq_lora_shrink": Shrink,
     "exq_lora_expand": Matmul,
     "exq_dequantize": Dequantize,

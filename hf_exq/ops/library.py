@@ -18,7 +18,8 @@ class Library:
         self.device = device
         self.functions = ctypes.CDLL(str(path))
         for name, arguments in abi.KERNELS.items():
-            getattr(self.functions, name).argtypes = [ctypes.POINTER(abi.Queue), ctypes.POINTER(arguments)]
+            if kernel := getattr(self.functions, name, None):
+                kernel.argtypes = [ctypes.POINTER(abi.Queue), ctypes.POINTER(arguments)]
         self.functions.exq_graph_launch.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
         self.functions.exq_error_text.restype = ctypes.c_char_p
 
@@ -27,7 +28,7 @@ class Library:
         self.dtypes = (torch.float16, torch.bfloat16) if architecture >= 80 else (torch.float16,)
         if architecture < 80:
             shared_bytes = min(shared_bytes, TURING_SHARED_BYTES)
-        self.limits = Limits(multiprocessors, shared_bytes, architecture)
+        self.limits = Limits(multiprocessors, shared_bytes, architecture, hasattr(self.functions, "exq_matmul_hopper"))
 
     def call(self, name: str, *arguments: Any) -> None:
         if error := self._on_device(getattr(self.functions, name), arguments):

@@ -39,30 +39,30 @@ class LowRank:
 
     def __init__(self, graph: Graph, x: torch.Tensor, parts: Sequence[Adapters], in_matmul: bool) -> None:
         """The narrow matmul multiplies by A itself if `in_matmul`; otherwise call `shrink` before it."""
-        self._graph, self._x, self._parts = graph, x, parts
+        self._graph, self._parts = graph, parts
         slices = [[bytes(each) for term in part.terms for each in _slices(term)] for part in parts]
-        self.counts = [len(of_part) for of_part in slices]
+        self._counts = [len(of_part) for of_part in slices]
         pieces = ceil_div(x.shape[1], PIECE_COLUMNS) if in_matmul else 1
-        values, tag = graph.tagged_words(len(x) * sum(self.counts) * SLICE_RANKS * pieces)
+        values, tag = graph.tagged_words(len(x) * sum(self._counts) * SLICE_RANKS * pieces)
         self._struct = abi.LowRank(
             slices=graph.constant(b"".join(itertools.chain(*slices))).data_ptr(),
             values=values.data_ptr(),
-            slice_count=sum(self.counts),
+            slice_count=sum(self._counts),
             pieces=pieces,
             shrinking_blocks=graph.library.limits.multiprocessors if in_matmul else 0,
             tag=tag,
         )
 
-    def shrink(self, norm: Norm | None) -> None:
-        rows, inputs = self._x.shape
+    def shrink(self, x: torch.Tensor, norm: Norm | None) -> None:
+        rows, inputs = x.shape
         arguments = abi.Shrink(
             low_rank=self._struct,
-            x=self._x.data_ptr(),
-            x_stride=self._x.stride(0),
+            x=x.data_ptr(),
+            x_stride=x.stride(0),
             rows=rows,
             most_rows=max(sum(term.sequences or [rows]) for part in self._parts for term in part.terms),
             inputs=inputs,
-            dtype=abi.DTYPE_CODES[self._x.dtype],
+            dtype=abi.DTYPE_CODES[x.dtype],
         )
         if norm is not None:
             arguments.norm, arguments.norm_eps = norm.weight.data_ptr(), norm.eps
@@ -73,8 +73,8 @@ class LowRank:
         # As many blocks as start at once.
         matmul.low_rank.shrinking_blocks = min(self._struct.shrinking_blocks * (32 // matmul.warps), matmul.blocks)
         for index, part in enumerate(matmul.low_rank.parts):
-            part.first_slice = sum(self.counts[:index])
-        for part, count, (terms, output_scale) in zip(matmul.low_rank.parts, self.counts, self._parts, strict=False):
+            part.first_slice = sum(self._counts[:index])
+        for part, count, (terms, output_scale) in zip(matmul.low_rank.parts, self._counts, self._parts, strict=False):
             part.slices, part.output_scale = count, abi.address(output_scale)
             if len(terms) == 1 and terms[0].bias is None:
                 part.whole = next(_slices(terms[0]))
@@ -84,12 +84,14 @@ class LowRank:
 def _slices(term: Term) -> Iterator[Any]:
     (rank, inputs), size, dtype = term.a.shape, term.a.itemsize, abi.DTYPE_CODES[term.a.dtype]
     rows = sum(used << row for row, used in enumerate(term.sequences or [True] * MAX_MIXED_SEQUENCES))
-    a, b = term.a.data_ptr(), term.b.data_ptr()
+    a, b, outputs = term.a.data_ptr(), term.b.data_ptr(), len(term.b)
     for first in range(0, rank, SLICE_RANKS):
         ranks = min(SLICE_RANKS, rank - first)
-        yield abi.Slice(a + first * inputs * size, b + first * size, rows, rank, ranks, dtype, term.scale)
+        yield abi.Slice(
+            a + first * inputs * size, b + first * size, rows, outputs, rank, first, ranks, dtype, term.scale
+        )
     if term.bias is not None:
-        yield abi.Slice(None, term.bias.data_ptr(), rows, 1, 1, dtype, term.scale)
+        yield abi.Slice(None, term.bias.data_ptr(), rows, outputs, 1, 0, 1, dtype, term.scale)
 
 
 def finish(product: torch.Tensor, x: torch.Tensor, adapters: Adapters, bias: torch.Tensor | None) -> None:

@@ -10,7 +10,7 @@ import torch
 from hf_exq.ops import abi, rowwise
 from hf_exq.ops.layout import TILE, KernelWeight, Layout, ceil_div, input_columns
 from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, LowRank
-from hf_exq.ops.plan import NARROW_ROWS, Limits, plan_narrow, plan_tiled
+from hf_exq.ops.plan import NARROW_ROWS, Limits, plan_hopper, plan_narrow, plan_tiled
 from hf_exq.ops.queue import Graph, Queue
 from hf_exq.ops.rowwise import Norm
 
@@ -50,23 +50,25 @@ def matmul(
     if isinstance(queue, Graph) and any(part.adapters.terms for part in parts):
         in_matmul = rows <= IN_MATMUL_ROWS and order is None  # A needs the inputs in their own order
         low_rank = LowRank(queue, x, [part.adapters for part in parts], in_matmul)
-        if not in_matmul:
-            low_rank.shrink(norm)
+        if order is not None:
+            low_rank.shrink(x, norm)
     if (
         order is not None
         or (inputs | x.stride(0)) % 8
         or x.data_ptr() % 16
+        or (rows > NARROW_ROWS and x.stride(0) < inputs)  # a tensor copy takes no rows that overlap
         or (norm is not None and (rows > 1 or inputs > STAGED_NORM_INPUTS))
     ):
         columns = layout.columns if order is not None else ceil_div(inputs, 8) * 8
         x, norm = rowwise.gather(queue, x, columns, order, norm), None
+    if low_rank is not None and order is None and rows > IN_MATMUL_ROWS:
+        low_rank.shrink(x, norm)  # after the gather, which then hides the reading of A
     if rows >= queue.library.limits.cublas_rows and not isinstance(queue, Graph):
         _matmul_through_cublas(queue, x, parts, out, gated, residual)
         return
 
     layouts = tuple([part.weight.layout for part in parts])
-    slices = 0 if low_rank is None else max(low_rank.counts)
-    kernel, template = _prepare(queue.library.limits, layouts, *x.shape, x.dtype, gated, norm is not None, slices)
+    kernel, template = _prepare(queue.library.limits, layouts, *x.shape, x.dtype, gated, norm is not None)
     arguments = abi.Matmul.from_buffer_copy(template)
     _point_at(arguments.weights, parts)
     arguments.x, arguments.x_stride = x.data_ptr(), x.stride(0)
@@ -96,13 +98,14 @@ def _prepare(
     dtype: torch.dtype,
     gated: bool,
     norm: bool,
-    slices: int,
 ) -> tuple[str, bytes]:
     """The kernel and its arguments, less the pointers."""
     tiles, first = sum(layout.tiles for layout in layouts), layouts[0]
     if rows <= NARROW_ROWS:
         steps = first.stages * first.bits // 4
-        kernel, plan = "exq_matmul_narrow", plan_narrow(limits, rows, tiles, gated, steps, 2 * inputs * norm, slices)
+        kernel, plan = "exq_matmul_narrow", plan_narrow(limits, rows, tiles, gated, steps, 2 * inputs * norm)
+    elif limits.hopper:
+        kernel, plan = "exq_matmul_hopper", plan_hopper(limits, rows, tiles, first.stages, first.stage_bytes)
     else:
         kernel, plan = "exq_matmul_tiled", plan_tiled(limits, rows, tiles, first.stages, first.stage_bytes)
     arguments = abi.Matmul(
@@ -128,6 +131,7 @@ def _describe(layouts: tuple[Layout, ...]) -> Any:
         scale_row_bytes=first.scale_row_bytes,
         code_bytes=first.code_bytes,
         tile_bytes=first.stages * first.stage_bytes,
+        stage_bytes=first.stage_bytes,
     )
     outputs = 0
     for part, layout in itertools.zip_longest(weights.parts, layouts):

@@ -1,0 +1,126 @@
+// How the Hopper matmul's work is divided, and how its operands reach it: through a ring of stages in shared memory.
+#pragma once
+
+#include "hopper.cuh"
+#include "record.cuh"
+
+namespace exq {
+
+constexpr int kTeamTiles = 2;
+constexpr int kMostSlots = 8;
+
+// Some rows of some stages of two tiles for each team, or for fewer: wider patches come first, so that blocks that
+// take them in turn end together. Those that run at once form a rectangle, whose rows and weights L2 can hold.
+template <int Rows>
+struct Patch {
+  int row, first_tile, tiles, split, first_stage, stages;
+
+  static __device__ unsigned count(const ExqMatmul& args) { return row_blocks(args) * args.blocks * args.splits; }
+
+  __device__ Patch(const ExqMatmul& args, unsigned number) {
+    constexpr unsigned kBand = 2048 / Rows;
+    const unsigned splits = args.splits, blocks = args.blocks, all_stages = args.weights.stages;
+    split = number % splits, number /= splits;
+    first_stage = all_stages * split / splits, stages = all_stages * (split + 1) / splits - first_stage;
+
+    const unsigned band = number / (kBand * blocks) * kBand, in_band = number - band * blocks;
+    const unsigned height = min(kBand, row_blocks(args) - band), block = in_band / height;
+    row = (band + in_band % height) * Rows;
+
+    const unsigned teams = ceil_div(args.weights.tiles, kTeamTiles), each = teams / blocks, wide = teams % blocks;
+    first_tile = kTeamTiles * (block * each + min(block, wide));
+    tiles = min(int(kTeamTiles * (each + (block < wide))), args.weights.tiles - first_tile);
+  }
+
+ private:
+  static __device__ unsigned row_blocks(const ExqMatmul& args) { return unsigned(args.rows + Rows - 1) / Rows; }
+};
+
+struct RingBarriers {
+  Barrier filled[kMostSlots], emptied[kMostSlots];
+};
+
+// A warp's place in the ring. Shared memory holds each slot's activations, then each slot's weights, then the rest.
+// A tile's stage is its codes and then its scale rows.
+template <int Bits, int Rows>
+class Ring {
+  static constexpr int kBoxBytes = 2 * Rows * kBoxColumns;
+  static constexpr int kActivationBytes = 2 * Rows * kStage;
+
+ public:
+  static constexpr int kCodeBytes = kTile * kStage * Bits / 8;
+
+  __device__ explicit Ring(const ExqMatmul& args)
+      : args_(args),
+        tile_bytes_(args.weights.stage_bytes),
+        slot_bytes_(args.warps / 2 * tile_bytes_),
+        activations_(swizzle_aligned_shared()),
+        weights_(activations_ + args.depth * kActivationBytes),
+        barriers_(reinterpret_cast<RingBarriers*>(activations_ + args.shared_bytes)[-1]) {}
+
+  // Before a __syncthreads().
+  __device__ void reset() const {
+    if (threadIdx.x < kMostSlots)
+      barriers_.filled[threadIdx.x].reset(4), barriers_.emptied[threadIdx.x].reset(args_.warps);
+  }
+
+  __device__ char* weights(int tile) const { return weights_ + tile * tile_bytes_ + slot_ * slot_bytes_; }
+  __device__ char* end() const { return weights_ + args_.depth * slot_bytes_; }
+
+  __device__ BoxColumns columns(int first) const {
+    return BoxColumns(activations()) + (first / kBoxColumns * kBoxBytes + 2 * (first % kBoxColumns));
+  }
+
+  // Waits for the current slot's stage, and returns the slot.
+  __device__ int enter() const { return barriers_.filled[slot_].wait(parity_), slot_; }
+
+  // Once all lanes have read it. A negative slot is none.
+  __device__ void leave(int slot) const {
+    if (slot >= 0 && lane_index() == 0) barriers_.emptied[slot].arrive();
+  }
+
+  __device__ void move_on() {
+    if (++slot_ == args_.depth) slot_ = 0, parity_ ^= 1;
+  }
+
+  // By the first lane of one warp.
+  __device__ __forceinline__ void fetch_activations(const BoxedMatrix& x, Patch<Rows> patch) {
+#pragma unroll 1
+    for (int stage = 0; stage < patch.stages; ++stage, move_on()) {
+      Barrier& filled = claim();
+      filled.arrive_and_announce(kActivationBytes);
+#pragma unroll
+      for (int box = 0; box < kStage / kBoxColumns; ++box)
+        copy_box(activations() + box * kBoxBytes, x, patch.row,
+                 (patch.first_stage + stage) * kStage + box * kBoxColumns, filled);
+    }
+  }
+
+  // By three warps. A lane takes a tile's codes or its scale rows.
+  __device__ __forceinline__ void fetch_weights(int warp, Patch<Rows> patch) {
+    const int tile = warp + lane_index() / 2 * 3, scales = lane_index() % 2;
+    const Tile place(args_.weights, patch.first_tile + min(tile, patch.tiles - 1), args_.gated);
+    const int bytes = scales ? tile_bytes_ - kCodeBytes : kCodeBytes;
+    const char* from =
+        (scales ? place.scale_rows(args_.weights) : place.codes(args_.weights)) + patch.first_stage * bytes;
+#pragma unroll 1
+    for (int stage = 0; stage < patch.stages; ++stage, from += bytes, move_on()) {
+      Barrier& filled = claim();
+      if (lane_index() == 0) filled.arrive_and_announce((patch.tiles + 2 - warp) / 3 * tile_bytes_);
+      if (tile < patch.tiles) copy_bytes(weights(tile) + scales * kCodeBytes, from, bytes, filled);
+      __syncwarp();
+    }
+  }
+
+ private:
+  __device__ char* activations() const { return activations_ + slot_ * kActivationBytes; }
+  __device__ Barrier& claim() const { return barriers_.emptied[slot_].wait(parity_ ^ 1), barriers_.filled[slot_]; }
+
+  const ExqMatmul& args_;
+  const int tile_bytes_, slot_bytes_;
+  char *const activations_, *const weights_;
+  RingBarriers& barriers_;
+  int slot_ = 0, parity_ = 0;
+};
+
+}  // namespace exq

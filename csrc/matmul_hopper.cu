@@ -1,0 +1,136 @@
+// The matmul for more than 16 rows on sm_90a. Weights go through registers into wgmma, whose other operand is a stage
+// of activations in shared memory. Up to four teams multiply, one more fetches, and the block takes patch after patch.
+#include "epilogue.cuh"
+#include "hopper_output.cuh"
+
+namespace exq {
+namespace {
+
+struct Arguments {
+  BoxedMatrix x;
+  ExqMatmul matmul;
+};
+
+template <int Bits, int Rows>
+__device__ __forceinline__ void fetch(const Arguments& arguments, Ring<Bits, Rows> ring, int warp) {
+  const ExqMatmul& args = arguments.matmul;
+  if (warp == 3 && lane_index() > 0) return;
+  if (warp == 3) prefetch_description(arguments.x);
+#pragma unroll 1
+  for (unsigned number = blockIdx.x; number < Patch<Rows>::count(args); number += gridDim.x) {
+    const Patch<Rows> patch(args, number);
+    if (warp == 3) wait_for_previous_kernel(), ring.fetch_activations(arguments.x, patch);
+    else ring.fetch_weights(warp, patch);
+  }
+}
+
+template <class T, int Bits, bool Centred, int Rows>
+__device__ __forceinline__ void add_stages(float (&sums)[Rows / 2], WeightReader<T, Bits, Centred>& reader,
+                                           Ring<Bits, Rows>& ring, int tile, int stages) {
+  auto settle = [&] {
+    wait_for_products<0>();
+#pragma unroll
+    for (float& sum : sums) pin(sum);
+  };
+  settle();
+  int last = -1;
+#pragma unroll 1
+  for (; stages > 0; --stages, ring.move_on()) {
+    const int slot = ring.enter();
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      uint32_t fragments[2][4];
+      reader.read(fragments, ring.weights(tile), chunk);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) pin(fragments[i / 4][i % 4]);
+      begin_products();
+#pragma unroll
+      for (int step = 0; step < 2; ++step)
+        add_product<T>(sums, fragments[step], ring.columns(chunk * kChunk + 16 * step));
+      commit_products();
+      wait_for_products<1>();  // the next chunk is unpacked while this one is multiplied
+      if (chunk == 0) ring.leave(last);
+    }
+    last = slot;
+  }
+  settle();
+  ring.leave(last);
+}
+
+template <class T, int Bits, bool Centred, int Rows>
+__device__ __forceinline__ void multiply(const ExqMatmul& args, Ring<Bits, Rows> ring, int warp) {
+  WeightReader<T, Bits, Centred> reader(args.weights, warp);
+  const int team = warp / 4;
+#pragma unroll 1
+  for (unsigned number = blockIdx.x; number < Patch<Rows>::count(args); number += gridDim.x) {
+    const Patch<Rows> patch(args, number);
+    wait_for_previous_kernel();
+    if (team * kTeamTiles >= patch.tiles) {
+#pragma unroll 1
+      for (int stage = 0; stage < patch.stages; ++stage, ring.move_on()) {
+        const int slot = ring.enter();
+        __syncwarp();
+        ring.leave(slot);
+      }
+      continue;
+    }
+    float sums[Rows / 2] = {};
+    add_stages(sums, reader, ring, warp / 2, patch.stages);
+    if (args.partials) {
+      write_partials(args, patch, warp, sums, reader.kUnit);
+      continue;
+    }
+    T* const staged = reinterpret_cast<T*>(ring.end()) + team * Rows * kStagedStride;
+    meet_team(team);
+    stage_outputs(args, patch, warp, sums, reader.kUnit, staged);
+    meet_team(team);
+    write_staged(args, staged, patch.first_tile + team * kTeamTiles, patch.row, min(Rows, int(args.rows) - patch.row));
+    __syncwarp();
+  }
+}
+
+template <class T, int Bits, bool Centred, int Rows>
+__global__ void __launch_bounds__(5 * kTeamThreads, 1) matmul_hopper(const __grid_constant__ Arguments arguments) {
+  const ExqMatmul& args = arguments.matmul;
+  let_next_kernel_start();
+  const int warp = uniform_warp_index();
+  const Ring<Bits, Rows> ring(args);
+  ring.reset();
+  __syncthreads();
+  if (warp >= args.warps) {
+    if constexpr (Rows > 64) keep_registers<32>();
+    fetch(arguments, ring, warp - args.warps);
+  } else {
+    if constexpr (Rows > 64) take_registers<112>();
+    multiply<T, Bits, Centred>(args, ring, warp);
+  }
+}
+
+}  // namespace
+}  // namespace exq
+
+int exq_matmul_hopper(const ExqQueue* queue, const ExqMatmul* args) {
+  using namespace exq;
+  Arguments arguments{{}, *args};
+  if (cudaError_t error =
+          describe_boxes(arguments.x, args->x, args->rows, args->inputs, args->x_stride, args->block_rows))
+    return error;
+  const Grid grid{dim3(args->grid), 32 * args->warps + kTeamThreads, args->shared_bytes};
+  auto run = [&](auto dtype, auto bits, auto centred) {
+    return with_constant<32, 64, 128>(args->block_rows, [&](auto rows) {
+      return launch<
+          matmul_hopper<decltype(dtype), decltype(bits)::value, decltype(centred)::value, decltype(rows)::value>,
+          kAllShared>(*queue, grid, arguments);
+    });
+  };
+  const ExqWeights& weights = args->weights;
+  const bool centred =
+      args->dtype == EXQ_BF16 && weights.bits == 4 && !weights.has_zeros && weights.scale_dtype != EXQ_F32;
+  const cudaError_t error =
+      centred
+          ? run(BF16(), std::integral_constant<int, 4>(), std::true_type())
+          : with_dtype(args->dtype, [&](auto dtype) {
+              return with_constant<4, 8>(weights.bits, [&](auto bits) { return run(dtype, bits, std::false_type()); });
+            });
+  return error ? error : finish_partials(*queue, *args);
+}
