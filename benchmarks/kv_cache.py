@@ -60,9 +60,9 @@ def rate_after(model: Any, bits: int, prompt: int, tokens: int = 128) -> float:
         return scores
 
     ids = torch.randint(30000, (1, prompt), device="cuda")
-    options = {"do_sample": False, "eos_token_id": [], "logits_processor": LogitsProcessorList([mark])}
+    options = {"do_sample": False, "pad_token_id": 0, "logits_processor": LogitsProcessorList([mark])}
     options |= {"attention_mask": torch.ones_like(ids), CACHE: new_cache(model, bits)}
-    model.generate(ids, max_new_tokens=tokens + 9, **options)
+    model.generate(ids, max_new_tokens=tokens + 9, min_new_tokens=tokens + 9, **options)
     return tokens / (marks[1] - marks[0])
 
 

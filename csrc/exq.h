@@ -35,7 +35,7 @@ struct ExqSlice {
   const void* a;  // [ranks, inputs], aligned; null stands for an input of 1, which makes `b` a bias
   const void* b;  // [outputs, ranks]
   uint64_t rows;  // it applies to row r if bit r % 64 is set
-  int32_t outputs, b_stride, first_rank, ranks, dtype;
+  int32_t b_stride, first_rank, ranks, dtype;
   float scale;
 };
 

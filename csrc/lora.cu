@@ -28,15 +28,6 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
   for (int i = 0; i < kShrinkRows; ++i) rows[i] = nth_row(slice.rows, int64_t(blockIdx.x) * kShrinkRows + i);
   const bool used = ranks > 0 && rows[0] < args.rows;
   const T* norm = static_cast<const T*>(args.norm);
-  auto prefetch_b = [&] {
-    const int size = element_bytes(slice.dtype);
-    const char* share = static_cast<const char*>(slice.b) +
-                        (int64_t(slice.first_rank + first_rank) * slice.outputs - slice.first_rank) * size;
-    if (args.low_rank.shrinking_blocks < 0 && blockIdx.x == 0)
-      for (int at = -args.low_rank.shrinking_blocks * threadIdx.x; at < ranks * slice.outputs * size;
-           at += -args.low_rank.shrinking_blocks * blockDim.x)
-        prefetch_to_l2(share + at);
-  };
   if (!used) return wait_for_previous_kernel();
 
   // The first columns of A go straight to registers, and any others to L2.
@@ -61,7 +52,6 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
       for (int j = 0; j < Ranks; ++j) a[round][j] = read_a(slice, first_rank + min(j, ranks - 1), args.inputs, column);
       if (norm) gains[round] = vector_at<8>(norm + column);
     }
-    if (first == 8 * threadIdx.x) prefetch_b();
     wait_for_previous_kernel();
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {

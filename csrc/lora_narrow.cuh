@@ -1,6 +1,6 @@
 // LoRA's term inside the narrow matmul.
 //
-// For a row or two, a kernel before the matmul would cost more than the term itself. So the matmul's first blocks
+// For up to four rows, a kernel before the matmul would cost more than the term itself. So the matmul's first blocks
 // multiply by A in pieces of 512 columns, a warp each, before their own work, and every block collects the pieces
 // after it. With more rows `shrink` has run.
 #pragma once
@@ -117,19 +117,25 @@ class Expander {
     return words;
   }
 
-  // Adds B times one row's values to its 32 sums.
-  __device__ __forceinline__ void add(Vector<float, kSliceRanks> values, int row, float* sums) const {
-    float mine = 0;
+  using Weights = Vector<Vector<float, kSliceRanks>, 4>;
+
+  __device__ __forceinline__ Weights widen() const {
+    return {b_[0].widen(dtype_), b_[1].widen(dtype_), b_[2].widen(dtype_), b_[3].widen(dtype_)};
+  }
+
+  // B times a row's values, over the four slices, at the output that has the lane's index.
+  __device__ __forceinline__ float multiply(const Weights& b, Vector<float, kSliceRanks> values, int row) const {
+    float sums[4] = {};
+    if (rows_ >> row & 1) {  // another row's adapter may hold a NaN
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const Vector<float, kSliceRanks> b = b_[i].widen(dtype_);
-      float sum = 0;
-#pragma unroll
-      for (int j = 0; j < kSliceRanks; ++j) sum += b.at[j] * values.at[j];
-      sum = warp_reduce<4>(rows_ >> row & 1 ? sum : 0, Add());  // another row's adapter may hold a NaN
-      if (lane_index() % 4 == i) mine = sum;
+      for (int i = 0; i < 4 * kSliceRanks; ++i) sums[i % 4] += b.at[i % 4].at[i / 4] * values.at[i / 4];
     }
-    sums[lane_index()] += mine;
+    auto trade = [](float first, float second, int distance) {
+      const bool keeps_second = lane_index() & distance;
+      return (keeps_second ? second : first) + __shfl_xor_sync(kAllLanes, keeps_second ? first : second, distance);
+    };
+    const float low = trade(sums[0], sums[1], 1), high = trade(sums[2], sums[3], 1);
+    return trade(low, high, 2);
   }
 
  private:
@@ -149,16 +155,24 @@ __device__ __forceinline__ void add_whole_values(const ExqMatmul& args, Tile til
     Vector<uint64_t, kSliceRanks> words[RowTiles];
 #pragma unroll
     for (int i = 0; i < RowTiles; ++i) words[i] = expander.read_values(args.low_rank, 8 * i + lane_index() / 4, 0);
+    const Expander::Weights b = expander.widen();
+    const uint32_t rows = expander.rows();
 #pragma unroll 1
-    for (uint32_t rows = expander.rows(); rows; rows &= rows - 1) {
-      const int row = __ffs(rows) - 1;
-      Vector<float, kSliceRanks> values;
+    for (uint32_t left = (rows | rows >> 8) & 255; left; left &= left - 1) {
+      const int row = __ffs(left) - 1;
+      float terms[RowTiles];
 #pragma unroll
-      for (int j = 0; j < kSliceRanks; ++j) {
-        const float held = __uint_as_float(row < 8 ? words[0].at[j] : words[RowTiles - 1].at[j]);
-        values.at[j] = __shfl_sync(kAllLanes, held, row % 8 * 4 + lane_index() % 4);
+      for (int i = 0; i < RowTiles; ++i) {
+        Vector<float, kSliceRanks> values;
+#pragma unroll
+        for (int j = 0; j < kSliceRanks; ++j)
+          values.at[j] = __shfl_sync(kAllLanes, __uint_as_float(words[i].at[j]), 4 * row + lane_index() % 4);
+        terms[i] = expander.multiply(b, values, 8 * i + row);
       }
-      expander.add(values, row, sums + row * stride);
+#pragma unroll
+      for (int i = 0; i < RowTiles; ++i) {
+        if (8 * i + row < args.rows) sums[(8 * i + row) * stride + lane_index()] += terms[i];
+      }
     }
   }
 }
@@ -184,7 +198,7 @@ __device__ __forceinline__ bool add_pieces(const ExqMatmul& args, Tile tile, int
       for (int distance = 4; distance < 32; distance *= 2)
         values.at[j] += __shfl_xor_sync(kAllLanes, values.at[j], distance);
     }
-    expander.add(values, row, sums);
+    sums[lane_index()] += expander.multiply(expander.widen(), values, row);
     return true;
   }
   return false;
@@ -197,7 +211,7 @@ __device__ __forceinline__ void add_pieced_values(const ExqMatmul& args, const T
   const unsigned pieces = args.low_rank.pieces, groups = (part.slices + 3) / 4, rows = args.rows;
 #pragma unroll 1
   for (unsigned item = warp; item < groups * rows * ((pieces + 7) / 8);) {
-    const unsigned row = item & (rows - 1), rest = item >> (rows - 1), first_slice = rest % groups * 4,
+    const unsigned row = item % rows, rest = item / rows, first_slice = rest % groups * 4,
                    first_piece = rest / groups * 8;
     if (add_pieces(args, tile, first_slice, first_piece, row, sums + row * stride)) {
       item += warps;

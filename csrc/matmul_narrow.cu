@@ -5,12 +5,6 @@
 #include "epilogue.cuh"
 #include "lora_narrow.cuh"
 
-#ifndef PFB
-#define PFB 1
-#endif
-#ifndef LATE
-#define LATE 1
-#endif
 namespace exq {
 namespace {
 
@@ -113,7 +107,7 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
   const Jobs jobs(args, warp);
   Piece piece;
   if (in_pieces && jobs.first < jobs.end) piece.read(args, jobs.first);
-  if (in_pieces || (adapted && PFB)) prefetch_b(args, tile, tile_warp, tile_warps);
+  if (in_pieces) prefetch_b(args, tile, tile_warp, tile_warps);
 
   T* const staged = reinterpret_cast<T*>(partials + row_floats);
   const bool normalises = RowTiles == 1 && args.norm;
@@ -126,10 +120,6 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
       if (job > jobs.first) piece.read(args, job);
       piece.publish(args, x, job);
     }
-  } else if (adapted && !LATE) {
-#pragma unroll 1
-    for (int row = 0; row < rows; ++row) partials[row * row_floats + threadIdx.x] = 0;
-    add_whole_values<RowTiles>(args, tile, tile_warp, tile_warps, partials + warp * kTile, row_floats);
   }
 
   const uint4* next_x[RowTiles];
@@ -166,12 +156,13 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
     move_on(second_step);
   }
 
-  if (adapted) __syncwarp();
-  sums.store(partials + warp * kTile, row_floats, rows, adapted && !in_pieces && !LATE);
-  if (adapted) __syncwarp();
-  if (in_pieces) add_pieced_values(args, x, tile, tile_warp, tile_warps, partials + warp * kTile, row_floats);
-  else if (adapted && LATE)
-    add_whole_values<RowTiles>(args, tile, tile_warp, tile_warps, partials + warp * kTile, row_floats);
+  float* const own_sums = partials + warp * kTile;
+  sums.store(own_sums, row_floats, rows);
+  if (adapted) {
+    __syncwarp();
+    if (in_pieces) add_pieced_values(args, x, tile, tile_warp, tile_warps, own_sums, row_floats);
+    else add_whole_values<RowTiles>(args, tile, tile_warp, tile_warps, own_sums, row_floats);
+  }
 
   // The first tile's warps share the rows. The first residual is on its way during the barrier.
   constexpr int kWidth = RowTiles * RowTiles, kRowThreads = kTile / kWidth;

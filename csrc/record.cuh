@@ -145,23 +145,16 @@ class Sums {
     }
   }
 
-  // Writes the first `rows` rows of 32 sums, or adds them to what is there.
-  __device__ __forceinline__ void store(float* to, int stride, int rows, bool add = false) const {
+  // Writes the first `rows` rows of 32 sums.
+  __device__ __forceinline__ void store(float* to, int stride, int rows) const {
     constexpr float kUnits = 1 / Unpacker<T, Bits>::kUnit;
 #pragma unroll
     for (int i = 0; i < 2 * RowTiles; ++i) {
       const int odd = i % 2, row = 8 * (i / 2) + 2 * (lane_index() % 4) + odd;
       const auto& halves = sums_[i / 2];
       if (row >= rows) continue;
-      Vector<float, 4>& place = vector_at<4>(to + row * stride + lane_index() / 4 * 4);
-      Vector<float, 4> values = {kUnits * halves[0][odd], kUnits * halves[0][2 + odd], kUnits * halves[1][odd],
-                                 kUnits * halves[1][2 + odd]};
-      if (add) {
-        const Vector<float, 4> old = place;
-#pragma unroll
-        for (int j = 0; j < 4; ++j) values.at[j] += old.at[j];
-      }
-      place = values;
+      vector_at<4>(to + row * stride + lane_index() / 4 * 4) = {kUnits * halves[0][odd], kUnits * halves[0][2 + odd],
+                                                                kUnits * halves[1][odd], kUnits * halves[1][2 + odd]};
     }
   }
 

@@ -32,7 +32,7 @@ Slice = _struct(
     "ExqSlice",
     (_pointer, "a b"),
     (ctypes.c_uint64, "rows"),
-    (_int32, "outputs b_stride first_rank ranks dtype"),
+    (_int32, "b_stride first_rank ranks dtype"),
     (_float, "scale"),
 )
 _AdaptedPart = _struct("", (_pointer, "output_scale"), (_int32, "first_slice slices"), (Slice, "whole"))

@@ -13,7 +13,7 @@ from hf_exq.ops.rowwise import Norm
 
 SLICE_RANKS = 4
 PIECE_COLUMNS = 512
-IN_MATMUL_ROWS = 2
+IN_MATMUL_ROWS = 4
 MAX_MIXED_SEQUENCES = 64  # in a graph
 
 
@@ -84,14 +84,12 @@ class LowRank:
 def _slices(term: Term) -> Iterator[Any]:
     (rank, inputs), size, dtype = term.a.shape, term.a.itemsize, abi.DTYPE_CODES[term.a.dtype]
     rows = sum(used << row for row, used in enumerate(term.sequences or [True] * MAX_MIXED_SEQUENCES))
-    a, b, outputs = term.a.data_ptr(), term.b.data_ptr(), len(term.b)
+    a, b = term.a.data_ptr(), term.b.data_ptr()
     for first in range(0, rank, SLICE_RANKS):
         ranks = min(SLICE_RANKS, rank - first)
-        yield abi.Slice(
-            a + first * inputs * size, b + first * size, rows, outputs, rank, first, ranks, dtype, term.scale
-        )
+        yield abi.Slice(a + first * inputs * size, b + first * size, rows, rank, first, ranks, dtype, term.scale)
     if term.bias is not None:
-        yield abi.Slice(None, term.bias.data_ptr(), rows, outputs, 1, 0, 1, dtype, term.scale)
+        yield abi.Slice(None, term.bias.data_ptr(), rows, 1, 0, 1, dtype, term.scale)
 
 
 def finish(product: torch.Tensor, x: torch.Tensor, adapters: Adapters, bias: torch.Tensor | None) -> None:

@@ -1,12 +1,14 @@
 """Launch shapes, from a problem's size and the device's limits."""
 
 import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from hf_exq.ops.layout import STAGE, TILE, ceil_div
 
 NARROW_ROWS = 16
-WAVE_BLOCK_WARPS = 16  # of a narrow matmul whose blocks cannot all start at once
+FEWEST_BLOCK_WARPS = 8  # smaller blocks land unevenly on the multiprocessors
+WAVE_BLOCK_WARPS = 16  # so then larger ones take turns
 MOST_TILE_WARPS = 28  # which leaves room for the small kernel before it
 TILED_WARPS = 4
 FEWEST_SPLIT_STAGES = 4
@@ -45,7 +47,7 @@ def plan_narrow(limits: Limits, rows: int, tiles: int, gated: bool, steps: int, 
     block_rows, blocks = 8 if rows <= 8 else 16, tiles // per_unit
     most = 256 // block_rows // (per_unit * ceil_div(blocks, limits.multiprocessors))
     if block_rows == 8:
-        most = min(MOST_TILE_WARPS, max(most, WAVE_BLOCK_WARPS // per_unit))
+        most = WAVE_BLOCK_WARPS // per_unit if per_unit * most < FEWEST_BLOCK_WARPS else min(most, MOST_TILE_WARPS)
     warps = per_unit * ceil_div(steps, ceil_div(steps, max(most, 2)))  # every warp has a step, and none waits for long
     return MatmulPlan(block_rows, blocks, warps, 1, 1, 4 * rows * warps * TILE + staged_bytes)
 
@@ -65,28 +67,41 @@ def plan_tiled(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: 
     return MatmulPlan(block_rows, blocks, warps, depth, splits, max(depth * slot_bytes, sums_bytes))
 
 
-def plan_hopper(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulPlan:
-    """Of the ways to cut the product into patches, takes the one whose busiest block should end first."""
-    columns, best = ceil_div(tiles, TEAM_TILES), None
-    for block_rows, teams, splits in itertools.product((128, 64, 32), (4, 3, 2), range(1, min(stages, 8) + 1)):
+class Cut(NamedTuple):
+    """A way to divide a product into patches, for the Hopper matmul. A team takes two tiles of one."""
+
+    cycles: float  # of the busiest block
+    block_rows: int
+    teams: int
+    splits: int
+    blocks: int
+    patches: int
+
+
+def _cuts(multiprocessors: int, rows: int, tiles: int, stages: int) -> Iterator[Cut]:
+    pairs = ceil_div(tiles, TEAM_TILES)
+    heights = (32,) if rows <= 32 else (64, 32) if rows <= 64 else (128, 64)
+    for block_rows, teams, splits in itertools.product(heights, (2, 3, 4), range(1, min(stages, 8) + 1)):
         copies = ceil_div(rows, block_rows) * splits  # of the row of patches that covers the outputs
-        turns = ceil_div(ceil_div(columns, teams) * copies, limits.multiprocessors)
+        turns = ceil_div(ceil_div(pairs, teams) * copies, multiprocessors)
         if splits > 1 and turns > 1:
             continue
-        blocks = min(columns, turns * limits.multiprocessors // copies)
-        if ceil_div(columns, blocks) < teams and teams > 2:
-            continue  # fewer teams give the same patches
-        # Cycles, as measured on an H100. A lone team cannot hide its own latency.
-        load = max(ceil_div(columns * copies, limits.multiprocessors), ceil_div(columns, blocks), 1.5 * turns)
-        cycles = ceil_div(stages, splits) * (load + 0.2 * turns) * (200 + 2.7 * block_rows) + 2500 * turns
-        if splits > 1:
-            cycles += 3000 + 20 * columns * rows * splits / limits.multiprocessors
-        if best is None or cycles < best[0]:
-            best = cycles, block_rows, teams, splits, blocks, min(blocks * copies, limits.multiprocessors)
-    _, block_rows, teams, splits, blocks, grid = best
+        blocks = min(pairs, turns * multiprocessors // copies)
+        # A lone team cannot hide its latency, and takes as long as two.
+        load = max(ceil_div(pairs * copies, multiprocessors), ceil_div(pairs, blocks), 2 * turns)
+        # Fitted to an H100: a team's stage, a patch's start and end, and the way through partial sums.
+        cycles = ceil_div(stages, splits) * (load + turns / 5) * (125 + 3.5 * block_rows) + 2600 * turns
+        cycles += (splits > 1) * (2200 + 25 * pairs * rows * splits / multiprocessors)
+        yield Cut(cycles, block_rows, teams, splits, blocks, blocks * copies)
+
+
+def plan_hopper(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulPlan:
+    """Takes the cut that should end first, and gives its ring all the shared memory that is left."""
+    _, block_rows, teams, splits, blocks, patches = min(_cuts(limits.multiprocessors, rows, tiles, stages))
     slot_bytes = 2 * block_rows * STAGE + teams * TEAM_TILES * stage_bytes
-    other_bytes = 128 + (splits == 1) * teams * block_rows * 2 * (TEAM_TILES * TILE + 8)  # barriers, and outputs
+    other_bytes = 16 * MOST_SLOTS + (splits == 1) * teams * block_rows * 2 * (TEAM_TILES * TILE + 8)  # staged outputs
     depth = min(MOST_SLOTS, (limits.shared_bytes - other_bytes) // slot_bytes)
+    grid = min(patches, limits.multiprocessors)
     return MatmulPlan(block_rows, blocks, 4 * teams, depth, splits, depth * slot_bytes + other_bytes, grid)
 
 
