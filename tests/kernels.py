@@ -10,7 +10,7 @@ from tests.conftest import needs_gpu
 LIMITS = {torch.float16: 1e-3, torch.bfloat16: 5e-3, torch.float32: 1e-5}
 CUDA = pytest.param("cuda", marks=needs_gpu)
 
-# Above 8 rows sm_90a has a matmul of its own. The emulator has both, and takes the other unless a test has one of
+# Above 16 rows sm_90a has a matmul of its own. The emulator has both, and takes the other unless a test has one of
 # these marks. A GPU has the one that it was built for, which HF_EXQ_ARCH can choose.
 on_both_matmuls = pytest.mark.parametrize("kernels", ["emulated", "emulated_hopper", CUDA], indirect=True)
 on_hopper = pytest.mark.parametrize("kernels", ["emulated_hopper", CUDA], indirect=True)

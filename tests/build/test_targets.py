@@ -34,9 +34,10 @@ def test_the_override_reaches_the_compiler(nvcc, monkeypatch, target):
     ("target", "hopper"),
     [("sm_90a", True), ("compute_90a", True), ("sm_90", False), ("sm_80", False), ("sm_100a", False)],
 )
-def test_only_90a_compiles_the_hopper_matmul(nvcc, target, hopper):
-    library_path(target)
-    assert ["-DEXQ_HOPPER" in step for step in steps(nvcc) if " -c " in step] == [hopper, hopper]
+def test_only_90a_has_the_hopper_matmul_in_place_of_the_tiled_one(nvcc, sources, target, hopper):
+    for name in ("hopper", "tiled"):
+        (sources / f"matmul_{name}.cu").write_text(f"{name}\n")
+    assert set(library_path(target).read_text().split()) == {"first", "second", "hopper" if hopper else "tiled"}
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_89", "compute_90", "sm_80a"])

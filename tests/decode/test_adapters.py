@@ -33,7 +33,7 @@ def test_each_kind_of_adapter(kernels, fused_calls, caplog, case):
     twin, model = CASES[case](dense_twin(base)), CASES[case](base)
     check(model, twin)
     if kernels.device.type == "cuda" or case in ("DoRA", "LoRA bias", "rank 13", "k_proj alone", "two active"):
-        for rows in (2, 5, 9):
+        for rows in (2, 9, 17):
             check(model, twin, [2] * rows)
     assert (bool(fused_calls), bool(slow_path_lines(caplog))) == (case not in NOT_FUSED, case in NOT_FUSED)
 
@@ -78,7 +78,7 @@ def test_dora_norms_are_computed_once(kernels, monkeypatch, model_type):
     assert torch.equal(model.generate(**prompts(model, [4]), max_new_tokens=3), expected)
 
 
-@pytest.mark.parametrize("lengths", [[5], [3] * 9])
+@pytest.mark.parametrize("lengths", [[5], [3] * 9, [3] * 17])
 def test_llama_2_70b_widths(gpu, fused_calls, lengths):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     base = random_model(**sizes, head_dim=128, num_hidden_layers=1)

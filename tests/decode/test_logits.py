@@ -66,7 +66,7 @@ def test_a_sliding_model_with_a_cache_that_keeps_everything(kernels, check):
 
 def test_batch_sizes_share_one_model(kernels, check):
     model = fused_model(kernels)
-    for rows in (1, 9, 2, 64, 8, 33, 17):
+    for rows in (1, 9, 2, 64, 8, 33, 17, 16):
         check(model, [1 + (5 * row + 5) % 7 for row in range(rows)], 3)
 
 

@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O1", "-mavx2", "-mf16c", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-w"]
 # A misaligned access, which a GPU would fault on, stops the process.
 FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{build.SOURCES}"]
-KERNEL_FLAGS = ["-DEXQ_HOPPER", "-Wno-psabi", "-include", "cuda_runtime.h", "-include", "hopper.h"]
+KERNEL_FLAGS = ["-Wno-psabi", "-include", "cuda_runtime.h", "-include", "hopper.h"]
 RUNTIME_FLAGS = ["-O3", "-mfma"]
 
 

@@ -1,5 +1,5 @@
 // Enough of CUDA to run csrc/ on a CPU, in place of the real header and of ptx.cuh.
-// Threads are coroutines, and clusters run one after another. This checks indexing, layouts, barriers and
+// Threads are coroutines, and blocks run one after another. This checks indexing, layouts, barriers and
 // arithmetic. It says nothing about the inline PTX, memory ordering or speed: those need a GPU.
 #pragma once
 #define EXQ_PTX_CUH
@@ -50,7 +50,6 @@ enum {
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaFuncAttributePreferredSharedMemoryCarveout,
-  cudaLaunchAttributeClusterDimension,
   cudaLaunchAttributeProgrammaticStreamSerialization,
   cudaGraphKernelNodePortProgrammatic,
   cudaGraphDependencyTypeProgrammatic,
@@ -65,15 +64,11 @@ struct cudaFuncAttributes {
 struct cudaGraphEdgeData {
   int from_port, type;
 };
-union cudaLaunchAttributeValue {
-  struct {
-    unsigned x, y, z;
-  } clusterDim;
-  int programmaticStreamSerializationAllowed;
-};
 struct cudaLaunchAttribute {
   int id;
-  cudaLaunchAttributeValue val;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
 };
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
@@ -104,7 +99,6 @@ inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void* kernel, void** arguments);
 cudaError_t cudaGraphCreate(cudaGraph_t*, int);
 cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t*, cudaGraph_t, const void*, int, const cudaKernelNodeParams*);
-cudaError_t cudaGraphKernelNodeSetAttribute(cudaGraphNode_t, int id, const cudaLaunchAttributeValue*);
 cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t);
 void cudaGraphDestroy(cudaGraph_t);
 
@@ -140,6 +134,7 @@ V __ldcg(const V* pointer) {
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline int __clz(int value) { return __builtin_clz(value); }
+inline int __ffs(uint32_t value) { return __builtin_ffs(value); }
 inline int __ffsll(uint64_t value) { return __builtin_ffsll(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf

@@ -1,5 +1,5 @@
-// In place of hopper.cuh, after the PTX manual. It says nothing about fences between proxies, and a warp's products
-// do not wait for the other three warps. A `__shared__` variable would be common to the blocks of a cluster.
+// In place of hopper.cuh, after the PTX manual. It says nothing about fences between proxies or about registers, and
+// a warp's products do not wait for the other three warps.
 #pragma once
 #define EXQ_HOPPER_CUH
 
@@ -24,22 +24,17 @@ namespace exq {
 
 inline char* swizzle_aligned_shared() { return dynamic_shared(); }
 
-class alignas(8) ByteBarrier {
- public:
-  void reset();
-  void expect(int bytes);
+// Its state is kept elsewhere. What lies in shared memory only shows whether it was overwritten.
+struct Barrier {
+  void reset(int arrivals);
+  void arrive() { arrive_and_announce(0); }
+  void arrive_and_announce(int bytes);
   void wait(int phase_parity);
-  void check() const;
 
- private:
-  static constexpr uint16_t kIntact = 0xba55;
-
-  void end_phase_if_full();
-
-  uint16_t mark_;
-  uint8_t parity_, announced_;
-  int32_t missing_bytes_;
+  uint64_t mark;
 };
+
+void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier);
 
 constexpr int kBoxColumns = 64;
 
@@ -52,9 +47,28 @@ struct alignas(64) BoxedMatrix {
 cudaError_t describe_boxes(BoxedMatrix& matrix, const void* first, int64_t rows, int columns, int64_t stride,
                            int box_rows);
 inline void prefetch_description(const BoxedMatrix&) {}
-void copy_box(void* to, const BoxedMatrix& matrix, int row, int column, ByteBarrier& barrier);
-void meet_cluster();
-void send_to_block(int rank, float* to, const float* values, ByteBarrier& barrier);
+void copy_box(void* to, const BoxedMatrix& matrix, int row, int column, Barrier& barrier);
+
+constexpr int kTeamThreads = 128;
+
+void meet_team(int team);
+
+template <int Count>
+void keep_registers() {
+  static_assert(Count % 8 == 0 && Count >= 24 && Count <= 256);
+  __syncwarp();
+}
+
+template <int Count>
+void take_registers() {
+  keep_registers<Count>();
+}
+
+// A selector's fourth bit would spread the byte's sign.
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  if (selector & 0x8888) __builtin_trap();
+  return __byte_perm(low, high, selector);
+}
 
 inline void pin(uint32_t&) {}
 inline void pin(float&) {}

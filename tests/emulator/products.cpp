@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "cluster.h"
+#include "block.h"
 #include "hopper.h"
 
 namespace emulator {
@@ -54,9 +54,9 @@ struct WarpProducts {
   std::vector<Product> running;
 };
 
-WarpProducts of_warp[kMostClusterBlocks][kMostThreads / 32];
+WarpProducts of_warp[kMostThreads / 32];
 
-WarpProducts& my_products() { return of_warp[my_block->rank][threadIdx.x / 32]; }
+WarpProducts& my_products() { return of_warp[threadIdx.x / 32]; }
 auto& my_lane() { return my_products().lanes[threadIdx.x % 32]; }
 
 __m256 widen_eight(bool brain, const void* from) {
@@ -72,7 +72,7 @@ void multiply(const Product& product) {
     alignas(32) float b[kRowsAtOnce][16];
     for (int i = 0; i < 2 * kRowsAtOnce; ++i) {
       const int offset = swizzled(product.box_offset + 128 * (first + i / 2) + 16 * (i % 2));
-      _mm256_store_ps(&b[i / 2][i % 2 * 8], widen_eight(product.brain, my_block->shared + offset));
+      _mm256_store_ps(&b[i / 2][i % 2 * 8], widen_eight(product.brain, block.shared + offset));
     }
     __m256 added[2 * kRowsAtOnce] = {};
 #pragma GCC unroll 1
@@ -93,7 +93,7 @@ void start_product(bool brain, float* sums, int rows, const uint32_t (&a)[4], in
   if (index == int(warp.running.size())) {
     // With no base offset in the descriptor, the columns must start in the first row of the swizzle's pattern.
     if (box_offset % 32 || box_offset % 1024 >= 128) fail("misaligned descriptor");
-    shared_offset(my_block->shared + box_offset / 128 * 128, 128 * rows, 1024);
+    shared_offset(block.shared + box_offset / 128 * 128, 128 * rows, 1024);
     const auto owner = std::find_if(warp.running.begin(), warp.running.end(),
                                     [&](const Product& other) { return other.sums->of_lane[lane] == sums; });
     warp.running.push_back({brain, box_offset, my_lane().batches,
@@ -128,14 +128,13 @@ void finish_products(int pending) {
 }
 
 void end_products() {
-  WarpProducts* const warps = of_warp[my_block->rank];
   const unsigned count = blockDim.x / 32;
   for (unsigned i = 0; i < count; ++i) {
-    if (!warps[i].running.empty()) fail("a block ended with products running");
-    if (warps[i].history != warps[i ^ 1].history || warps[i].history != warps[i ^ 2].history)
+    if (!of_warp[i].running.empty()) fail("a block ended with products running");
+    if (of_warp[i].history != of_warp[i ^ 1].history || of_warp[i].history != of_warp[i ^ 2].history)
       fail("a product needs the same call from four warps");
   }
-  std::fill_n(warps, count, WarpProducts{});
+  std::fill_n(of_warp, count, WarpProducts{});
 }
 
 }  // namespace emulator

@@ -1,11 +1,11 @@
 // The instructions of ptx.cuh that keep state or involve a whole warp.
-#include "cluster.h"
+#include "block.h"
 
 namespace exq {
 
 using namespace emulator;
 
-char* dynamic_shared() { return my_block->shared; }
+char* dynamic_shared() { return block.shared; }
 
 // A copy spoils its target at once and lands as late as it may, which exposes a missing wait on either side.
 void copy_async(void* to, const void* from, bool present) {

@@ -1,7 +1,8 @@
-// Box copies and writes to other blocks. Each spoils its target at once, and lands only when its barrier is waited for.
+// Barriers in shared memory, and bulk copies. A copy spoils its target at once, and lands only when all have arrived
+// at its barrier and someone waits for it.
 #include <map>
 
-#include "cluster.h"
+#include "block.h"
 #include "hopper.h"
 
 namespace emulator {
@@ -12,22 +13,38 @@ struct Transfer {
   std::function<void()> land;
 };
 
-struct Inbound {
-  std::multimap<const exq::ByteBarrier*, Transfer> transfers;
+struct BarrierState {
+  int arrivals, missing_arrivals, missing_bytes = 0, parity = 0;
   unsigned events = 0;  // that may end a wait
+  std::vector<Transfer> transfers;
+
+  void end_phase_if_full() {
+    if (missing_arrivals) return;
+    ++events;
+    if (!missing_bytes) missing_arrivals = arrivals, parity ^= 1;
+  }
 };
 
-Inbound inbound[kMostClusterBlocks];
+constexpr uint64_t kIntact = 0xba55ba55ba55ba55;
+constexpr int kMostCount = (1 << 20) - 1;
 
-void start_transfer(int rank, void* to, const exq::ByteBarrier* barrier, Transfer transfer) {
-  memset(to, 0xff, transfer.bytes);
-  inbound[rank].transfers.emplace(barrier, std::move(transfer)), ++inbound[rank].events;
+std::map<const exq::Barrier*, BarrierState> barriers;
+
+BarrierState& state_of(const exq::Barrier& barrier) {
+  if (barrier.mark != kIntact) fail("a barrier was never reset, or was overwritten");
+  return barriers.at(&barrier);
 }
 
-void land_box(char* shared, int offset, const exq::BoxedMatrix& matrix, int64_t first_row, int first_column) {
+void start_transfer(void* to, const exq::Barrier& barrier, Transfer transfer) {
+  memset(to, 0xff, transfer.bytes);
+  BarrierState& state = state_of(barrier);
+  state.transfers.push_back(std::move(transfer)), state.events += !state.missing_arrivals;
+}
+
+void land_box(int offset, const exq::BoxedMatrix& matrix, int64_t first_row, int first_column) {
   for (int64_t row = first_row; row < first_row + matrix.box_rows; ++row) {
     for (int column = first_column; column < first_column + exq::kBoxColumns; column += 8, offset += 16) {
-      char* const piece = shared + swizzled(offset);
+      char* const piece = block.shared + swizzled(offset);
       memset(piece, 0, 16);
       if (row >= 0 && row < matrix.rows && column >= 0 && column < matrix.columns)
         memcpy(piece, matrix.first + row * matrix.stride + column, 2 * min(8, matrix.columns - column));
@@ -38,14 +55,17 @@ void land_box(char* shared, int offset, const exq::BoxedMatrix& matrix, int64_t 
 }  // namespace
 
 int shared_offset(const void* pointer, int bytes, int alignment) {
-  const int64_t offset = static_cast<const char*>(pointer) - my_block->shared;
-  if (offset < 0 || offset + bytes > cluster.launch->shared_bytes) fail("address outside shared memory");
+  const int64_t offset = static_cast<const char*>(pointer) - block.shared;
+  if (offset < 0 || offset + bytes > block.launch->shared_bytes) fail("address outside shared memory");
   if (offset % alignment) fail("misaligned address in shared memory");
   return offset;
 }
 
 void end_transfers() {
-  if (!inbound[my_block->rank].transfers.empty()) fail("a block ended with bytes on their way to it");
+  for (const auto& entry : barriers) {
+    if (!state_of(*entry.first).transfers.empty()) fail("a block ended with bytes on their way to it");
+  }
+  barriers.clear();
 }
 
 }  // namespace emulator
@@ -54,39 +74,40 @@ namespace exq {
 
 using namespace emulator;
 
-void ByteBarrier::reset() {
+void Barrier::reset(int arrivals) {
   shared_offset(this, sizeof *this, 8);
-  mark_ = kIntact, parity_ = announced_ = missing_bytes_ = 0;
+  if (arrivals < 1 || arrivals > kMostCount) fail("a barrier cannot count so many arrivals");
+  mark = kIntact, barriers[this] = {arrivals, arrivals};
 }
 
-void ByteBarrier::check() const {
-  if (mark_ != kIntact) fail("a barrier was never reset, or was overwritten");
+void Barrier::arrive_and_announce(int bytes) {
+  BarrierState& state = state_of(*this);
+  if (--state.missing_arrivals < 0) fail("too many arrived at a barrier in one phase");
+  if (bytes < 0 || (state.missing_bytes += bytes) > kMostCount) fail("a barrier cannot count so many bytes");
+  const int parity = state.parity;
+  state.end_phase_if_full();
+  // The others go first, which exposes memory that was given back too early.
+  if (state.parity != parity) wait_for_change(block.turn, block.turn);
 }
 
-void ByteBarrier::end_phase_if_full() {
-  if (announced_ && !missing_bytes_) announced_ = false, parity_ ^= 1;
-}
-
-void ByteBarrier::expect(int bytes) {
-  check();
-  if (announced_) fail("a barrier was told to expect bytes twice in a phase");
-  if (bytes < 0 || bytes >= 1 << 20) fail("a barrier cannot count so many bytes");
-  announced_ = true, missing_bytes_ = bytes, ++inbound[my_block->rank].events;
-  end_phase_if_full();
-}
-
-void ByteBarrier::wait(int phase_parity) {
-  auto& [transfers, events] = inbound[my_block->rank];
-  while (check(), parity_ == phase_parity) {
-    if (!announced_ || transfers.find(this) == transfers.end()) {
-      wait_for_change(events, events);
+void Barrier::wait(int phase_parity) {
+  BarrierState& state = state_of(*this);
+  while (state.parity == phase_parity) {
+    if (state.missing_arrivals || state.transfers.empty()) {
+      wait_for_change(state.events, state.events);
       continue;
     }
-    const auto newest = std::prev(transfers.upper_bound(this));  // transfers keep no order
-    newest->second.land(), missing_bytes_ -= newest->second.bytes;
-    transfers.erase(newest);
-    end_phase_if_full();
+    const Transfer& newest = state.transfers.back();  // transfers keep no order
+    newest.land(), state.missing_bytes -= newest.bytes;
+    state.transfers.pop_back();
+    state.end_phase_if_full();
   }
+}
+
+void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  if (bytes <= 0 || (uintptr_t(from) | bytes) % 16) fail("misaligned or empty bulk copy");
+  shared_offset(to, bytes, 16);
+  start_transfer(to, barrier, {bytes, [=] { memcpy(to, from, bytes); }});
 }
 
 // The limits of cuTensorMapEncodeTiled.
@@ -99,24 +120,15 @@ cudaError_t describe_boxes(BoxedMatrix& matrix, const void* first, int64_t rows,
   return cudaSuccess;
 }
 
-void copy_box(void* to, const BoxedMatrix& matrix, int row, int column, ByteBarrier& barrier) {
+void copy_box(void* to, const BoxedMatrix& matrix, int row, int column, Barrier& barrier) {
   if (column % 8) fail("misaligned box in global memory");
   const int bytes = 2 * kBoxColumns * matrix.box_rows, offset = shared_offset(to, bytes, 1024);
-  char* const shared = my_block->shared;
-  start_transfer(my_block->rank, to, &barrier, {bytes, [=] { land_box(shared, offset, matrix, row, column); }});
+  start_transfer(to, barrier, {bytes, [=] { land_box(offset, matrix, row, column); }});
 }
 
-void meet_cluster() { wait_at(cluster.barrier); }
-
-void send_to_block(int rank, float* to, const float* values, ByteBarrier& barrier) {
-  if (unsigned(rank) >= cluster.launch->cluster_blocks) fail("no such block in the cluster");
-  const Block& block = cluster.blocks[rank];
-  if (!block.barrier.members) fail("a write to a block that has ended");
-  char* const there = block.shared + shared_offset(to, 16, 16);
-  const auto its_barrier = reinterpret_cast<const ByteBarrier*>(block.shared + shared_offset(&barrier, 8, 8));
-  its_barrier->check();
-  const float4 sent{values[0], values[1], values[2], values[3]};
-  start_transfer(rank, there, its_barrier, {sizeof sent, [=] { memcpy(there, &sent, sizeof sent); }});
+void meet_team(int team) {
+  if (unsigned(team) >= std::size(block.of_team)) fail("no such named barrier");
+  wait_at(block.of_team[team]);
 }
 
 }  // namespace exq

@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_exq.ops.layout import DTYPES, to_kernel
+from hf_exq.ops.layout import DTYPES, STAGE, to_kernel
 from hf_exq.ops.linear import linear
 from hf_exq.ops.lora import Term
 from tests.kernels import LIMITS, error, randn
@@ -34,8 +34,8 @@ def weight_of_any_format(rng, inputs, outputs, **options):
     )
 
 
-def random_term(rng, rows, inputs, outputs, device):
-    rank, options = rng.choice([1, 4, 7, 16, 70]), {"dtype": rng.choice(DTYPES), "device": device}
+def random_term(rng, rows, inputs, outputs, device, ranks=(1, 4, 7, 16, 70)):
+    rank, options = rng.choice(ranks), {"dtype": rng.choice(DTYPES), "device": device}
     a, b = randn(rank, inputs, seed=rank, **options) / inputs**0.5, randn(outputs, rank, **options) / rank**0.5
     bias = randn(outputs, **options) if rng.random() < 0.3 else None
     sequences = (True, *(rng.random() < 0.5 for _ in range(rows - 1))) if rows <= 64 and rng.random() < 0.4 else None
@@ -48,6 +48,12 @@ def expected_output(x, weight, bias, adapters):
         used = torch.tensor(sequences or [True], device=x.device)[:, None]
         y += used * scale * (x @ a.double().T @ b.double().T + (0 if term_bias is None else term_bias.double()))
     return y * (1 if adapters.output_scale is None else adapters.output_scale) + bias
+
+
+def hopper_shared_bytes(plan, stage_bytes):
+    """What that kernel needs: its ring, each team's outputs unless they are partial sums, and the barriers."""
+    ring = plan.depth * (2 * plan.block_rows * STAGE + plan.warps // 2 * stage_bytes)
+    return ring + (plan.splits == 1) * plan.warps // 4 * plan.block_rows * 2 * 72 + 128
 
 
 def check(x, weight, bias=None):

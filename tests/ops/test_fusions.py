@@ -13,7 +13,7 @@ from tests.weights import random_weight
 
 
 @on_both_matmuls
-@pytest.mark.parametrize("rows", [1, 5, 20, 70, 800])
+@pytest.mark.parametrize("rows", [1, 5, 13, 20, 70, 800])
 @pytest.mark.parametrize(
     ("inputs", "widths", "gated", "act_order"),
     [

@@ -1,7 +1,6 @@
 """Every kind of launch shape of the sm_90a matmul, whether or not the planner picks it, against fp64."""
 
 import dataclasses
-import itertools
 import random
 
 import pytest
@@ -9,40 +8,34 @@ import torch
 from torch.nn.functional import silu
 
 from hf_exq.ops import matmul
-from hf_exq.ops.layout import STAGE, TILE, ceil_div, to_kernel
+from hf_exq.ops.layout import DTYPES, STAGE, ceil_div, to_kernel
+from hf_exq.ops.linear import linear
 from hf_exq.ops.lora import Adapters
-from hf_exq.ops.plan import Limits, MatmulPlan
+from hf_exq.ops.plan import MOST_SLOTS, TEAM_TILES, MatmulPlan
 from hf_exq.ops.queue import Graph, Queue
 from tests.kernels import LIMITS, error, on_hopper, randn
-from tests.ops.products import expected_output, random_term, weight_of_any_format
+from tests.ops.products import expected_output, hopper_shared_bytes, random_term, weight_of_any_format
+from tests.weights import random_weight
 
-BLOCK_ROWS, WARPS, SPLITS = (16, 32, 64, 128), (4, 8), range(1, 9)
-DEPTHS, X_DEPTHS = range(2, 7), range(2, 9)
+BLOCK_ROWS, TEAMS = (32, 64, 128), (2, 3, 4)
 UNTOUCHED = 77
-
-
-def shared_bytes(plan, code_bytes, scale_bytes):
-    """What the kernel needs: its rings, or a cluster's sums in their place, and then its barriers."""
-    rings = plan.x_depth * 2 * plan.block_rows * STAGE + plan.warps * plan.depth * (code_bytes + 2 * scale_bytes)
-    sums = 4 * plan.block_rows * TILE * ceil_div(plan.warps, plan.splits) * plan.splits if plan.splits > 1 else 0
-    return max(rings, sums) + 256
 
 
 @pytest.fixture
 def force_plan(kernels, monkeypatch):
-    """Fixes a part of the launch shape. The depths are drawn from those that fit."""
+    """`depth` is cut to what fits. `spare_blocks` makes patches narrower, so that teams are idle in some or all."""
     if not kernels.limits.hopper:
         pytest.skip("needs the kernels for sm_90a")
 
-    def force(seed, block_rows, warps, splits=1, clusters=None):
-        def plan(limits, rows, tiles, stages, code_bytes, scale_bytes):
-            blocks = ceil_div(tiles, warps)
-            shape = MatmulPlan(
-                block_rows, blocks, warps, 0, splits, 0, 0, clusters or blocks * ceil_div(rows, block_rows)
-            )
-            plans = [shape._replace(depth=depth, x_depth=x_depth) for depth in DEPTHS for x_depth in X_DEPTHS]
-            plans = [each._replace(shared_bytes=shared_bytes(each, code_bytes, scale_bytes)) for each in plans]
-            return random.Random(seed).choice([each for each in plans if each.shared_bytes <= limits.shared_bytes])
+    def force(block_rows, teams, depth, splits=1, grid=None, spare_blocks=0):
+        def plan(limits, rows, tiles, stages, stage_bytes):
+            columns = ceil_div(tiles, TEAM_TILES)
+            blocks = min(columns, ceil_div(columns, teams) + spare_blocks)
+            patches = blocks * ceil_div(rows, block_rows) * splits
+            shape = MatmulPlan(block_rows, blocks, 4 * teams, depth, splits, 0, min(grid or patches, patches))
+            while hopper_shared_bytes(shape, stage_bytes) > limits.shared_bytes:
+                shape = shape._replace(depth=shape.depth - 1)
+            return shape._replace(shared_bytes=hopper_shared_bytes(shape, stage_bytes))
 
         monkeypatch.setattr(matmul, "plan_hopper", plan)
 
@@ -66,7 +59,7 @@ def check_any_matmul(kernels, seed, rows, stages, outputs):
     x_stride = inputs + rng.choice([0, 8, 3])
     adapted = (inputs | x_stride) % 8 == 0 and rows <= 200 and rng.random() < 0.4  # adapters need aligned rows
     count = 2 if gated else rng.randint(1, 3)
-    widths = [outputs // count // 4 * 4 + rng.choice([0, 0, 4, 1, 2, 7]) for _ in range(count)]
+    widths = [outputs // count // 8 * 8 + rng.choice([0, 0, 4, 1, 2, 7]) for _ in range(count)]
     weights = weights_of_one_format(seed, inputs, widths[:1] * 2 if gated else widths, kernels.device)
 
     x = torch.full((rows + 1, x_stride), torch.nan, **options)[:rows, :inputs]
@@ -75,13 +68,13 @@ def check_any_matmul(kernels, seed, rows, stages, outputs):
     for weight in weights:
         width = len(weight.codes)
         bias = randn(width, seed=len(parts), **options) if rng.random() < 0.5 else None
-        adapters = Adapters((random_term(rng, rows, inputs, width, kernels.device),) if adapted else ())
+        adapters = Adapters((random_term(rng, rows, inputs, width, kernels.device, ranks=(1, 4)),) if adapted else ())
         parts.append(matmul.Part(to_kernel(weight), bias, adapters))
         products.append(expected_output(x.double(), weight, 0 if bias is None else bias, adapters))
     expected = silu(products[0]) * products[1] if gated else torch.cat(products, dim=1)
 
-    columns, first = expected.shape[1], rng.choice([0, 0, 4, 1])
-    stride = ceil_div(first + columns, 4) * 4 + rng.choice([0, 0, 4, 1])
+    columns, first = expected.shape[1], rng.choice([0, 0, 8, 4, 1])
+    stride = ceil_div(first + columns, 8) * 8 + rng.choice([0, 0, 8, 4, 1])
     residual_place = None if gated else rng.choice([None, "in place", "apart"])
     old = randn(rows, columns, seed=seed + 1, **options)
     expected += old if residual_place else 0
@@ -109,50 +102,73 @@ def check_any_matmul(kernels, seed, rows, stages, outputs):
 
 
 @on_hopper
-@pytest.mark.parametrize("splits", SPLITS)
-@pytest.mark.parametrize("warps", WARPS)
+@pytest.mark.parametrize(("splits", "stages"), [(1, 1), (1, 10), (2, 3), (3, 7), (8, 11)])
+@pytest.mark.parametrize("teams", TEAMS)
 @pytest.mark.parametrize("block_rows", BLOCK_ROWS)
-def test_a_cluster_for_each_patch(kernels, force_plan, block_rows, warps, splits):
-    seed = 100 * block_rows + 10 * warps + splits
+def test_a_block_for_each_patch(kernels, force_plan, block_rows, teams, splits, stages):
+    seed = 1000 * block_rows + 100 * teams + stages
     rng = random.Random(f"size {seed}")
-    force_plan(seed, block_rows, warps, splits)
-    rows = rng.choice([9, block_rows - 1, block_rows, block_rows + 3])
-    check_any_matmul(kernels, seed, rows, splits + rng.choice([0, 1, 3, 10]), rng.choice([24, 100, 40 * warps]))
+    force_plan(block_rows, teams, rng.randint(2, MOST_SLOTS), splits)
+    rows = rng.choice([17, block_rows - 1, block_rows, block_rows + 3])
+    check_any_matmul(kernels, seed, rows, stages, rng.choice([24, 64 * teams - 32, 64 * teams, 64 * teams + 24]))
 
 
 @on_hopper
-@pytest.mark.parametrize("stages", [1, 2, 3, 5, 9])
-@pytest.mark.parametrize("warps", WARPS)
+@pytest.mark.parametrize(("splits", "stages"), [(1, 1), (1, 2), (1, 5), (2, 3)])
+@pytest.mark.parametrize("teams", TEAMS)
 @pytest.mark.parametrize("block_rows", BLOCK_ROWS)
-def test_blocks_that_take_several_patches(kernels, force_plan, block_rows, warps, stages):
-    seed = 100_000 + 100 * block_rows + 10 * warps + stages
+def test_blocks_that_take_several_patches(kernels, force_plan, block_rows, teams, splits, stages):
+    """Patches differ in width, so a team is idle in one and has work in the next."""
+    seed = 1_000_000 + 1000 * block_rows + 100 * teams + stages
     rng = random.Random(f"size {seed}")
-    force_plan(seed, block_rows, warps, clusters=rng.randint(1, 3))
-    check_any_matmul(kernels, seed, rng.randint(block_rows + 1, 3 * block_rows), stages, rng.choice([40, 64]) * warps)
+    force_plan(block_rows, teams, rng.randint(2, MOST_SLOTS), splits, rng.randint(1, 3), rng.choice([0, 0, 1]))
+    tiles = 4 * teams - rng.choice([1, 2, 3])
+    check_any_matmul(kernels, seed, rng.randint(block_rows + 1, 2 * block_rows), stages, 32 * tiles - 8)
+
+
+@on_hopper
+@pytest.mark.parametrize("depth", range(2, MOST_SLOTS + 1))
+def test_a_ring_of_any_depth_wraps_within_patches_and_between_them(kernels, force_plan, depth):
+    force_plan(32, 2, depth, grid=1)
+    check_any_matmul(kernels, depth, rows=40, stages=depth + 1, outputs=150)
 
 
 @on_hopper
 @pytest.mark.parametrize(
-    ("block_rows", "rows", "splits", "clusters"),
-    [(16, 2049, 1, 7), (32, 2200, 1, None), (64, 2150, 2, None), (128, 4400, 1, 5)],
+    ("block_rows", "rows", "splits", "grid"), [(32, 2049, 1, 7), (64, 2150, 2, None), (128, 4400, 1, 5)]
 )
-def test_several_bands_of_rows(kernels, force_plan, block_rows, rows, splits, clusters):
-    force_plan(rows, block_rows, 4, splits, clusters)
+def test_several_bands_of_rows(kernels, force_plan, block_rows, rows, splits, grid):
+    force_plan(block_rows, 2, 3, splits, grid)
     check_any_matmul(kernels, rows, rows, stages=splits, outputs=150)
 
 
-@pytest.mark.parametrize("multiprocessors", [6, 16, 78, 114, 132])
-@pytest.mark.parametrize(("code_bytes", "scale_bytes"), [(2048, 64), (2048, 640), (4096, 96), (4096, 640)])
-def test_the_planner_picks_only_shapes_that_the_kernel_takes(multiprocessors, code_bytes, scale_bytes):
-    limits = Limits(multiprocessors, 227 << 10, 90, True)
-    for rows, tiles, stages in itertools.product(
-        [9, 16, 17, 33, 64, 65, 129, 300, 2049, 100_000], [1, 2, 9, 32, 128, 192, 896, 4748], [1, 2, 3, 7, 32, 112]
+def check_each_output(kernels, weight, dtype, rows):
+    """So that outputs with small scales do not hide behind the others."""
+    x = randn(rows, weight.codes.shape[1], dtype=dtype, device=kernels.device)
+    out, expected = linear(x, to_kernel(weight)), x.double() @ weight.dequantize().double().T
+    assert ((out - expected).norm(dim=0) / expected.norm(dim=0)).max() <= 1.5 * LIMITS[dtype]
+
+
+@on_hopper
+@pytest.mark.parametrize("scale_dtype", DTYPES, ids=["fp16 scales", "bf16 scales", "fp32 scales"])
+@pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "zero points"])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_format_at_every_span(kernels, force_plan, dtype, bits, symmetric, scale_dtype):
+    options = {"bits": bits, "symmetric": symmetric, "scale_dtype": scale_dtype, "device": kernels.device}
+    for block_rows, span in zip(
+        BLOCK_ROWS, random.Random(f"{bits} {symmetric} {scale_dtype}").sample([32, 64, 128], 3), strict=True
     ):
-        plan = matmul.plan_hopper(limits, rows, tiles, stages, code_bytes, scale_bytes)
-        patches = plan.blocks * ceil_div(rows, plan.block_rows)
-        assert plan.block_rows in BLOCK_ROWS and plan.warps in WARPS and plan.blocks == ceil_div(tiles, plan.warps)
-        assert plan.depth in DEPTHS and plan.x_depth in X_DEPTHS and plan.splits in SPLITS and plan.splits <= stages
-        assert 1 <= plan.clusters <= min(patches, 65535)
-        assert plan.splits == 1 or plan.clusters == patches  # a cluster adds up its sums only once
-        assert shared_bytes(plan, code_bytes, scale_bytes) <= plan.shared_bytes <= limits.shared_bytes
-        assert plan.shared_bytes % 8 == 0  # the barriers lie at the end
+        force_plan(block_rows, 2, 2)
+        check_each_output(kernels, random_weight(256, 64, span, **options), dtype, block_rows)
+
+
+@on_hopper
+@pytest.mark.parametrize("scale_dtype", DTYPES, ids=["fp16 scales", "bf16 scales", "fp32 scales"])
+@pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "zero points"])
+@pytest.mark.parametrize("splits", [1, 2])
+def test_bf16_takes_scales_of_any_size(kernels, force_plan, splits, symmetric, scale_dtype):
+    """Codes are read as subnormals and lifted by a power of two, which must leave room on both sides."""
+    force_plan(32, 2, 2, splits)
+    weight = random_weight(256, 64, 64, symmetric=symmetric, scale_dtype=torch.float32, device=kernels.device)
+    scales = weight.scales / weight.scales.mean() * torch.logspace(-6, 3, 64, device=kernels.device)[:, None]
+    check_each_output(kernels, dataclasses.replace(weight, scales=scales.to(scale_dtype)), torch.bfloat16, 32)

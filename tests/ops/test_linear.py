@@ -54,7 +54,7 @@ def test_launch_shapes_of_cards_with_less_shared_memory(kernels, monkeypatch, sh
 
 
 @on_both_matmuls
-@pytest.mark.parametrize("rows", [2, 20, 800])
+@pytest.mark.parametrize("rows", [2, 16, 18, 800])
 @pytest.mark.parametrize("view", VIEWS.values(), ids=list(VIEWS))
 def test_strided_inputs(kernels, rows, view):
     options = {"dtype": torch.float16, "device": kernels.device}
@@ -93,7 +93,7 @@ def test_fp32_inputs_stay_exact_and_say_that_they_are_slow(kernels, caplog):
 
 
 @on_both_matmuls
-@pytest.mark.parametrize("rows", [1, 40, 800])
+@pytest.mark.parametrize("rows", [1, 12, 40, 800])
 def test_large_activations_whose_sums_cancel_stay_finite(kernels, dtype, rows):
     weight = random_weight(4096, 32, symmetric=True, device=kernels.device)
     weight = dataclasses.replace(weight, codes=weight.codes.fill_(15), scales=weight.scales.fill_(0.25))
@@ -104,7 +104,7 @@ def test_large_activations_whose_sums_cancel_stay_finite(kernels, dtype, rows):
 
 
 @on_both_matmuls
-@pytest.mark.parametrize("rows", [2, 20, 800])
+@pytest.mark.parametrize("rows", [2, 12, 20, 800])
 def test_a_nan_stays_in_its_row(kernels, rows):
     x = randn(rows, 104, dtype=torch.float16, device=kernels.device)
     x[1, 0] = torch.nan

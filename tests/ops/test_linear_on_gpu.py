@@ -31,7 +31,7 @@ def needs_free_gib(gib):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("rows", [1, 8, 16, 32, 64, 200, 2048])
+@pytest.mark.parametrize("rows", [1, 8, 9, 16, 17, 32, 33, 64, 200, 2048])
 @pytest.mark.parametrize(("inputs", "outputs"), [(4096, 6144), (4096, 28672), (14336, 4096)])
 def test_llama_shapes(gpu, rows, inputs, outputs):
     weight = random_weight(inputs, outputs, device="cuda")

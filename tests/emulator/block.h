@@ -1,4 +1,4 @@
-// The cluster that is running, as the stand-ins for instructions see it. Most launches have clusters of one block.
+// The block that is running, as the stand-ins for instructions see it.
 #pragma once
 
 #include <vector>
@@ -7,15 +7,14 @@
 
 namespace emulator {
 
-constexpr int kMostClusterBlocks = 8;
 constexpr int kMostThreads = 1024;
 constexpr int kMostSharedBytes = 227 << 10;
+constexpr int kGuardBytes = 4096;
 
 struct Launch {
   std::function<void()> kernel;
   dim3 blocks, threads;
   int shared_bytes;
-  unsigned cluster_blocks = 1;  // along x
 };
 
 struct Barrier {
@@ -50,29 +49,22 @@ struct Warp {
 };
 
 struct Block {
-  int rank;
-  char* shared;
-  Barrier barrier;
+  const Launch* launch;
+  unsigned turn;  // in which every warp runs once
+  Barrier barrier, of_team[15];
   std::vector<Thread> threads;
   std::vector<Warp> warps;
+  alignas(1024) char shared[kMostSharedBytes + kGuardBytes];
 };
 
-struct Cluster {
-  const Launch* launch;
-  Barrier barrier;
-  Block blocks[kMostClusterBlocks];
-};
+extern Block block;
 
-extern Cluster cluster;
-extern Block* my_block;
-
-inline Thread& me() { return my_block->threads[threadIdx.x]; }
-inline Warp& my_warp() { return my_block->warps[threadIdx.x / 32]; }
+inline Thread& me() { return block.threads[threadIdx.x]; }
+inline Warp& my_warp() { return block.warps[threadIdx.x / 32]; }
 
 [[noreturn]] void fail(const char* why);
 
-// Runs the blocks from blockIdx on, to their end.
-void run_cluster(const Launch& launch);
+void run_block(const Launch& launch);
 void wait_for_change(const unsigned& counter, unsigned seen);
 int wait_at(Barrier& barrier, int vote = 0);
 
