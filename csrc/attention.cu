@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const ExqCursor cursor = args.cursors[row];
   const ExqCache cache = *args.cache;
   const Context context(args, cursor);
-  if (split >= context.splits) return;
+  if (split >= context.splits) return prefetch_upcoming(args, context);
   const int split_first = context.split_first(split), split_end = context.end_after(split_first);
 
   const int64_t cache_offset = (int64_t(row) * shape.kv_heads + heads.kv) * cache.capacity * Size;

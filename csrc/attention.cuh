@@ -1,7 +1,7 @@
 // What the attention kernels share, whatever their cache holds.
 //
 // A block takes one kv head, up to 8 of its query heads, and one split of the context. The context's length is
-// read on the device, so one graph serves every length and blocks without tokens leave at once. Warps interleave
+// read on the device, so one graph serves every length and blocks without tokens only prefetch. Warps interleave
 // over tiles of 16 tokens. The last split to finish merges.
 #pragma once
 
@@ -49,6 +49,21 @@ struct Context {
   __device__ int split_first(int split) const { return (first / kTokens + split * split_tiles) * kTokens; }
   __device__ int end_after(int split_first) const { return min(end, split_first + split_tiles * kTokens); }
 };
+
+// A short context leaves memory idle, so blocks without tokens bring the MLP's weights into L2: the last tiles, whose
+// blocks start last. The pace keeps attention's own reads out of a queue, and lets it end no later.
+__device__ inline void prefetch_upcoming(const ExqAttention& args, const Context& context) {
+  constexpr int kBytes = 4096, kEach = 10, kPause = 360;
+  if (threadIdx.x > 0) return;
+  wait_for_previous_kernel();
+  const int block = ((blockIdx.z - context.splits) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+#pragma unroll 1
+  for (int i = 0; i < 2 * kEach; ++i) {
+    const int64_t at = args.upcoming_bytes - int64_t(block * kEach + i / 2 + 1) * kBytes;
+    if (at < 0) return;
+    prefetch_and_pause(static_cast<const char*>(args.upcoming[i % 2]) + at, kBytes, kPause);
+  }
+}
 
 template <class T>
 __device__ void compute_angles(T* cos, T* sin, int size, const ExqAttention& args, int position) {

@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const ExqCursor cursor = args.cursors[row];
   const ExqCache cache = *args.cache;
   const Context context(args, cursor);
-  if (split >= context.splits) return;
+  if (split >= context.splits) return prefetch_upcoming(args, context);
   const bool has_new_token = split == context.splits - 1;
   const int split_first = context.split_first(split), warp_first = split_first + warp * kTokens;
   const int cached_end = min(context.end_after(split_first), cursor.index);

@@ -150,6 +150,8 @@ struct ExqAttention {
   int32_t splits;            // the most blocks that share a context
   float score_scale, rope_scale;
   int32_t cache_bits;
+  const void* upcoming[2];  // weights that a later kernel reads, 16-byte aligned
+  int64_t upcoming_bytes;   // of each; may be 0
 };
 
 // Top-k, then top-p, then the token with the largest probability / noise.

@@ -15,11 +15,16 @@ __device__ inline int lane_output(int warp) { return warp % 2 * 16 + lane_index(
 // Turns the two codes of an output into weights, times kUnit.
 template <class T, int Bits, bool Centred>
 class Scaler {
+  // Codes are scaled to at most about 1, and so scales to the largest weight: fp16 holds them if it holds the weights.
+  static constexpr int kHalvings = std::is_same_v<T, F16> ? Bits - 1 : 0;
+  using Unpack = Unpacker<T, Bits, kHalvings>;
+
  public:
   static constexpr float kUnit = Unpacker<T, Bits>::kUnit;
 
   __device__ void set(float2 scales, const uint16_t* zeros) {
-    scales_ = T::narrow(scales.x, scales.y), unpack_ = Unpacker<T, Bits>(zeros ? *zeros : 0x0101 << (Bits - 1));
+    scales_ = T::narrow(scales.x * (1 << kHalvings), scales.y * (1 << kHalvings));
+    unpack_ = Unpack(zeros ? *zeros : 0x0101 << (Bits - 1));
   }
   __device__ uint32_t operator()(uint32_t word, int odd) const {
     return T::fma(unpack_.pair(word, 0, odd), twice(scales_, odd), 0x80008000);
@@ -27,7 +32,7 @@ class Scaler {
 
  private:
   uint32_t scales_ = 0;
-  Unpacker<T, Bits> unpack_{0};
+  Unpack unpack_{0};
 };
 
 // Where every zero point is 8, its product with a scale is exact, and one fma does all. Codes are read as subnormals,

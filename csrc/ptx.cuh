@@ -111,6 +111,16 @@ __device__ inline void wait_for_previous_kernel() {
 
 __device__ inline void prefetch_to_l2(const void* pointer) { asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer)); }
 
+// Asks for a multiple of 16 aligned bytes, and then lets some cycles pass. Before sm_90 it does neither.
+__device__ inline void prefetch_and_pause(const void* first, int bytes, int cycles) {
+#if __CUDA_ARCH__ >= 900
+  const long long until = clock64() + cycles;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first), "r"(bytes) : "memory");
+  while (clock64() < until) {
+  }
+#endif
+}
+
 // For weights: they leave L1 to the activations.
 __device__ inline void read_once(uint32_t (&words)[4], const void* from) {
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"

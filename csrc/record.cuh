@@ -69,16 +69,18 @@ struct Fragments {
 // Turns codes into (code - zero) * kUnit, exactly. A mask isolates two codes, and one packed fma scales them and
 // subtracts their zero point. In fp16 a code goes into the mantissa of 1024. bf16's is too short for that, but there
 // an integer below 256 reads as that many times the smallest subnormal, and the fma lifts it by 2^127.
-template <class T, int Bits>
+template <class T, int Bits, int Halvings = 0>
 class Unpacker {
   static constexpr bool kHalf = std::is_same_v<T, F16>;
-  static constexpr uint32_t kBase = kHalf ? 0x64646464 : 0;  // each high byte
-  static constexpr uint32_t kLift = kHalf ? 0x3c003c00 : 0x7f007f00;
-  static constexpr uint32_t kLiftHighNibble = kHalf ? 0x2c002c00 : 0x7d007d00;        // a sixteenth of that
-  static constexpr uint32_t kHighNibbleOffset = kHalf && Bits == 4 ? 0x63800000 : 0;  // 1024 - 1024 / 16, if odd
+  static constexpr uint32_t kLess = Halvings * (kHalf ? 0x04000400 : 0x00800080);  // off both exponents
+  static constexpr uint32_t kBase = kHalf ? 0x64646464 : 0;                        // each high byte
+  static constexpr uint32_t kLift = (kHalf ? 0x3c003c00 : 0x7f007f00) - kLess;
+  static constexpr uint32_t kLiftHighNibble = (kHalf ? 0x2c002c00 : 0x7d007d00) - kLess;  // a sixteenth of that
+  static constexpr uint32_t kHighNibbleOffset =
+      kHalf && Bits == 4 ? 0x63800000 - (kLess << 16) : 0;  // 1024 - 1024 / 16
 
  public:
-  static constexpr float kUnit = kHalf ? 1 : 1.0f / 64;
+  static constexpr float kUnit = (kHalf ? 1 : 1.0f / 64) / (1 << Halvings);
 
   __device__ explicit Unpacker(uint32_t zeros) {
 #pragma unroll

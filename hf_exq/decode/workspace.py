@@ -34,8 +34,9 @@ class Step:
             decoder.rotary.attention_scaling,
         )
         for layer, cache in zip(decoder.layers, storage.table, strict=True):
+            mlp = [part.weight.records for part in layer.gate_up.parts]
             attention = functools.partial(
-                attend, graph, heads=layer.heads, cache=cache, positions=positions, bits=cache_bits
+                attend, graph, heads=layer.heads, cache=cache, positions=positions, bits=cache_bits, upcoming=mlp
             )
             hidden = layer.run(graph, hidden, attention)
         self.normed = rms_norm(graph, hidden, decoder.norm)

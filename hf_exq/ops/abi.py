@@ -85,6 +85,8 @@ Attention = _struct(
     (_int32, "window splits"),
     (_float, "score_scale rope_scale"),
     (_int32, "cache_bits"),
+    (_pointer * 2, "upcoming"),
+    (_int64, "upcoming_bytes"),
 )
 Sample = _struct(
     "ExqSample",

@@ -1,5 +1,6 @@
 """RoPE, and attention for one new token a row."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,9 +57,18 @@ def rope(queue: Queue, qkv: torch.Tensor, heads: Heads, cos: torch.Tensor, sin: 
 
 
 def attend(
-    queue: Queue, qkv: torch.Tensor, heads: Heads, cache: torch.Tensor, positions: Positions, bits: int = UNQUANTIZED
+    queue: Queue,
+    qkv: torch.Tensor,
+    heads: Heads,
+    cache: torch.Tensor,
+    positions: Positions,
+    bits: int = UNQUANTIZED,
+    upcoming: Sequence[torch.Tensor] = (),
 ) -> torch.Tensor:
-    """Rotates, appends to the cache and attends. `cache` is int64: the keys' and values' addresses, and capacity."""
+    """Rotates, appends to the cache and attends. `cache` is int64: the keys' and values' addresses, and capacity.
+
+    Idle blocks prefetch a part of the two `upcoming` weights.
+    """
     rows = len(qkv)
     head_blocks = rows * heads.kv_heads * ceil_div(heads.query_heads // heads.kv_heads, BLOCK_HEADS)
     splits = plan_attention(queue.library.limits, head_blocks)
@@ -78,6 +88,8 @@ def attend(
         score_scale=heads.score_scale,
         rope_scale=positions.rope_scale,
         cache_bits=bits,
+        upcoming=tuple(weight.data_ptr() for weight in upcoming),
+        upcoming_bytes=min((weight.nbytes for weight in upcoming), default=0),
     )
     queue.run("exq_attention" if bits == UNQUANTIZED else "exq_attention_quantized", arguments)
     return out

@@ -15,7 +15,6 @@ from hf_exq.ops.toolchain import BuildError, Nvcc, Toolchain, dotted, driver_run
 
 SOURCES = Path(__file__).parent.parent / "csrc"
 OLDEST_ARCHITECTURE = 75
-HOPPER = "sm_90a"  # the one target with a matmul of its own
 COMPILE_FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden")
 LINK_FLAGS = ("-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL,--no-undefined")
 
@@ -54,7 +53,7 @@ def target_for(capability: tuple[int, int]) -> str:
             raise BuildError(f"HF_EXQ_ARCH={chosen} does not run on this GPU, which is sm_{card}. Unset it.")
         return chosen
 
-    native = HOPPER if card == 90 else f"sm_{card}"
+    native = f"sm_{card}"
     try:
         known = find_toolchain().nvcc.architectures
         available = [native] if card in known else [f"compute_{n}" for n in known if n >= OLDEST_ARCHITECTURE]
@@ -118,9 +117,10 @@ def _digest(sources: Sources) -> str:
 
 
 def _recipe(sources: Sources, target: str, toolchain: Toolchain) -> Recipe:
-    unused = (
-        "matmul_tiled.cu" if Target.parse(target)._replace(ptx=False) == Target.parse(HOPPER) else "matmul_hopper.cu"
-    )
+    parsed = Target.parse(target)
+    if parsed.architecture == 90 and not parsed.ptx:
+        target = "sm_90a"  # it runs on the same cards, and has wgmma
+    unused = "matmul_tiled.cu" if target.endswith("_90a") else "matmul_hopper.cu"
     units = [source for source in sources if source.endswith(".cu") and source != unused]
     units.sort(key=lambda unit: not unit.startswith("matmul"))  # they take longest
     code = f"-gencode=arch={target.replace('sm_', 'compute_')},code={target}"

@@ -8,7 +8,7 @@ from tests.build.compilers import ARCHITECTURES, steps, write_nvcc
 
 @pytest.mark.parametrize("card", ARCHITECTURES)
 def test_a_known_card_gets_machine_code(nvcc, card):
-    assert target_for(divmod(card, 10)) == ("sm_90a" if card == 90 else f"sm_{card}")
+    assert target_for(divmod(card, 10)) == f"sm_{card}"
 
 
 def test_an_old_card_is_refused(bare_machine):
@@ -26,15 +26,23 @@ def test_an_unknown_card_gets_the_nearest_ptx_and_a_warning(nvcc, caplog, card, 
 def test_the_override_reaches_the_compiler(nvcc, monkeypatch, target):
     monkeypatch.setenv("HF_EXQ_ARCH", target)
     library_path(target_for((9, 0)))
-    assert all(f"=arch=compute_{target.split('_')[1]},code={target} " in step for step in steps(nvcc))
+    code = "sm_90a" if target == "sm_90" else target
+    assert all(f"=arch=compute_{code.split('_')[1]},code={code} " in step for step in steps(nvcc))
     assert len(steps(nvcc)) == 3
 
 
 @pytest.mark.parametrize(
     ("target", "hopper"),
-    [("sm_90a", True), ("compute_90a", True), ("sm_90", False), ("sm_80", False), ("sm_100a", False)],
+    [
+        ("sm_90a", True),
+        ("compute_90a", True),
+        ("sm_90", True),
+        ("compute_90", False),
+        ("sm_80", False),
+        ("sm_100a", False),
+    ],
 )
-def test_only_90a_has_the_hopper_matmul_in_place_of_the_tiled_one(nvcc, sources, target, hopper):
+def test_only_hoppers_own_code_has_the_hopper_matmul_in_place_of_the_tiled_one(nvcc, sources, target, hopper):
     for name in ("hopper", "tiled"):
         (sources / f"matmul_{name}.cu").write_text(f"{name}\n")
     assert set(library_path(target).read_text().split()) == {"first", "second", "hopper" if hopper else "tiled"}
@@ -74,10 +82,3 @@ def test_without_a_compiler_a_card_gets_the_nearest_library_that_runs_on_it(nvcc
     nvcc.unlink()
     expected = {(8, 0): "sm_80", (8, 6): "sm_80", (8, 9): "sm_89", (9, 0): "compute_80", (7, 5): "sm_75"}
     assert {card: target_for(card) for card in expected} == expected
-
-
-def test_without_a_compiler_a_hopper_card_prefers_sm_90a_and_no_other_takes_it(nvcc):
-    for target in ("compute_80", "sm_90", "sm_90a"):
-        library_path(target)
-    nvcc.unlink()
-    assert (target_for((9, 0)), target_for((10, 0))) == ("sm_90a", "compute_80")

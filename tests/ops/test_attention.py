@@ -63,7 +63,8 @@ def check_attention(kernels, dtype, bits, query_heads, kv_heads, size, index, fi
 
     table = torch.tensor([cache[0].data_ptr(), cache[1].data_ptr(), capacity], device=kernels.device)
     positions = Positions(cursors, frequencies, 1.1)
-    out, again = (attend(Queue(kernels), qkv, heads, table, positions, bits) for _ in range(2))
+    upcoming = [qkv.new_empty(size) for size in (2056, 50000)]
+    out, again = (attend(Queue(kernels), qkv, heads, table, positions, bits, some) for some in ((), upcoming))
     assert error(out, torch.stack(expected)) <= 3 * LIMITS[dtype]
     assert torch.equal(out, again)
     rounding = 0 if bits == UNQUANTIZED else error(read(kv_record.pack(new, bits)), new)

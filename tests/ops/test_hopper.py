@@ -172,3 +172,16 @@ def test_bf16_takes_scales_of_any_size(kernels, force_plan, splits, symmetric, s
     weight = random_weight(256, 64, 64, symmetric=symmetric, scale_dtype=torch.float32, device=kernels.device)
     scales = weight.scales / weight.scales.mean() * torch.logspace(-6, 3, 64, device=kernels.device)[:, None]
     check_each_output(kernels, dataclasses.replace(weight, scales=scales.to(scale_dtype)), torch.bfloat16, 32)
+
+
+@on_hopper
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "zero points"])
+def test_fp16_takes_the_scales_of_any_weights_that_it_holds(kernels, force_plan, bits, symmetric):
+    """The smallest scales are subnormal in fp16, though their weights are not."""
+    force_plan(32, 2, 2)
+    options = {"bits": bits, "symmetric": symmetric, "scale_dtype": torch.float32, "device": kernels.device}
+    weight = random_weight(256, 64, 64, **options)
+    largest = torch.logspace(-3.5, 2, 64, device=kernels.device)[:, None]
+    scales = weight.scales / weight.scales.mean() * largest / (1 << bits - 1)
+    check_each_output(kernels, dataclasses.replace(weight, scales=scales), torch.float16, 32)
