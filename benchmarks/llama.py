@@ -24,20 +24,21 @@ def config(shape: str = "llama-3-8b", **changes: int) -> LlamaConfig:
 
 
 def random_weight(inputs: int, outputs: int, kind: str = "symmetric") -> PackedWeight:
-    """`kind` is symmetric, asymmetric, act-order (symmetric too) or 8-bit."""
-    bits, per_group = 8 if kind == "8-bit" else 4, (outputs, inputs // GROUP)
+    """`kind` is symmetric, asymmetric, act-order, 8-bit or "groups of 32". The last three are symmetric too."""
+    bits, group = 8 if kind == "8-bit" else 4, 32 if kind == "groups of 32" else GROUP
+    per_group = (outputs, inputs // group)
 
     def codes(*shape: int) -> torch.Tensor:
         return torch.randint(1, 1 << bits, shape, dtype=torch.uint8, device="cuda")
 
     zeros = codes(*per_group) if kind == "asymmetric" else codes(*per_group).fill_(1 << (bits - 1))
     scales = (0.5 + torch.rand(per_group, device="cuda")) * 0.064 / (1 << bits)
-    groups = consecutive_groups(inputs, GROUP, "cuda")
+    groups = consecutive_groups(inputs, group, "cuda")
     if kind == "act-order":  # linears that read one input share an order, as in real checkpoints
         groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))]
     weights = codes(outputs, inputs)
     weights[:, ::GROUP] = 0  # as in real checkpoints; Humming takes weights without this code to a slower kernel
-    return PackedWeight(weights, scales.half(), zeros, groups, bits, GROUP)
+    return PackedWeight(weights, scales.half(), zeros, groups, bits, group)
 
 
 def write_checkpoint(folder: Path, settings: LlamaConfig, kind: str = "symmetric") -> None:

@@ -46,6 +46,7 @@ CONTENDERS = {
     "hf-exq": (ours, "symmetric"),
     "hf-exq asymmetric": (ours, "asymmetric"),
     "hf-exq act-order": (ours, "act-order"),
+    "hf-exq groups of 32": (ours, "groups of 32"),
     "hf-exq 8-bit": (ours, "8-bit"),
     "Humming": (humming, "symmetric"),
     "cuBLAS dense": (cublas, "symmetric"),

@@ -29,7 +29,7 @@ __device__ Vector<float, Width> add_partials(const float* first, int count, Stri
 // Launches the kernel that adds up a matmul's partial sums, if there are any and no adapter's `expand` follows.
 cudaError_t finish_partials(const ExqQueue& queue, const ExqMatmul& args);
 
-// Four outputs of a tile, from a tiled matmul's partial sums.
+// Four outputs of a tile, from a matmul's partial sums.
 __device__ inline Vector<float, 4> add_splits_at(const ExqMatmul& args, int tile, int64_t row, int first) {
   const int tiles = args.weights.tiles;
   return add_partials<4>(args.partials + (row * tiles + tile) * kTile + first, args.splits, args.rows * tiles * kTile);

@@ -170,7 +170,7 @@ EXQ_API int exq_matmul_narrow(const ExqQueue*, const ExqMatmul*);
 EXQ_API int exq_matmul_tiled(const ExqQueue*, const ExqMatmul*);
 EXQ_API int exq_matmul_hopper(const ExqQueue*, const ExqMatmul*);  // a library for sm_90a has it in place of the last
 EXQ_API int exq_lora_shrink(const ExqQueue*, const ExqShrink*);
-EXQ_API int exq_lora_expand(const ExqQueue*, const ExqMatmul*);  // completes a tiled matmul with adapters
+EXQ_API int exq_lora_expand(const ExqQueue*, const ExqMatmul*);  // completes either of those, with adapters
 EXQ_API int exq_dequantize(const ExqQueue*, const ExqDequantize*);
 EXQ_API int exq_gather(const ExqQueue*, const ExqGather*);
 EXQ_API int exq_gate(const ExqQueue*, const ExqGate*);

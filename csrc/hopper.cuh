@@ -73,6 +73,9 @@ inline cudaError_t describe_boxes(BoxedMatrix& matrix, const void* first, int64_
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
   if (!encode) return cudaErrorInsufficientDriver;
+  int device;
+  if (cudaError_t error = cudaGetDevice(&device)) return error;
+  if (cudaError_t error = cudaSetDevice(device)) return error;  // the driver wants a context, which a new thread lacks
   const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, row_bytes = 2 * stride;
   const cuuint32_t box[] = {kBoxColumns, cuuint32_t(box_rows)}, steps[] = {1, 1};
   return cudaError_t(encode(&matrix, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(first), sizes, &row_bytes,
@@ -108,6 +111,12 @@ __device__ void keep_registers() {
 template <int Count>
 __device__ void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// word & mask | bits in one instruction, where the compiler takes two for two constants.
+__device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
 }
 
 // __byte_perm, less the mask that it puts on a selector that is no constant.

@@ -74,8 +74,9 @@ class Ring {
   // Waits for the current slot's stage, and returns the slot.
   __device__ int enter() const { return barriers_.filled[slot_].wait(parity_), slot_; }
 
-  // Once all lanes have read it. A negative slot is none.
+  // By the whole warp. A negative slot is none.
   __device__ void leave(int slot) const {
+    __syncwarp();
     if (slot >= 0 && lane_index() == 0) barriers_.emptied[slot].arrive();
   }
 

@@ -9,43 +9,68 @@
 
 namespace exq {
 
+constexpr uint32_t kNegativeZeros = 0x80008000;  // added to a product, they change nothing
+
 // The first of a lane's two outputs in its tile.
 __device__ inline int lane_output(int warp) { return warp % 2 * 16 + lane_index() / 4 * 2; }
 
-// Turns the two codes of an output into weights, times kUnit.
+// Turns two codes of one of a lane's outputs into weights, times kUnit. They are where Unpacker::pair has them.
 template <class T, int Bits, bool Centred>
 class Scaler {
-  // Codes are scaled to at most about 1, and so scales to the largest weight: fp16 holds them if it holds the weights.
-  static constexpr int kHalvings = std::is_same_v<T, F16> ? Bits - 1 : 0;
-  using Unpack = Unpacker<T, Bits, kHalvings>;
-
  public:
   static constexpr float kUnit = Unpacker<T, Bits>::kUnit;
 
-  __device__ void set(float2 scales, const uint16_t* zeros) {
-    scales_ = T::narrow(scales.x * (1 << kHalvings), scales.y * (1 << kHalvings));
-    unpack_ = Unpack(zeros ? *zeros : 0x0101 << (Bits - 1));
+  __device__ void set(float2 scales, uint32_t zeros) {
+    scales_ = T::narrow(scales.x, scales.y), unpack_ = Unpacker<T, Bits>(zeros);
   }
   __device__ uint32_t operator()(uint32_t word, int odd) const {
-    return T::fma(unpack_.pair(word, 0, odd), twice(scales_, odd), 0x80008000);
+    return T::fma(unpack_.pair(word, 0, odd), twice(scales_, odd), kNegativeZeros);
   }
 
  private:
   uint32_t scales_ = 0;
-  Unpack unpack_{0};
+  Unpacker<T, Bits> unpack_{0};
 };
 
-// Where every zero point is 8, its product with a scale is exact, and one fma does all. Codes are read as subnormals,
-// as in Unpacker, which only bf16 has the range to scale.
+// fp16 has no range to spare for a unit. A code goes into the mantissa of 1024, and code - zero is scaled to about
+// [-1, 1]. The scale becomes the largest weight, so fp16 holds it if it holds the weights.
+template <int Bits>
+class Scaler<F16, Bits, false> {
+  static constexpr float kMiddle = 1 << (Bits - 1);
+  static constexpr float kOddStep = Bits == 4 ? 16 : 1;  // of the high nibble
+
+ public:
+  static constexpr float kUnit = 1;
+
+  __device__ void set(float2 scales, uint32_t zeros) {
+    scales_ = F16::narrow(kMiddle * scales.x, kMiddle * scales.y);
+    less_zeros_ = F16::fma(__byte_perm(zeros, 0x64, 0x4140), both(-1 / kMiddle),
+                           F16::narrow(0, (1024 - 1024 / kOddStep) / kMiddle));
+  }
+  __device__ uint32_t operator()(uint32_t word, int odd) const {
+    const uint32_t codes = Bits == 4 ? mask_and_set(word, 0x000f000f << 4 * odd, 0x64006400)
+                                     : __byte_perm(word, 0x64, 0x4240 + 0x0101 * odd);
+    const uint32_t steps = F16::fma(codes, both(1 / kMiddle / (odd ? kOddStep : 1)), twice(less_zeros_, odd));
+    return F16::fma(steps, twice(scales_, odd), kNegativeZeros);
+  }
+
+ private:
+  static __device__ uint32_t both(float value) { return F16::narrow(value, value); }
+
+  uint32_t scales_ = 0, less_zeros_ = 0;
+};
+
+// `Centred` weights have 16-bit scales, and every zero point is 8. Its product with a scale is exact, and one fma does
+// all. Codes are read as subnormals, as in Unpacker, which only bf16 has the range to scale.
 template <>
 class Scaler<BF16, 4, true> {
  public:
   static constexpr float kUnit = 0x1p-37f;
 
-  __device__ void set(float2 scales, const uint16_t*) {
+  __device__ void set(float2 scales, uint32_t) {
     const uint32_t rounded = BF16::narrow(scales.x, scales.y);
-    lifts_ = BF16::fma(rounded, 0x6d806f80, 0x80008000);       // 2^133 units, and a sixteenth for the high nibble
-    less_zeros_ = BF16::fma(rounded, 0xae80ae80, 0x80008000);  // -8 units
+    lifts_ = BF16::fma(rounded, 0x6d806f80, kNegativeZeros);       // 2^133 units, and a sixteenth for the high nibble
+    less_zeros_ = BF16::fma(rounded, 0xae80ae80, kNegativeZeros);  // -8 units
   }
   __device__ uint32_t operator()(uint32_t word, int odd) const {
     return BF16::fma(word & 0x000f000f << 4 * odd, twice(lifts_, odd), twice(less_zeros_, odd));
@@ -98,7 +123,8 @@ class WeightReader {
       scales = weights_.scale_dtype == EXQ_F16 ? F16::widen(pair) : BF16::widen(pair);
     }
     scale_row_ += Centred ? 2 * kTile : weights_.scale_row_bytes;
-    scaler_.set(scales, weights_.has_zeros ? reinterpret_cast<const uint16_t*>(scale_row_ - kTile + output_) : nullptr);
+    scaler_.set(scales, weights_.has_zeros ? *reinterpret_cast<const uint16_t*>(scale_row_ - kTile + output_)
+                                           : 0x0101 << (Bits - 1));
   }
 
   const ExqWeights& weights_;

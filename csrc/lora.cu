@@ -1,4 +1,5 @@
-// LoRA's term as kernels of its own: `shrink` multiplies by A before a matmul, and `expand` by B after a tiled one.
+// LoRA's term as kernels of its own: `shrink` multiplies by A before a matmul, and `expand` by B after one of more than
+// 16 rows.
 #include "epilogue.cuh"
 #include "lora.cuh"
 
@@ -109,7 +110,7 @@ constexpr int kExpandRows = 16;
 constexpr int kExpandThreads = 8 * kExpandRows;
 constexpr int kStagedSlices = 32;
 
-// Takes the place of the tiled matmul's `add_splits`. A block has one unit, and a thread four outputs of a row.
+// Takes the place of `add_splits`. A block has one unit, and a thread four outputs of a row.
 template <class T>
 __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__ ExqMatmul args) {
   let_next_kernel_start();

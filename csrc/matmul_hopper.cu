@@ -67,11 +67,7 @@ __device__ __forceinline__ void multiply(const ExqMatmul& args, Ring<Bits, Rows>
     wait_for_previous_kernel();
     if (team * kTeamTiles >= patch.tiles) {
 #pragma unroll 1
-      for (int stage = 0; stage < patch.stages; ++stage, ring.move_on()) {
-        const int slot = ring.enter();
-        __syncwarp();
-        ring.leave(slot);
-      }
+      for (int stage = 0; stage < patch.stages; ++stage, ring.move_on()) ring.leave(ring.enter());
       continue;
     }
     float sums[Rows / 2] = {};
@@ -97,7 +93,7 @@ __global__ void __launch_bounds__(5 * kTeamThreads, 1) matmul_hopper(const __gri
   const Ring<Bits, Rows> ring(args);
   ring.reset();
   __syncthreads();
-  if (warp >= args.warps) {
+  if (warp >= args.warps) {  // 96 registers each are too few for the sums of 128 rows
     if constexpr (Rows > 64) keep_registers<32>();
     fetch(arguments, ring, warp - args.warps);
   } else {
@@ -106,31 +102,29 @@ __global__ void __launch_bounds__(5 * kTeamThreads, 1) matmul_hopper(const __gri
   }
 }
 
+template <class T, int Bits, bool Centred>
+cudaError_t launch_for_format(const ExqQueue& queue, const ExqMatmul& args) {
+  Arguments arguments{{}, args};
+  if (cudaError_t error = describe_boxes(arguments.x, args.x, args.rows, args.inputs, args.x_stride, args.block_rows))
+    return error;
+  const Grid grid{dim3(args.grid), 32 * args.warps + kTeamThreads, args.shared_bytes};
+  const cudaError_t error = with_constant<32, 64, 128>(args.block_rows, [&](auto rows) {
+    return launch<matmul_hopper<T, Bits, Centred, decltype(rows)::value>, kAllShared>(queue, grid, arguments);
+  });
+  return error ? error : finish_partials(queue, args);
+}
+
 }  // namespace
 }  // namespace exq
 
 int exq_matmul_hopper(const ExqQueue* queue, const ExqMatmul* args) {
   using namespace exq;
-  Arguments arguments{{}, *args};
-  if (cudaError_t error =
-          describe_boxes(arguments.x, args->x, args->rows, args->inputs, args->x_stride, args->block_rows))
-    return error;
-  const Grid grid{dim3(args->grid), 32 * args->warps + kTeamThreads, args->shared_bytes};
-  auto run = [&](auto dtype, auto bits, auto centred) {
-    return with_constant<32, 64, 128>(args->block_rows, [&](auto rows) {
-      return launch<
-          matmul_hopper<decltype(dtype), decltype(bits)::value, decltype(centred)::value, decltype(rows)::value>,
-          kAllShared>(*queue, grid, arguments);
-    });
-  };
   const ExqWeights& weights = args->weights;
-  const bool centred =
-      args->dtype == EXQ_BF16 && weights.bits == 4 && !weights.has_zeros && weights.scale_dtype != EXQ_F32;
-  const cudaError_t error =
-      centred
-          ? run(BF16(), std::integral_constant<int, 4>(), std::true_type())
-          : with_dtype(args->dtype, [&](auto dtype) {
-              return with_constant<4, 8>(weights.bits, [&](auto bits) { return run(dtype, bits, std::false_type()); });
-            });
-  return error ? error : finish_partials(*queue, *args);
+  if (args->dtype == EXQ_BF16 && weights.bits == 4 && !weights.has_zeros && weights.scale_dtype != EXQ_F32)
+    return launch_for_format<BF16, 4, true>(*queue, *args);
+  return with_dtype(args->dtype, [&](auto dtype) {
+    return with_constant<4, 8>(weights.bits, [&](auto bits) {
+      return launch_for_format<decltype(dtype), decltype(bits)::value, false>(*queue, *args);
+    });
+  });
 }

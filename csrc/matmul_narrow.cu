@@ -86,10 +86,11 @@ __device__ void stage_normalised(const ExqMatmul& args, T* staged) {
 // a trip to memory. So there are variants: one that `Adapts`, and a `General` one for fp32 scales and for inputs that
 // end within a stage.
 //
-// Two tiles of rows leave registers for half the warps, so each has two steps on their way.
+// Two tiles of rows leave registers for half the warps, so each has two steps on their way, where those fit.
 template <class T, int Bits, int Span, int RowTiles, bool Adapts, bool General>
 __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid_constant__ ExqMatmul args) {
   using Weights = Step<Bits, Span>;
+  constexpr bool kTwoSteps = RowTiles == 2 && Weights::kSpans == 1;
   let_next_kernel_start();
   const int warp = uniform_warp_index(), rows = args.rows, tile_warps = args.warps >> args.gated;
   const int half = warp >= tile_warps, tile_warp = half ? warp - tile_warps : warp;
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
   int column = tile_warp * Weights::kColumns;
   Weights step(args.weights, tile, column), second_step(args.weights, tile, column + stride);
   step.fetch();
-  if (RowTiles == 2 && column + stride < columns) second_step.fetch();
+  if (kTwoSteps && column + stride < columns) second_step.fetch();
 
   float* const partials = reinterpret_cast<float*>(dynamic_shared());  // [row][warp][output]
   const int row_floats = args.warps * kTile, lane_column = 8 * (lane_index() % 4);
@@ -140,8 +141,8 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
     weights.template add_to<General>(sums, activations);
   };
   auto move_on = [&](Weights& weights) {
-    weights.move(column, RowTiles * stride);
-    if (RowTiles == 1 || column + 2 * stride < columns) weights.fetch();
+    weights.move(column, kTwoSteps ? 2 * stride : stride);
+    if (!kTwoSteps || column + 2 * stride < columns) weights.fetch();
     column += stride;
 #pragma unroll
     for (const uint4*& pointer : next_x) pointer += stride / 8;
@@ -150,7 +151,7 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
     multiply(step);
     if (column + stride >= columns) break;
     move_on(step);
-    if (RowTiles == 1) continue;
+    if (!kTwoSteps) continue;
     multiply(second_step);
     if (column + stride >= columns) break;
     move_on(second_step);

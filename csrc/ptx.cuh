@@ -89,12 +89,6 @@ __device__ inline uint32_t twice(uint32_t pair, bool second) {
   return pair;
 }
 
-// word & mask | bits in one instruction, where the compiler takes two for two constants.
-__device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
-  return word;
-}
-
 // Programmatic dependent launch. Every kernel waits before it reads activations or writes anything,
 // so a kernel that has waited knows that all earlier ones are complete.
 __device__ inline void let_next_kernel_start() {

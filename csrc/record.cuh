@@ -66,34 +66,26 @@ struct Fragments {
   uint32_t at[2][2][4];
 };
 
-// Turns codes into (code - zero) * kUnit, exactly. A mask isolates two codes, and one packed fma scales them and
-// subtracts their zero point. In fp16 a code goes into the mantissa of 1024. bf16's is too short for that, but there
-// an integer below 256 reads as that many times the smallest subnormal, and the fma lifts it by 2^127.
-template <class T, int Bits, int Halvings = 0>
+// Turns codes into (code - zero) * kUnit, exactly. Read as a 16-bit float, an integer below 256 is that many times
+// the smallest subnormal. So a mask isolates two codes, and one packed fma lifts them and subtracts their zero point.
+template <class T, int Bits>
 class Unpacker {
   static constexpr bool kHalf = std::is_same_v<T, F16>;
-  static constexpr uint32_t kLess = Halvings * (kHalf ? 0x04000400 : 0x00800080);  // off both exponents
-  static constexpr uint32_t kBase = kHalf ? 0x64646464 : 0;                        // each high byte
-  static constexpr uint32_t kLift = (kHalf ? 0x3c003c00 : 0x7f007f00) - kLess;
-  static constexpr uint32_t kLiftHighNibble = (kHalf ? 0x2c002c00 : 0x7d007d00) - kLess;  // a sixteenth of that
-  static constexpr uint32_t kHighNibbleOffset =
-      kHalf && Bits == 4 ? 0x63800000 - (kLess << 16) : 0;  // 1024 - 1024 / 16
+  static constexpr uint32_t kLift = kHalf ? 0x78007800 : 0x7f007f00;            // 2^15 or 2^127
+  static constexpr uint32_t kLiftHighNibble = kHalf ? 0x68006800 : 0x7d007d00;  // a sixteenth of that
 
  public:
-  static constexpr float kUnit = (kHalf ? 1 : 1.0f / 64) / (1 << Halvings);
+  static constexpr float kUnit = kHalf ? 1.0f / 512 : 1.0f / 64;
 
   __device__ explicit Unpacker(uint32_t zeros) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      less_zeros_[half] =
-          T::fma(__byte_perm(zeros, kBase, 0x4140 + 0x0202 * half), kLift | 0x80008000, kHighNibbleOffset);
+      less_zeros_[half] = T::fma(__byte_perm(zeros, 0, 0x4140 + 0x0202 * half), kLift | 0x80008000, 0);
   }
 
   // Two columns of output 2 * half + odd. At 4 bits they are in bytes 0 and 2 of the word.
   __device__ __forceinline__ uint32_t pair(uint32_t word, int half, int odd) const {
-    const uint32_t codes = Bits == 8 ? __byte_perm(word, kBase, 0x4240 + 0x0101 * odd)
-                           : kHalf   ? mask_and_set(word, 0x000f000f << 4 * odd, kBase & 0xff00ff00)
-                                     : word & 0x000f000f << 4 * odd;
+    const uint32_t codes = Bits == 4 ? word & 0x000f000f << 4 * odd : __byte_perm(word, 0, 0x4240 + 0x0101 * odd);
     return T::fma(codes, Bits == 4 && odd ? kLiftHighNibble : kLift, twice(less_zeros_[half], odd));
   }
 

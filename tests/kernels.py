@@ -36,6 +36,10 @@ def dtype(request, kernels):
     return request.param
 
 
+def wide_matmul(kernels):
+    return "exq_matmul_hopper" if kernels.limits.hopper else "exq_matmul_tiled"
+
+
 def randn(*shape, seed=0, **options):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(**options)
 

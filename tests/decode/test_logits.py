@@ -137,5 +137,7 @@ def test_prompts_of_any_size_follow_one_another(gpu):
     for rows, length in [(1, 2960), (8, 600), (1, 32768), (1, 1)]:
         ids = prompts(model, [length] * rows)["input_ids"]
         with torch.no_grad():
-            actual, expected = (each(ids, logits_to_keep=8).logits for each in (model, twin))
+            actual, cache = model(ids, logits_to_keep=8).logits, DynamicCache()
+            for chunk in ids.split(1024, dim=1):  # whole, the fp32 scores would take tens of gigabytes
+                expected = twin(chunk, logits_to_keep=8, **{CACHE: cache}).logits
         assert error(actual, expected) <= LIMITS[model.dtype]

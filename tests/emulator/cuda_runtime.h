@@ -174,7 +174,6 @@ void commit_copies();
 void wait_for_copies(int pending);
 void emulate_mma(float2 (*widen)(uint32_t), float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
 inline uint32_t twice(uint32_t pair, bool second) { return (second ? pair >> 16 : pair & 0xffff) * 0x10001; }
-inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return word & mask | bits; }
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 inline void read_once(uint32_t (&words)[4], const void* from) {

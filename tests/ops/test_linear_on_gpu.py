@@ -73,6 +73,14 @@ def test_threads_on_their_own_streams_share_a_weight(gpu, rows):
     assert all(map(torch.equal, actual, expected))
 
 
+@pytest.mark.parametrize("rows", [1, 40])
+def test_it_may_be_a_new_threads_first_cuda_call(gpu, rows):
+    packed, x = to_kernel(random_weight(256, 64, device="cuda")), activations(rows, 256)
+    expected = linear(x, packed)
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(linear, x, packed).result(), expected)
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("rows", [1, 40, 800])
 def test_a_captured_graph_outlives_larger_calls_and_a_release(gpu, rows):

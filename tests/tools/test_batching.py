@@ -6,6 +6,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from tests.decode.models import fused_model, slow_path_lines, use_act_order
+from tests.kernels import wide_matmul
 from tests.tools.greedy import assert_greedy
 
 PROMPTS = [[5, 9, 33], [7] * 2 + list(range(40, 58)), [61], list(range(10, 19))]
@@ -13,8 +14,8 @@ TOKENS = 6
 
 
 def generate_batch(model, **options):
-    # With 16 tokens a step, the long prompt is split, and prompts share steps with other rows' new tokens.
-    sizes = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=16, **options)
+    # With 18 tokens a step, the long prompt is split, and prompts share steps with other rows' new tokens.
+    sizes = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=18, **options)
     greedy = GenerationConfig(max_new_tokens=TOKENS, do_sample=False, eos_token_id=-1)
     outputs = model.generate_batch(PROMPTS, greedy, sizes, progress_bar=False)
     assert [output.error for output in outputs.values()] == [None] * len(PROMPTS)
@@ -26,7 +27,7 @@ def generate_batch(model, **options):
 def test_it_gives_the_greedy_tokens_on_the_kernels(kernels, launches, caplog, model_type, settings):
     model = fused_model(kernels, model_type, **settings)
     answers = generate_batch(model)
-    assert launches["exq_matmul_narrow"] and launches["exq_matmul_tiled"]
+    assert launches["exq_matmul_narrow"] and launches[wide_matmul(kernels)]
     # transformers 5.17 swaps in an attention of its own, around which nothing is fused.
     assert all("paged|" in line for line in slow_path_lines(caplog))
     assert launches["exq_rope"] or slow_path_lines(caplog)
@@ -55,5 +56,5 @@ def test_its_cuda_graphs_capture_the_kernels(gpu, launches, variant):
         use_act_order(model, shared=True)
     model = with_adapter(model) if variant == "adapter" else model
     answers = generate_batch(model, use_cuda_graph=True)
-    assert launches["exq_matmul_narrow"] or launches["exq_matmul_tiled"]
+    assert launches["exq_matmul_narrow"] or launches[wide_matmul(gpu)]
     assert_greedy(model, PROMPTS, answers, TOKENS)
