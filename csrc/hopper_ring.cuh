@@ -61,7 +61,7 @@ class Ring {
   // Before a __syncthreads().
   __device__ void reset() const {
     if (threadIdx.x < kMostSlots)
-      barriers_.filled[threadIdx.x].reset(4), barriers_.emptied[threadIdx.x].reset(args_.warps);
+      barriers_.filled[threadIdx.x].reset(4), barriers_.emptied[threadIdx.x].reset(32 * args_.warps);
   }
 
   __device__ char* weights(int tile) const { return weights_ + tile * tile_bytes_ + slot_ * slot_bytes_; }
@@ -74,10 +74,9 @@ class Ring {
   // Waits for the current slot's stage, and returns the slot.
   __device__ int enter() const { return barriers_.filled[slot_].wait(parity_), slot_; }
 
-  // By the whole warp. A negative slot is none.
+  // By every thread, which costs no more than one for each warp. A negative slot is none.
   __device__ void leave(int slot) const {
-    __syncwarp();
-    if (slot >= 0 && lane_index() == 0) barriers_.emptied[slot].arrive();
+    if (slot >= 0) barriers_.emptied[slot].arrive();
   }
 
   __device__ void move_on() {
