@@ -15,7 +15,7 @@ TURING_SHARED_BYTES = 64 << 10
 
 class Library:
     def __init__(self, path: Path, device: torch.device, multiprocessors: int, shared_bytes: int) -> None:
-        self.device = device
+        self.device, self.name = device, path.name
         self.functions = ctypes.CDLL(str(path))
         for name, arguments in abi.KERNELS.items():
             if kernel := getattr(self.functions, name, None):
