@@ -24,9 +24,10 @@ MAY_IMPORT = {
     "integration": {"formats", "quantize", "ops", "nn", "decode"},
     "patches": {"formats", "quantize", "ops", "nn", "decode", "integration"},
     PUBLIC: {"formats", "quantize", "ops", "nn", "decode", "integration", "patches"},
-    # doctor reports on the build, and neither merging on a text nor serving has a public name
+    # doctor reports on the build, and there is no public name for a file's shapes, merging on a text or serving
     "cli": {
         PUBLIC,
+        "formats.index",
         "ops.build",
         "ops.cpu_build",
         "ops.toolchain",
