@@ -76,7 +76,7 @@ struct ExqMatmul {
   float norm_eps;
   int32_t block_rows, blocks, warps, depth, splits, shared_bytes, grid;  // see hf_exq/ops/plan.py
   ExqWeights weights;
-  float* partials;  // [splits, rows, 32 * tiles]: for `expand`, or between the tiled matmul's splits
+  float* partials;  // [splits, rows, 32 * tiles]: for `expand`, or between a matmul's splits
   ExqLowRank low_rank;
 };
 

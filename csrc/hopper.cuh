@@ -142,14 +142,16 @@ __device__ void wait_for_products() {
 class BoxColumns {
  public:
   __device__ explicit BoxColumns(const void* box) : address_(shared_address(box) / 16) {}
-  __device__ BoxColumns operator+(int bytes) const { return BoxColumns(*this).move(bytes); }
+  __device__ BoxColumns operator+(int bytes) const {
+    BoxColumns moved = *this;
+    moved.address_ += bytes / 16;
+    return moved;
+  }
 
   // The 128-byte swizzle, and 1024 bytes from one group of 8 rows to the next.
   __device__ uint64_t descriptor() const { return uint64_t(1) << 62 | uint64_t(1024 / 16) << 32 | address_; }
 
  private:
-  __device__ BoxColumns move(int bytes) { return address_ += bytes / 16, *this; }
-
   uint32_t address_;
 };
 
@@ -178,7 +180,6 @@ class BoxColumns {
 // By a whole team. For each warp it is T::mma with its own `a`, for every 8 rows of the box: 4 sums each.
 template <class T, int Sums>
 __device__ void add_product(float (&sum)[Sums], const uint32_t (&a)[4], BoxColumns b) {
-  EXQ_WGMMA(16, 8, "{%8, %9, %10, %11}, %12");
   EXQ_WGMMA(32, 16, "{%16, %17, %18, %19}, %20");
   EXQ_WGMMA(64, 32, "{%32, %33, %34, %35}, %36");
   EXQ_WGMMA(128, 64, "{%64, %65, %66, %67}, %68");

@@ -46,10 +46,9 @@ template <int Bits, int Rows>
 class Ring {
   static constexpr int kBoxBytes = 2 * Rows * kBoxColumns;
   static constexpr int kActivationBytes = 2 * Rows * kStage;
-
- public:
   static constexpr int kCodeBytes = kTile * kStage * Bits / 8;
 
+ public:
   __device__ explicit Ring(const ExqMatmul& args)
       : args_(args),
         tile_bytes_(args.weights.stage_bytes),

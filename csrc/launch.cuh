@@ -54,4 +54,10 @@ cudaError_t with_constant(int value, Body body) {
   return cudaErrorInvalidValue;
 }
 
+// For a kernel that runs beside a matmul: that matmul's share of shared memory, as a constant.
+template <class Body>
+cudaError_t with_shared_percent(int rows, Body body) {
+  return with_constant<kUsualSharedPercent, kAllShared>(rows <= kNarrowRows ? kUsualSharedPercent : kAllShared, body);
+}
+
 }  // namespace exq

@@ -198,9 +198,10 @@ int exq_lora_shrink(const ExqQueue* queue, const ExqShrink* args) {
   return with_dtype(args->dtype, [&](auto dtype) {
     using T = decltype(dtype);
     return with_constant<1, kSliceRanks>(ranks, [&](auto constant) {
-      constexpr int kRanks = decltype(constant)::value;
-      if (args->rows <= kNarrowRows) return launch<shrink<T, kRanks, kUsualSharedPercent>>(*queue, grid, *args);
-      return launch<shrink<T, kRanks, kAllShared>, kAllShared>(*queue, grid, *args);
+      return with_shared_percent(args->rows, [&](auto percent) {
+        constexpr int kRanks = decltype(constant)::value, kPercent = decltype(percent)::value;
+        return launch<shrink<T, kRanks, kPercent>, kPercent>(*queue, grid, *args);
+      });
     });
   });
 }

@@ -48,8 +48,7 @@ __device__ inline Vector<float, 4> widen_scales(const ExqWeights& weights, uint2
   return {low.x, low.y, high.x, high.y};
 }
 
-__device__ inline Vector<float, 4> read_scales(const ExqWeights& weights, const char* row,
-                                               int quad = lane_index() / 4) {
+__device__ inline Vector<float, 4> read_scales(const ExqWeights& weights, const char* row) {
   if (weights.scale_dtype == EXQ_F32) return vector_at<4>(reinterpret_cast<const float*>(row) + lane_index() / 4 * 4);
   return widen_scales(weights, reinterpret_cast<const uint2*>(row)[lane_index() / 4]);
 }

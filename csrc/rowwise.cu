@@ -108,12 +108,11 @@ int exq_gather(const ExqQueue* queue, const ExqGather* args) {
   if (staged) grid.shared_bytes = row_bytes;
   return with_dtype(args->dtype, [&](auto dtype) {
     using T = decltype(dtype);
-    return with_constant<kUsualSharedPercent, kAllShared>(
-        args->rows <= kNarrowRows ? kUsualSharedPercent : kAllShared, [&](auto percent) {
-          constexpr int kPercent = decltype(percent)::value;
-          if (staged) return launch<gather_staged<T, kPercent>, kPercent>(*queue, grid, *args);
-          return launch<gather<T, kPercent>, kPercent>(*queue, grid, *args);
-        });
+    return with_shared_percent(args->rows, [&](auto percent) {
+      constexpr int kPercent = decltype(percent)::value;
+      if (staged) return launch<gather_staged<T, kPercent>, kPercent>(*queue, grid, *args);
+      return launch<gather<T, kPercent>, kPercent>(*queue, grid, *args);
+    });
   });
 }
 

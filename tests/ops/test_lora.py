@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import rms_norm, silu
 
 from hf_exq.ops.layout import DTYPES, to_kernel
-from hf_exq.ops.lora import Adapters, Term
+from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, Term
 from hf_exq.ops.matmul import Part, matmul
 from hf_exq.ops.queue import Graph
 from hf_exq.ops.rowwise import Norm
@@ -74,7 +74,7 @@ def run_terms(kernels, x, outputs, terms):
     return weight, out
 
 
-@pytest.mark.parametrize("rows", [*NARROW, 17])
+@pytest.mark.parametrize("rows", [*NARROW, IN_MATMUL_ROWS, IN_MATMUL_ROWS + 1, 17])
 @pytest.mark.parametrize(
     ("inputs", "ranks"),
     [
