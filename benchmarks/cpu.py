@@ -19,8 +19,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from hf_exq import ExqConfig, QuantLinear
-from hf_exq.decode.switch import set_fusing
-from hf_exq.ops import cpu_build, reference
+from hf_exq.build import cpu_build
+from hf_exq.engine.switch import set_fusing
+from hf_exq.ops import reference
 from hf_exq.ops.layout import from_kernel
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

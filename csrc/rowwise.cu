@@ -1,7 +1,7 @@
 // The passes over activations that a matmul could not absorb: gathering, RMSNorm and the gate.
 // A thread writes 8 adjacent values of one row.
-#include "launch.cuh"
-#include "numeric.cuh"
+#include "common/launch.cuh"
+#include "common/numeric.cuh"
 
 namespace exq {
 namespace {

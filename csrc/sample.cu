@@ -2,8 +2,8 @@
 //
 // Sampling keeps what transformers' warpers keep, ties included, and draws as torch.multinomial does, so a seed gives
 // the same tokens. Thresholds are found bit by bit, and masses are integers, so the order of work cannot matter.
-#include "launch.cuh"
-#include "numeric.cuh"
+#include "common/launch.cuh"
+#include "common/numeric.cuh"
 
 namespace exq {
 namespace {

@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hf_exq.decode.workspace import release_memory
+    from hf_exq.engine.workspace import release_memory
     from hf_exq.integration.config import ExqConfig
     from hf_exq.nn.kv_cache import QuantizedKVCache
     from hf_exq.nn.linear import QuantLinear
-    from hf_exq.patches.routing import enable
+    from hf_exq.patches.loading.routing import enable
 
 __all__ = ["ExqConfig", "QuantLinear", "QuantizedKVCache", "enable", "release_memory"]
 
@@ -16,8 +16,8 @@ _HOMES = {
     "ExqConfig": "integration.config",
     "QuantLinear": "nn.linear",
     "QuantizedKVCache": "nn.kv_cache",
-    "enable": "patches.routing",
-    "release_memory": "decode.workspace",
+    "enable": "patches.loading.routing",
+    "release_memory": "engine.workspace",
 }
 
 

@@ -3,27 +3,22 @@
 Importing this package installs them. They change nothing for a model that is not ours.
 """
 
-from hf_exq.patches import (
+from hf_exq.patches import tensor_parallel
+from hf_exq.patches.adapters import (
     adapter_checks,
     adapter_loading,
     adapter_merging,
     adapter_placement,
     adapter_reading,
     adapter_training,
-    cache_offloading,
-    decoder_layers,
-    device_maps,
     expert_adapters,
-    generation,
     lora_forward,
-    routing,
-    save_state,
     saved_modules,
-    side_files,
-    tensor_parallel,
-    weight_files,
-    weight_loading,
 )
+from hf_exq.patches.generation import cache_offloading, decoder_layers
+from hf_exq.patches.generation import loops as generation
+from hf_exq.patches.loading import device_maps, routing, side_files, weight_files, weight_loading
+from hf_exq.patches.saving import save_state
 
 for _patch in (
     routing,

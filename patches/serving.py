@@ -27,13 +27,13 @@ class Source(NamedTuple):
     load_model: Callable[[], Any]
 
 
-class Loader(_Stock):
+class SourceLoader(_Stock):
     """Whatever name it is asked for, it gives the source's model."""
 
     source: Source
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.source = Loader.source  # on the instance, to be pickled with it
+        self.source = SourceLoader.source  # on the instance, to be pickled with it
         super().__init__(*args, **kwargs)
 
     def load_processor(self, *args: Any, **kwargs: Any) -> Any:
@@ -53,8 +53,8 @@ class Loader(_Stock):
 def run_server(source: Source, server_class: type) -> None:
     """Returns once the server has stopped. `server_class` stands in for `uvicorn.Server`."""
     with (
-        mock.patch.object(Loader, "source", source, create=True),
-        mock.patch.object(model_manager, LOADER, Loader),
+        mock.patch.object(SourceLoader, "source", source, create=True),
+        mock.patch.object(model_manager, LOADER, SourceLoader),
         mock.patch("uvicorn.Server", server_class),
     ):
         Serve(force_model=source.name)

@@ -19,12 +19,12 @@ from transformers.distributed import DistributedConfig
 from transformers.distributed.utils import _ensure_torch_distributed
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
-from hf_exq.integration import ranks
-from hf_exq.integration.loading import Loader
 from hf_exq.integration.quantizer import loading_quantizer
-from hf_exq.integration.sharding import check_architecture, shard_layers
+from hf_exq.loading.loader import Loader
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
-from hf_exq.patches import routing
+from hf_exq.parallel import ranks
+from hf_exq.parallel.sharding import check_architecture, shard_layers
+from hf_exq.patches.loading import routing
 
 
 def _tp_size(kwargs: dict[str, Any]) -> int:

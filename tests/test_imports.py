@@ -14,27 +14,24 @@ ROOT = Path(__file__).parents[1]
 PUBLIC = "__init__"
 
 # What each part of hf_exq may import, besides itself and log.
+_BELOW_THE_ENGINE = {"formats", "quantize", "build", "ops", "nn"}
+_BELOW_THE_PLUGIN = _BELOW_THE_ENGINE | {"engine", "parallel", "loading", "calibration"}
 MAY_IMPORT = {
     "log": set(),
     "formats": set(),
+    "build": set(),
     "quantize": {"formats"},
-    "ops": {"formats"},
+    "ops": {"formats", "build"},
     "nn": {"formats", "quantize", "ops"},
-    "decode": {"ops", "nn"},
-    "integration": {"formats", "quantize", "ops", "nn", "decode"},
-    "patches": {"formats", "quantize", "ops", "nn", "decode", "integration"},
-    PUBLIC: {"formats", "quantize", "ops", "nn", "decode", "integration", "patches"},
+    "engine": {"ops", "nn"},
+    "parallel": _BELOW_THE_ENGINE,
+    "loading": _BELOW_THE_ENGINE | {"parallel", "integration.config"},  # the options, which it only reads
+    "calibration": _BELOW_THE_ENGINE | {"engine", "loading"},
+    "integration": _BELOW_THE_PLUGIN,
+    "patches": _BELOW_THE_PLUGIN | {"integration"},
+    PUBLIC: _BELOW_THE_PLUGIN | {"integration", "patches"},
     # doctor reports on the build, and there is no public name for a file's shapes, merging on a text or serving
-    "cli": {
-        PUBLIC,
-        "formats.index",
-        "ops.build",
-        "ops.cpu_build",
-        "ops.toolchain",
-        "integration.text_merging",
-        "integration.texts",
-        "patches.serving",
-    },
+    "cli": {PUBLIC, "build", "formats.index", "calibration.merging", "calibration.texts", "patches.serving"},
     "__main__": {"cli"},
 }
 MODULES = sorted(

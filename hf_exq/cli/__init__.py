@@ -7,8 +7,8 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
+from hf_exq.build.toolchain import BuildError
 from hf_exq.cli import doctor, generate, merge, quantize, serve
-from hf_exq.ops.toolchain import BuildError
 
 COMMANDS = {"generate": generate, "quantize": quantize, "merge": merge, "serve": serve, "doctor": doctor}
 

@@ -4,7 +4,7 @@ import argparse
 import platform
 from pathlib import Path
 
-from hf_exq.ops import build, cpu_build, toolchain
+from hf_exq.build import cpu_build, cuda_build, toolchain
 
 PACKAGES = ("torch", "transformers", "peft", "accelerate", "safetensors")
 Card = tuple[str, tuple[int, int]]  # a label and the compute capability
@@ -31,8 +31,8 @@ def run(arguments: argparse.Namespace) -> int:
     driver = toolchain.driver_release()
     _show("Driver", f"runs CUDA {toolchain.dotted(driver)}" if driver else "no NVIDIA driver")
     _show_compilers()
-    built = sorted([*cpu_build.built_targets(), *build.built_libraries()])
-    _show("Cache", f"{build.cache_folder()}, built: {', '.join(built) or 'nothing yet'}")
+    built = sorted([*cpu_build.built_targets(), *cuda_build.built_libraries()])
+    _show("Cache", f"{cuda_build.cache_folder()}, built: {', '.join(built) or 'nothing yet'}")
     _show_cpu()
     cards = _cards()
     if not cards:
@@ -98,8 +98,8 @@ def _show_card(card: Card) -> bool:
     label, capability = card
     _show("GPU", f"{label}, sm_{capability[0]}{capability[1]}")
     try:
-        target = build.target_for(capability)
-        state = _state(build.planned_path(target))
+        target = cuda_build.target_for(capability)
+        state = _state(cuda_build.planned_path(target))
     except toolchain.BuildError as error:
         _show("Will run", f"nothing on this GPU. {error}")
         return False
@@ -108,8 +108,8 @@ def _show_card(card: Card) -> bool:
 
 
 def _build(targets: list[str]) -> None:
-    targets = targets or [build.target_for(capability) for _, capability in _cards()] or [cpu_build.host_target()]
-    builders = {target: cpu_build if target in cpu_build.TARGETS else build for target in targets}
+    targets = targets or [cuda_build.target_for(capability) for _, capability in _cards()] or [cpu_build.host_target()]
+    builders = {target: cpu_build if target in cpu_build.TARGETS else cuda_build for target in targets}
     for target, builder in builders.items():
         builder.planned_path(target)  # refuses a bad name before the others take their time
     for target, builder in builders.items():

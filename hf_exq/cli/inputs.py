@@ -9,7 +9,7 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import has_file
 
-from hf_exq.integration.texts import open_tokenizer
+from hf_exq.calibration.texts import open_tokenizer
 
 _MOST_CHARACTERS = 1 << 23  # more than calibration accepts or evaluation reads
 

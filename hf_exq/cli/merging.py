@@ -2,11 +2,11 @@
 
 from peft import PeftType
 
+from hf_exq.calibration.merging import merge_on_text
+from hf_exq.calibration.texts import check_texts
 from hf_exq.cli.inputs import read_adapter_config, read_context_length, read_text, read_tokenizer
 from hf_exq.cli.loading import load_model
 from hf_exq.cli.output import staged_folder
-from hf_exq.integration.text_merging import merge_on_text
-from hf_exq.integration.texts import check_texts
 
 
 def write_merged(base: str, adapter: str, out: str, calibration: str | None) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers.integrations.accelerate import compute_module_sizes, expand_device_map, get_max_memory
 
+from hf_exq.calibration.on_samples import SEQUENCES, STEPS, WIDEST_BAND
 from hf_exq.formats.module import PackedModule
-from hf_exq.integration.loading import packing_order, places
-from hf_exq.integration.plan import Plan
-from hf_exq.integration.self_calibration import SEQUENCES, STEPS, WIDEST_BAND
+from hf_exq.loading.loader import packing_order, places
+from hf_exq.loading.plan import Plan
 from hf_exq.log import warn_once
 from hf_exq.quantize.rounding import CHUNK_ELEMENTS
 from hf_exq.quantize.search import chunk_elements

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hf_exq.integration.texts import check_texts
+from hf_exq.calibration.texts import check_texts
 from hf_exq.quantize.rounding import check_options
 
 METHOD = "exq"

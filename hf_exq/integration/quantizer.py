@@ -10,21 +10,21 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 
-from hf_exq.decode.switch import set_fusing
-from hf_exq.integration import ranks
+from hf_exq.calibration.on_samples import calibrate_on_samples
+from hf_exq.calibration.on_text import calibrate_on_text
+from hf_exq.calibration.texts import read_tokenizer, tokenize_texts
+from hf_exq.engine.switch import set_fusing
 from hf_exq.integration.config import METHOD, ExqConfig
-from hf_exq.integration.loading import Loader
-from hf_exq.integration.placement import is_offloaded
-from hf_exq.integration.plan import Plan, plan_load
-from hf_exq.integration.repository import Checkpoint
 from hf_exq.integration.saving import gptq_checkpoint
-from hf_exq.integration.self_calibration import calibrate_on_samples
-from hf_exq.integration.text_calibration import calibrate_on_text
-from hf_exq.integration.texts import read_tokenizer, tokenize_texts
+from hf_exq.loading.loader import Loader
+from hf_exq.loading.placement import is_offloaded
+from hf_exq.loading.plan import Plan, plan_load
+from hf_exq.loading.repository import Checkpoint
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
-from hf_exq.nn.stock import mark_spread
+from hf_exq.nn.stock import mark_distributed
 from hf_exq.ops import library
+from hf_exq.parallel import ranks
 
 
 @register_quantizer(METHOD)
@@ -81,9 +81,9 @@ class ExqQuantizer(HfQuantizer):
         if loader and loader.plan.is_from_dense and self.quantization_config.calibration is not None:
             self._calibrate(model, loader)
         if is_sharded(model):
-            mark_spread(model, "sharded")
+            mark_distributed(model, "sharded")
         elif is_offloaded(model):
-            mark_spread(model, "offloaded")
+            mark_distributed(model, "offloaded")
         set_fusing(model, self.quantization_config.fast_decode)
         return model
 

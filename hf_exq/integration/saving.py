@@ -8,8 +8,8 @@ from accelerate.utils import align_module_device
 
 from hf_exq.formats import export
 from hf_exq.formats.packed import PackedWeight
-from hf_exq.integration.names import saved_names
-from hf_exq.integration.selection import is_plain_linear
+from hf_exq.loading.names import saved_names
+from hf_exq.loading.selection import is_plain_linear
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.ops.layout import KernelWeight, from_kernel
 

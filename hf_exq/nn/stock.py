@@ -9,7 +9,7 @@ from torch.nn.modules import module as torch_module
 from hf_exq.log import warn_once
 
 NOT_ON_ONE_DEVICE = "the model is offloaded or spread over several devices"  # one wording, so that it is logged once
-_SPREAD = "_exq_spread"
+_DISTRIBUTED = "_exq_spread"
 _LIBRARIES = ("transformers.", "torch.", "peft.", "hf_exq.")
 _HIDDEN_STATE_RECORDER = "transformers.utils.output_capturing"  # its hooks stay for good, idle unless asked
 
@@ -21,18 +21,18 @@ class Unsupported(Exception):
         warn_once(f"running unfused, slower code around the quantized layers, because {self}.")
 
 
-def mark_spread(model: nn.Module, how: Literal["offloaded", "sharded"]) -> None:
+def mark_distributed(model: nn.Module, how: Literal["offloaded", "sharded"]) -> None:
     """Any module then tells that it is part of a model of ours that is offloaded or sharded."""
     for module in model.modules():
-        setattr(module, _SPREAD, how)
+        setattr(module, _DISTRIBUTED, how)
 
 
-def is_spread(module: nn.Module) -> bool:
-    return _SPREAD in vars(module)
+def is_distributed(module: nn.Module) -> bool:
+    return _DISTRIBUTED in vars(module)
 
 
 def require_stock(module: Any, *class_names: str, understood_hooks: Container[Any] = ()) -> None:
-    if vars(module).get(_SPREAD) == "sharded":  # offloaded ones have hooks for as long as they are
+    if vars(module).get(_DISTRIBUTED) == "sharded":  # offloaded ones have hooks for as long as they are
         raise Unsupported(NOT_ON_ONE_DEVICE)
     kind = type(module)
     if kind.__name__ not in class_names or not kind.forward.__module__.startswith(_LIBRARIES):

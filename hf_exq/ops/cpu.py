@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
+from hf_exq.build import cpu_build
+from hf_exq.build.toolchain import BuildError
 from hf_exq.log import warn_once
-from hf_exq.ops import cpu_build
 from hf_exq.ops.abi import DTYPE_CODES
 from hf_exq.ops.layout import KernelWeight, Layout
-from hf_exq.ops.toolchain import BuildError
 
 # The structs of exq_cpu.h. Packing them costs a fraction of what ctypes takes to convert as many arguments.
 _LAYOUT = struct.Struct("10q")

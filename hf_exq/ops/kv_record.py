@@ -1,4 +1,4 @@
-"""One head of one token in a quantized KV cache, as bytes. csrc/kv_record.cuh mirrors this file.
+"""One head of one token in a quantized KV cache, as bytes. csrc/attention/kv_record.cuh mirrors this file.
 
 A head is first spread by an orthogonal map, so that a few large channels do not set the step for all. Its record
 holds the codes, low bits first, then a bf16 centre and radius. Codes name equal parts of centre ± radius.

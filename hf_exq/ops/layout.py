@@ -1,4 +1,4 @@
-"""The kernels' weight layout, to and from `PackedWeight`. csrc/record.cuh reads it.
+"""The kernels' weight layout, to and from `PackedWeight`. csrc/matmul/record.cuh reads it.
 
 A weight is one record for each tile of 32 outputs: its codes in mma fragment order, then a scale row for each
 span of columns. A scale row is 32 scales, then 32 zero points unless all are the middle code. Columns are the

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from hf_exq.ops import abi, build
+from hf_exq.build import cuda_build
+from hf_exq.ops import abi
 from hf_exq.ops.plan import Limits
 
 TURING_SHARED_BYTES = 64 << 10
@@ -63,7 +64,7 @@ def load(device: torch.device) -> Library:
         device = torch.device("cuda", torch.cuda.current_device())
     if device not in _opened:
         card: Any = torch.cuda.get_device_properties(device)
-        path = build.library_path(build.target_for((card.major, card.minor)))
+        path = cuda_build.library_path(cuda_build.target_for((card.major, card.minor)))
         _opened[device] = Library(path, device, card.multi_processor_count, card.shared_memory_per_block_optin)
     return _opened[device]
 

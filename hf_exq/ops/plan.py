@@ -13,7 +13,7 @@ MOST_TILE_WARPS = 28  # which leaves room for the small kernel before it
 TILED_WARPS = 4
 FEWEST_SPLIT_STAGES = 4
 BLOCK_OVERHEAD_BYTES = 1024  # of shared memory, for the driver
-TEAM_TILES = 2
+WARPGROUP_TILES = 2
 MOST_SLOTS = 8
 
 
@@ -38,7 +38,7 @@ class MatmulPlan(NamedTuple):
     depth: int  # stages in shared memory at once
     splits: int  # blocks along the inputs
     shared_bytes: int
-    grid: int = 0  # of the Hopper matmul, whose blocks take patch after patch
+    grid: int = 0  # of the Hopper matmul, whose blocks take output tile after output tile
 
 
 def plan_narrow(limits: Limits, rows: int, tiles: int, gated: bool, steps: int, staged_bytes: int) -> MatmulPlan:
@@ -68,41 +68,43 @@ def plan_tiled(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: 
 
 
 class Cut(NamedTuple):
-    """A way to divide a product into patches, for the Hopper matmul. A team takes two tiles of one."""
+    """A way to divide a product into output tiles, for the Hopper matmul. A warpgroup takes two tiles of one."""
 
     cycles: float  # of the busiest block
     block_rows: int
-    teams: int
+    warpgroups: int
     splits: int
     blocks: int
-    patches: int
+    output_tiles: int
 
 
 def _cuts(multiprocessors: int, rows: int, tiles: int, stages: int) -> Iterator[Cut]:
-    pairs = ceil_div(tiles, TEAM_TILES)
+    pairs = ceil_div(tiles, WARPGROUP_TILES)
     heights = (32,) if rows <= 32 else (64, 32) if rows <= 64 else (128, 64)
-    for block_rows, teams, splits in itertools.product(heights, (2, 3, 4), range(1, min(stages, 8) + 1)):
-        copies = ceil_div(rows, block_rows) * splits  # of the row of patches that covers the outputs
-        turns = ceil_div(ceil_div(pairs, teams) * copies, multiprocessors)
+    for block_rows, warpgroups, splits in itertools.product(heights, (2, 3, 4), range(1, min(stages, 8) + 1)):
+        copies = ceil_div(rows, block_rows) * splits  # of the row of output tiles that covers the outputs
+        turns = ceil_div(ceil_div(pairs, warpgroups) * copies, multiprocessors)
         if splits > 1 and turns > 1:
             continue
         blocks = min(pairs, turns * multiprocessors // copies)
-        # A lone team cannot hide its latency, and takes as long as two.
+        # A lone warpgroup cannot hide its latency, and takes as long as two.
         load = max(ceil_div(pairs * copies, multiprocessors), ceil_div(pairs, blocks), 2 * turns)
-        # Fitted to an H100: a team's stage, a patch's start and end, and the way through partial sums.
+        # Fitted to an H100: a warpgroup's stage, an output tile's start and end, and the way through partial sums.
         cycles = ceil_div(stages, splits) * (load + turns / 5) * (125 + 3.5 * block_rows) + 2600 * turns
         cycles += (splits > 1) * (2200 + 25 * pairs * rows * splits / multiprocessors)
-        yield Cut(cycles, block_rows, teams, splits, blocks, blocks * copies)
+        yield Cut(cycles, block_rows, warpgroups, splits, blocks, blocks * copies)
 
 
 def plan_hopper(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulPlan:
     """Takes the cut that should end first, and gives its ring all the shared memory that is left."""
-    _, block_rows, teams, splits, blocks, patches = min(_cuts(limits.multiprocessors, rows, tiles, stages))
-    slot_bytes = 2 * block_rows * STAGE + teams * TEAM_TILES * stage_bytes
-    other_bytes = 16 * MOST_SLOTS + (splits == 1) * teams * block_rows * 2 * (TEAM_TILES * TILE + 8)  # staged outputs
+    _, block_rows, warpgroups, splits, blocks, output_tiles = min(_cuts(limits.multiprocessors, rows, tiles, stages))
+    slot_bytes = 2 * block_rows * STAGE + warpgroups * WARPGROUP_TILES * stage_bytes
+    other_bytes = 16 * MOST_SLOTS + (splits == 1) * warpgroups * block_rows * 2 * (
+        WARPGROUP_TILES * TILE + 8
+    )  # staged outputs
     depth = min(MOST_SLOTS, (limits.shared_bytes - other_bytes) // slot_bytes)
-    grid = min(patches, limits.multiprocessors)
-    return MatmulPlan(block_rows, blocks, 4 * teams, depth, splits, depth * slot_bytes + other_bytes, grid)
+    grid = min(output_tiles, limits.multiprocessors)
+    return MatmulPlan(block_rows, blocks, 4 * warpgroups, depth, splits, depth * slot_bytes + other_bytes, grid)
 
 
 def plan_attention(limits: Limits, head_blocks: int) -> int:

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from hf_exq.ops import build, cpu_build, toolchain
+from hf_exq.build import cpu_build, cuda_build, toolchain
 from tests.build.compilers import write_nvcc, write_program
 
 
@@ -29,7 +29,7 @@ def sources(tmp_path, monkeypatch):
     (folder / "cpu").mkdir()
     (folder / "cpu/matmul.cpp").write_text("matmul\n")
     (folder / "cpu/vector.h").write_text("// vectors\n")
-    monkeypatch.setattr(build, "SOURCES", folder)
+    monkeypatch.setattr(cuda_build, "SOURCES", folder)
     monkeypatch.setattr(cpu_build, "SOURCES", folder / "cpu")
     return folder
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from hf_exq.ops import build, toolchain
-from hf_exq.ops.build import library_path
-from hf_exq.ops.toolchain import BuildError
+from hf_exq.build import cuda_build, toolchain
+from hf_exq.build.cuda_build import library_path
+from hf_exq.build.toolchain import BuildError
 from tests.build.compilers import steps, write_nvcc, write_program
 
 LIBRARY = "first\nsecond\n"
@@ -19,10 +19,11 @@ STEPS = 3
 
 FIRST_USE = """
 import pathlib, sys
-from hf_exq.ops import build, toolchain
+from hf_exq.build import cuda_build
+from hf_exq.build import toolchain
 toolchain.driver_release = lambda: None
-build.SOURCES = pathlib.Path(sys.argv[1])
-print(build.library_path("sm_80"), end="")
+cuda_build.SOURCES = pathlib.Path(sys.argv[1])
+print(cuda_build.library_path("sm_80"), end="")
 sys.exit("torch" in sys.modules)  # the build knows nothing of torch, so no upgrade of it can matter
 """
 
@@ -79,7 +80,7 @@ def test_sources_flags_target_and_compiler_release_each_change_the_library(nvcc,
         lambda: (sources / "common.cuh").write_text("edited"),
         lambda: (sources / "api.h").write_text(""),
         lambda: (sources / "second.cu").rename(sources / "third.cu"),
-        lambda: monkeypatch.setattr(build, "COMPILE_FLAGS", ("-O2",)),
+        lambda: monkeypatch.setattr(cuda_build, "COMPILE_FLAGS", ("-O2",)),
         lambda: monkeypatch.setenv("NVCC_APPEND_FLAGS", "-lineinfo"),
         lambda: write_nvcc(nvcc, "13.1"),
     ]
@@ -96,7 +97,7 @@ def test_a_cache_moves_to_a_machine_with_other_paths_and_host_compiler(nvcc, sou
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "other"))
     monkeypatch.setenv("CXX", str(write_program(tmp_path / "clang++", "")))
     monkeypatch.setenv("HF_EXQ_CACHE", str(shutil.move(cache, tmp_path / "moved")))
-    monkeypatch.setattr(build, "SOURCES", shutil.move(sources, tmp_path / "elsewhere"))
+    monkeypatch.setattr(cuda_build, "SOURCES", shutil.move(sources, tmp_path / "elsewhere"))
     (tmp_path / "elsewhere/.#first.cu").symlink_to("an editor's lock")
     assert library_path("sm_80") == tmp_path / "moved" / name
     assert not steps(other)
@@ -126,9 +127,9 @@ def test_the_default_cache_is_the_users(tmp_path, monkeypatch):
     monkeypatch.delenv("HF_EXQ_CACHE")
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.setenv("HOME", str(tmp_path))
-    assert build.cache_folder() == tmp_path / ".cache/hf-exq"
+    assert cuda_build.cache_folder() == tmp_path / ".cache/hf-exq"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    assert build.cache_folder() == tmp_path / "xdg/hf-exq"
+    assert cuda_build.cache_folder() == tmp_path / "xdg/hf-exq"
 
 
 def test_an_unusable_cache_names_the_setting(nvcc, cache):

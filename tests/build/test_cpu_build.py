@@ -4,7 +4,8 @@ import platform
 import pytest
 import torch
 
-from hf_exq.ops import build, cpu, cpu_build
+from hf_exq.build import cpu_build, cuda_build
+from hf_exq.ops import cpu
 from hf_exq.ops.layout import to_kernel
 from hf_exq.ops.linear import linear
 from tests.build.compilers import steps, write_program
@@ -27,7 +28,7 @@ def test_the_processor_chooses_the_library_which_is_built_once(cxx, cache, monke
 
 def test_each_kind_of_library_depends_on_its_own_sources_alone(nvcc, cxx, sources):
     def paths():
-        return build.planned_path("sm_80"), cpu_build.planned_path("avx2")
+        return cuda_build.planned_path("sm_80"), cpu_build.planned_path("avx2")
 
     first = paths()
     (sources / "cpu/vector.h").write_text("edited")

@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
+from hf_exq.build import cpu_build, toolchain
 from hf_exq.cli import main
-from hf_exq.ops import cpu_build, toolchain
 from tests.build.compilers import steps
 
 

@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from hf_exq.ops.build import library_path
-from hf_exq.ops.toolchain import BuildError, find_toolchain
+from hf_exq.build.cuda_build import library_path
+from hf_exq.build.toolchain import BuildError, find_toolchain
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,8 @@
 import pytest
 
-from hf_exq.ops import toolchain
-from hf_exq.ops.build import library_path, target_for
-from hf_exq.ops.toolchain import BuildError
+from hf_exq.build import toolchain
+from hf_exq.build.cuda_build import library_path, target_for
+from hf_exq.build.toolchain import BuildError
 from tests.build.compilers import ARCHITECTURES, steps, write_nvcc
 
 
@@ -43,8 +43,9 @@ def test_the_override_reaches_the_compiler(nvcc, monkeypatch, target):
     ],
 )
 def test_only_hoppers_own_code_has_the_hopper_matmul_in_place_of_the_tiled_one(nvcc, sources, target, hopper):
+    (sources / "matmul").mkdir(exist_ok=True)
     for name in ("hopper", "tiled"):
-        (sources / f"matmul_{name}.cu").write_text(f"{name}\n")
+        (sources / f"matmul/{name}.cu").write_text(f"{name}\n")
     assert set(library_path(target).read_text().split()) == {"first", "second", "hopper" if hopper else "tiled"}
 
 

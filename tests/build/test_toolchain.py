@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from hf_exq.ops import toolchain
-from hf_exq.ops.toolchain import BuildError, find_toolchain
+from hf_exq.build import toolchain
+from hf_exq.build.toolchain import BuildError, find_toolchain
 from tests.build.compilers import install_wheels, write_nvcc, write_program
 
 WHEELS = {

@@ -12,12 +12,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_exq.ops import build, library
+from hf_exq.build import cuda_build
+from hf_exq.build.cache import read_sources
+from hf_exq.ops import library
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O1", "-mavx2", "-mf16c", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-w"]
 # A misaligned access, which a GPU would fault on, stops the process.
-FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{build.SOURCES}"]
+FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{cuda_build.SOURCES}"]
 KERNEL_FLAGS = ["-Wno-psabi", "-include", "cuda_runtime.h", "-include", "hopper.h"]
 RUNTIME_FLAGS = ["-O3", "-mfma"]
 
@@ -48,7 +50,8 @@ class EmulatedLibrary(library.Library):
 def compiled():
     if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not shutil.which("g++"):
         pytest.skip("the emulator needs g++ 12 or later on x86-64 Linux")
-    files = sorted([*build.SOURCES.glob("*.*"), *HERE.glob("*.cpp"), *HERE.glob("*.h"), Path(__file__)])
+    sources = [cuda_build.SOURCES / name for name in read_sources(cuda_build.SOURCES)]
+    files = sorted([*sources, *HERE.glob("*.cpp"), *HERE.glob("*.h"), Path(__file__)])
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
     path = HERE / "__pycache__" / f"emulator-{digest}.so"
     path.parent.mkdir(exist_ok=True)
@@ -57,8 +60,10 @@ def compiled():
 
         def compile_unit(file):
             flags = FLAGS + (KERNEL_FLAGS if file.suffix == ".cu" else RUNTIME_FLAGS)
-            subprocess.run(["g++", *flags, "-xc++", "-c", file, "-o", f"{scratch}/{file.name}.o"], check=True)
-            return f"{scratch}/{file.name}.o"
+            subprocess.run(
+                ["g++", *flags, "-xc++", "-c", file, "-o", f"{scratch}/{file.parent.name}-{file.name}.o"], check=True
+            )
+            return f"{scratch}/{file.parent.name}-{file.name}.o"
 
         if not path.exists():
             with ThreadPoolExecutor(2) as pool:

@@ -30,7 +30,7 @@ void run_thread() {
 
 void start_block(const Launch& launch) {
   block.launch = &launch, block.barrier = {int(blockDim.x)};
-  std::fill(std::begin(block.of_team), std::end(block.of_team), Barrier{128});
+  std::fill(std::begin(block.of_warpgroup), std::end(block.of_warpgroup), Barrier{128});
   memset(block.shared, 0xff, block.launch->shared_bytes + kGuardBytes);  // NaNs
   block.threads.assign(blockDim.x, {});
   block.warps.assign(blockDim.x / 32, {});

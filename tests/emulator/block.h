@@ -51,7 +51,7 @@ struct Warp {
 struct Block {
   const Launch* launch;
   unsigned turn;  // in which every warp runs once
-  Barrier barrier, of_team[15];
+  Barrier barrier, of_warpgroup[15];
   std::vector<Thread> threads;
   std::vector<Warp> warps;
   alignas(1024) char shared[kMostSharedBytes + kGuardBytes];

@@ -15,7 +15,7 @@ int shared_offset(const void* pointer, int bytes, int alignment);
 // Where the 128-byte swizzle puts an offset in shared memory.
 inline int swizzled(int offset) { return offset ^ (offset >> 3 & 0x70); }
 
-void start_product(bool brain, float* sums, int rows, const uint32_t (&a)[4], int box_offset);
+void start_product(bool brain, float* sums, int rows, const uint32_t (&a)[4], int tma_offset);
 void finish_products(int pending);
 
 }  // namespace emulator
@@ -36,22 +36,22 @@ struct Barrier {
 
 void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier);
 
-constexpr int kBoxColumns = 64;
+constexpr int kTmaColumns = 64;
 
-struct alignas(64) BoxedMatrix {
+struct alignas(64) TmaMatrix {
   const uint16_t* first;
   int64_t rows, stride;
-  int columns, box_rows;
+  int columns, tma_rows;
 };
 
-cudaError_t describe_boxes(BoxedMatrix& matrix, const void* first, int64_t rows, int columns, int64_t stride,
-                           int box_rows);
-inline void prefetch_description(const BoxedMatrix&) {}
-void copy_box(void* to, const BoxedMatrix& matrix, int row, int column, Barrier& barrier);
+cudaError_t describe_tma_tiles(TmaMatrix& matrix, const void* first, int64_t rows, int columns, int64_t stride,
+                               int tma_rows);
+inline void prefetch_description(const TmaMatrix&) {}
+void copy_tma_tile(void* to, const TmaMatrix& matrix, int row, int column, Barrier& barrier);
 
-constexpr int kTeamThreads = 128;
+constexpr int kWarpgroupThreads = 128;
 
-void meet_team(int team);
+void meet_warpgroup(int warpgroup);
 
 template <int Count>
 void keep_registers() {
@@ -81,15 +81,15 @@ void wait_for_products() {
   emulator::finish_products(Pending);
 }
 
-struct BoxColumns {
-  explicit BoxColumns(const void* box) : offset(emulator::shared_offset(box, 0, 16)) {}
-  BoxColumns operator+(int bytes) const { return BoxColumns(dynamic_shared() + offset + bytes); }
+struct TmaColumns {
+  explicit TmaColumns(const void* tma_tile) : offset(emulator::shared_offset(tma_tile, 0, 16)) {}
+  TmaColumns operator+(int bytes) const { return TmaColumns(dynamic_shared() + offset + bytes); }
 
   int offset;
 };
 
 template <class T, int Sums>
-void add_product(float (&sum)[Sums], const uint32_t (&a)[4], BoxColumns b) {
+void add_product(float (&sum)[Sums], const uint32_t (&a)[4], TmaColumns b) {
   static_assert(Sums % 4 == 0 && Sums <= 128);
   emulator::start_product(std::is_same_v<T, BF16>, sum, 2 * Sums, a, b.offset);
 }

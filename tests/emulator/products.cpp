@@ -12,7 +12,7 @@ namespace {
 
 constexpr uint32_t kSpoilt = ~0u;
 
-// A warp's 16 outputs for each row of the box, while products own them.
+// A warp's 16 outputs for each row of the TMA tile, while products own them.
 struct Sums {
   explicit Sums(int rows) : rows(rows) {}
 
@@ -39,7 +39,7 @@ struct Sums {
 
 struct Product {
   bool brain;
-  int box_offset, batch;
+  int tma_offset, batch;
   std::shared_ptr<Sums> sums;
   uint16_t a[16][16];  // [column][output]
 };
@@ -71,7 +71,7 @@ void multiply(const Product& product) {
   for (int first = 0; first < product.sums->rows; first += kRowsAtOnce) {
     alignas(32) float b[kRowsAtOnce][16];
     for (int i = 0; i < 2 * kRowsAtOnce; ++i) {
-      const int offset = swizzled(product.box_offset + 128 * (first + i / 2) + 16 * (i % 2));
+      const int offset = swizzled(product.tma_offset + 128 * (first + i / 2) + 16 * (i % 2));
       _mm256_store_ps(&b[i / 2][i % 2 * 8], widen_eight(product.brain, block.shared + offset));
     }
     __m256 added[2 * kRowsAtOnce] = {};
@@ -86,24 +86,24 @@ void multiply(const Product& product) {
 }  // namespace
 
 // The first lane to come describes the product, and each adds its registers.
-void start_product(bool brain, float* sums, int rows, const uint32_t (&a)[4], int box_offset) {
+void start_product(bool brain, float* sums, int rows, const uint32_t (&a)[4], int tma_offset) {
   WarpProducts& warp = my_products();
   const int lane = threadIdx.x % 32, index = my_lane().started++ - warp.finished;
   if (!my_lane().fenced) fail("a batch of products began without a fence");
   if (index == int(warp.running.size())) {
     // With no base offset in the descriptor, the columns must start in the first row of the swizzle's pattern.
-    if (box_offset % 32 || box_offset % 1024 >= 128) fail("misaligned descriptor");
-    shared_offset(block.shared + box_offset / 128 * 128, 128 * rows, 1024);
+    if (tma_offset % 32 || tma_offset % 1024 >= 128) fail("misaligned descriptor");
+    shared_offset(block.shared + tma_offset / 128 * 128, 128 * rows, 1024);
     const auto owner = std::find_if(warp.running.begin(), warp.running.end(),
                                     [&](const Product& other) { return other.sums->of_lane[lane] == sums; });
-    warp.running.push_back({brain, box_offset, my_lane().batches,
+    warp.running.push_back({brain, tma_offset, my_lane().batches,
                             owner == warp.running.end() ? std::make_shared<Sums>(rows) : owner->sums});
-    warp.history = (warp.history + box_offset) * 1000003 + rows;
+    warp.history = (warp.history + tma_offset) * 1000003 + rows;
   }
 
   Product& product = warp.running[index];
   if (!product.sums->of_lane[lane]) product.sums->take(lane, sums);
-  if (product.box_offset != box_offset || product.sums->of_lane[lane] != sums || product.sums->rows != rows)
+  if (product.tma_offset != tma_offset || product.sums->of_lane[lane] != sums || product.sums->rows != rows)
     fail("the lanes of a warp started different products");
   for (int r = 0; r < 4; ++r) {
     const int column = 2 * (lane % 4) + 8 * (r / 2), output = lane / 4 + 8 * (r % 2);

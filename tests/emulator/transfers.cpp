@@ -41,9 +41,9 @@ void start_transfer(void* to, const exq::Barrier& barrier, Transfer transfer) {
   state.transfers.push_back(std::move(transfer)), state.events += !state.missing_arrivals;
 }
 
-void land_box(int offset, const exq::BoxedMatrix& matrix, int64_t first_row, int first_column) {
-  for (int64_t row = first_row; row < first_row + matrix.box_rows; ++row) {
-    for (int column = first_column; column < first_column + exq::kBoxColumns; column += 8, offset += 16) {
+void land_tma_tile(int offset, const exq::TmaMatrix& matrix, int64_t first_row, int first_column) {
+  for (int64_t row = first_row; row < first_row + matrix.tma_rows; ++row) {
+    for (int column = first_column; column < first_column + exq::kTmaColumns; column += 8, offset += 16) {
       char* const piece = block.shared + swizzled(offset);
       memset(piece, 0, 16);
       if (row >= 0 && row < matrix.rows && column >= 0 && column < matrix.columns)
@@ -111,24 +111,24 @@ void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
 }
 
 // The limits of cuTensorMapEncodeTiled.
-cudaError_t describe_boxes(BoxedMatrix& matrix, const void* first, int64_t rows, int columns, int64_t stride,
-                           int box_rows) {
+cudaError_t describe_tma_tiles(TmaMatrix& matrix, const void* first, int64_t rows, int columns, int64_t stride,
+                               int tma_rows) {
   if (!first || uintptr_t(first) % 16 || rows < 1 || rows > int64_t(1) << 32 || columns < 1 || stride % 8 ||
-      stride < columns || 2 * stride >= int64_t(1) << 40 || box_rows < 1 || box_rows > 256)
+      stride < columns || 2 * stride >= int64_t(1) << 40 || tma_rows < 1 || tma_rows > 256)
     return cudaErrorInvalidValue;
-  matrix = {static_cast<const uint16_t*>(first), rows, stride, columns, box_rows};
+  matrix = {static_cast<const uint16_t*>(first), rows, stride, columns, tma_rows};
   return cudaSuccess;
 }
 
-void copy_box(void* to, const BoxedMatrix& matrix, int row, int column, Barrier& barrier) {
-  if (column % 8) fail("misaligned box in global memory");
-  const int bytes = 2 * kBoxColumns * matrix.box_rows, offset = shared_offset(to, bytes, 1024);
-  start_transfer(to, barrier, {bytes, [=] { land_box(offset, matrix, row, column); }});
+void copy_tma_tile(void* to, const TmaMatrix& matrix, int row, int column, Barrier& barrier) {
+  if (column % 8) fail("misaligned TMA tile in global memory");
+  const int bytes = 2 * kTmaColumns * matrix.tma_rows, offset = shared_offset(to, bytes, 1024);
+  start_transfer(to, barrier, {bytes, [=] { land_tma_tile(offset, matrix, row, column); }});
 }
 
-void meet_team(int team) {
-  if (unsigned(team) >= std::size(block.of_team)) fail("no such named barrier");
-  wait_at(block.of_team[team]);
+void meet_warpgroup(int warpgroup) {
+  if (unsigned(warpgroup) >= std::size(block.of_warpgroup)) fail("no such named barrier");
+  wait_at(block.of_warpgroup[warpgroup]);
 }
 
 }  // namespace exq

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import hf_exq
-from hf_exq.patches import routing
+from hf_exq.patches.loading import routing
 from tests.models import load, logits, save_tokenizer
 
 

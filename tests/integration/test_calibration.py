@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, LlamaForC
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from hf_exq import ExqConfig
-from hf_exq.integration.blocks import Blocks
-from hf_exq.integration.loading import Loader
-from hf_exq.integration.text_calibration import calibrate_on_text
-from hf_exq.integration.texts import MOST_TOKENS, tokenize_texts
+from hf_exq.calibration.blocks import Blocks
+from hf_exq.calibration.on_text import calibrate_on_text
+from hf_exq.calibration.texts import MOST_TOKENS, tokenize_texts
+from hf_exq.loading.loader import Loader
 from hf_exq.ops.layout import from_kernel
 from tests.integration.files import saved_settings
 from tests.integration.offloading import device_map

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 from transformers.integrations.accelerate import compute_module_sizes, expand_device_map
 
 from hf_exq import ExqConfig
-from hf_exq.integration.loading import Loader, packing_order, places
 from hf_exq.integration.quantizer import ExqQuantizer
+from hf_exq.loading.loader import Loader, packing_order, places
 from hf_exq.ops import library
 from hf_exq.ops.layout import to_kernel
 from hf_exq.quantize.rounding import round_to_nearest

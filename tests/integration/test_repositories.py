@@ -10,7 +10,7 @@ from transformers.utils import hub
 
 from hf_exq import ExqConfig
 from hf_exq.formats import CheckpointError
-from hf_exq.integration import repository
+from hf_exq.loading import repository
 from tests.integration.files import editing_config, editing_tensors, move_settings_to
 from tests.models import dense_twin, load, logits, relative_error
 

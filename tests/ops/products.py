@@ -51,7 +51,7 @@ def expected_output(x, weight, bias, adapters):
 
 
 def hopper_shared_bytes(plan, stage_bytes):
-    """What that kernel needs: its ring, each team's outputs unless they are partial sums, and the barriers."""
+    """What that kernel needs: its ring, each warpgroup's outputs unless they are partial sums, and the barriers."""
     ring = plan.depth * (2 * plan.block_rows * STAGE + plan.warps // 2 * stage_bytes)
     return ring + (plan.splits == 1) * plan.warps // 4 * plan.block_rows * 2 * 72 + 128
 

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_exq.ops import cpu, cpu_build, reference
-from hf_exq.ops.cache import digest
+from hf_exq.build import cpu_build
+from hf_exq.build.cache import digest
+from hf_exq.build.toolchain import BuildError
+from hf_exq.ops import cpu, reference
 from hf_exq.ops.layout import DTYPES, to_kernel
 from hf_exq.ops.linear import linear
-from hf_exq.ops.toolchain import BuildError
 from tests.kernels import error, randn
 from tests.ops.products import VIEWS, check, weight_of_any_format
 from tests.weights import random_weight

@@ -11,28 +11,30 @@ from hf_exq.ops import matmul
 from hf_exq.ops.layout import DTYPES, STAGE, ceil_div, to_kernel
 from hf_exq.ops.linear import linear
 from hf_exq.ops.lora import Adapters
-from hf_exq.ops.plan import MOST_SLOTS, TEAM_TILES, MatmulPlan
+from hf_exq.ops.plan import MOST_SLOTS, WARPGROUP_TILES, MatmulPlan
 from hf_exq.ops.queue import Graph, Queue
 from tests.kernels import LIMITS, error, on_hopper, randn
 from tests.ops.products import expected_output, hopper_shared_bytes, random_term, weight_of_any_format
 from tests.weights import random_weight
 
-BLOCK_ROWS, TEAMS = (32, 64, 128), (2, 3, 4)
+BLOCK_ROWS, WARPGROUPS = (32, 64, 128), (2, 3, 4)
 UNTOUCHED = 77
 
 
 @pytest.fixture
 def force_plan(kernels, monkeypatch):
-    """`depth` is cut to what fits. `spare_blocks` makes patches narrower, so that teams are idle in some or all."""
+    """`depth` is cut to what fits. `spare_blocks` narrows output tiles, so that some have idle warpgroups."""
     if not kernels.limits.hopper:
         pytest.skip("needs the kernels for sm_90a")
 
-    def force(block_rows, teams, depth, splits=1, grid=None, spare_blocks=0):
+    def force(block_rows, warpgroups, depth, splits=1, grid=None, spare_blocks=0):
         def plan(limits, rows, tiles, stages, stage_bytes):
-            columns = ceil_div(tiles, TEAM_TILES)
-            blocks = min(columns, ceil_div(columns, teams) + spare_blocks)
-            patches = blocks * ceil_div(rows, block_rows) * splits
-            shape = MatmulPlan(block_rows, blocks, 4 * teams, depth, splits, 0, min(grid or patches, patches))
+            columns = ceil_div(tiles, WARPGROUP_TILES)
+            blocks = min(columns, ceil_div(columns, warpgroups) + spare_blocks)
+            output_tiles = blocks * ceil_div(rows, block_rows) * splits
+            shape = MatmulPlan(
+                block_rows, blocks, 4 * warpgroups, depth, splits, 0, min(grid or output_tiles, output_tiles)
+            )
             while hopper_shared_bytes(shape, stage_bytes) > limits.shared_bytes:
                 shape = shape._replace(depth=shape.depth - 1)
             return shape._replace(shared_bytes=hopper_shared_bytes(shape, stage_bytes))
@@ -103,32 +105,34 @@ def check_any_matmul(kernels, seed, rows, stages, outputs):
 
 @on_hopper
 @pytest.mark.parametrize(("splits", "stages"), [(1, 1), (1, 10), (2, 3), (3, 7), (8, 11)])
-@pytest.mark.parametrize("teams", TEAMS)
+@pytest.mark.parametrize("warpgroups", WARPGROUPS)
 @pytest.mark.parametrize("block_rows", BLOCK_ROWS)
-def test_a_block_for_each_patch(kernels, force_plan, block_rows, teams, splits, stages):
-    seed = 1000 * block_rows + 100 * teams + stages
+def test_a_block_for_each_output_tile(kernels, force_plan, block_rows, warpgroups, splits, stages):
+    seed = 1000 * block_rows + 100 * warpgroups + stages
     rng = random.Random(f"size {seed}")
-    force_plan(block_rows, teams, rng.randint(2, MOST_SLOTS), splits)
+    force_plan(block_rows, warpgroups, rng.randint(2, MOST_SLOTS), splits)
     rows = rng.choice([17, block_rows - 1, block_rows, block_rows + 3])
-    check_any_matmul(kernels, seed, rows, stages, rng.choice([24, 64 * teams - 32, 64 * teams, 64 * teams + 24]))
+    check_any_matmul(
+        kernels, seed, rows, stages, rng.choice([24, 64 * warpgroups - 32, 64 * warpgroups, 64 * warpgroups + 24])
+    )
 
 
 @on_hopper
 @pytest.mark.parametrize(("splits", "stages"), [(1, 1), (1, 2), (1, 5), (2, 3)])
-@pytest.mark.parametrize("teams", TEAMS)
+@pytest.mark.parametrize("warpgroups", WARPGROUPS)
 @pytest.mark.parametrize("block_rows", BLOCK_ROWS)
-def test_blocks_that_take_several_patches(kernels, force_plan, block_rows, teams, splits, stages):
-    """Patches differ in width, so a team is idle in one and has work in the next."""
-    seed = 1_000_000 + 1000 * block_rows + 100 * teams + stages
+def test_blocks_that_take_several_output_tiles(kernels, force_plan, block_rows, warpgroups, splits, stages):
+    """Output tiles differ in width, so a warpgroup is idle in one and has work in the next."""
+    seed = 1_000_000 + 1000 * block_rows + 100 * warpgroups + stages
     rng = random.Random(f"size {seed}")
-    force_plan(block_rows, teams, rng.randint(2, MOST_SLOTS), splits, rng.randint(1, 3), rng.choice([0, 0, 1]))
-    tiles = 4 * teams - rng.choice([1, 2, 3])
+    force_plan(block_rows, warpgroups, rng.randint(2, MOST_SLOTS), splits, rng.randint(1, 3), rng.choice([0, 0, 1]))
+    tiles = 4 * warpgroups - rng.choice([1, 2, 3])
     check_any_matmul(kernels, seed, rng.randint(block_rows + 1, 2 * block_rows), stages, 32 * tiles - 8)
 
 
 @on_hopper
 @pytest.mark.parametrize("depth", range(2, MOST_SLOTS + 1))
-def test_a_ring_of_any_depth_wraps_within_patches_and_between_them(kernels, force_plan, depth):
+def test_a_ring_of_any_depth_wraps_within_output_tiles_and_between_them(kernels, force_plan, depth):
     force_plan(32, 2, depth, grid=1)
     check_any_matmul(kernels, depth, rows=40, stages=depth + 1, outputs=150)
 

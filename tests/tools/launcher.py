@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hf_exq.cli import main
-from hf_exq.decode import loop
+from hf_exq.engine import loop
 from tests import emulator
 
 fused_generate = loop.generate

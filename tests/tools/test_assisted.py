@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.decode.models import fused_model
+from tests.engine.models import fused_model
 from tests.models import dense_twin
 from tests.tools.greedy import assert_greedy
 

@@ -5,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from tests.decode.models import fused_model, slow_path_lines, use_act_order
+from tests.engine.models import fused_model, slow_path_lines, use_act_order
 from tests.kernels import wide_matmul
 from tests.tools.greedy import assert_greedy
 

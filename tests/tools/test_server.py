@@ -17,7 +17,7 @@ from hf_exq import ExqConfig
 from hf_exq.cli.serve import PACKAGES
 from tests import emulator
 from tests.conftest import needs_gpu
-from tests.decode.models import SIZES
+from tests.engine.models import SIZES
 from tests.models import dense_model, load, save_tokenizer
 
 _, _, openai, _ = (pytest.importorskip(name, reason="needs the [serve] extra") for name in PACKAGES)

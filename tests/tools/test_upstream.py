@@ -9,7 +9,7 @@ pytest.importorskip("fastapi", reason="needs the [serve] extra")
 
 from transformers.cli.serve import Serve
 
-from hf_exq.patches.serving import LOADER, Loader
+from hf_exq.patches.serving import LOADER, SourceLoader
 
 
 def test_serve_looks_up_both_classes_as_it_runs():
@@ -18,11 +18,11 @@ def test_serve_looks_up_both_classes_as_it_runs():
 
 
 def test_the_loader_loads_through_the_replaced_methods():
-    called = set(Loader.load_model_and_processor.__code__.co_names)
+    called = set(SourceLoader.load_model_and_processor.__code__.co_names)
     assert "_load_model" in called and called & {"load_processor", "_load_processor"}
 
 
 def test_the_patch_is_still_needed():
     assert not {"quantization_config", "adapter"} & inspect.signature(Serve).parameters.keys()
     with pytest.raises(ValueError, match="Unsupported quantization method"):
-        Loader.__base__(quantization="exq")
+        SourceLoader.__base__(quantization="exq")

@@ -1,0 +1,181 @@
+// What the attention kernels share, whatever their cache holds.
+//
+// A block takes one kv head, up to 8 of its query heads, and one split of the context. The context's length is
+// read on the device, so one graph serves every length and blocks without tokens only prefetch. Warps interleave
+// over tiles of 16 tokens. The last split to finish merges.
+#pragma once
+
+#include "common/launch.cuh"
+#include "attention/rope.cuh"
+
+namespace exq::attention {
+
+constexpr int kWarps = 8;
+constexpr int kHeads = 8;
+constexpr int kTokens = 16;
+constexpr int kStep = kWarps * kTokens;
+constexpr float kLog2e = 1.4426950408889634f;
+constexpr float kNoScore = -3e38f;  // finite, so that differences of it are 0
+
+inline Grid grid_for(const ExqAttention& args) {
+  const ExqHeads& heads = args.heads;
+  const int head_blocks = heads.kv_heads * ceil_div(heads.query_heads / heads.kv_heads, kHeads);
+  return {dim3(head_blocks, heads.rows, args.splits), 32 * kWarps};
+}
+
+struct BlockHeads {
+  int kv, first, count;
+
+  __device__ explicit BlockHeads(const ExqHeads& shape) {
+    const int group = shape.query_heads / shape.kv_heads;
+    kv = blockIdx.x % shape.kv_heads;
+    const int skipped = blockIdx.x / shape.kv_heads * kHeads;
+    first = kv * group + skipped, count = min(kHeads, group - skipped);
+  }
+};
+
+// The tokens that the new one attends to, itself included.
+struct Context {
+  int first, end, split_tiles, splits;
+
+  __device__ Context(const ExqAttention& args, const ExqCursor& cursor) {
+    end = cursor.index + 1, first = args.window ? max(cursor.first, end - args.window) : cursor.first;
+    const int tiles = (end + kTokens - 1) / kTokens - first / kTokens;
+    // Merging splits costs about as much as a second tile for each warp.
+    split_tiles = tiles <= 2 * kWarps ? tiles : max(kWarps, (tiles + args.splits - 1) / args.splits);
+    splits = (tiles + split_tiles - 1) / split_tiles;
+  }
+
+  __device__ int split_first(int split) const { return (first / kTokens + split * split_tiles) * kTokens; }
+  __device__ int end_after(int split_first) const { return min(end, split_first + split_tiles * kTokens); }
+};
+
+// A short context leaves memory idle, so blocks without tokens bring the MLP's weights into L2: the last tiles, whose
+// blocks start last. The pace keeps attention's own reads out of a queue, and lets it end no later.
+__device__ inline void prefetch_upcoming(const ExqAttention& args, const Context& context) {
+  constexpr int kBytes = 4096, kEach = 10, kPause = 360;
+  if (threadIdx.x > 0) return;
+  wait_for_previous_kernel();
+  const int block = ((blockIdx.z - context.splits) * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+#pragma unroll 1
+  for (int i = 0; i < 2 * kEach; ++i) {
+    const int64_t at = args.upcoming_bytes - int64_t(block * kEach + i / 2 + 1) * kBytes;
+    if (at < 0) return;
+    prefetch_and_pause(static_cast<const char*>(args.upcoming[i % 2]) + at, kBytes, kPause);
+  }
+}
+
+template <class T>
+__device__ void compute_angles(T* cos, T* sin, int size, const ExqAttention& args, int position) {
+  if (threadIdx.x < size / 2) {
+    float s, c;
+    sincosf(position * args.frequencies[threadIdx.x], &s, &c);
+    cos[threadIdx.x] = from_float<T>(c * args.rope_scale), sin[threadIdx.x] = from_float<T>(s * args.rope_scale);
+  }
+}
+
+// A softmax-weighted sum over some of the tokens is stored as its values, then its largest score and total weight.
+__host__ __device__ constexpr int partial_floats(int size) { return size + 4; }
+
+// Four dimensions of such a sum.
+struct Merged {
+  Vector<float, 4> values = {};
+  float top = kNoScore, weight = 0;
+
+  __device__ __forceinline__ void add(float4 other_values, float other_top, float other_weight) {
+    const float new_top = fmaxf(top, other_top), kept = exp2f(top - new_top), added = exp2f(other_top - new_top);
+    const float parts[] = {other_values.x, other_values.y, other_values.z, other_values.w};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) values.at[j] = values.at[j] * kept + parts[j] * added;
+    weight = weight * kept + other_weight * added;
+    top = new_top;
+  }
+
+  __device__ __forceinline__ void store(float* to, int size, int dimension) const {
+    vector_at<4>(to + dimension) = values;
+    if (dimension == 0) vector_at<4>(to + size) = {top, weight, 0, 0};
+  }
+};
+
+template <class Load>
+__device__ __forceinline__ Merged merge(const float* first, int count, int stride, int size, int dimension, Load load) {
+  Merged out;
+#pragma unroll 8
+  for (int i = 0; i < count; ++i) {
+    const float4 values = load(first + i * stride + dimension), totals = load(first + i * stride + size);
+    out.add(values, totals.x, totals.y);
+  }
+  return out;
+}
+
+__device__ __forceinline__ Merged merge_warps(const float* first, int stride, int size, int dimension) {
+  return merge(first, kWarps, stride, size, dimension,
+               [](const float* at) { return *reinterpret_cast<const float4*>(at); });
+}
+
+// One head's sums from each split of the context.
+struct SplitSums {
+  float* first;
+  int size;
+
+  __device__ SplitSums(const ExqAttention& args, int64_t head, int size)
+      : first(args.partials + head * args.splits * partial_floats(size)), size(size) {}
+
+  __device__ __forceinline__ float* of(int split) const { return first + split * partial_floats(size); }
+
+  __device__ __forceinline__ Merged merge_all(int splits, int dimension) const {
+    return merge(first, splits, partial_floats(size), size, dimension,
+                 [](const float* at) { return __ldcg(reinterpret_cast<const float4*>(at)); });
+  }
+};
+
+// By the whole block, once it has written its sums.
+__device__ __forceinline__ bool arrives_last(const ExqAttention& args, int64_t head, int splits) {
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    // Wraps to zero with the last arrival.
+    last = atomicInc(reinterpret_cast<unsigned*>(args.arrivals) + head, splits - 1) == splits - 1;
+    __threadfence();
+  }
+  return __syncthreads_count(last);
+}
+
+// Lane 4q + t scores head q against these four tokens of a tile, and holds their values.
+__device__ inline int summed_token(int i) { return 8 * (i / 2) + 2 * (lane_index() % 4) + i % 2; }
+
+// A tile's weights as the B operand, and the factors for the earlier sums of heads 2t and 2t + 1.
+struct TileWeights {
+  uint32_t early, late;
+  float kept[2];
+};
+
+// One warp's running softmax.
+struct Softmax {
+  float top = kNoScore, weight = 0;
+
+  template <class T, class Present>
+  __device__ __forceinline__ TileWeights weigh(const float (&products)[2][4], float scale, Present present) {
+    const int t = lane_index() % 4;
+    float scores[4], new_top = top;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      scores[i] = present(summed_token(i)) ? products[i / 2][i % 2] * scale : kNoScore;
+      new_top = fmaxf(new_top, scores[i]);
+    }
+    new_top = warp_reduce<4>(new_top, Max());
+    const float kept = exp2f(top - new_top);
+    top = new_top;
+    weight *= kept;
+#pragma unroll
+    for (float& score : scores) weight += score = exp2f(score - top);
+    return {T::narrow(scores[0], scores[1]),
+            T::narrow(scores[2], scores[3]),
+            {__shfl_sync(kAllLanes, kept, 8 * t), __shfl_sync(kAllLanes, kept, 8 * t + 4)}};
+  }
+
+  __device__ __forceinline__ Vector<float, 4> totals() const { return {top, warp_reduce<4>(weight, Add()), 0, 0}; }
+};
+
+}  // namespace exq::attention

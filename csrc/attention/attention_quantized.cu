@@ -1,0 +1,236 @@
+// Attention for one new token a row, on an 8- or 4-bit cache.
+//
+// Cached heads are spread, so queries are spread too and the result is spread back. A record is aligned to only
+// 4 bytes but a tile to 16, so each warp stages its tiles in shared memory. The new token is attended to unrounded.
+#include "attention/attention.cuh"
+#include "attention/kv_record.cuh"
+
+namespace exq::attention {
+namespace {
+
+constexpr int kPrefetchedTiles = 3;
+
+// A warp's tiles, and afterwards its sums.
+template <int Width>
+union alignas(16) WarpMemory {
+  char tiles[2][kTokens * KvRecord<8>::bytes(Width)];
+  float partials[kHeads][partial_floats(Width)];
+};
+
+// One warp's sums over heads of up to `Width` dimensions. Past a head's size it reads codes of the next record, which
+// meet zeros in the query and sums that are never stored.
+template <class T, int Bits, int Width>
+struct RunningSums {
+  using Record = KvRecord<Bits>;
+  static constexpr int kKeyQuads = Width / 16, kValueQuads = Width / 32;
+
+  // Lane 4q + t has a quarter of query q, and sums an eighth of heads 2t and 2t + 1.
+  Vector<uint32_t, 2 * kKeyQuads> query = {};
+  float sums[2 * kValueQuads][4] = {};
+  Softmax softmax;
+
+  template <class Present>
+  __device__ __forceinline__ TileWeights score(const char* keys, int size, float scale, Present present) {
+    const int q = lane_index() / 4, t = lane_index() % 4;
+    float products[2][4] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const char* record = keys + (8 * half + q) * Record::bytes(size);
+      const uint32_t range = Record::template range<T>(record, size);
+#pragma unroll
+      for (int i = 0; i < kKeyQuads; ++i) {
+        const uint32_t codes = Record::codes(record, t * kKeyQuads + i);
+        T::mma(products[half], {query.at[2 * i], 0, query.at[2 * i + 1], 0},
+               Record::template values<T>(codes, 0, twice(range, false), twice(range, true)),
+               Record::template values<T>(codes, 1, twice(range, false), twice(range, true)));
+      }
+    }
+    return softmax.weigh<T>(products, scale, present);
+  }
+
+  // Values are the A operand, transposed: a register pairs two tokens at one dimension.
+  template <class Present>
+  __device__ __forceinline__ void add(const char* values, int size, const TileWeights& weights, Present present) {
+    const char* records[4];
+    uint32_t ranges[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      records[i] = values + summed_token(i) * Record::bytes(size);
+      ranges[i] = present(summed_token(i)) ? Record::template range<T>(records[i], size) : 0;
+    }
+    auto halves = [](const uint32_t* two, bool high) { return __byte_perm(two[0], two[1], high ? 0x7632 : 0x5410); };
+#pragma unroll
+    for (int quad = 0; quad < kValueQuads; ++quad) {
+      uint32_t codes[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) codes[i] = Record::codes(records[i], lane_index() / 4 * kValueQuads + quad);
+#pragma unroll
+      for (int high = 0; high < 2; ++high) {
+        uint32_t transposed[4];
+#pragma unroll
+        for (int r = 0; r < 4; ++r) {
+          const int token = r / 2 * 2;
+          transposed[r] = Record::template values<T>(halves(codes + token, high), r % 2, halves(ranges + token, false),
+                                                     halves(ranges + token, true));
+          sums[2 * quad + high][r] *= weights.kept[r % 2];
+        }
+        T::mma(sums[2 * quad + high], transposed, weights.early, weights.late);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store(float (&partials)[kHeads][partial_floats(Width)], int size) const {
+    const int q = lane_index() / 4, t = lane_index() % 4;
+#pragma unroll
+    for (int i = 0; i < 2 * kValueQuads; i += 2) {
+      const int dimension = 4 * (q * kValueQuads + i / 2);
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        const Quad quad = {sums[i][odd], sums[i][2 + odd], sums[i + 1][odd], sums[i + 1][2 + odd]};
+        if (dimension < size) vector_at<4>(&partials[2 * t + odd][dimension]) = quad;
+      }
+    }
+    const Quad totals = softmax.totals();
+    if (t == 0) vector_at<4>(&partials[q][size]) = totals;
+  }
+};
+
+template <class T>
+__device__ Quad read_quad(const T* head, int size) {
+  Vector<T, 4> stored = {};
+  if (4 * lane_index() < size) stored = vector_at<4>(head + 4 * lane_index());
+  return {to_float(stored.at[0]), to_float(stored.at[1]), to_float(stored.at[2]), to_float(stored.at[3])};
+}
+
+template <class T, int Bits, int Width>
+__global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__ ExqAttention args) {
+  using Record = KvRecord<Bits>;
+  let_next_kernel_start();
+  const ExqHeads& shape = args.heads;
+  const int split = blockIdx.z, row = blockIdx.y, size = shape.head_size, warp = warp_index();
+  const BlockHeads heads(shape);
+
+  // Everything read before the wait was written before this step's first kernel started.
+  const ExqCursor cursor = args.cursors[row];
+  const ExqCache cache = *args.cache;
+  const Context context(args, cursor);
+  if (split >= context.splits) return prefetch_upcoming(args, context);
+  const bool has_new_token = split == context.splits - 1;
+  const int split_first = context.split_first(split), warp_first = split_first + warp * kTokens;
+  const int cached_end = min(context.end_after(split_first), cursor.index);
+
+  __shared__ WarpMemory<Width> of_warp[kWarps];
+  const int tile_bytes = kTokens * Record::bytes(size);
+  const int64_t first_record = (int64_t(row) * shape.kv_heads + heads.kv) * cache.capacity;
+  auto record_at = [&](bool value, int token) {
+    return static_cast<char*>(value ? cache.values : cache.keys) +
+           (first_record + token % int(cache.capacity)) * Record::bytes(size);
+  };
+  auto stage_tile = [&](bool value, int token) {
+    if (token < cached_end) {
+      const char* tile = record_at(value, token);
+      for (int i = 16 * lane_index(); i < tile_bytes; i += 512) copy_async(of_warp[warp].tiles[value] + i, tile + i);
+    }
+    commit_copies();
+  };
+  auto prefetch_tiles = [&](int token) {
+    if (token >= cached_end) return;
+    const int byte = min(128 * lane_index(), tile_bytes - 1);
+    prefetch_to_l2(record_at(false, token) + byte), prefetch_to_l2(record_at(true, token) + byte);
+  };
+  stage_tile(false, warp_first), stage_tile(true, warp_first);
+  for (int i = 1; i < kPrefetchedTiles; ++i) prefetch_tiles(warp_first + i * kStep);
+
+  __shared__ T cos[Width / 2], sin[Width / 2];
+  __shared__ Vector<T, kMaxHeadSize + 8> rotated[kHeads + 1];  // the queries, then the key; padded against conflicts
+  __shared__ Quad new_token[2][32];
+  compute_angles(cos, sin, size, args, cursor.position);
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  Quad own_query = {};
+  for (int i = warp; i < heads.count + 2 * has_new_token; i += kWarps) {
+    const bool query = i<heads.count, value = i> heads.count;
+    const T* head =
+        head_at<T>(shape, row, query ? heads.first + i : shape.query_heads + value * shape.kv_heads + heads.kv);
+    if (!value) {
+      rotate_head(rotated[i].at, head, size, query ? shape.query_norm : shape.key_norm, shape.norm_eps, cos, sin);
+      head = rotated[i].at;
+      __syncwarp();
+    }
+    const Quad quad = spread(read_quad(head, size), size);
+    if (query) {
+      own_query = quad;
+      // In the order in which a key's codes pair up.
+      vector_at<2>(reinterpret_cast<uint32_t*>(rotated[i].at) + 2 * lane_index()) = {T::narrow(quad.at[0], quad.at[2]),
+                                                                                     T::narrow(quad.at[1], quad.at[3])};
+    } else {
+      new_token[value][lane_index()] = quad;
+      Record::write(record_at(value, cursor.index), quad, size);
+    }
+  }
+  __syncthreads();
+
+  RunningSums<T, Bits, Width> sums;
+  const T* query = rotated[min(lane_index() / 4, heads.count - 1)].at + lane_index() % 4 * (Width / 4);
+  sums.query = vector_at<Width / 8>(reinterpret_cast<const uint32_t*>(query));
+  const float scale = args.score_scale * kLog2e;
+  for (int token = warp_first; token < cached_end; token += kStep) {
+    auto present = [&](int i) { return token + i >= context.first && token + i < cursor.index; };
+    prefetch_tiles(token + kPrefetchedTiles * kStep);
+    wait_for_copies(1);
+    __syncwarp();
+    const TileWeights weights = sums.score(of_warp[warp].tiles[0], size, scale, present);
+    __syncwarp();
+    stage_tile(false, token + kStep);
+    wait_for_copies(1);
+    __syncwarp();
+    sums.add(of_warp[warp].tiles[1], size, weights, present);
+    __syncwarp();
+    stage_tile(true, token + kStep);
+  }
+  sums.store(of_warp[warp].partials, size);
+  __syncthreads();
+
+  // From here a warp has one query head.
+  const int dimension = 4 * lane_index();
+  const bool has_values = warp < heads.count && dimension < size;
+  const int64_t out_head = int64_t(row) * shape.query_heads + heads.first + warp;
+  Merged merged;
+  if (has_values) merged = merge_warps(of_warp[0].partials[warp], kHeads * partial_floats(Width), size, dimension);
+  if (has_new_token) {
+    const Quad key = new_token[0][lane_index()], value = new_token[1][lane_index()];
+    float product = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) product += own_query.at[i] * key.at[i];
+    merged.add({value.at[0], value.at[1], value.at[2], value.at[3]}, warp_reduce(product, Add()) * scale, 1);
+  }
+  if (context.splits > 1) {
+    const SplitSums splits(args, out_head, size);
+    if (has_values) merged.store(splits.of(split), size, dimension);
+    if (!arrives_last(args, out_head, context.splits)) return;
+    if (has_values) merged = splits.merge_all(context.splits, dimension);
+  }
+  const Quad whole = spread(merged.values, size);
+  if (has_values) {
+    Vector<T, 4> result = {};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) result.at[i] = from_float<T>(whole.at[i] / merged.weight);
+    vector_at<4>(static_cast<T*>(args.out) + out_head * size + dimension) = result;
+  }
+}
+
+}  // namespace
+}  // namespace exq::attention
+
+int exq_attention_quantized(const ExqQueue* queue, const ExqAttention* args) {
+  using namespace exq;
+  return with_dtype(args->heads.dtype, [&](auto dtype) {
+    return with_constant<8, 4>(args->cache_bits, [&](auto bits) {
+      return with_constant<64, 128>(args->heads.head_size <= 64 ? 64 : 128, [&](auto width) {
+        return launch<attention::attend<decltype(dtype), decltype(bits)::value, decltype(width)::value>>(
+            *queue, attention::grid_for(*args), *args);
+      });
+    });
+  });
+}

@@ -1,0 +1,94 @@
+// One head of one token in a quantized cache. hf_exq/ops/kv_record.py defines the format and mirrors this file.
+// A warp holds a head as "quads": lane i has dimensions 4i..4i+3, and zeros past the head's size.
+#pragma once
+
+#include <type_traits>
+
+#include "common/numeric.cuh"
+
+namespace exq {
+
+using Quad = Vector<float, 4>;
+
+// An orthogonal map that is its own inverse: Hadamard within runs of a power of two, a reflection across the runs.
+__device__ inline Quad spread(Quad x, int size) {
+  const int run = size & -size;
+  const float a = x.at[0] + x.at[1], b = x.at[0] - x.at[1], c = x.at[2] + x.at[3], d = x.at[2] - x.at[3];
+  x = {a + c, b + d, a - c, b - d};
+  const float scale = 4 * lane_index() < size ? rsqrtf(float(run)) : 0, reflected = 2.0f * run / size;
+#pragma unroll
+  for (float& value : x.at) {
+    float total = value;
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const float other = __shfl_xor_sync(kAllLanes, total, distance);
+      if (4 * distance < run) value = total = lane_index() & distance ? other - total : other + total;
+      else total += other;
+    }
+    value = (reflected * total - value) * scale;
+  }
+  return x;
+}
+
+// To nearest even. Turing has no instruction for it.
+__device__ inline float round_to_bf16(float value) {
+  const uint32_t bits = __float_as_uint(value);
+  return value != value ? value : __uint_as_float((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
+
+template <int Bits>
+struct KvRecord {
+  using Codes = std::conditional_t<Bits == 8, uint32_t, uint16_t>;  // of a quad
+  static constexpr float kLevels = 1 << Bits;
+
+  static __host__ __device__ constexpr int bytes(int size) { return size * Bits / 8 + 4; }
+
+  // By one warp.
+  static __device__ void write(char* record, Quad x, int size) {
+    const bool inside = 4 * lane_index() < size;
+    const float own_high = fmaxf(fmaxf(x.at[0], x.at[1]), fmaxf(x.at[2], x.at[3]));
+    const float own_low = fminf(fminf(x.at[0], x.at[1]), fminf(x.at[2], x.at[3]));
+    const float high = warp_reduce(inside ? own_high : -INFINITY, Max());
+    const float low = -warp_reduce(inside ? -own_low : -INFINITY, Max());
+    const float centre = round_to_bf16((low + high) / 2);
+    const float radius = round_to_bf16(fmaxf(high - centre, centre - low) * (kLevels / (kLevels - 1)));
+    uint32_t codes = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float level = floorf(((x.at[i] - centre) / radius + 1) * (kLevels / 2));
+      codes |= uint32_t(fminf(fmaxf(level, 0.0f), kLevels - 1)) << Bits * i;
+    }
+    if (inside) reinterpret_cast<Codes*>(record)[lane_index()] = codes;
+    const uint32_t range = __float_as_uint(centre) >> 16 | (__float_as_uint(radius) & 0xffff0000);
+    if (lane_index() == 0) *reinterpret_cast<uint32_t*>(record + bytes(size) - 4) = range;
+  }
+
+  // The centre and the radius, as a pair.
+  template <class T>
+  static __device__ uint32_t range(const char* record, int size) {
+    const uint32_t stored = *reinterpret_cast<const uint32_t*>(record + bytes(size) - 4);
+    if constexpr (std::is_same_v<T, BF16>) return stored;
+    else return T::narrow(BF16::widen(stored).x, BF16::widen(stored).y);
+  }
+
+  // A quad's first two codes in the low half of a word, and the others in the high half.
+  static __device__ uint32_t codes(const char* record, int quad) {
+    const uint32_t stored = reinterpret_cast<const Codes*>(record)[quad];
+    return Bits == 8 ? stored : __byte_perm(stored, 0, 0x4140);
+  }
+
+  // The values of code `i` of each half. Codes become exact fractions in (-1, 1) first: in fp16 through the mantissa
+  // of 1, and in bf16, whose mantissa is too short, as subnormals.
+  template <class T>
+  static __device__ uint32_t values(uint32_t word, int i, uint32_t centres, uint32_t radii) {
+    constexpr bool kHalf = std::is_same_v<T, F16>;
+    constexpr int kShift = (kHalf ? 10 : 8) - Bits;
+    constexpr uint32_t kMask = ((1u << Bits) - 1) * 0x10001 << kShift;
+    constexpr float kGain = kHalf ? 2 : 0x1p126f, kOffset = 1 / kLevels - (kHalf ? 3 : 1);
+    const int shift = kShift - Bits * i;
+    const uint32_t placed = ((shift < 0 ? word >> -shift : word << shift) & kMask) | (kHalf ? 0x3c003c00 : 0);
+    return T::fma(T::fma(placed, T::narrow(kGain, kGain), T::narrow(kOffset, kOffset)), radii, centres);
+  }
+};
+
+}  // namespace exq

@@ -1,0 +1,43 @@
+// A head's optional RMSNorm and its rotation.
+#pragma once
+
+#include "exq.h"
+#include "common/numeric.cuh"
+
+namespace exq {
+
+constexpr int kMaxHeadSize = 128;
+
+template <class T>
+__device__ T* head_at(const ExqHeads& heads, int64_t row, int head) {
+  return static_cast<T*>(heads.qkv) + (row * (heads.query_heads + 2 * heads.kv_heads) + head) * heads.head_size;
+}
+
+// By one warp. `cos` and `sin` hold size / 2 values; `to` may be `from`.
+template <class T>
+__device__ void rotate_head(T* to, const T* from, int size, const void* norm, float eps, const T* cos, const T* sin) {
+  constexpr int kPairs = kMaxHeadSize / 64;
+  const int half = size / 2;
+  float low[kPairs] = {}, high[kPairs] = {}, squares = 0;
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    const int at = lane_index() + 32 * i;
+    if (at < half) low[i] = to_float(from[at]), high[i] = to_float(from[half + at]);
+    squares += low[i] * low[i] + high[i] * high[i];
+  }
+  const float scale = norm ? rsqrtf(warp_reduce(squares, Add()) / size + eps) : 1;
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    const int at = lane_index() + 32 * i;
+    if (at >= half) continue;
+    if (norm) {
+      low[i] = rounded<T>(normalise(low[i], scale, static_cast<const T*>(norm)[at]));
+      high[i] = rounded<T>(normalise(high[i], scale, static_cast<const T*>(norm)[half + at]));
+    }
+    const float c = to_float(cos[at]), s = to_float(sin[at]);
+    to[at] = from_float<T>(rounded<T>(low[i] * c) - rounded<T>(high[i] * s));
+    to[half + at] = from_float<T>(rounded<T>(high[i] * c) + rounded<T>(low[i] * s));
+  }
+}
+
+}  // namespace exq

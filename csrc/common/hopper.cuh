@@ -1,0 +1,190 @@
+// The inline instructions that only sm_90a has: transaction barriers, bulk copies and wgmma.
+// tests/emulator stands in for this file, by its guard, to run the kernels on a CPU.
+#ifndef EXQ_HOPPER_CUH
+#define EXQ_HOPPER_CUH
+
+#include <cuda.h>
+
+#include <type_traits>
+
+#include "common/ptx.cuh"
+
+namespace exq {
+
+// Shared memory, aligned as the swizzled TMA tiles need. The shuffle keeps its address from being computed anew at each
+// use.
+__device__ inline char* swizzle_aligned_shared() {
+  extern __shared__ __align__(1024) char aligned_shared[];
+  return static_cast<char*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(aligned_shared), 0)));
+}
+
+// In shared memory. A phase ends when all have arrived, and the bytes that they announced have come.
+class Barrier {
+ public:
+  // A __syncthreads() must follow.
+  __device__ void reset(int arrivals) {
+    asm volatile(
+        "mbarrier.init.shared::cta.b64 [%0], %1; fence.mbarrier_init.release.cluster;" ::"r"(shared_address(this)),
+        "r"(arrivals)
+        : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  __device__ void arrive_and_announce(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // The phase before the first counts as ended.
+  __device__ void wait(int phase_parity) {
+    asm volatile(
+        "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
+            shared_address(this)),
+        "r"(phase_parity)
+        : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// Multiples of 16 bytes, to shared memory.
+__device__ inline void copy_bytes(void* to, const void* from, int bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(to)),
+               "l"(from), "r"(bytes), "r"(shared_address(&barrier))
+               : "memory");
+}
+
+// A TMA tile is 64 columns of some rows of a 16-bit matrix, with zeros past its edges. In shared memory a row takes 128
+// bytes, and its 16-byte pieces are swizzled.
+constexpr int kTmaColumns = 64;
+using TmaMatrix = CUtensorMap;
+
+inline cudaError_t describe_tma_tiles(TmaMatrix& matrix, const void* first, int64_t rows, int columns, int64_t stride,
+                                      int tma_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+#endif
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  if (!encode) return cudaErrorInsufficientDriver;
+  int device;
+  if (cudaError_t error = cudaGetDevice(&device)) return error;
+  if (cudaError_t error = cudaSetDevice(device)) return error;  // the driver wants a context, which a new thread lacks
+  const cuuint64_t sizes[] = {cuuint64_t(columns), cuuint64_t(rows)}, row_bytes = 2 * stride;
+  const cuuint32_t tma_tile[] = {kTmaColumns, cuuint32_t(tma_rows)}, steps[] = {1, 1};
+  return cudaError_t(encode(&matrix, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(first), sizes, &row_bytes,
+                            tma_tile, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+}
+
+__device__ inline void prefetch_description(const TmaMatrix& matrix) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&matrix) : "memory");
+}
+
+__device__ inline void copy_tma_tile(void* to, const TmaMatrix& matrix, int row, int column, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          shared_address(to)),
+      "l"(&matrix), "r"(column), "r"(row), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// A warpgroup is four warps that run wgmma together.
+constexpr int kWarpgroupThreads = 128;
+
+__device__ inline void meet_warpgroup(int warpgroup) {
+  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupThreads) : "memory");
+}
+
+// By a whole warpgroup. What one gives up of its registers, the others may take.
+template <int Count>
+__device__ void keep_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+__device__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// word & mask | bits in one instruction, where the compiler takes two for two constants.
+__device__ inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
+// __byte_perm, less the mask that it puts on a selector that is no constant.
+__device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+
+// Keeps the compiler from moving what reads or writes a register across the calls below.
+__device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// Products run in the background, in batches, and own their registers until they have been waited for.
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending>
+__device__ void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Sixteen columns of a TMA tile.
+class TmaColumns {
+ public:
+  __device__ explicit TmaColumns(const void* tma_tile) : address_(shared_address(tma_tile) / 16) {}
+  __device__ TmaColumns operator+(int bytes) const {
+    TmaColumns moved = *this;
+    moved.address_ += bytes / 16;
+    return moved;
+  }
+
+  // The 128-byte swizzle, and 1024 bytes from one group of 8 rows to the next.
+  __device__ uint64_t descriptor() const { return uint64_t(1) << 62 | uint64_t(1024 / 16) << 32 | address_; }
+
+ private:
+  uint32_t address_;
+};
+
+#define EXQ_SUMS_8(i)                                                                                     \
+  "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), "+f"(sum[i + 4]), "+f"(sum[i + 5]), \
+      "+f"(sum[i + 6]), "+f"(sum[i + 7])
+#define EXQ_SUMS_16(i) EXQ_SUMS_8(i), EXQ_SUMS_8(i + 8)
+#define EXQ_SUMS_32(i) EXQ_SUMS_16(i), EXQ_SUMS_16(i + 16)
+#define EXQ_SUMS_64(i) EXQ_SUMS_32(i), EXQ_SUMS_32(i + 32)
+#define EXQ_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define EXQ_NAMES_16 EXQ_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define EXQ_NAMES_32 EXQ_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define EXQ_NAMES_64                                                                 \
+  EXQ_NAMES_32                                                                       \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define EXQ_WGMMA_OF(type, rows, sums, operands)                                                        \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type " {" EXQ_NAMES_##sums \
+               "}, " operands ", 1, 1, 1, 0;"                                                           \
+               : EXQ_SUMS_##sums(0)                                                                     \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()))
+#define EXQ_WGMMA(rows, sums, operands)                                                            \
+  if constexpr (Sums == sums && std::is_same_v<T, F16>) EXQ_WGMMA_OF("f16", rows, sums, operands); \
+  if constexpr (Sums == sums && std::is_same_v<T, BF16>) EXQ_WGMMA_OF("bf16", rows, sums, operands)
+
+// By a whole warpgroup. For each warp it is T::mma with its own `a`, for every 8 rows of the TMA tile: 4 sums each.
+template <class T, int Sums>
+__device__ void add_product(float (&sum)[Sums], const uint32_t (&a)[4], TmaColumns b) {
+  EXQ_WGMMA(32, 16, "{%16, %17, %18, %19}, %20");
+  EXQ_WGMMA(64, 32, "{%32, %33, %34, %35}, %36");
+  EXQ_WGMMA(128, 64, "{%64, %65, %66, %67}, %68");
+}
+
+}  // namespace exq
+
+#endif

@@ -1,0 +1,120 @@
+// Conversions, reductions and the pointwise formulas. They round wherever transformers' own modules do.
+#pragma once
+
+#include <string.h>
+
+#include "common/ptx.cuh"
+
+namespace exq {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+__host__ __device__ constexpr int64_t ceil_div(int64_t size, int step) { return (size + step - 1) / step; }
+
+__device__ inline int lane_index() { return threadIdx.x % 32; }
+__device__ inline int warp_index() { return threadIdx.x / 32; }
+
+// The shuffle shows the compiler that all lanes agree, so what follows from it can live in uniform registers.
+__device__ inline int uniform_warp_index() { return __shfl_sync(kAllLanes, warp_index(), 0); }
+
+template <class T>
+__device__ float to_float(T value) {
+  return T::widen(value.bits).x;
+}
+
+template <class T>
+__device__ T from_float(float value) {
+  return {static_cast<uint16_t>(T::narrow(value, 0))};
+}
+
+template <class T>
+__device__ float rounded(float value) {
+  return T::widen(T::narrow(value, 0)).x;
+}
+
+// Values that move as one aligned access.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T at[N];
+};
+
+template <int N, class T>
+__device__ Vector<T, N>& vector_at(T* pointer) {
+  return *reinterpret_cast<Vector<T, N>*>(pointer);
+}
+
+template <int N, class T>
+__device__ Vector<T, N> vector_at(const T* pointer) {
+  return *reinterpret_cast<const Vector<T, N>*>(pointer);
+}
+
+template <class T>
+__device__ float silu_gate(float gate, float up) {
+  return rounded<T>(__fdividef(gate, 1 + __expf(-gate))) * up;
+}
+
+template <class T>
+__device__ float normalise(float value, float inverse_rms, T weight) {
+  return rounded<T>(value * inverse_rms) * to_float(weight);
+}
+
+template <class T>
+__device__ Vector<T, 8> normalise(Vector<T, 8> values, float inverse_rms, Vector<T, 8> weights) {
+  uint32_t pairs[4], gains[4];
+  memcpy(pairs, &values, sizeof pairs), memcpy(gains, &weights, sizeof gains);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = T::widen(pairs[i]);
+    pairs[i] = T::fma(T::narrow(pair.x * inverse_rms, pair.y * inverse_rms), gains[i], 0);
+  }
+  memcpy(&values, pairs, sizeof pairs);
+  return values;
+}
+
+struct Add {
+  template <class V>
+  __device__ V operator()(V a, V b) const {
+    return a + b;
+  }
+};
+
+struct Max {
+  template <class V>
+  __device__ V operator()(V a, V b) const {
+    return a > b ? a : b;
+  }
+};
+
+// Over each aligned run of `Lanes` lanes.
+template <int Lanes = 32, class V, class Op>
+__device__ V warp_reduce(V value, Op op) {
+#pragma unroll
+  for (int distance = Lanes / 2; distance > 0; distance /= 2)
+    value = op(value, __shfl_xor_sync(kAllLanes, value, distance));
+  return value;
+}
+
+// Zero must be neutral for `op`. A barrier must pass before the same reduction runs again.
+template <class V, class Op>
+__device__ V block_reduce(V value, Op op) {
+  __shared__ V of_warp[32];
+  value = warp_reduce(value, op);
+  if (lane_index() == 0) of_warp[warp_index()] = value;
+  __syncthreads();
+  return warp_reduce(lane_index() < blockDim.x / 32 ? of_warp[lane_index()] : V(0), op);
+}
+
+// Of one aligned row, computed by the whole block.
+template <int Unroll = 4, class T>
+__device__ float inverse_rms(const T* row, int size, float eps) {
+  float squares = 0;
+#pragma unroll Unroll
+  for (int i = 8 * threadIdx.x; i < size; i += 8 * blockDim.x) {
+    const Vector<T, 8> values = vector_at<8>(row + i);
+#pragma unroll
+    for (T value : values.at) squares += to_float(value) * to_float(value);
+  }
+  return rsqrtf(block_reduce(squares, Add()) / size + eps);
+}
+
+}  // namespace exq

@@ -1,0 +1,126 @@
+// How the Hopper matmul's work is divided, and how its operands reach it: through a ring of stages in shared memory.
+#pragma once
+
+#include "common/hopper.cuh"
+#include "matmul/record.cuh"
+
+namespace exq {
+
+constexpr int kWarpgroupTiles = 2;
+constexpr int kMostSlots = 8;
+
+// Some rows of some stages of two tiles for each warpgroup, or for fewer: wider output tiles come first, so that blocks
+// that take them in turn end together. Those that run at once form a rectangle, whose rows and weights L2 can hold.
+template <int Rows>
+struct OutputTile {
+  int row, first_tile, tiles, split, first_stage, stages;
+
+  static __device__ unsigned count(const ExqMatmul& args) { return row_blocks(args) * args.blocks * args.splits; }
+
+  __device__ OutputTile(const ExqMatmul& args, unsigned number) {
+    constexpr unsigned kBand = 2048 / Rows;
+    const unsigned splits = args.splits, blocks = args.blocks, all_stages = args.weights.stages;
+    split = number % splits, number /= splits;
+    first_stage = all_stages * split / splits, stages = all_stages * (split + 1) / splits - first_stage;
+
+    const unsigned band = number / (kBand * blocks) * kBand, in_band = number - band * blocks;
+    const unsigned height = min(kBand, row_blocks(args) - band), block = in_band / height;
+    row = (band + in_band % height) * Rows;
+
+    const unsigned warpgroups = ceil_div(args.weights.tiles, kWarpgroupTiles), each = warpgroups / blocks,
+                   wide = warpgroups % blocks;
+    first_tile = kWarpgroupTiles * (block * each + min(block, wide));
+    tiles = min(int(kWarpgroupTiles * (each + (block < wide))), args.weights.tiles - first_tile);
+  }
+
+ private:
+  static __device__ unsigned row_blocks(const ExqMatmul& args) { return unsigned(args.rows + Rows - 1) / Rows; }
+};
+
+struct RingBarriers {
+  Barrier filled[kMostSlots], emptied[kMostSlots];
+};
+
+// A warp's place in the ring. Shared memory holds each slot's activations, then each slot's weights, then the rest.
+// A tile's stage is its codes and then its scale rows.
+template <int Bits, int Rows>
+class Ring {
+  static constexpr int kTmaBytes = 2 * Rows * kTmaColumns;
+  static constexpr int kActivationBytes = 2 * Rows * kStage;
+  static constexpr int kCodeBytes = kTile * kStage * Bits / 8;
+
+ public:
+  __device__ explicit Ring(const ExqMatmul& args)
+      : args_(args),
+        tile_bytes_(args.weights.stage_bytes),
+        slot_bytes_(args.warps / 2 * tile_bytes_),
+        activations_(swizzle_aligned_shared()),
+        weights_(activations_ + args.depth * kActivationBytes),
+        barriers_(reinterpret_cast<RingBarriers*>(activations_ + args.shared_bytes)[-1]) {}
+
+  // Before a __syncthreads().
+  __device__ void reset() const {
+    if (threadIdx.x < kMostSlots)
+      barriers_.filled[threadIdx.x].reset(4), barriers_.emptied[threadIdx.x].reset(32 * args_.warps);
+  }
+
+  __device__ char* weights(int tile) const { return weights_ + tile * tile_bytes_ + slot_ * slot_bytes_; }
+  __device__ char* end() const { return weights_ + args_.depth * slot_bytes_; }
+
+  __device__ TmaColumns columns(int first) const {
+    return TmaColumns(activations()) + (first / kTmaColumns * kTmaBytes + 2 * (first % kTmaColumns));
+  }
+
+  // Waits for the current slot's stage, and returns the slot.
+  __device__ int enter() const { return barriers_.filled[slot_].wait(parity_), slot_; }
+
+  // By every thread, which costs no more than one for each warp. A negative slot is none.
+  __device__ void leave(int slot) const {
+    if (slot >= 0) barriers_.emptied[slot].arrive();
+  }
+
+  __device__ void move_on() {
+    if (++slot_ == args_.depth) slot_ = 0, parity_ ^= 1;
+  }
+
+  // By the first lane of one warp.
+  __device__ __forceinline__ void fetch_activations(const TmaMatrix& x, OutputTile<Rows> output_tile) {
+#pragma unroll 1
+    for (int stage = 0; stage < output_tile.stages; ++stage, move_on()) {
+      Barrier& filled = claim();
+      filled.arrive_and_announce(kActivationBytes);
+#pragma unroll
+      for (int tma_tile = 0; tma_tile < kStage / kTmaColumns; ++tma_tile)
+        copy_tma_tile(activations() + tma_tile * kTmaBytes, x, output_tile.row,
+                      (output_tile.first_stage + stage) * kStage + tma_tile * kTmaColumns, filled);
+    }
+  }
+
+  // By three warps. A lane takes a tile's codes or its scale rows.
+  __device__ __forceinline__ void fetch_weights(int warp, OutputTile<Rows> output_tile) {
+    const int tile = warp + lane_index() / 2 * 3, scales = lane_index() % 2;
+    const Tile place(args_.weights, output_tile.first_tile + min(tile, output_tile.tiles - 1), args_.gated);
+    const int bytes = scales ? tile_bytes_ - kCodeBytes : kCodeBytes;
+    const char* from =
+        (scales ? place.scale_rows(args_.weights) : place.codes(args_.weights)) + output_tile.first_stage * bytes;
+#pragma unroll 1
+    for (int stage = 0; stage < output_tile.stages; ++stage, from += bytes, move_on()) {
+      Barrier& filled = claim();
+      if (lane_index() == 0) filled.arrive_and_announce((output_tile.tiles + 2 - warp) / 3 * tile_bytes_);
+      if (tile < output_tile.tiles) copy_bytes(weights(tile) + scales * kCodeBytes, from, bytes, filled);
+      __syncwarp();
+    }
+  }
+
+ private:
+  __device__ char* activations() const { return activations_ + slot_ * kActivationBytes; }
+  __device__ Barrier& claim() const { return barriers_.emptied[slot_].wait(parity_ ^ 1), barriers_.filled[slot_]; }
+
+  const ExqMatmul& args_;
+  const int tile_bytes_, slot_bytes_;
+  char *const activations_, *const weights_;
+  RingBarriers& barriers_;
+  int slot_ = 0, parity_ = 0;
+};
+
+}  // namespace exq

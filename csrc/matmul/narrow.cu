@@ -1,0 +1,211 @@
+// The matmul for up to 16 rows, which only has to keep memory busy.
+//
+// A block owns 32 outputs. Its warps interleave over the columns, reading 2 kB of codes at a time straight into
+// registers, and meet once, to add up. A warp's first codes are on their way before the previous kernel has ended.
+#include "matmul/epilogue.cuh"
+#include "lora/narrow.cuh"
+
+namespace exq {
+namespace {
+
+constexpr int kRuns = 4;
+
+// What a warp holds of one step. With several spans in a step, lane 4q + t holds the scale row of span t.
+template <int Bits, int Span>
+class Step {
+ public:
+  static constexpr int kChunks = kRuns * 4 / Bits;
+  static constexpr int kColumns = kChunks * kChunk;
+  static constexpr int kSpans = Span < kColumns ? kColumns / Span : 1;
+
+  __device__ Step(const ExqWeights& weights, Tile tile, int column)
+      : weights_(weights),
+        codes_(tile.codes(weights) + column * kColumnBytes + 16 * lane_index()),
+        scale_row_(tile.scale_rows(weights) + (column / Span + lane_index() % kSpans) * weights.scale_row_bytes) {}
+
+  __device__ __forceinline__ void fetch() {
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) read_once(runs_[run].at, codes_ + run * kRunBytes);
+    read_once(scales_, scale_row_ + lane_index() / 4 * sizeof(scales_));
+    zeros_ = read_zeros<Bits>(weights_, scale_row_);
+  }
+
+  __device__ void move(unsigned from_column, unsigned by) {
+    codes_ += by * kColumnBytes;
+    scale_row_ +=
+        (Span > kColumns ? (from_column + by) / Span - from_column / Span : by / Span) * weights_.scale_row_bytes;
+  }
+
+  template <bool General, class T, int RowTiles>
+  __device__ __forceinline__ void add_to(Sums<T, Bits, RowTiles>& sums, const uint4 (&x)[RowTiles][kChunks]) const {
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      auto of_span = [&](uint32_t held) {
+        return kSpans == 1 ? held : __shfl_sync(kAllLanes, held, lane_index() / 4 * 4 + span);
+      };
+      auto scales = [&] {
+        if (!General || weights_.scale_dtype != EXQ_F32)
+          return widen_scales(weights_, {of_span(scales_.x), of_span(scales_.y)});
+        return read_scales(weights_,
+                           scale_row_ + (span - lane_index() % kSpans) * weights_.scale_row_bytes);  // too wide to hold
+      };
+      sums.template add_span<kChunks / kSpans>(
+          span * (kChunks / kSpans), of_span(zeros_), [&](int run) { return runs_[run]; },
+          [&](int chunk, int row_tile) { return x[row_tile][chunk]; }, scales);
+    }
+  }
+
+ private:
+  static constexpr int kColumnBytes = kTile * Bits / 8;
+
+  const ExqWeights& weights_;
+  const char *codes_, *scale_row_;
+  Run runs_[kRuns];
+  uint2 scales_;
+  uint32_t zeros_;
+};
+
+// Waits for the previous kernel, and normalises its one row into `staged`.
+template <class T>
+__device__ void stage_normalised(const ExqMatmul& args, T* staged) {
+  const T* x = static_cast<const T*>(args.x);
+  const int first = 8 * threadIdx.x, step = 8 * blockDim.x;
+#pragma unroll 1
+  for (int i = first; i < args.inputs; i += step) copy_async(staged + i, static_cast<const T*>(args.norm) + i);
+  commit_copies();
+  wait_for_previous_kernel();
+  const float scale = inverse_rms<2>(x, args.inputs, args.norm_eps);
+  wait_for_copies(0);
+#pragma unroll 1
+  for (int i = first; i < args.inputs; i += step)
+    vector_at<8>(staged + i) = normalise(vector_at<8>(x + i), scale, vector_at<8>(staged + i));
+  __syncthreads();
+}
+
+// A warp has only a few steps of work, so the instructions around the loop count too, and a spilled register costs
+// a trip to memory. So there are variants: one that `Adapts`, and a `General` one for fp32 scales and for inputs that
+// end within a stage.
+//
+// Two tiles of rows leave registers for half the warps, so each has two steps on their way, where those fit.
+template <class T, int Bits, int Span, int RowTiles, bool Adapts, bool General>
+__global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid_constant__ ExqMatmul args) {
+  using Weights = Step<Bits, Span>;
+  constexpr bool kTwoSteps = RowTiles == 2 && Weights::kSpans == 1;
+  let_next_kernel_start();
+  const int warp = uniform_warp_index(), rows = args.rows, tile_warps = args.warps >> args.gated;
+  const int half = warp >= tile_warps, tile_warp = half ? warp - tile_warps : warp;
+  const Tile tile(args.weights, (blockIdx.x << args.gated) + half, args.gated);
+  const int columns = args.weights.stages * kStage, stride = tile_warps * Weights::kColumns;
+  int column = tile_warp * Weights::kColumns;
+  Weights step(args.weights, tile, column), second_step(args.weights, tile, column + stride);
+  step.fetch();
+  if (kTwoSteps && column + stride < columns) second_step.fetch();
+
+  float* const partials = reinterpret_cast<float*>(dynamic_shared());  // [row][warp][output]
+  const int row_floats = args.warps * kTile, lane_column = 8 * (lane_index() % 4);
+  const bool adapted = Adapts && args.low_rank.slices,
+             in_pieces = RowTiles == 1 && Adapts && args.low_rank.shrinking_blocks;
+  const Jobs jobs(args, warp);
+  Piece piece;
+  if (in_pieces && jobs.first < jobs.end) piece.read(args, jobs.first);
+  if (in_pieces) prefetch_b(args, tile, tile_warp, tile_warps);
+
+  T* const staged = reinterpret_cast<T*>(partials + row_floats);
+  const bool normalises = RowTiles == 1 && args.norm;
+  const T* const x = normalises ? staged : static_cast<const T*>(args.x);
+  if (normalises) stage_normalised(args, staged);
+  else wait_for_previous_kernel();
+  if (in_pieces) {
+#pragma unroll 1
+    for (int job = jobs.first; job < jobs.end; job += jobs.step) {
+      if (job > jobs.first) piece.read(args, job);
+      piece.publish(args, x, job);
+    }
+  }
+
+  const uint4* next_x[RowTiles];
+#pragma unroll
+  for (int i = 0; i < RowTiles; ++i)
+    next_x[i] = reinterpret_cast<const uint4*>(x + min(8 * i + lane_index() / 4, rows - 1) * args.x_stride +
+                                               (column + lane_column));
+  Sums<T, Bits, RowTiles> sums;
+  auto multiply = [&](const Weights& weights) {
+    uint4 activations[RowTiles][Weights::kChunks];
+#pragma unroll
+    for (int n = 0; n < RowTiles * Weights::kChunks; ++n) {
+      const int i = n / RowTiles;
+      activations[n % RowTiles][i] =
+          !General || column + i * kChunk + lane_column < args.inputs ? next_x[n % RowTiles][i * kChunk / 8] : uint4{};
+    }
+    if (RowTiles == 2) __syncwarp();  // or the loads sink to their uses
+    weights.template add_to<General>(sums, activations);
+  };
+  auto move_on = [&](Weights& weights) {
+    weights.move(column, kTwoSteps ? 2 * stride : stride);
+    if (!kTwoSteps || column + 2 * stride < columns) weights.fetch();
+    column += stride;
+#pragma unroll
+    for (const uint4*& pointer : next_x) pointer += stride / 8;
+  };
+  for (;;) {
+    multiply(step);
+    if (column + stride >= columns) break;
+    move_on(step);
+    if (!kTwoSteps) continue;
+    multiply(second_step);
+    if (column + stride >= columns) break;
+    move_on(second_step);
+  }
+
+  float* const own_sums = partials + warp * kTile;
+  sums.store(own_sums, row_floats, rows);
+  if (adapted) {
+    __syncwarp();
+    if (in_pieces) add_pieced_values(args, x, tile, tile_warp, tile_warps, own_sums, row_floats);
+    else add_whole_values<RowTiles>(args, tile, tile_warp, tile_warps, own_sums, row_floats);
+  }
+
+  // The first tile's warps share the rows. The first residual is on its way during the barrier.
+  constexpr int kWidth = RowTiles * RowTiles, kRowThreads = kTile / kWidth;
+  using Output = Outputs<T, kWidth, Adapts>;
+  Output outputs;
+  Vector<T, kWidth> residual = {};
+  const int first = threadIdx.x % kRowThreads * kWidth, at_once = tile_warps * kWidth;
+  int row = RowTiles == 1 ? warp : threadIdx.x / kRowThreads;
+  const bool writes = row < min(rows, at_once);
+  if (writes) outputs = Output(args, tile, row, first), residual = outputs.read_residual(args);
+  __syncthreads();
+  if (!writes) return;
+#pragma unroll 1
+  for (;;) {
+    outputs.write(args, residual, [&](int half) {
+      return add_partials<kWidth>(partials + row * row_floats + half * tile_warps * kTile + first, tile_warps, kTile);
+    });
+    if ((row += at_once) >= rows) break;
+    outputs.move_down(args, at_once);
+    residual = outputs.read_residual(args);
+  }
+}
+
+}  // namespace
+}  // namespace exq
+
+int exq_matmul_narrow(const ExqQueue* queue, const ExqMatmul* args) {
+  using namespace exq;
+  const Grid grid{dim3(args->blocks), 32 * args->warps, args->shared_bytes};
+  const bool adapts = args->low_rank.slices;
+  const bool general = args->weights.scale_dtype == EXQ_F32 || args->inputs < args->weights.stages * kStage;
+  return with_format(*args, [&](auto dtype, auto bits, auto span) {
+    using T = decltype(dtype);
+    constexpr int kBits = decltype(bits)::value, kSpan = decltype(span)::value;
+    return with_constant<8, 16>(args->block_rows, [&](auto rows) {
+      constexpr int kRowTiles = decltype(rows)::value / 8;
+      if (!adapts && !general)
+        return launch<matmul_narrow<T, kBits, kSpan, kRowTiles, false, false>>(*queue, grid, *args);
+      if constexpr (kBits == 4 && kRowTiles == 1) {
+        if (!general) return launch<matmul_narrow<T, kBits, kSpan, kRowTiles, true, false>>(*queue, grid, *args);
+      }
+      return launch<matmul_narrow<T, kBits, kSpan, kRowTiles, true, true>>(*queue, grid, *args);
+    });
+  });
+}

@@ -1,0 +1,1 @@
+"""Quantizing to suit what the layers read."""

@@ -1,0 +1,127 @@
+"""Run one block of a model at a time, whatever the architecture.
+
+The model's own forward prepares the block's masks and positions. The blocks before it just return a stored output.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from accelerate.utils import recursively_apply
+from torch import nn
+
+from hf_exq.loading.placement import execution_device
+
+
+class Stop(Exception):
+    """Ends a forward pass that has given all that was needed of it."""
+
+    def __init__(self, output: Any = None) -> None:
+        self.output = output
+
+
+@contextlib.contextmanager
+def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """This also bypasses accelerate's hooks, which are a `forward` on the instance too."""
+    earlier = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        yield
+    finally:
+        for module, own in earlier.items():
+            vars(module).pop("forward", None)
+            if own is not None:
+                vars(module)["forward"] = own
+
+
+def _copy(output: Any, device: torch.device | str) -> Any:
+    return recursively_apply(lambda tensor: tensor.to(device, copy=True), output)
+
+
+def hidden_of(output: Any) -> torch.Tensor:
+    """The hidden states in a block's output."""
+    return output if isinstance(output, torch.Tensor) else output[0]
+
+
+def _outermost_stack(model: nn.Module, name: str) -> nn.Module:
+    parts = name.split(".")
+    parents = (model.get_submodule(".".join(parts[:end])) for end in range(1, len(parts)))
+    return next((parent for parent in parents if isinstance(parent, nn.ModuleList)), nn.ModuleList())
+
+
+class Blocks:
+    """The repeated blocks that hold `layers`, in the order they run, and then the head if it is among them."""
+
+    def __init__(self, model: Any, layers: Mapping[str, nn.Module], ids: torch.Tensor) -> None:
+        self.model, self.device = model, execution_device(model.get_input_embeddings())
+        self.modules: list[nn.Module] = []
+        self.closing: dict[int, nn.Module] = {}  # a block's last layer, if the block just adds that layer's output
+        try:
+            self._trace(layers, ids)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise ValueError(
+                f"{type(model).__name__} cannot be calibrated on texts, as it does not run one block at a time "
+                f'({type(error).__name__}: {error}). Use calibration="self".'
+            ) from error
+        if (head := model.get_output_embeddings()) in layers.values():
+            self.modules.append(head)
+
+    def _trace(self, layers: Mapping[str, nn.Module], ids: torch.Tensor) -> None:
+        """Find the blocks' order, and check that nothing but its output passes from each to the next."""
+        outputs, last_layers = [], []
+        latest: list[tuple[nn.Module, torch.Tensor]] = []
+        routed = {layer for name, layer in layers.items() if ".experts." in name}  # other tokens will skip these
+
+        def after_layer(layer: nn.Module, args: Any, output: torch.Tensor) -> None:
+            latest[:] = [(layer, output.clone())] if layer not in routed else []
+
+        def after_block(block: nn.Module, args: Any, output: Any) -> None:
+            self.modules.append(block)
+            outputs.append(hidden_of(output).to("cpu", torch.float32, copy=True))
+            last_layers.append(latest.pop() if latest else None)
+
+        with contextlib.ExitStack() as hooks:
+            for layer in layers.values():
+                hooks.enter_context(layer.register_forward_hook(after_layer))
+            for block in {block for name in layers for block in _outermost_stack(self.model, name).children()}:
+                hooks.enter_context(block.register_forward_hook(after_block))
+            self.model(input_ids=ids.to(self.device), use_cache=False)
+        if len(set(self.modules)) < len(self.modules):
+            raise ValueError("a block runs more than once")
+        previous = None
+        for index, (expected, last) in enumerate(zip(outputs, last_layers, strict=True)):
+            output = self.run(index, ids, previous)
+            if (hidden_of(output) - expected).norm() > 1e-2 * expected.norm():
+                raise ValueError(f"block {index} depends on more than the output of the one before")
+            if last and last[1].numel() == expected.numel() and self._just_adds(index, ids, previous, expected, *last):
+                self.closing[index] = last[0]
+            previous = output
+
+    def _just_adds(
+        self, index: int, ids: torch.Tensor, previous: Any, hidden: torch.Tensor, layer: nn.Module, own: torch.Tensor
+    ) -> bool:
+        """Whether taking the block's output, `hidden`, from the layer's own leaves the block with none."""
+        with replaced_forwards({layer: lambda x: own - hidden.view_as(own).to(own)}):
+            left = hidden_of(self.run(index, ids, previous)).float()
+        return bool((left.norm(dim=-1) < 0.03 * hidden.norm(dim=-1)).all())
+
+    def run(self, index: int, ids: torch.Tensor, previous: Any) -> Any:
+        """A block's output from that of the block before it, both in host memory. None if a layer raised Stop."""
+
+        def stop_after(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+            raise Stop(forward(*args, **kwargs))
+
+        stored, block = _copy(previous, self.device), self.modules[index]
+        forwards: dict[nn.Module, Any] = dict.fromkeys(self.modules[:index], lambda *args, **kwargs: stored)
+        forwards[block] = functools.partial(stop_after, block.forward)
+        try:
+            with replaced_forwards(forwards):
+                self.model(input_ids=ids.to(self.device), use_cache=False)
+        except Stop as stop:
+            return _copy(stop.output, "cpu")
+        raise ValueError(f"{type(self.model).__name__} skipped block {index} for some calibration text.")

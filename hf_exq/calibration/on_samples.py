@@ -1,0 +1,118 @@
+"""Record what each layer reads while the rounded model writes some text, then quantize again to suit that."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessorList
+from transformers.utils.logging import tqdm
+
+from hf_exq.calibration.stand_in import StandIn, solve, stand_in_for
+from hf_exq.loading.placement import execution_device
+from hf_exq.log import logger
+from hf_exq.nn.sharded import ShardedLinear, is_sharded
+from hf_exq.quantize.compensation import Moments
+
+# Many short sequences: a step costs about the same whatever the batch.
+SEQUENCES = 32
+STEPS = 20
+WIDEST_BAND = 512
+TRUST = 0.25  # so little text, and so short, has correlations of its own
+
+
+def calibrate_on_samples(model: Any, targets: Mapping[str, Callable[[], torch.Tensor]]) -> None:
+    """`targets` give the dense [out, in] weights of QuantLinears, by name. Only those of one input are held at once."""
+    if not model.can_generate() or model.main_input_name != "input_ids":
+        return _keep_rounding(f"{type(model).__name__} cannot generate text by itself")
+    recorder = _Recorder()
+    try:
+        with _attributes_restored(model), contextlib.ExitStack() as hooks:
+            for name in targets:
+                record = functools.partial(recorder.record, name)
+                hooks.enter_context(model.get_submodule(name).register_forward_pre_hook(record))
+            _sample(model)
+    except Exception as error:  # the rounded model is sound, whatever this architecture needs to generate
+        if is_sharded(model):  # the other ranks may have gone on
+            raise
+        return _keep_rounding(f"{type(model).__name__} failed to sample text ({type(error).__name__}: {error})")
+    if not recorder.is_finite:
+        return _keep_rounding(f"the activations of {type(model).__name__} overflow or are NaN in {model.dtype}")
+    readers: dict[object, list[str]] = {}
+    for name in targets:
+        readers.setdefault(tuple(recorder.inputs.get(name, [name])), []).append(name)  # tensors hash by identity
+    for names in tqdm(readers.values(), desc="Calibrating layers"):
+        stand_ins = tuple(stand_in_for(name, model.get_submodule(name), targets[name]()) for name in names)
+        solve(stand_ins, _moments(stand_ins[0], recorder.inputs.get(names[0], [])))
+        del stand_ins
+
+
+def _keep_rounding(reason: str) -> None:
+    logger.warning("hf-exq: %s, so its weights are plainly rounded, as with calibration=None.", reason)
+
+
+def _moments(reader: StandIn, inputs: list[torch.Tensor]) -> Moments:
+    """The fewer tokens a layer has seen, as an expert may have, the narrower its bands."""
+    band = 1 << (sum(map(len, inputs)) // 2).bit_length()
+    moments = Moments(reader.layer.in_features, reader.device, min(band, WIDEST_BAND), TRUST)
+    if inputs:
+        moments.add(torch.cat(inputs).to(reader.device))
+    return moments
+
+
+class _Recorder:
+    """Each layer's inputs, in host memory. Layers that read one tensor share its copy."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, list[torch.Tensor]] = {}
+        self.is_finite = True
+        self._latest: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def record(self, name: str, layer: Any, args: tuple[torch.Tensor, ...]) -> None:
+        x = args[0]
+        if self._latest is None or self._latest[0] is not x:
+            whole = layer.share.whole_input(x) if isinstance(layer, ShardedLinear) else x
+            self._latest = x, whole.reshape(-1, whole.shape[-1]).to("cpu", copy=True)
+            self.is_finite &= bool(whole.isfinite().all())
+        self.inputs.setdefault(name, []).append(self._latest[1])
+
+
+@contextlib.contextmanager
+def _attributes_restored(model: Any) -> Iterator[None]:
+    """Some models keep position offsets from one call for the next."""
+    before = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for attributes, earlier in before:
+            attributes.update(earlier)
+
+
+def _sample(model: Any) -> None:
+    """Continue random tokens, which needs no tokenizer and spreads the text over many subjects."""
+    generator = torch.Generator().manual_seed(0)  # ours, so the user's random state is left alone
+    embedding, own = model.get_input_embeddings(), model.generation_config
+    prompts = torch.randint(len(embedding.weight), (SEQUENCES, 1), generator=generator, device="cpu")
+    if isinstance(own.bos_token_id, int) and 0 <= own.bos_token_id < len(embedding.weight):
+        prompts = torch.nn.functional.pad(prompts, (1, 0), value=own.bos_token_id)
+    prompts = prompts.to(execution_device(embedding))
+
+    def draw(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Scores whose greatest is a sample."""
+        uniform = torch.rand(scores.shape, generator=generator, device="cpu").to(scores.device)
+        return scores - (-uniform.log()).log()
+
+    # The checkpoint's own settings could ask for beams, penalties or compilation.
+    model.generation_config = GenerationConfig(
+        max_new_tokens=STEPS,
+        pad_token_id=0,
+        bos_token_id=own.bos_token_id,
+        decoder_start_token_id=own.decoder_start_token_id,
+    )
+    model.generate(
+        input_ids=prompts,
+        attention_mask=torch.ones_like(prompts),
+        generation_config=model.generation_config,
+        logits_processor=LogitsProcessorList([draw]),
+    )

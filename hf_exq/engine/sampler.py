@@ -1,0 +1,95 @@
+"""From logits to the next tokens, without the host waiting for the device."""
+
+from typing import Any
+
+import torch
+from transformers import (
+    LogitsProcessorList,
+    MinLengthLogitsProcessor,
+    MinNewTokensLengthLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from hf_exq.engine.request import Request
+from hf_exq.ops.library import Library
+from hf_exq.ops.queue import Queue
+from hf_exq.ops.sample import MAX_TOP_K, argmax, sample
+
+
+class Sampler:
+    """Runs transformers' processors as they are, but for the commonest few, whose many launches would show."""
+
+    def __init__(self, request: Request, kernels: Library) -> None:
+        config, self._kernels = request.config, kernels
+        self._samples = config.do_sample
+        self._failed = torch.zeros(1, dtype=torch.int32, device=kernels.device)
+        self._filter: tuple[int, float] | None = None
+        processors = [_quicker(processor) for processor in request.processors]
+        if self._samples and not config.output_scores:  # the kernel writes no scores
+            processors, self._filter = _split_off_filter(processors, request.input_ids.device == kernels.device)
+        self._processors = LogitsProcessorList(processors)
+
+    def __call__(self, input_ids: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The tokens, and the scores that the processors gave."""
+        scores = self._processors(input_ids, logits)
+        if self._filter is not None:
+            return sample(Queue(self._kernels), self._for_kernel(scores), *self._filter, self._failed), scores
+        if self._samples:
+            return torch.multinomial(scores.softmax(dim=-1), num_samples=1).squeeze(1), scores
+        if (scores.device, scores.dtype) != (self._kernels.device, torch.float32):
+            return scores.argmax(dim=-1), scores
+        return argmax(Queue(self._kernels), self._for_kernel(scores)), scores
+
+    def _for_kernel(self, scores: torch.Tensor) -> torch.Tensor:
+        if scores.ndim != 2 or not scores.numel():
+            raise ValueError(
+                f"A logits processor returned scores of shape {tuple(scores.shape)}, not [batch, vocabulary]."
+            )
+        scores = scores.to(self._kernels.device, torch.float32)
+        return scores if scores.stride(1) == 1 else scores.contiguous()
+
+    def raise_if_failed(self) -> None:
+        if self._filter is not None and self._failed.item():
+            raise RuntimeError(
+                "Cannot sample: the scores contain a NaN or inf, or every token is ruled out. "
+                "Check the logits processors, and try dtype=torch.bfloat16 if the model is float16."
+            )
+
+
+class _NoEndBefore:
+    """The effect of transformers' minimum-length processors, in one launch."""
+
+    def __init__(self, length: int, end_tokens: torch.Tensor) -> None:
+        self._length, self._end_tokens = length, end_tokens
+        self._is_end: torch.Tensor | None = None
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if input_ids.shape[-1] >= self._length:
+            return scores.clone()  # later processors may write to it, and the raw logits may be returned
+        if self._is_end is None:
+            self._is_end = torch.isin(torch.arange(scores.shape[-1], device=scores.device), self._end_tokens)
+            self._ruled_out = scores.new_full((), -torch.inf)
+        return torch.where(self._is_end, self._ruled_out, scores)
+
+
+def _quicker(processor: Any) -> Any:
+    if type(processor) is MinLengthLogitsProcessor:
+        return _NoEndBefore(processor.min_length, processor.eos_token_id)
+    if type(processor) is MinNewTokensLengthLogitsProcessor:
+        return _NoEndBefore(processor.prompt_length_to_skip + processor.min_new_tokens, processor.eos_token_id)
+    return processor
+
+
+def _split_off_filter(processors: list[Any], on_device: bool) -> tuple[list[Any], tuple[int, float] | None]:
+    """The processors less a closing top-k and top-p that the kernel can do, and those two values."""
+    rest, top_p = list(processors), 1.0
+    if _ends_with(rest, TopPLogitsWarper) and rest[-1].min_tokens_to_keep == 1:
+        top_p = rest.pop().top_p
+    if on_device and _ends_with(rest, TopKLogitsWarper) and rest[-1].top_k <= MAX_TOP_K:
+        return rest[:-1], (rest[-1].top_k, top_p)
+    return processors, None
+
+
+def _ends_with(processors: list[Any], kind: Any) -> bool:
+    return bool(processors) and type(processors[-1]) is kind and processors[-1].filter_value == -torch.inf

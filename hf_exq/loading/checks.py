@@ -1,0 +1,101 @@
+"""Compare a model's skeleton with a checkpoint's headers, before any memory is allocated."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+from hf_exq.formats.errors import CheckpointError, unsupported
+from hf_exq.formats.module import PackedModule
+from hf_exq.integration.config import ExqConfig
+from hf_exq.loading.names import Names
+from hf_exq.loading.repository import Checkpoint
+from hf_exq.log import warn_once
+
+_REMEDY = "The checkpoint is damaged or does not belong with its config.json: download or export it again."
+
+
+def check_depth(config: Any, checkpoint: Checkpoint) -> None:
+    """Even without weights, an absurd number of layers would take hours to build."""
+    layers = getattr(config, "num_hidden_layers", None)
+    if isinstance(layers, int) and layers > len(checkpoint.index):
+        raise CheckpointError(
+            f"{checkpoint.name}: config.json has num_hidden_layers = {layers}, but the weights have only "
+            f"{len(checkpoint.index)} tensors. {_REMEDY}"
+        )
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            check_depth(part, checkpoint)
+
+
+def report_unused_layers(model: Any, checkpoint: Checkpoint, sources: Names) -> None:
+    """Cutting a model short can be on purpose, but a wrong config.json would give fluent nonsense."""
+    prefix = f"{model.base_model_prefix}."
+    lengths = {
+        name.removeprefix(prefix): len(each) for name, each in model.named_modules() if isinstance(each, nn.ModuleList)
+    }
+    optional = model._keys_to_ignore_on_load_unexpected or ()
+    stored: dict[str, int] = {}
+    for name in sources.renamed:
+        match = re.match(r"(.*?)\.(\d+)\.", name.removeprefix(prefix))
+        if match and match[1] in lengths and not any(re.search(each, name) for each in optional):
+            stored[match[1]] = max(stored.get(match[1], 0), int(match[2]) + 1)
+    for stack, count in stored.items():
+        if count > lengths[stack]:
+            warn_once(
+                f"{checkpoint.name} has weights for {count} blocks in {stack}, but the config builds only "
+                f"{lengths[stack]}, so the rest are left out. Unless that is meant, correct num_hidden_layers."
+            )
+
+
+def check_parameters(model: Any, checkpoint: Checkpoint, sources: Names, planned: Collection[str]) -> None:
+    """Every parameter that is not `planned` must be in the checkpoint, with its shape, unless it is a task head's."""
+    backbone = "" if model.can_generate() or model.base_model is model else f"{model.base_model_prefix}."
+    tied = model.all_tied_weights_keys
+    tied_present = {source for target, source in tied.items() if target in sources or source in sources}
+    optional = model._keys_to_ignore_on_load_missing or ()
+    missing = []
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in planned or name in sources.converted or not name.startswith(backbone):
+            continue
+        key = sources.renamed.get(name, "")
+        if info := checkpoint.index.get(key):
+            if info.shape != parameter.shape:
+                raise CheckpointError(
+                    f"{info.file}: tensor {key} has shape {list(info.shape)}, but the model in config.json needs "
+                    f"{list(parameter.shape)}. {_REMEDY}"
+                )
+            if parameter.is_floating_point() and not (info.dtype.is_floating_point and info.dtype.itemsize > 1):
+                raise unsupported(str(info.file), f"weights stored as {info.dtype}, as tensor {key} is")
+        elif tied.get(name, name) not in tied_present and not any(re.search(each, name) for each in optional):
+            missing.append(name)
+    if missing:
+        files = sorted({str(info.file) for info in checkpoint.index.values()})
+        where = files[0] if len(files) == 1 else checkpoint.name
+        others = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        raise CheckpointError(f"{where}: no tensor for {', '.join(missing[:5])}{others}: it is missing. {_REMEDY}")
+
+
+def check_agreement(options: ExqConfig, name: str, packed: dict[str, PackedModule], excluded: set[str]) -> None:
+    """A quantized checkpoint is never quantized again, so options can only describe it."""
+
+    def contradiction(option: str, fact: str) -> ValueError:
+        return ValueError(
+            f"ExqConfig({option}) contradicts {name}, which is already quantized: {fact}. "
+            "Leave the option out to read the checkpoint as it is, or load the unquantized model."
+        )
+
+    widths = sorted({module.stored_bits for module in packed.values()})
+    if options.bits not in {module.bits for module in packed.values()}:
+        fact = f"its layers have {' and '.join(map(str, widths))} bits"
+        if options.bits != ExqConfig().bits:
+            raise contradiction(f"bits={options.bits}", fact)
+        warn_once(f"{name} is read as it is: {fact}, not {options.bits}.")
+    sizes = sorted({size for module in packed.values() for size in module.group_sizes})
+    if options.group_size not in (None, *sizes):
+        raise contradiction(f"group_size={options.group_size}", f"its group size is {' or '.join(map(str, sizes))}")
+    if isinstance(options.calibration, list):
+        raise contradiction("calibration=[...]", "the dense weights that calibration needs are gone")
+    if listed := sorted(excluded & packed.keys()):
+        raise contradiction(f"modules_to_not_convert={options.modules_to_not_convert}", f"{listed[0]} is packed")

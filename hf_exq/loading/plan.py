@@ -1,0 +1,172 @@
+"""Decide from a checkpoint's headers what each layer becomes, and give the model's skeleton that shape."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from hf_exq.formats.dialects import SUFFIXES, describe
+from hf_exq.formats.errors import unsupported
+from hf_exq.formats.module import SCALE_DTYPES, PackedModule
+from hf_exq.integration.config import ExqConfig
+from hf_exq.loading.checks import check_agreement, check_parameters, report_unused_layers
+from hf_exq.loading.experts import TensorSlice, unstack_experts
+from hf_exq.loading.names import Names
+from hf_exq.loading.repository import Checkpoint
+from hf_exq.loading.selection import excluded_modules, is_plain_linear, text_block_linears
+from hf_exq.log import warn_once
+from hf_exq.nn.linear import QuantLinear
+from hf_exq.ops.layout import KernelWeight, Layout
+from hf_exq.quantize.rounding import default_group_size
+
+
+@dataclass
+class Plan:
+    """The weights that we load and transformers does not, by their modules' names in the model."""
+
+    checkpoint: Checkpoint
+    transforms: list[Any]  # what transformers applies to the other tensors
+    quantized: dict[str, PackedModule | TensorSlice] = field(default_factory=dict)
+    dense: dict[str, PackedModule | TensorSlice] = field(default_factory=dict)
+    extra_biases: dict[str, str] = field(default_factory=dict)  # the checkpoint's key, for a layer built without one
+    transposed: set[str] = field(default_factory=set)  # GPT-2's Conv1D, whose dense weight is [in, out]
+    packed_on_host: set[str] = field(default_factory=set)  # as their GPU has room for the result, but not for the work
+
+    @property
+    def is_from_dense(self) -> bool:
+        return all(isinstance(source, TensorSlice) for source in self.quantized.values())
+
+
+def plan_load(model: Any, checkpoint: Checkpoint, options: ExqConfig, transforms: list[Any]) -> Plan:
+    transforms, expert_parts = unstack_experts(model, checkpoint, transforms)
+    # A packed module goes where a dense `weight` of its name would.
+    packed_names = (key.rpartition(".") for key in checkpoint.index)
+    keys = checkpoint.index.keys() | {f"{name}.weight" for name, _, suffix in packed_names if suffix in SUFFIXES}
+    sources = Names(keys, transforms, model.state_dict(), model.base_model_prefix)
+    packed = _packed_modules(model, checkpoint, sources)
+    check_parameters(model, checkpoint, sources, {f"{name}.weight" for name in packed.keys() | expert_parts.keys()})
+    report_unused_layers(model, checkpoint, sources)
+
+    plan = Plan(checkpoint, transforms, dense=dict(expert_parts))
+    excluded = excluded_modules(model, options.modules_to_not_convert)
+    if packed:
+        check_agreement(options, checkpoint.name, packed, excluded)
+        _plan_reading(plan, model, packed)
+    else:
+        _plan_rounding(plan, model, sources, excluded)
+    head = _plan_head(plan, model, sources, options, excluded) if options.head_bits else None
+    if not plan.quantized:
+        raise ValueError(
+            f"{type(model).__name__} from {checkpoint.name} has no linear layer left to quantize. "
+            "Shorten modules_to_not_convert, or load it without ExqConfig."
+        )
+    for name, source in plan.quantized.items():
+        _install_placeholder(plan, model, name, source, options, name == head)
+    return plan
+
+
+def _features(module: Any) -> tuple[int, int]:
+    rows, columns = module.weight.shape
+    return (rows, columns) if isinstance(module, Conv1D) else (columns, rows)
+
+
+def _packed_modules(model: Any, checkpoint: Checkpoint, sources: Names) -> dict[str, PackedModule]:
+    settings, index = checkpoint.settings, checkpoint.index
+    for name, key in sources.converted.items():
+        if key not in index:
+            module = key.removesuffix(".weight")
+            raise unsupported(checkpoint.name, f"packed modules such as {module}, which transformers turns into {name}")
+    packed = {}
+    for name, module in model.named_modules():
+        if getattr(getattr(module, "weight", None), "ndim", None) != 2:
+            continue
+        key = sources.renamed.get(f"{name}.weight", f"{name}.weight")
+        if isinstance(module, nn.Embedding) and key not in index and f"{name}.weight" in sources:
+            raise unsupported(checkpoint.name, f"quantized embeddings, such as {name}")
+        if described := describe(settings, key.removesuffix(".weight"), index, *_features(module)):
+            packed[name] = described
+    return packed
+
+
+def _plan_reading(plan: Plan, model: Any, packed: dict[str, PackedModule]) -> None:
+    for name, source in packed.items():
+        module = model.get_submodule(name)
+        if not is_plain_linear(module):
+            warn_once(f"{type(module).__name__} is more than a linear layer, so its packed weight is loaded dense.")
+            plan.dense[name] = source
+            continue
+        plan.quantized[name] = source
+        if module.bias is None and (bias := plan.checkpoint.index.get(f"{source.name}.bias")):
+            if bias.shape != (source.out_features,) or bias.dtype not in SCALE_DTYPES:
+                raise source.error("bias", f"is {bias.dtype} {list(bias.shape)}, not {source.out_features} floats")
+            plan.extra_biases[name] = f"{source.name}.bias"
+        _untie(model, name)
+
+
+def _untie(model: Any, name: str) -> str | None:
+    """A packed head is a weight of its own. Returns the parameter that it was tied to."""
+    if partner := model.all_tied_weights_keys.pop(f"{name}.weight", None):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return partner
+
+
+def _plan_head(plan: Plan, model: Any, sources: Names, options: ExqConfig, excluded: set[str]) -> str:
+    def refusal(reason: str) -> ValueError:
+        return ValueError(f"ExqConfig(quantize_head={options.quantize_head}): {reason}. Leave the option out.")
+
+    head = model.get_output_embeddings()
+    if head is None or not is_plain_linear(head):
+        raise refusal(f"{type(model).__name__} has no linear output head")
+    name = next(name for name, module in model.named_modules() if module is head)
+    if name in excluded:
+        raise refusal(f"modules_to_not_convert lists {name}")
+    if isinstance(packed := plan.quantized.get(name), PackedModule):
+        if options.quantize_head is not True and packed.bits != options.head_bits:
+            raise refusal(f"the head of {plan.checkpoint.name} is already quantized, to {packed.stored_bits} bits")
+        return name
+    own, tied = f"{name}.weight", model.all_tied_weights_keys
+    if own in tied.values() or list(tied.values()).count(tied.get(own)) > 1 or f"{name}.bias" in tied:
+        raise refusal(f"the head of {type(model).__name__} cannot be untied from the model's other weights")
+    partner = _untie(model, name)
+    key = sources.renamed.get(own) or sources.renamed.get(partner or own)
+    if key is None:
+        raise refusal(f"{plan.checkpoint.name} has no tensor that is {name} as it is")
+    plan.quantized[name] = TensorSlice(key)
+    if partner and sources.renamed.get(partner, key) == key:  # one tensor for both, and transformers will not see it
+        plan.dense[partner.removesuffix(".weight")] = TensorSlice(key)
+    return name
+
+
+def _plan_rounding(plan: Plan, model: Any, sources: Names, excluded: set[str]) -> None:
+    if plan.checkpoint.settings:
+        warn_once(f"{plan.checkpoint.name} has quantization settings but only dense weights, which are now quantized.")
+    for name in text_block_linears(model):
+        if name in excluded:
+            continue
+        if name in plan.dense:
+            plan.quantized[name] = plan.dense.pop(name)
+        elif key := sources.renamed.get(f"{name}.weight"):
+            plan.quantized[name] = TensorSlice(key)
+        else:
+            warn_once(f"{name.rpartition('.')[2]} layers stay dense: transformers derives them from other tensors.")
+
+
+def _install_placeholder(
+    plan: Plan, model: Any, name: str, source: PackedModule | TensorSlice, options: ExqConfig, is_head: bool
+) -> None:
+    """A layer without storage, of the size that the headers suggest."""
+    module = model.get_submodule(name)
+    in_features, out_features = _features(module)
+    if isinstance(source, PackedModule):
+        scheme = source.bits, source.group_size, source.settings.symmetric
+    else:
+        scheme = (
+            options.head_bits if is_head else options.bits,
+            options.group_size or default_group_size(in_features),
+            False,
+        )
+    weight = KernelWeight.placeholder(Layout.consecutive(in_features, out_features, *scheme))
+    model.set_submodule(name, QuantLinear(weight, module.bias, module.weight.dtype))
+    if isinstance(module, Conv1D):
+        plan.transposed.add(name)

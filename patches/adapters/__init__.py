@@ -1,0 +1,1 @@
+"""What PEFT adapters need."""

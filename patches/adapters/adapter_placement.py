@@ -1,0 +1,65 @@
+"""Add an adapter to a model that is offloaded or sharded, or refuse to.
+
+PEFT makes an adapter's tensors where its layer's weight is, and an offloaded weight is nowhere until it runs. Under
+tensor parallelism it shards only a plain LoRA's factors, and computes wrongly with the rest. So `inject_adapter` is
+wrapped. To unload an adapter PEFT would bring in all offloaded layers at once and write them to disk again, so
+`onload_layer` is wrapped too.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from typing import Any
+
+import peft
+from accelerate.utils import align_module_device
+from peft import LoraConfig, PeftType
+from peft.tuners import tuners_utils
+from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+
+from hf_exq.loading.placement import is_offloaded
+from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
+from hf_exq.nn.stock import is_distributed
+from hf_exq.parallel import ranks
+
+_VARIANTS = [field.name for field in dataclasses.fields(LoraConfig) if field.metadata.get("is_lora_variant")]
+_NOT_FOR_SHARDS = (*_VARIANTS, "trainable_token_indices", "target_parameters", "layer_replication")
+
+
+def _check_shardable(config: Any) -> None:
+    if peft.__version__ == "0.21.0":  # the one supported release that takes a sharded model for a whole one
+        refuse_when_sharded("adapters with peft 0.21.0", "Install peft 0.21.1 or later, which shards them.")
+    if config.peft_type != PeftType.LORA:
+        refuse_when_sharded(f"{config.peft_type.value} adapters")
+    for option in _NOT_FOR_SHARDS:
+        if getattr(config, option, None):
+            refuse_when_sharded(f"an adapter with {option}", "Merge it first, with `hf-exq merge`.")
+
+
+def install() -> None:
+    stock_inject, stock_onload = BaseTuner.inject_adapter, tuners_utils.onload_layer
+
+    @functools.wraps(stock_inject)
+    def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
+        if is_sharded(model):
+            _check_shardable(self.peft_config[adapter_name])
+            ranks.meet()  # PEFT broadcasts each layer's new factors
+        if not (is_distributed(model) and is_offloaded(model)):
+            return stock_inject(self, model, adapter_name, *args, **kwargs)
+
+        def create_and_replace(config: Any, name: str, target: Any, *args: Any, **kwargs: Any) -> None:
+            base = target.get_base_layer() if isinstance(target, BaseTunerLayer) else target
+            with align_module_device(base):
+                type(self)._create_and_replace(self, config, name, target, *args, **kwargs)
+
+        self._create_and_replace = create_and_replace
+        try:
+            return stock_inject(self, model, adapter_name, *args, **kwargs)
+        finally:
+            del self._create_and_replace
+
+    @functools.wraps(stock_onload)
+    def onload_layer(layer: Any) -> Any:
+        return contextlib.nullcontext() if any(map(is_distributed, layer.modules())) else stock_onload(layer)
+
+    BaseTuner.inject_adapter, tuners_utils.onload_layer = inject_adapter, onload_layer

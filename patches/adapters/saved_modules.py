@@ -1,0 +1,62 @@
+"""Keep the kernels' layout out of adapters.
+
+PEFT trains and saves a copy of each module in `modules_to_save`, so the copy of a quantized one must be dense. The
+copy of an offloaded or sharded one would go on computing with the original's weights. PEFT also saves a targeted
+output head whole, which for a quantized head would be its packed tensors.
+"""
+
+import copy
+import functools
+from typing import Any
+
+from accelerate.hooks import AlignDevicesHook
+from accelerate.utils import align_module_device, has_offloaded_params
+from peft.utils import save_and_load
+from peft.utils.other import ModulesToSaveWrapper
+from torch.distributed.tensor import DTensor
+
+from hf_exq.loading.placement import execution_device
+from hf_exq.nn.linear import QuantLinear, has_quantized_layers
+from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
+from hf_exq.nn.stock import is_distributed
+
+
+def _replacements(original: Any) -> dict[int, Any]:
+    """By id, what stands in a copy of the module for its packed and its offloaded parts."""
+    if is_sharded(original) or any(
+        isinstance(each, DTensor) and is_distributed(original) for each in original.parameters()
+    ):
+        refuse_when_sharded(
+            f"an adapter whose modules_to_save has a sharded {type(original).__name__}",
+            "Merge it first, with `hf-exq merge`.",
+        )
+    replacements: dict[int, Any] = {}
+    for module in original.modules():
+        if isinstance(module, QuantLinear):
+            with align_module_device(module):
+                replacements[id(module)] = module.to_dense()
+        elif has_offloaded_params(module) and is_distributed(module):
+            with align_module_device(module):
+                values = [copy.deepcopy(each) for each in module.parameters(recurse=False)]
+            replacements |= zip(map(id, module.parameters(recurse=False)), values, strict=True)
+            replacements[id(module._hf_hook)] = AlignDevicesHook(execution_device(module))
+    return replacements
+
+
+def install() -> None:
+    stock_update = ModulesToSaveWrapper.update
+    stock_name = save_and_load.get_embedding_layer_name
+
+    @functools.wraps(stock_update)
+    def update(self: Any, adapter_name: str, tied_module: Any = None, **kwargs: Any) -> None:
+        is_copied = adapter_name not in self.modules_to_save and tied_module is None
+        if is_copied and (replacements := _replacements(self.original_module)):
+            self.modules_to_save[adapter_name] = copy.deepcopy(self.original_module, replacements)
+        stock_update(self, adapter_name, tied_module, **kwargs)
+
+    @functools.wraps(stock_name)
+    def get_embedding_layer_name(model: Any, layer: Any, *args: Any, **kwargs: Any) -> str | None:
+        return None if layer is not None and has_quantized_layers(layer) else stock_name(model, layer, *args, **kwargs)
+
+    ModulesToSaveWrapper.update = update
+    save_and_load.get_embedding_layer_name = get_embedding_layer_name

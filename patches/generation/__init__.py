@@ -1,0 +1,1 @@
+"""What puts `generate()` and `forward` on the engine."""

@@ -1,0 +1,45 @@
+"""Plan a device map with the true sizes, and offload packed layers to disk.
+
+A quantizer is not told `max_memory`, so `_get_device_map` is wrapped. transformers would read offloaded tensors from
+the checkpoint, where they are not in the kernels' layout, so the two calls that set up the disk are wrapped too.
+"""
+
+import functools
+from typing import Any
+
+from transformers import modeling_utils
+
+from hf_exq.integration.budget import Budget, has_ample_room
+from hf_exq.integration.quantizer import loading_quantizer
+from hf_exq.loading.loader import Loader
+from hf_exq.loading.placement import DiskIndex
+
+
+def install() -> None:
+    stock_map = modeling_utils._get_device_map
+    stock_offload, stock_dispatch = modeling_utils.accelerate_disk_offload, modeling_utils.accelerate_dispatch
+
+    @functools.wraps(stock_map)
+    def get_device_map(model: Any, device_map: Any, max_memory: Any, hf_quantizer: Any) -> Any:
+        infer = functools.partial(stock_map, model, device_map, hf_quantizer=hf_quantizer)
+        if not isinstance(device_map, str) or not loading_quantizer(model):
+            return infer(max_memory)
+        if max_memory is not None or not has_ample_room(model):
+            with Loader(hf_quantizer.plan) as loader:
+                loader.measure(model)
+        calibration = hf_quantizer.quantization_config.calibration
+        return Budget(model, hf_quantizer.plan, calibration, hf_quantizer.batches, max_memory).fit(infer)
+
+    @functools.wraps(stock_offload)
+    def disk_offload(model: Any, disk_offload_folder: Any, checkpoint_files: Any, *args: Any, **kwargs: Any) -> Any:
+        if loading_quantizer(model):
+            return DiskIndex(disk_offload_folder, checkpoint_files)
+        return stock_offload(model, disk_offload_folder, checkpoint_files, *args, **kwargs)
+
+    @functools.wraps(stock_dispatch)
+    def dispatch(model: Any, hf_quantizer: Any, device_map: Any, offload_folder: Any, index: Any, *args: Any) -> Any:
+        folder = index.folder if isinstance(index, DiskIndex) else offload_folder
+        return stock_dispatch(model, hf_quantizer, device_map, folder, index, *args)
+
+    modeling_utils._get_device_map = get_device_map
+    modeling_utils.accelerate_disk_offload, modeling_utils.accelerate_dispatch = disk_offload, dispatch

@@ -1,0 +1,81 @@
+"""Choose our quantizer for checkpoints that name another method.
+
+transformers refuses a `quantization_config` of one class for a checkpoint of another, and "gptq" and "awq" cannot be
+registered twice. So `get_hf_quantizer` is wrapped: it sees a config with the checkpoint's settings taken out.
+"""
+
+import copy
+import functools
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from transformers import modeling_utils
+
+from hf_exq.formats.dialects import is_readable_method
+from hf_exq.formats.errors import unsupported
+from hf_exq.integration.config import METHOD, ExqConfig
+from hf_exq.integration.quantizer import ExqQuantizer
+from hf_exq.parallel.sharding import check_parallelism
+
+_KEYS = ("quantization_config", "compression_config")
+
+
+class Load(NamedTuple):
+    quantizer: ExqQuantizer
+    config: Any
+    embedded_settings: object | None
+
+
+current_load: ContextVar[Load | None] = ContextVar("current_load", default=None)
+takes_quantized_checkpoints = False
+
+
+def enable() -> None:
+    """From now on, load quantized checkpoints with hf-exq when `from_pretrained` gets no `quantization_config`."""
+    global takes_quantized_checkpoints
+    takes_quantized_checkpoints = True
+
+
+def _as_options(value: object) -> ExqConfig | None:
+    if isinstance(value, Mapping) and value.get("quant_method") == METHOD:
+        return ExqConfig.from_dict(dict(value))
+    return value if isinstance(value, ExqConfig) else None
+
+
+def may_be_ours(kwargs: Mapping[str, Any]) -> bool:
+    """From the keywords of `from_pretrained`, before any file is read."""
+    given = kwargs.get("quantization_config") or getattr(kwargs.get("config"), "quantization_config", None)
+    return takes_quantized_checkpoints or _as_options(given) is not None
+
+
+def install() -> None:
+    stock = modeling_utils.get_hf_quantizer
+
+    @functools.wraps(stock)
+    def get_hf_quantizer(config: Any, quantization_config: Any, *args: Any, **kwargs: Any) -> Any:
+        current_load.set(None)
+        sections = (config, config.get_text_config(decoder=True))
+        embedded: Any = next(filter(None, (getattr(section, key, None) for section in sections for key in _KEYS)), None)
+        options = _as_options(embedded if quantization_config is None else quantization_config)
+        if _as_options(embedded):  # pipeline() writes the options over the checkpoint's settings
+            embedded = None
+        elif quantization_config is None and takes_quantized_checkpoints and not kwargs.get("gguf_file"):
+            # A config object in place of the settings is the user's explicit choice.
+            options = ExqConfig() if isinstance(embedded, Mapping) and is_readable_method(embedded) else None
+        if options is None:
+            return stock(config, quantization_config, *args, **kwargs)
+
+        if kwargs.get("gguf_file"):
+            raise unsupported(kwargs["gguf_file"], "GGUF files")
+        check_parallelism(getattr(config, "distributed_config", None))
+        for section in sections:
+            for key in _KEYS:
+                vars(section).pop(key, None)
+        options = copy.deepcopy(options)
+        options._saved_as = None
+        quantizer, config, device_map = stock(config, options, *args, **kwargs)
+        current_load.set(Load(quantizer, config, embedded.to_dict() if hasattr(embedded, "to_dict") else embedded))
+        return quantizer, config, device_map
+
+    modeling_utils.get_hf_quantizer = get_hf_quantizer

@@ -1,0 +1,38 @@
+"""After `enable()`, take checkpoints whose settings are only in a side file.
+
+transformers decides on a quantizer from config.json, before it has looked at any other file, and would load such a
+checkpoint with random linear layers. So `from_pretrained` is wrapped to look first.
+"""
+
+import functools
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from hf_exq.integration.config import ExqConfig
+from hf_exq.loading.repository import Repository
+from hf_exq.patches.loading import routing
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+def _is_undecided(name: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the call names a repository, and says nothing of quantization."""
+    if name is None or kwargs.get("gguf_file"):
+        return False
+    return kwargs.get("quantization_config") is None and not hasattr(kwargs.get("config"), "quantization_config")
+
+
+def install() -> None:
+    stock = PreTrainedModel.from_pretrained.__func__
+
+    @functools.wraps(stock)
+    def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        name = pretrained_model_name_or_path
+        if routing.takes_quantized_checkpoints and _is_undecided(name, kwargs):
+            repository = Repository(str(name), {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs})
+            if repository.has_only_side_settings():
+                kwargs["quantization_config"] = ExqConfig()
+        return stock(cls, name, *args, **kwargs)
+
+    PreTrainedModel.from_pretrained = classmethod(from_pretrained)

@@ -1,0 +1,40 @@
+"""Find a checkpoint's settings and weight files ourselves.
+
+transformers knows only config.json and its own file names, and no quantizer hook is told the repository, revision or
+subfolder. `_get_resolved_checkpoint_files` is, so it is wrapped. Damaged files are then named before it opens them.
+"""
+
+import functools
+from typing import Any
+
+from transformers import modeling_utils
+
+from hf_exq.formats.index import index_tensors
+from hf_exq.loading.checks import check_depth
+from hf_exq.loading.repository import Checkpoint, Repository
+from hf_exq.patches.loading.routing import current_load
+
+
+def install() -> None:
+    stock = modeling_utils._get_resolved_checkpoint_files
+
+    @functools.wraps(stock)
+    def resolve(*args: Any, **kwargs: Any) -> Any:
+        load = current_load.get()
+        current_load.set(None)
+        if load is None or kwargs["pretrained_model_name_or_path"] is None:
+            return stock(*args, **kwargs)
+        hub_options = dict(kwargs["download_kwargs"])
+        if commit := hub_options.pop("commit_hash", None):  # transformers 5.17 pins the revision this way
+            hub_options["_commit_hash"] = commit
+        repository = Repository(str(kwargs["pretrained_model_name_or_path"]), hub_options)
+        settings = repository.settings(load.embedded_settings)
+        if kwargs["variant"] or kwargs["transformers_explicit_filename"] or kwargs["use_safetensors"] is False:
+            index = index_tensors(stock(*args, **kwargs)[0])  # the user has chosen the files
+        else:
+            index = repository.weights(settings, safetensors_only=bool(kwargs["use_safetensors"]))
+        load.quantizer.checkpoint = Checkpoint(repository.name, settings, index, hub_options)
+        check_depth(load.config, load.quantizer.checkpoint)
+        return sorted({str(info.file) for info in index.values()}), None
+
+    modeling_utils._get_resolved_checkpoint_files = resolve

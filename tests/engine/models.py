@@ -1,0 +1,83 @@
+"""Tiny models that the fused step covers, and ways to compare it with the stock path."""
+
+import contextlib
+import dataclasses
+
+import torch
+
+from hf_exq.engine.switch import set_fusing
+from hf_exq.nn.linear import QuantLinear
+from hf_exq.ops.layout import to_kernel
+from tests.models import dense_model, quant_layers, quantized_model
+from tests.weights import random_weight
+
+SIZES = {"hidden_size": 128, "intermediate_size": 160, "num_attention_heads": 4, "head_dim": 64}
+# Of logits against the dense fp32 twin. The stock path's own rounding is about half of this.
+LIMITS = {torch.float16: 0.006, torch.bfloat16: 0.05}
+
+
+def fused_model(kernels, model_type="llama", dtype=torch.float16, **settings):
+    return quantized_model(model_type, dtype=dtype, device=kernels.device, **(SIZES | settings))
+
+
+def random_model(**settings):
+    """Made on the GPU, for widths that would take long to save and load."""
+    with torch.device("cuda"):
+        model = dense_model(initializer_range=0.01, **settings).half()
+    for name, module in list(model.model.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            model.model.set_submodule(name, QuantLinear.from_linear(module))
+    model.config.quantization_config = None
+    set_fusing(model, True)
+    return model
+
+
+def use_act_order(model, shared):
+    """New weights. Linears of one width share their order if `shared`, as in real checkpoints."""
+    for seed, layer in enumerate(quant_layers(model).values()):
+        order = random_weight(layer.in_features, 1, 32, act_order=True, seed=0 if shared else seed, device=model.device)
+        weight = random_weight(layer.in_features, layer.out_features, 32, seed=seed, device=model.device)
+        layer.set_kernel_weight(
+            to_kernel(dataclasses.replace(weight, group_map=order.group_map, scales=3 * weight.scales))
+        )
+
+
+@contextlib.contextmanager
+def stock_path(model):
+    set_fusing(model, False)
+    try:
+        yield
+    finally:
+        set_fusing(model, True)
+
+
+def prompts(model, lengths, seed=0):
+    """Left-padded."""
+    longest = max(lengths)
+    ids = torch.randint(2, 90, (len(lengths), longest), generator=torch.Generator().manual_seed(seed))
+    mask = (torch.arange(longest) >= longest - torch.tensor(lengths)[:, None]).long()
+    return {"input_ids": (ids * mask).to(model.device), "attention_mask": mask.to(model.device)}
+
+
+def traced(model, inputs, tokens, **options):
+    return model.generate(**inputs, max_new_tokens=tokens, return_dict_in_generate=True, output_logits=True, **options)
+
+
+@torch.no_grad()
+def teacher_forced(model, inputs, output, **options):
+    """The logits of every generated position, from one forward over the whole text."""
+    steps = len(output.logits)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, steps - 1), value=1)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    text = {"input_ids": output.sequences[:, :-1], "attention_mask": mask, "position_ids": positions}
+    return model(**text, **options).logits[:, -steps:].float()
+
+
+def worst_error(output, expected):
+    """Over steps and rows."""
+    actual = torch.stack(output.logits, dim=1)
+    return ((actual - expected).norm(dim=2) / expected.norm(dim=2)).nan_to_num(torch.inf).max().item()
+
+
+def slow_path_lines(caplog):
+    return [message for message in caplog.messages if "slower code" in message]
