@@ -30,8 +30,9 @@ MAY_IMPORT = {
     "integration": _BELOW_THE_PLUGIN,
     "patches": _BELOW_THE_PLUGIN | {"integration"},
     PUBLIC: _BELOW_THE_PLUGIN | {"integration", "patches"},
-    # doctor reports on the build, and there is no public name for a file's shapes, merging on a text or serving
-    "cli": {PUBLIC, "build", "formats.index", "calibration.merging", "calibration.texts", "patches.serving"},
+    "serve": {"patches.serving"},
+    # doctor reports on the build, and there is no public name for a file's shapes or merging on a text
+    "cli": {PUBLIC, "build", "serve", "formats.index", "calibration.merging", "calibration.texts"},
     "__main__": {"cli"},
 }
 MODULES = sorted(

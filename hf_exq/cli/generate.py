@@ -1,6 +1,11 @@
 """Stream a model's answer to a prompt, then report speed and memory."""
 
 import argparse
+import sys
+import time
+from typing import Any
+
+MIB = 2**20
 
 
 def _positive(text: str) -> int:
@@ -17,7 +22,70 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from hf_exq.cli.answer import answer
+    from transformers import TextStreamer
 
-    answer(arguments.model, arguments.prompt, arguments.adapter, arguments.max_new_tokens)
+    from hf_exq.cli.inputs import read_adapter_config, read_context_length, read_tokenizer, room_after
+    from hf_exq.cli.loading import load_model
+
+    # All that can be refused without the weights comes before they are read.
+    name, adapter = arguments.model, arguments.adapter
+    context = read_context_length(name)
+    if adapter is not None:
+        read_adapter_config(adapter)
+    tokenizer = read_tokenizer(name, adapter)
+    inputs = _encode(tokenizer, arguments.prompt)
+    limit = min(arguments.max_new_tokens, room_after(context, inputs["input_ids"].shape[1]))
+
+    model = load_model(name, adapter)
+    streamer = _TimedStreamer(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
+    model.generate(**inputs.to(model.device), max_new_tokens=limit, num_beams=1, streamer=streamer)
+
+    if len(streamer.arrivals) == limit:
+        reason = "--max-new-tokens" if limit == arguments.max_new_tokens else "the end of the context"
+        print(f"Stopped at {reason}.", file=sys.stderr)
+    print(f"{describe_speed(streamer.arrivals)}; {_describe_memory(model)}", file=sys.stderr)
     return 0
+
+
+def _encode(tokenizer: Any, prompt: str) -> Any:
+    if tokenizer.chat_template:
+        turns = [{"role": "user", "content": prompt}]
+        return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+    return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+
+
+class _TimedStreamer:
+    """Notes when each token of the answer arrives, on its way to a TextStreamer."""
+
+    def __init__(self, printer: Any) -> None:
+        self.printer, self.started = printer, time.perf_counter()
+        self.arrivals: list[float] = []
+
+    def put(self, tokens: Any) -> None:
+        if not self.printer.next_tokens_are_prompt:
+            self.arrivals += [time.perf_counter() - self.started] * tokens.numel()
+        self.printer.put(tokens)
+
+    def end(self) -> None:
+        self.printer.end()
+
+
+def describe_speed(arrivals: list[float]) -> str:
+    """The rate leaves out the first token, which waits for the prompt and any one-time set-up."""
+    first, last = arrivals[0], arrivals[-1]
+    rate = f", then {(len(arrivals) - 1) / (last - first):.1f} tokens/s" if last > first else ""
+    return f"{len(arrivals)} new token{'s' * (len(arrivals) > 1)}: the first in {first:.2f} s{rate}"
+
+
+def _describe_memory(model: Any) -> str:
+    import torch
+
+    weights = f"weights {model.get_memory_footprint() / MIB:,.0f} MiB"
+    if cards := {parameter.device for parameter in model.parameters() if parameter.is_cuda}:
+        return f"{weights}, peak GPU memory {sum(map(torch.cuda.max_memory_allocated, cards)) / MIB:,.0f} MiB"
+    if sys.platform != "linux":
+        return f"{weights} on {model.device}"
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return f"{weights} on the CPU, peak process memory {peak / MIB:,.0f} MiB"

@@ -33,11 +33,13 @@ def read_context_length(name: str) -> int:
     return getattr(config, "max_position_embeddings", None) or sys.maxsize
 
 
-def check_prompt_length(length: int, context: int) -> None:
+def room_after(context: int, length: int) -> int:
+    """The most tokens that can follow a prompt of this length."""
     if length == 0:
         raise ValueError("The prompt is empty.")
     if length >= context:
         raise ValueError(f"The prompt's {length:,} tokens fill the model's context of {context:,}. Shorten it.")
+    return context - length
 
 
 def adapter_weights_name(adapter: str) -> str:

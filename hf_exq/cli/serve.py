@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import ipaddress
 import socket
+from functools import partial
 
 from hf_exq.log import warn_once
 
@@ -41,7 +42,15 @@ def run(arguments: argparse.Namespace) -> int:
             f"Serving needs hf-exq's [serve] extra. To add what is missing: pip install {' '.join(missing)}"
         )
     with _listen(arguments.host, arguments.port) as listener:  # first, so that a taken port wastes no load
-        from hf_exq.cli.serving import serve
+        from hf_exq.cli.inputs import read_adapter_config, read_context_length, read_tokenizer, room_after
+        from hf_exq.cli.loading import load_model
+        from hf_exq.serve.server import serve
 
-        serve(arguments.model, arguments.adapter, listener)
+        # All that can be refused without the weights comes before they are read.
+        name, adapter = arguments.model, arguments.adapter
+        context = read_context_length(name)
+        if adapter is not None:
+            read_adapter_config(adapter)
+        tokenizer = read_tokenizer(name, adapter)
+        serve(name, tokenizer, partial(load_model, name, adapter), partial(room_after, context), listener)
     return 0

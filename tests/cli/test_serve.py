@@ -6,6 +6,7 @@ import shutil
 import socket
 import sys
 import tomllib
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,11 +15,17 @@ from safetensors.torch import load_file
 from transformers import GenerationConfig
 
 from hf_exq.cli import main
+from hf_exq.cli.inputs import room_after
+from hf_exq.cli.loading import load_model
 from hf_exq.cli.serve import PACKAGES
-from hf_exq.cli.served_model import load_for_serving
+from hf_exq.serve.model import load_for_serving
 from tests.models import logits, quant_layers, relative_error
 
 needs_extra = pytest.mark.skipif(not all(map(importlib.util.find_spec, PACKAGES)), reason="needs the [serve] extra")
+
+
+def served(folder, context):
+    return load_for_serving(partial(load_model, str(folder)), partial(room_after, context))
 
 
 @pytest.fixture
@@ -73,7 +80,7 @@ def test_damaged_weights_stop_the_start_with_one_line(refusal, dense_folder, tmp
 
 @pytest.mark.parametrize("name", ["gptq_v1_asym_actorder_g32", "awq_gemm_g128", "ct_asym_g128", "autoround_sym_g128"])
 def test_each_dialect_is_served_as_its_producer_meant(shared, name):
-    model = load_for_serving(str(shared / "checkpoints" / name / "model"), None, 64)
+    model = served(shared / "checkpoints" / name / "model", 64)
     expected = load_file(shared / "checkpoints" / name / "expected.safetensors")
     assert len(quant_layers(model)) == 14
     assert relative_error(logits(model, expected["input_ids"]), expected["logits"]) < 0.05
@@ -81,7 +88,7 @@ def test_each_dialect_is_served_as_its_producer_meant(shared, name):
 
 @pytest.mark.parametrize("in_config", [False, True])  # as transformers 5.27 and 5.17 pass it
 def test_an_answer_ends_with_the_context(dense_folder, in_config):
-    model = load_for_serving(str(dense_folder), None, 12)
+    model = served(dense_folder, 12)
     for asked, length in [(2, 11), (50, 12), (None, 12)]:
         options = {"max_new_tokens": asked}
         options = {"generation_config": GenerationConfig(**options)} if in_config else options

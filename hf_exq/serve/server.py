@@ -1,17 +1,18 @@
-"""The work of `hf-exq serve`."""
+"""Runs transformers' server on a socket and a model of ours."""
 
 import asyncio
 import functools
 import logging
 import socket
 import tempfile
+from collections.abc import Callable
+from typing import Any
 
 import uvicorn
 
-from hf_exq.cli.endpoints import restrict
-from hf_exq.cli.inputs import read_adapter_config, read_context_length, read_tokenizer
-from hf_exq.cli.served_model import load_for_serving
 from hf_exq.patches.serving import Source, run_server
+from hf_exq.serve.model import load_for_serving
+from hf_exq.serve.routes import restrict
 
 GRACE_SECONDS = 3  # for the answers under way when the server is told to stop
 
@@ -21,12 +22,10 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
-def serve(name: str, adapter: str | None, listener: socket.socket) -> None:
-    # All that can be refused without the weights comes before they are read.
-    context = read_context_length(name)
-    if adapter is not None:
-        read_adapter_config(adapter)
-    tokenizer = read_tokenizer(name, adapter)
+def serve(
+    name: str, tokenizer: Any, load: Callable[..., Any], room_after: Callable[[int], int], listener: socket.socket
+) -> None:
+    """The two functions are those of `load_for_serving`. They must pickle, as the model may get its own process."""
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -39,5 +38,5 @@ def serve(name: str, adapter: str | None, listener: socket.socket) -> None:
 
     # The model's process is ended abruptly, so this one removes any layers that went to disk.
     with tempfile.TemporaryDirectory(prefix="hf-exq-") as scratch:
-        load = functools.partial(load_for_serving, name, adapter, context, offload_folder=scratch)
-        run_server(Source(name, tokenizer, load), Server)
+        prepare = functools.partial(load_for_serving, load, room_after, offload_folder=scratch)
+        run_server(Source(name, tokenizer, prepare), Server)

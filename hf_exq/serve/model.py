@@ -4,18 +4,17 @@ import atexit
 import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hf_exq.cli.inputs import check_prompt_length
-from hf_exq.cli.loading import load_model
-
 DEFAULT_TOKENS = 1024  # the server's own, which transformers 5.17 forgets when a request has a generation_config
 
 
-def load_for_serving(name: str, adapter: str | None, context: int, **placement: Any) -> Any:
-    model = load_model(name, adapter, **placement)
+def load_for_serving(load: Callable[..., Any], room_after: Callable[[int], int], **placement: Any) -> Any:
+    """`room_after` gives the most tokens that can follow a prompt of some length, or refuses that prompt."""
+    model = load(**placement)
     model.generation_config.num_beams = 1  # beams cannot stream
     stock, busy = model.generate, threading.Lock()
     # transformers 5.17 leaves its thread running after Ctrl-C, and Python aborts if it exits while that is in torch.
@@ -23,8 +22,7 @@ def load_for_serving(name: str, adapter: str | None, context: int, **placement: 
 
     def generate_within_context(input_ids: torch.Tensor, **options: Any) -> Any:
         """Past its context a model writes nonsense or, if it has a table of positions, takes the GPU down."""
-        check_prompt_length(input_ids.shape[1], context)
-        room = context - input_ids.shape[1]
+        room = room_after(input_ids.shape[1])
         settings = vars(options["generation_config"]) if "generation_config" in options else options
         asked = settings.get("max_new_tokens")
         settings["max_new_tokens"] = min(DEFAULT_TOKENS if asked is None else asked, room)

@@ -7,7 +7,7 @@ from fastapi import HTTPException, Request
 from fastapi.responses import JSONResponse
 from jinja2 import TemplateError
 
-from hf_exq.cli.request_body import accept
+from hf_exq.serve.request_body import accept
 
 _CHAT = "/v1/chat/completions"
 _TEXT_ROUTES = (_CHAT, "/v1/completions", "/v1/responses")

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server behind `hf-exq serve`."""

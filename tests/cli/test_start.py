@@ -1,0 +1,22 @@
+import subprocess
+import sys
+from pathlib import Path
+
+HELP = """
+import contextlib, sys
+from hf_exq.cli import COMMANDS, main
+for name in COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([name, "--help"])
+sys.exit(sorted({"torch", "transformers", "peft"} & sys.modules.keys()) or 0)
+"""
+
+
+def run(script):
+    return subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+
+def test_help_imports_nothing_slow():
+    done = run(HELP)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "usage: hf-exq quantize" in done.stdout
