@@ -3,12 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from hf_exq.patches import groups as _groups
+
 if TYPE_CHECKING:
     from hf_exq.engine.workspace import release_memory
     from hf_exq.integration.config import ExqConfig
     from hf_exq.nn.kv_cache import QuantizedKVCache
     from hf_exq.nn.linear import QuantLinear
-    from hf_exq.patches.loading.routing import enable
 
 __all__ = ["ExqConfig", "QuantLinear", "QuantizedKVCache", "enable", "release_memory"]
 
@@ -16,16 +17,29 @@ _HOMES = {
     "ExqConfig": "integration.config",
     "QuantLinear": "nn.linear",
     "QuantizedKVCache": "nn.kv_cache",
-    "enable": "patches.loading.routing",
     "release_memory": "engine.workspace",
 }
+_PATCHES = {
+    "ExqConfig": _groups.BEFORE_LOADING,
+    "QuantLinear": _groups.FOR_LAYERS,  # pickles name the class here, so an unpickled model gets them too
+    "QuantizedKVCache": ("generation",),
+}
+
+
+def enable() -> None:
+    """From now on, load quantized checkpoints with hf-exq when `from_pretrained` gets no `quantization_config`."""
+    _groups.prepare(*_groups.BEFORE_LOADING)
+    _groups.require("loading")
+    from hf_exq.patches.loading import routing
+
+    routing.takes_quantized_checkpoints = True
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the command starts at once and `doctor` runs even if torch is broken."""
     if name not in _HOMES:
         raise AttributeError(f"module 'hf_exq' has no attribute {name!r}")
-    importlib.import_module("hf_exq.patches")
+    _groups.prepare(*_PATCHES.get(name, ()))
     return getattr(importlib.import_module(f"hf_exq.{_HOMES[name]}"), name)
 
 

@@ -1,44 +1,6 @@
 """Every reach into a private part of transformers or PEFT: one file each, with its reason.
 
-Importing this package installs them. They change nothing for a model that is not ours.
+A patch file has `install(patch)`, which sets each wrapper with `patch(owner, name, wrapper)`. A wrapper names only the
+parameters that it uses, as upstream does, passes on the rest, and changes nothing for a model that is not ours.
+`groups.py` says when the files are installed. A new file in a folder joins that folder's group.
 """
-
-from hf_exq.patches import tensor_parallel
-from hf_exq.patches.adapters import (
-    adapter_checks,
-    adapter_loading,
-    adapter_merging,
-    adapter_placement,
-    adapter_reading,
-    adapter_training,
-    expert_adapters,
-    lora_forward,
-    saved_modules,
-)
-from hf_exq.patches.generation import cache_offloading, decoder_layers
-from hf_exq.patches.generation import loops as generation
-from hf_exq.patches.loading import device_maps, routing, side_files, weight_files, weight_loading
-from hf_exq.patches.saving import save_state
-
-for _patch in (
-    routing,
-    side_files,
-    weight_files,
-    weight_loading,
-    device_maps,
-    tensor_parallel,
-    save_state,
-    expert_adapters,
-    adapter_loading,
-    adapter_checks,
-    adapter_placement,
-    adapter_reading,
-    adapter_training,
-    adapter_merging,
-    saved_modules,
-    cache_offloading,
-    decoder_layers,
-    generation,
-    lora_forward,
-):
-    _patch.install()

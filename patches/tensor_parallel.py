@@ -24,6 +24,7 @@ from hf_exq.loading.loader import Loader
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.parallel import ranks
 from hf_exq.parallel.sharding import check_architecture, shard_layers
+from hf_exq.patches.groups import Patcher
 from hf_exq.patches.loading import routing
 
 
@@ -48,10 +49,12 @@ def _on_all_ranks_or_none(stock: Callable[..., Any], sets_up_mesh: bool) -> Any:
 
 def _distribute(stock: Callable[..., Any]) -> Any:
     @functools.wraps(stock)
-    def maybe_distribute_model(cls: Any, model: Any, distributed_config: Any, mesh: Any) -> Any:
+    def maybe_distribute_model(
+        cls: Any, model: Any, distributed_config: Any, mesh: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         quantizer = loading_quantizer(model)
         if mesh is None or quantizer is None:
-            return stock(cls, model, distributed_config, mesh)
+            return stock(cls, model, distributed_config, mesh, *args, **kwargs)
         check_architecture(model, distributed_config)
         with Loader(quantizer.plan) as loader:
             loader.measure(model)
@@ -59,7 +62,7 @@ def _distribute(stock: Callable[..., Any]) -> Any:
         layers, size = {name: model.get_submodule(name) for name in quantizer.plan.quantized}, dist.get_world_size()
         for name in layers:
             model.set_submodule(name, nn.Linear(size, size, device="meta"))
-        model = stock(cls, model, distributed_config, mesh)
+        model = stock(cls, model, distributed_config, mesh, *args, **kwargs)
         for name, layer in layers.items():
             model.set_submodule(name, layer)
         mesh = model._device_mesh
@@ -89,9 +92,9 @@ def _take_first_ranks_random_state(device: torch.device) -> None:
     generator.set_state(state.cpu())
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     # Each Auto class has a copy of the method, and reads files before the model's class is asked.
     for owner in (PreTrainedModel, *_BaseAutoModelClass.__subclasses__(), *_BaseAutoPeftModel.__subclasses__()):
-        owner.from_pretrained = _on_all_ranks_or_none(owner.from_pretrained.__func__, owner is PreTrainedModel)
-    PreTrainedModel.maybe_distribute_model = _distribute(PreTrainedModel.maybe_distribute_model.__func__)
-    GenerationMixin._get_stopping_criteria = _generate_in_step(GenerationMixin._get_stopping_criteria)
+        patch(owner, "from_pretrained", _on_all_ranks_or_none(owner.from_pretrained.__func__, owner is PreTrainedModel))
+    patch(PreTrainedModel, "maybe_distribute_model", _distribute(PreTrainedModel.maybe_distribute_model.__func__))
+    patch(GenerationMixin, "_get_stopping_criteria", _generate_in_step(GenerationMixin._get_stopping_criteria))

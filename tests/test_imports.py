@@ -13,7 +13,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PUBLIC = "__init__"
 
-# What each part of hf_exq may import, besides itself and log.
+# What each part of hf_exq may import, besides itself, log, and the call that asks for a group of patches.
 _BELOW_THE_ENGINE = {"formats", "quantize", "build", "ops", "nn"}
 _BELOW_THE_PLUGIN = _BELOW_THE_ENGINE | {"engine", "parallel", "loading", "calibration"}
 MAY_IMPORT = {
@@ -55,7 +55,7 @@ def imported_names(module, source):
 
 def forbidden_imports(module, source):
     part = Path(module.parts[1]).stem
-    allowed = MAY_IMPORT[part] | {part, "log"}
+    allowed = MAY_IMPORT[part] | {part, "log", "patches.groups"}
     forbidden = []
     for name in imported_names(module, source):
         package, *inside = name.split(".")

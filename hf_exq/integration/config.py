@@ -8,6 +8,7 @@ from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hf_exq.calibration.texts import check_texts
+from hf_exq.patches import groups
 from hf_exq.quantize.rounding import check_options
 
 METHOD = "exq"
@@ -39,6 +40,7 @@ class ExqConfig(QuantizationConfigMixin):
         *,
         quantize_head: bool | int = False,
     ) -> None:
+        groups.require("loading")
         check_options(bits, group_size)
         names = [] if modules_to_not_convert is None else modules_to_not_convert
         if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) and name for name in names):

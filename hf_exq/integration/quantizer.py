@@ -25,6 +25,7 @@ from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.nn.stock import mark_distributed
 from hf_exq.ops import library
 from hf_exq.parallel import ranks
+from hf_exq.patches import groups
 
 
 @register_quantizer(METHOD)
@@ -33,6 +34,7 @@ class ExqQuantizer(HfQuantizer):
 
     def __init__(self, quantization_config: ExqConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
+        groups.prepare(*groups.FOR_LAYERS)
         # These five live only while the model loads.
         self.checkpoint: Checkpoint | None = None
         self.skeleton: Any = None
@@ -46,6 +48,8 @@ class ExqQuantizer(HfQuantizer):
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
         """Called with the device map as given, and again once "auto" is resolved."""
         places = set(device_map.values()) if isinstance(device_map, dict) else set()
+        if isinstance(device_map, str) or "disk" in places:
+            groups.require("loading.device_maps")
         for place in places - {"disk"}:
             library.find(torch.device(place))  # a missing compiler is reported before the weights are read
 
@@ -127,6 +131,7 @@ class ExqQuantizer(HfQuantizer):
         return dense
 
     def is_serializable(self) -> bool:
+        groups.require("saving")  # transformers asks before it writes anything
         return True
 
     @property

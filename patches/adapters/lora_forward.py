@@ -15,9 +15,10 @@ from hf_exq.nn.lora import adapted_linear, fold
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
 from hf_exq.ops.linear import is_plain_inference
+from hf_exq.patches.groups import Patcher
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock = Linear.forward
 
     @functools.wraps(stock)
@@ -39,4 +40,4 @@ def install() -> None:
                 return adapted_linear(self.base_layer, adapters, x) if adapters.terms else self.base_layer(x)
         return stock(self, x, *args, **kwargs)
 
-    Linear.forward = forward
+    patch(Linear, "forward", forward)

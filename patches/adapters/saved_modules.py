@@ -19,6 +19,7 @@ from hf_exq.loading.placement import execution_device
 from hf_exq.nn.linear import QuantLinear, has_quantized_layers
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.nn.stock import is_distributed
+from hf_exq.patches.groups import Patcher
 
 
 def _replacements(original: Any) -> dict[int, Any]:
@@ -43,7 +44,7 @@ def _replacements(original: Any) -> dict[int, Any]:
     return replacements
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock_update = ModulesToSaveWrapper.update
     stock_name = save_and_load.get_embedding_layer_name
 
@@ -58,5 +59,5 @@ def install() -> None:
     def get_embedding_layer_name(model: Any, layer: Any, *args: Any, **kwargs: Any) -> str | None:
         return None if layer is not None and has_quantized_layers(layer) else stock_name(model, layer, *args, **kwargs)
 
-    ModulesToSaveWrapper.update = update
-    save_and_load.get_embedding_layer_name = get_embedding_layer_name
+    patch(ModulesToSaveWrapper, "update", update)
+    patch(save_and_load, "get_embedding_layer_name", get_embedding_layer_name)

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from transformers import Cache
 
+from hf_exq.patches.groups import Patcher
+
 
 def _has_nothing_to_offload(cache: Any, device: torch.device) -> bool:
     return device.type == "cpu" or (cache.only_non_sliding and bool(cache.layers) and all(cache.is_sliding))
@@ -43,5 +45,5 @@ def _wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
     return update
 
 
-def install() -> None:
-    Cache.update = _wrap(Cache.update)
+def install(patch: Patcher) -> None:
+    patch(Cache, "update", _wrap(Cache.update))

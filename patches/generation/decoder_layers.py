@@ -14,6 +14,7 @@ import torch
 from hf_exq.engine.layer import FAMILIES
 from hf_exq.engine.prefill import fused_forward
 from hf_exq.engine.switch import is_fusing
+from hf_exq.patches.groups import Patcher
 
 
 def _wrap(stock: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -28,10 +29,10 @@ def _wrap(stock: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return forward
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     for model_type, family in FAMILIES.items():
         source = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
         layer = getattr(source, f"{family}DecoderLayer")
-        layer.forward = _wrap(layer.forward)
+        patch(layer, "forward", _wrap(layer.forward))
         # transformers 5.27 checkpoints a layer only from the outermost `forward`, which this hook puts in place.
         layer.__init_subclass__()

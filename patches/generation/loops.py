@@ -17,6 +17,7 @@ from hf_exq.engine.request import Request
 from hf_exq.engine.switch import is_fusing
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
+from hf_exq.patches.groups import Patcher
 
 CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
 _STOCK_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted generation"}
@@ -93,7 +94,7 @@ def _wrap_other(stock: Callable[..., Any], method: str) -> Callable[..., Any]:
     return other_loop
 
 
-def install() -> None:
-    GenerationMixin._sample = _wrap_sample(GenerationMixin._sample)
+def install(patch: Patcher) -> None:
+    patch(GenerationMixin, "_sample", _wrap_sample(GenerationMixin._sample))
     for name, method in _STOCK_LOOPS.items():
-        setattr(GenerationMixin, name, _wrap_other(getattr(GenerationMixin, name), method))
+        patch(GenerationMixin, name, _wrap_other(getattr(GenerationMixin, name), method))

@@ -13,15 +13,20 @@ from hf_exq.integration.budget import Budget, has_ample_room
 from hf_exq.integration.quantizer import loading_quantizer
 from hf_exq.loading.loader import Loader
 from hf_exq.loading.placement import DiskIndex
+from hf_exq.patches.groups import Patcher
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock_map = modeling_utils._get_device_map
     stock_offload, stock_dispatch = modeling_utils.accelerate_disk_offload, modeling_utils.accelerate_dispatch
 
     @functools.wraps(stock_map)
-    def get_device_map(model: Any, device_map: Any, max_memory: Any, hf_quantizer: Any) -> Any:
-        infer = functools.partial(stock_map, model, device_map, hf_quantizer=hf_quantizer)
+    def get_device_map(
+        model: Any, device_map: Any, max_memory: Any, hf_quantizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        def infer(limits: Any) -> Any:
+            return stock_map(model, device_map, limits, hf_quantizer, *args, **kwargs)
+
         if not isinstance(device_map, str) or not loading_quantizer(model):
             return infer(max_memory)
         if max_memory is not None or not has_ample_room(model):
@@ -37,9 +42,18 @@ def install() -> None:
         return stock_offload(model, disk_offload_folder, checkpoint_files, *args, **kwargs)
 
     @functools.wraps(stock_dispatch)
-    def dispatch(model: Any, hf_quantizer: Any, device_map: Any, offload_folder: Any, index: Any, *args: Any) -> Any:
-        folder = index.folder if isinstance(index, DiskIndex) else offload_folder
-        return stock_dispatch(model, hf_quantizer, device_map, folder, index, *args)
+    def dispatch(
+        model: Any,
+        hf_quantizer: Any,
+        device_map: Any,
+        offload_folder: Any,
+        offload_index: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        folder = offload_index.folder if isinstance(offload_index, DiskIndex) else offload_folder
+        return stock_dispatch(model, hf_quantizer, device_map, folder, offload_index, *args, **kwargs)
 
-    modeling_utils._get_device_map = get_device_map
-    modeling_utils.accelerate_disk_offload, modeling_utils.accelerate_dispatch = disk_offload, dispatch
+    patch(modeling_utils, "_get_device_map", get_device_map)
+    patch(modeling_utils, "accelerate_disk_offload", disk_offload)
+    patch(modeling_utils, "accelerate_dispatch", dispatch)

@@ -17,6 +17,7 @@ from hf_exq.formats.errors import unsupported
 from hf_exq.integration.config import METHOD, ExqConfig
 from hf_exq.integration.quantizer import ExqQuantizer
 from hf_exq.parallel.sharding import check_parallelism
+from hf_exq.patches.groups import Patcher, require
 
 _KEYS = ("quantization_config", "compression_config")
 
@@ -28,13 +29,7 @@ class Load(NamedTuple):
 
 
 current_load: ContextVar[Load | None] = ContextVar("current_load", default=None)
-takes_quantized_checkpoints = False
-
-
-def enable() -> None:
-    """From now on, load quantized checkpoints with hf-exq when `from_pretrained` gets no `quantization_config`."""
-    global takes_quantized_checkpoints
-    takes_quantized_checkpoints = True
+takes_quantized_checkpoints = False  # set by `enable()`
 
 
 def _as_options(value: object) -> ExqConfig | None:
@@ -49,7 +44,7 @@ def may_be_ours(kwargs: Mapping[str, Any]) -> bool:
     return takes_quantized_checkpoints or _as_options(given) is not None
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock = modeling_utils.get_hf_quantizer
 
     @functools.wraps(stock)
@@ -68,7 +63,9 @@ def install() -> None:
 
         if kwargs.get("gguf_file"):
             raise unsupported(kwargs["gguf_file"], "GGUF files")
-        check_parallelism(getattr(config, "distributed_config", None))
+        check_parallelism(distributed := getattr(config, "distributed_config", None))
+        if (getattr(distributed, "tp_size", None) or 1) > 1:
+            require("tensor_parallel")
         for section in sections:
             for key in _KEYS:
                 vars(section).pop(key, None)
@@ -78,4 +75,4 @@ def install() -> None:
         current_load.set(Load(quantizer, config, embedded.to_dict() if hasattr(embedded, "to_dict") else embedded))
         return quantizer, config, device_map
 
-    modeling_utils.get_hf_quantizer = get_hf_quantizer
+    patch(modeling_utils, "get_hf_quantizer", get_hf_quantizer)

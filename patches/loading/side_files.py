@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from hf_exq.integration.config import ExqConfig
 from hf_exq.loading.repository import Repository
+from hf_exq.patches.groups import Patcher
 from hf_exq.patches.loading import routing
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -23,7 +24,7 @@ def _is_undecided(name: Any, kwargs: dict[str, Any]) -> bool:
     return kwargs.get("quantization_config") is None and not hasattr(kwargs.get("config"), "quantization_config")
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock = PreTrainedModel.from_pretrained.__func__
 
     @functools.wraps(stock)
@@ -35,4 +36,4 @@ def install() -> None:
                 kwargs["quantization_config"] = ExqConfig()
         return stock(cls, name, *args, **kwargs)
 
-    PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+    patch(PreTrainedModel, "from_pretrained", classmethod(from_pretrained))

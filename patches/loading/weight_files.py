@@ -12,10 +12,19 @@ from transformers import modeling_utils
 from hf_exq.formats.index import index_tensors
 from hf_exq.loading.checks import check_depth
 from hf_exq.loading.repository import Checkpoint, Repository
+from hf_exq.patches.groups import Patcher
 from hf_exq.patches.loading.routing import current_load
 
+_READS = (
+    "pretrained_model_name_or_path",
+    "download_kwargs",
+    "variant",
+    "transformers_explicit_filename",
+    "use_safetensors",
+)
 
-def install() -> None:
+
+def install(patch: Patcher) -> None:
     stock = modeling_utils._get_resolved_checkpoint_files
 
     @functools.wraps(stock)
@@ -37,4 +46,4 @@ def install() -> None:
         check_depth(load.config, load.quantizer.checkpoint)
         return sorted({str(info.file) for info in index.values()}), None
 
-    modeling_utils._get_resolved_checkpoint_files = resolve
+    patch(modeling_utils, "_get_resolved_checkpoint_files", resolve, reads=_READS)

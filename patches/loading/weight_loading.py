@@ -14,24 +14,25 @@ from transformers import modeling_utils
 from hf_exq.integration.quantizer import ExqQuantizer
 from hf_exq.loading.loader import Loader
 from hf_exq.parallel import ranks
+from hf_exq.patches.groups import Patcher
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock = modeling_utils.convert_and_load_state_dict_in_model
 
     @functools.wraps(stock)
-    def load(model: Any, state_dict: dict[str, Any], load_config: Any, **kwargs: Any) -> Any:
+    def load(model: Any, state_dict: dict[str, Any], load_config: Any, *args: Any, **kwargs: Any) -> Any:
         quantizer = load_config.hf_quantizer
         if not isinstance(quantizer, ExqQuantizer):
-            return stock(model, state_dict, load_config, **kwargs)
+            return stock(model, state_dict, load_config, *args, **kwargs)
         dense_config = dataclasses.replace(load_config, hf_quantizer=None)
         plan, quantizer.plan = quantizer.plan, None
         if plan is None:  # an adapter
-            return stock(model, state_dict, dense_config, **kwargs)
+            return stock(model, state_dict, dense_config, *args, **kwargs)
         if (disk := kwargs.get("disk_offload_index")) is not None:
             dense_config = dataclasses.replace(dense_config, disk_offload_folder=disk.folder)
         with Loader(plan, state_dict) as loader:
-            report, offload_index = stock(model, loader.other_tensors(state_dict), dense_config, **kwargs)
+            report, offload_index = stock(model, loader.other_tensors(state_dict), dense_config, *args, **kwargs)
             if disk is not None:
                 disk.adopt(model.all_tied_weights_keys)
             report.missing_keys.difference_update(loader.fill(model, load_config.device_map, disk))
@@ -39,4 +40,4 @@ def install() -> None:
         quantizer.loader = loader  # calibration reads the dense weights again, once the model runs
         return report, offload_index
 
-    modeling_utils.convert_and_load_state_dict_in_model = load
+    patch(modeling_utils, "convert_and_load_state_dict_in_model", load)

@@ -15,18 +15,19 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from hf_exq.integration.quantizer import ExqQuantizer
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
+from hf_exq.patches.groups import Patcher
 
 
 def _modified(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.is_file() else None
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock = PreTrainedModel.save_pretrained
     signature = inspect.signature(stock)
 
     @functools.wraps(stock)
-    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         quantizer = getattr(model, "hf_quantizer", None)
         if not isinstance(quantizer, ExqQuantizer):
             if not model._hf_peft_config_loaded and any(isinstance(each, QuantLinear) for each in model.modules()):
@@ -48,4 +49,4 @@ def install() -> None:
         if _modified(index) != earlier_index:
             index.with_name(SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
 
-    PreTrainedModel.save_pretrained = save_pretrained
+    patch(PreTrainedModel, "save_pretrained", save_pretrained, reads=("save_directory", "state_dict"))

@@ -1,6 +1,5 @@
 import pytest
 
-import hf_exq.patches  # noqa: F401  for models that are put together by hand
 from hf_exq.engine import loop
 from tests.kernels import dtype, gpu, kernels  # noqa: F401
 

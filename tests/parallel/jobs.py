@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from transformers.distributed import DistributedConfig
 
 import hf_exq
+from hf_exq import ExqConfig, QuantLinear  # noqa: F401  the ranks fork with the patches installed
 from hf_exq.log import logger, warn_once
 from hf_exq.ops.library import Library
 from tests import emulator

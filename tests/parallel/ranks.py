@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = 300  # seconds after which a rank counts as hanging
-IMPORTS = ["hf_exq.patches", "tests.parallel.jobs"]
+IMPORTS = ["tests.parallel.jobs"]
 
 needs_sharded_adapters = pytest.mark.skipif(peft.__version__ == "0.21.0", reason="needs peft 0.21.1 or later")
 

@@ -81,7 +81,8 @@ torch.distributed.destroy_process_group()
 
 def test_under_torchrun_with_no_process_group_yet(act_order, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    torchrun = "import hf_exq.patches, torch.distributed.run; torch.distributed.run.main()"  # ranks fork after imports
+    # The ranks fork after these imports.
+    torchrun = "from hf_exq import ExqConfig, QuantLinear; import torch.distributed.run as run; run.main()"
     command = [sys.executable, "-c", torchrun, "--nproc-per-node=2", "--start-method=fork", "--local-addr=127.0.0.1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"]
     command += ["--run-path", tmp_path / "script.py", act_order, tmp_path]

@@ -8,7 +8,7 @@ from peft import PeftModel, prepare_model_for_kbit_training
 from peft.tuners.lora import Linear
 from peft.utils import save_and_load
 
-import hf_exq.patches  # noqa: F401
+from hf_exq import QuantLinear  # noqa: F401  installs the patches
 from tests.adapters.cases import add
 from tests.models import dense_model, logits, relative_error
 

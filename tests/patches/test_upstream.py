@@ -10,6 +10,10 @@ from transformers import AutoConfig, GenerationMixin, PreTrainedModel, modeling_
 from transformers.quantizers import HfQuantizer
 
 from hf_exq import ExqConfig
+from hf_exq.patches import groups
+
+groups.prepare(*groups.GROUPS)
+
 
 HOOKS = {
     "routing": (
@@ -30,7 +34,7 @@ HOOKS = {
         ["cls", "pretrained_model_name_or_path"], {"cache_dir", "local_files_only", "revision", "token"},
     ),
     "save_state": (PreTrainedModel.save_pretrained, None, ["self", "save_directory"], {"state_dict"}),
-    "expert_adapters": (
+    "experts": (
         transformers_weight_conversion.convert_peft_config_for_transformers, BaseTuner.inject_adapter,
         ["peft_config", "model"], set(),
     ),
@@ -53,8 +57,8 @@ HOOKS = {
     "tensor_parallel sampling": (
         GenerationMixin._get_stopping_criteria, GenerationMixin.generate, ["self", "generation_config"], set(),
     ),
-    "adapter_placement": (BaseTuner.inject_adapter, BaseTuner.__init__, ["self", "model", "adapter_name"], set()),
-    "adapter_placement unloading": (
+    "placement": (BaseTuner.inject_adapter, BaseTuner.__init__, ["self", "model", "adapter_name"], set()),
+    "placement unloading": (
         tuners_utils.onload_layer, BaseTuner._unload_and_optionally_merge, ["layer"], set(),
     ),
 }  # fmt: skip

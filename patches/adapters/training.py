@@ -16,6 +16,7 @@ from peft.tuners.lora.dora import DoraLinearLayer
 from transformers import PreTrainedModel
 
 from hf_exq.nn.linear import QuantLinear, has_quantized_layers
+from hf_exq.patches.groups import Patcher
 
 
 class _TrueIfQuantized:
@@ -25,7 +26,7 @@ class _TrueIfQuantized:
         return model is not None and has_quantized_layers(model)
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock = DoraLinearLayer.forward
 
     @functools.wraps(stock)
@@ -37,5 +38,5 @@ def install() -> None:
         with align_module_device(base_layer):  # DoRA reads the weight, which may be offloaded
             return stock(self, x, base_layer=base_layer, base_result=base_result, **kwargs)
 
-    DoraLinearLayer.forward = forward
-    PreTrainedModel.hqq_quantized = _TrueIfQuantized()
+    patch(DoraLinearLayer, "forward", forward)
+    patch(PreTrainedModel, "hqq_quantized", _TrueIfQuantized())

@@ -15,7 +15,8 @@ from peft.utils import hotswap, save_and_load
 
 from hf_exq.nn.adapter_fit import Mismatch, check_names, check_shapes
 from hf_exq.nn.linear import has_quantized_layers
-from hf_exq.patches.adapters.adapter_loading import Load, current_load
+from hf_exq.patches.adapters.loading import Load, current_load
+from hf_exq.patches.groups import Patcher
 
 _RANK_AXES = {"lora_A": 0, "lora_B": 1, "lora_embedding_A": 0, "lora_embedding_B": 1}
 
@@ -52,7 +53,7 @@ def _mismatches_but_for_rank(model: Any, state: dict[str, torch.Tensor]) -> Iter
             yield key, own, needed
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock_find = save_and_load._find_mismatched_keys
     stock_swap = hotswap.hotswap_adapter_from_state_dict
 
@@ -70,5 +71,5 @@ def install() -> None:
             check_shapes(_mismatches_but_for_rank(model, state_dict))
         stock_swap(model, state_dict, *args, **kwargs)
 
-    save_and_load._find_mismatched_keys = find_mismatched_keys
-    hotswap.hotswap_adapter_from_state_dict = swap
+    patch(save_and_load, "_find_mismatched_keys", find_mismatched_keys)
+    patch(hotswap, "hotswap_adapter_from_state_dict", swap)

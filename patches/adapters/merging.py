@@ -18,6 +18,7 @@ from torch import nn
 from hf_exq.nn.linear import has_quantized_layers
 from hf_exq.nn.merging import check_mergeable, check_resident, log_survival, merge_layer, unmerge_layer, wraps_quantized
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
+from hf_exq.patches.groups import Patcher
 from hf_exq.quantize.merge import Survival
 
 _survivals: ContextVar[list[Survival] | None] = ContextVar("survivals", default=None)
@@ -73,7 +74,7 @@ def _whole_model(stock: Callable[..., Any]) -> Callable[..., Any]:
     return merge
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock_merge, stock_unmerge = Linear.merge, Linear.unmerge
 
     @functools.wraps(stock_merge)
@@ -89,6 +90,7 @@ def install() -> None:
     def unmerge(self: Any) -> None:
         unmerge_layer(self) if getattr(self, "exq_original", None) else stock_unmerge(self)
 
-    Linear.merge, Linear.unmerge = merge, unmerge
-    LoraModel.merge_and_unload = _whole_model(LoraModel.merge_and_unload)
-    LoraModel.merge_adapter = _whole_model(LoraModel.merge_adapter)
+    patch(Linear, "merge", merge)
+    patch(Linear, "unmerge", unmerge)
+    patch(LoraModel, "merge_and_unload", _whole_model(LoraModel.merge_and_unload))
+    patch(LoraModel, "merge_adapter", _whole_model(LoraModel.merge_adapter))

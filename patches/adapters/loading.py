@@ -23,6 +23,7 @@ from hf_exq.nn.linear import QuantLinear, has_quantized_layers
 from hf_exq.nn.rollback import restored_on_error
 from hf_exq.nn.sharded import is_sharded
 from hf_exq.parallel import ranks
+from hf_exq.patches.groups import Patcher
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
@@ -93,7 +94,7 @@ def _all_or_nothing(stock: Callable[..., Any], model_argument: str) -> Callable[
     return load
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock_update = LoraLayer.update_layer
 
     @functools.wraps(stock_update)
@@ -104,7 +105,7 @@ def install() -> None:
         with base.qweight.device:
             return stock_update(self, *args, **kwargs)
 
-    LoraLayer.update_layer = update_layer
-    PeftModel.from_pretrained = classmethod(_all_or_nothing(PeftModel.from_pretrained.__func__, "model"))
-    PeftModel.load_adapter = _all_or_nothing(PeftModel.load_adapter, "self")
-    PeftAdapterMixin.load_adapter = _all_or_nothing(PeftAdapterMixin.load_adapter, "self")
+    patch(LoraLayer, "update_layer", update_layer)
+    patch(PeftModel, "from_pretrained", classmethod(_all_or_nothing(PeftModel.from_pretrained.__func__, "model")))
+    patch(PeftModel, "load_adapter", _all_or_nothing(PeftModel.load_adapter, "self"))
+    patch(PeftAdapterMixin, "load_adapter", _all_or_nothing(PeftAdapterMixin.load_adapter, "self"))

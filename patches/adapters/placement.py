@@ -21,6 +21,7 @@ from hf_exq.loading.placement import is_offloaded
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.nn.stock import is_distributed
 from hf_exq.parallel import ranks
+from hf_exq.patches.groups import Patcher
 
 _VARIANTS = [field.name for field in dataclasses.fields(LoraConfig) if field.metadata.get("is_lora_variant")]
 _NOT_FOR_SHARDS = (*_VARIANTS, "trainable_token_indices", "target_parameters", "layer_replication")
@@ -36,7 +37,7 @@ def _check_shardable(config: Any) -> None:
             refuse_when_sharded(f"an adapter with {option}", "Merge it first, with `hf-exq merge`.")
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock_inject, stock_onload = BaseTuner.inject_adapter, tuners_utils.onload_layer
 
     @functools.wraps(stock_inject)
@@ -62,4 +63,5 @@ def install() -> None:
     def onload_layer(layer: Any) -> Any:
         return contextlib.nullcontext() if any(map(is_distributed, layer.modules())) else stock_onload(layer)
 
-    BaseTuner.inject_adapter, tuners_utils.onload_layer = inject_adapter, onload_layer
+    patch(BaseTuner, "inject_adapter", inject_adapter)
+    patch(tuners_utils, "onload_layer", onload_layer)

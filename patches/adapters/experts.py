@@ -15,6 +15,7 @@ from peft.utils import transformers_weight_conversion
 
 from hf_exq.loading.experts import STACKS
 from hf_exq.nn.experts import Expert
+from hf_exq.patches.groups import Patcher
 
 
 def _targets_experts(config: Any, model: Any) -> bool:
@@ -30,7 +31,7 @@ def _targets_experts(config: Any, model: Any) -> bool:
     return bool(config.target_modules) and any(check_target_module_exists(config, layer) for layer in layers)
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock = transformers_weight_conversion.convert_peft_config_for_transformers
 
     @functools.wraps(stock)
@@ -42,4 +43,4 @@ def install() -> None:
             )
         stock(peft_config, model, **kwargs)
 
-    transformers_weight_conversion.convert_peft_config_for_transformers = convert
+    patch(transformers_weight_conversion, "convert_peft_config_for_transformers", convert)

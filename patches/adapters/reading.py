@@ -16,7 +16,8 @@ from peft.utils.other import get_pattern_key
 from transformers import PreTrainedModel
 from transformers.utils.loading_report import LoadStateDictInfo
 
-from hf_exq.patches.adapters.adapter_loading import Load, current_load
+from hf_exq.patches.adapters.loading import Load, current_load
+from hf_exq.patches.groups import Patcher
 
 
 def _read(folder: Path) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def _fill(model: Any, load: Load, state: Any, files: list[str], ignore_mismatche
         _take_scaling(model, load.name, config)
 
 
-def install() -> None:
+def install(patch: Patcher) -> None:
     stock = PreTrainedModel._load_pretrained_model
 
     @functools.wraps(stock)
@@ -60,4 +61,4 @@ def install() -> None:
         _fill(model, load, state_dict, checkpoint_files, load_config.ignore_mismatched_sizes)
         return LoadStateDictInfo(set(), set(), set(), [], {}, set()), None
 
-    PreTrainedModel._load_pretrained_model = staticmethod(load_weights)
+    patch(PreTrainedModel, "_load_pretrained_model", staticmethod(load_weights))
