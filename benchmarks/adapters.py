@@ -3,6 +3,8 @@
 Adapters are fp32, as `PeftModel` makes them, unless said otherwise. Rates are measured as in `benchmarks.generate`.
 """
 
+import random
+import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -54,6 +56,13 @@ def run(base: Any) -> Any:
         switched, unchanged = (call_seconds(model, one, 4) for _ in range(2))
         added.append(f"{1e3 * (switched - unchanged):.1f}")
     print("\nMilliseconds added to the call after a switch:", ", ".join(added))
+
+    rng, added = random.Random(0), []
+    for _ in range(9):
+        names = rng.choices([*MIXED, "__base__"], k=16)
+        new, repeated = (call_seconds(model, sixteen._replace(prompt=8), 4, adapter_names=names) for _ in range(2))
+        added.append(1e3 * (new - repeated))
+    print(f"By a new mix of adapters: {statistics.median(added):.1f} in the median, {max(added):.1f} at most")
     return model
 
 

@@ -17,7 +17,7 @@ from benchmarks import generate, llama
 from benchmarks.perplexity import follow_text, read_windows
 from benchmarks.timing import machine
 from hf_exq import ExqConfig, QuantizedKVCache
-from hf_exq.patches.generation.loops import CACHE
+from hf_exq.engine.forward import CACHE
 
 BITS = (16, 8, 4)
 

@@ -1,14 +1,14 @@
-// Picking tokens: the best, or by top-k and top-p without a sort. One block a row.
+// Picking tokens: the best, or by top-k, top-p and min-p without a sort. One block a row.
 //
 // Sampling keeps what transformers' warpers keep, ties included, and draws as torch.multinomial does, so a seed gives
-// the same tokens. Thresholds are found bit by bit, and masses are integers, so the order of work cannot matter.
+// the same tokens. Masses are integers, so the order of work cannot matter.
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
 
 namespace exq {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = EXQ_MAX_TOP_K;
 constexpr float kMassOfTopScore = 1ull << 40;
 
 // An integer that sorts as the float does.
@@ -25,14 +25,44 @@ __device__ uint64_t over_block(uint64_t value, Op op) {
   return block_reduce(value, op);
 }
 
-// The largest value within the bits of `mask` that `holds` accepts; it must accept every smaller one too.
+// The largest rank that `holds` accepts; it must accept every smaller one too.
 template <class Holds>
-__device__ uint64_t largest(uint64_t mask, Holds holds) {
-  uint64_t found = 0;
-  for (uint64_t bit = 1ull << 63; bit; bit >>= 1) {
-    if ((bit & mask) && holds(found | bit)) found |= bit;
+__device__ uint32_t largest(Holds holds) {
+  uint32_t found = 0;
+  for (uint32_t bit = 1u << 31; bit; bit >>= 1) {
+    if (holds(found | bit)) found |= bit;
   }
   return found;
+}
+
+// A candidate is a rank, then a token: the order of a stable sort.
+__device__ uint64_t candidate_of(float score, int token) { return uint64_t(rank_of(score)) << 32 | token; }
+
+// Top-p keeps the candidates from some place in that order on. So the best draw of all stands if the mass up to it is
+// more than top-p drops, and otherwise the winner lies above it. Few passes are needed, whatever the scores.
+//
+// `for_each(visit)` gives the thread's share of the candidates, and `reduce(value, op)` joins all threads' values.
+template <class ForEach, class Reduce>
+__device__ uint32_t draw(const ExqSample& args, const float* scores, const float* noise, float top, ForEach for_each,
+                         Reduce reduce) {
+  uint64_t last = 0, dropped = 0;
+#pragma unroll 1
+  for (;;) {
+    uint64_t mass = 0, best = 0;  // up to the last winner, or at first of all; and the best draw above it
+    for_each([&](uint64_t candidate, float score, int token) {
+      const float odds = expf(score - top), luck = noise[token];
+      if (!last || candidate <= last) mass += uint64_t(odds * kMassOfTopScore);
+      if (candidate > last && odds > 0 && odds >= args.min_p)
+        best = Max()(best, uint64_t(rank_of(odds / luck)) << 32 | ~uint32_t(token));
+    });
+    mass = reduce(mass, Add()), best = reduce(best, Max());
+    if (last && (mass > dropped || !best)) return last;  // the best token always stays
+    const uint32_t winner = ~uint32_t(best);
+    if (args.dropped_mass <= 0) return winner;
+    if (!last) dropped = mass * double(args.dropped_mass);
+    last = candidate_of(scores[winner], winner);
+    if (uint64_t(expf(scores[winner] - top) * kMassOfTopScore) > dropped) return winner;
+  }
 }
 
 // As torch.argmax: the first of the best, and a NaN beats all.
@@ -53,7 +83,7 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSa
   wait_for_previous_kernel();
   const int64_t row_start = int64_t(blockIdx.x) * args.vocabulary;
   const float* scores = args.scores + blockIdx.x * args.scores_stride;
-  uint64_t* const candidates = args.candidates + row_start;  // rank, then token: a stable sort's order
+  const float* noise = args.noise + row_start;
   __shared__ int count;
   if (threadIdx.x == 0) count = 0;
 
@@ -69,9 +99,21 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSa
     return;
   }
 
+  if (!args.top_k) {
+    auto for_each = [&](auto visit) {
+#pragma unroll 8
+      for (int token = threadIdx.x; token < args.vocabulary; token += kThreads)
+        visit(candidate_of(scores[token], token), scores[token], token);
+    };
+    const uint32_t token =
+        draw(args, scores, noise, top, for_each, [](uint64_t value, auto op) { return over_block(value, op); });
+    if (threadIdx.x == 0) args.tokens[blockIdx.x] = token;
+    return;
+  }
+
   // The k-th best of the threads' best scores is a bound that few tokens pass.
-  const uint32_t bound =
-      largest(0xffffffff, [&](uint64_t rank) { return __syncthreads_count(best >= rank) >= args.top_k; });
+  uint64_t* const candidates = args.candidates + row_start;
+  const uint32_t bound = largest([&](uint32_t rank) { return __syncthreads_count(best >= rank) >= args.top_k; });
   if (best >= bound) {
     for (int first = threadIdx.x; first < args.vocabulary; first += 16 * kThreads) {
       float batch[16];
@@ -81,7 +123,7 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSa
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         if (batch[i] == -INFINITY || rank_of(batch[i]) < bound) continue;
-        candidates[atomicAdd(&count, 1)] = uint64_t(rank_of(batch[i])) << 32 | (first + i * kThreads);
+        candidates[atomicAdd(&count, 1)] = candidate_of(batch[i], first + i * kThreads);
       }
     }
   }
@@ -90,35 +132,20 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSa
   // One warp is quicker with the usual few candidates, as it needs no barriers.
   const bool few = count <= 256;
   if (few && warp_index() > 0) return;
-  auto over_candidates = [&](auto op, auto value_of) {
-    uint64_t value = 0;
-    for (int i = threadIdx.x; i < count; i += few ? 32 : kThreads) value = op(value, uint64_t(value_of(candidates[i])));
-    return few ? warp_reduce(value, op) : over_block(value, op);
+  auto reduce = [&](uint64_t value, auto op) { return few ? warp_reduce(value, op) : over_block(value, op); };
+  auto from_rank = [&](uint32_t rank, auto visit) {
+    for (int i = threadIdx.x; i < count; i += few ? 32 : kThreads) {
+      const uint64_t candidate = candidates[i];
+      if (candidate >> 32 >= rank) visit(candidate, score_of(candidate >> 32), int(uint32_t(candidate)));
+    }
   };
-  constexpr uint64_t kRankBits = ~0ull << 32;
-  const uint64_t kth = largest(kRankBits, [&](uint64_t threshold) {
-    return over_candidates(Add(), [&](uint64_t candidate) { return candidate >= threshold; }) >= args.top_k;
+  const uint32_t kth = largest([&](uint32_t rank) {
+    uint64_t above = 0;
+    from_rank(rank, [&](uint64_t, float, int) { ++above; });
+    return reduce(above, Add()) >= args.top_k;
   });
-
-  auto odds = [&](uint64_t candidate) { return candidate >= kth ? expf(score_of(candidate >> 32) - top) : 0; };
-  auto mass_below = [&](uint64_t threshold) {
-    return over_candidates(
-        Add(), [&](uint64_t candidate) { return candidate < threshold ? odds(candidate) * kMassOfTopScore : 0; });
-  };
-  uint64_t first_kept = kth;
-  if (args.dropped_mass > 0) {
-    const uint64_t all = mass_below(~0ull), wanted = all * double(args.dropped_mass);
-    const uint64_t dropped = wanted < all ? wanted : all - 1;  // the best token always stays
-    first_kept = largest(kRankBits | 0xffffffffu >> __clz(args.vocabulary),
-                         [&](uint64_t threshold) { return mass_below(threshold) <= dropped; });
-  }
-
-  const uint64_t winner = over_candidates(Max(), [&](uint64_t candidate) -> uint64_t {
-    const uint32_t token = candidate;
-    if (candidate < first_kept) return 0;
-    return uint64_t(rank_of(odds(candidate) / args.noise[row_start + token])) << 32 | ~token;
-  });
-  if (threadIdx.x == 0) args.tokens[blockIdx.x] = ~uint32_t(winner);
+  const uint32_t token = draw(args, scores, noise, top, [&](auto visit) { from_rank(kth, visit); }, reduce);
+  if (threadIdx.x == 0) args.tokens[blockIdx.x] = token;
 }
 
 }  // namespace

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from hf_exq.patches import groups as _groups
 
 if TYPE_CHECKING:
-    from hf_exq.engine.workspace import release_memory
+    from hf_exq.engine.switch import release_memory
     from hf_exq.integration.config import ExqConfig
     from hf_exq.nn.kv_cache import QuantizedKVCache
     from hf_exq.nn.linear import QuantLinear
@@ -17,7 +17,7 @@ _HOMES = {
     "ExqConfig": "integration.config",
     "QuantLinear": "nn.linear",
     "QuantizedKVCache": "nn.kv_cache",
-    "release_memory": "engine.workspace",
+    "release_memory": "engine.switch",
 }
 _PATCHES = {
     "ExqConfig": _groups.BEFORE_LOADING,

@@ -10,6 +10,20 @@ namespace exq {
 
 using Quad = Vector<float, 4>;
 
+template <class T>
+__device__ Quad read_quad(const T* head, int size) {
+  Vector<T, 4> stored = {};
+  if (4 * lane_index() < size) stored = vector_at<4>(head + 4 * lane_index());
+  return {to_float(stored.at[0]), to_float(stored.at[1]), to_float(stored.at[2]), to_float(stored.at[3])};
+}
+
+template <class T>
+__device__ void write_quad(T* head, Quad x, int size) {
+  if (4 * lane_index() >= size) return;
+  vector_at<2>(reinterpret_cast<uint32_t*>(head) + 2 * lane_index()) = {T::narrow(x.at[0], x.at[1]),
+                                                                        T::narrow(x.at[2], x.at[3])};
+}
+
 // An orthogonal map that is its own inverse: Hadamard within runs of a power of two, a reflection across the runs.
 __device__ inline Quad spread(Quad x, int size) {
   const int run = size & -size;
@@ -61,6 +75,18 @@ struct KvRecord {
     if (inside) reinterpret_cast<Codes*>(record)[lane_index()] = codes;
     const uint32_t range = __float_as_uint(centre) >> 16 | (__float_as_uint(radius) & 0xffff0000);
     if (lane_index() == 0) *reinterpret_cast<uint32_t*>(record + bytes(size) - 4) = range;
+  }
+
+  // By one warp. The head is still spread.
+  static __device__ Quad read(const char* record, int size) {
+    Quad x = {};
+    if (4 * lane_index() >= size) return x;
+    const uint32_t codes = reinterpret_cast<const Codes*>(record)[lane_index()];
+    const float2 range = BF16::widen(*reinterpret_cast<const uint32_t*>(record + bytes(size) - 4));
+    const float step = range.y * (2 / kLevels), lowest = range.x - range.y + step / 2;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) x.at[i] = lowest + (codes >> Bits * i & (1 << Bits) - 1) * step;
+    return x;
   }
 
   // The centre and the radius, as a pair.

@@ -6,11 +6,21 @@
 
 namespace exq {
 
-constexpr int kMaxHeadSize = 128;
+constexpr int kMaxHeadSize = EXQ_MAX_HEAD_SIZE;
 
 template <class T>
 __device__ T* head_at(const ExqHeads& heads, int64_t row, int head) {
   return static_cast<T*>(heads.qkv) + (row * (heads.query_heads + 2 * heads.kv_heads) + head) * heads.head_size;
+}
+
+// By the block's first threads.
+template <class T>
+__device__ void compute_angles(T* cos, T* sin, int size, const ExqAttention& args, int position) {
+  if (threadIdx.x < size / 2) {
+    float s, c;
+    sincosf(position * args.frequencies[threadIdx.x], &s, &c);
+    cos[threadIdx.x] = from_float<T>(c * args.rope_scale), sin[threadIdx.x] = from_float<T>(s * args.rope_scale);
+  }
 }
 
 // By one warp. `cos` and `sin` hold size / 2 values; `to` may be `from`.

@@ -90,6 +90,10 @@ void exq_graph_destroy(ExqGraph* graph) {
   delete graph;
 }
 
+int exq_upload(void* to, const void* host, int64_t bytes, void* stream) {
+  return cudaMemcpyAsync(to, host, bytes, cudaMemcpyHostToDevice, static_cast<cudaStream_t>(stream));
+}
+
 int exq_architecture() { return exq::kArchitecture; }
 
 const char* exq_error_text(int error) { return cudaGetErrorString(static_cast<cudaError_t>(error)); }

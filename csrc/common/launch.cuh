@@ -19,7 +19,6 @@ struct Grid {
 // L1 for its activations, so the kernels around it ask for the same.
 constexpr int kUsualSharedPercent = 40;
 constexpr int kAllShared = 100;
-constexpr int kNarrowRows = 16;
 
 cudaError_t configure(const void* kernel, int device, int shared_percent);
 cudaError_t enqueue(const ExqQueue& queue, const void* kernel, Grid grid, const void* arguments);
@@ -57,7 +56,8 @@ cudaError_t with_constant(int value, Body body) {
 // For a kernel that runs beside a matmul: that matmul's share of shared memory, as a constant.
 template <class Body>
 cudaError_t with_shared_percent(int rows, Body body) {
-  return with_constant<kUsualSharedPercent, kAllShared>(rows <= kNarrowRows ? kUsualSharedPercent : kAllShared, body);
+  return with_constant<kUsualSharedPercent, kAllShared>(rows <= EXQ_NARROW_ROWS ? kUsualSharedPercent : kAllShared,
+                                                        body);
 }
 
 }  // namespace exq

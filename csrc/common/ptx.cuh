@@ -89,6 +89,23 @@ __device__ inline uint32_t twice(uint32_t pair, bool second) {
   return pair;
 }
 
+// Four 8 x 8 matrices from shared memory, as mma fragments. Lane 8m + r points at row r of matrix m, and lane 4q + t
+// gets columns 2t and 2t + 1 of each one's row q, or if `Transposed` rows 2t and 2t + 1 of its column q.
+template <bool Transposed>
+__device__ inline void load_matrices(uint32_t (&out)[4], const void* row) {
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
 // Programmatic dependent launch. Every kernel waits before it reads activations or writes anything,
 // so a kernel that has waited knows that all earlier ones are complete.
 __device__ inline void let_next_kernel_start() {

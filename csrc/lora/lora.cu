@@ -10,26 +10,21 @@ constexpr int kShrinkWarps = 16;
 constexpr int kShrinkRows = 4;
 constexpr int kManyBlocks = 65;  // with fewer, a block takes a single rank
 
-// The n-th row that a slice applies to, which may lie past the last row.
-__device__ int64_t nth_row(uint64_t rows, int64_t n) {
-  if (rows == ~0ull) return n;
-  for (; n > 0 && rows; --n) rows &= rows - 1;
-  return rows ? __ffsll(rows) - 1 : INT64_MAX;
+// Takes the lowest row out of `rows`, and returns it; or a row past any last one.
+__device__ int take_row(uint32_t& rows) {
+  const int row = rows ? __ffs(rows) - 1 : kMixRows;
+  return rows &= rows - 1, row;
 }
 
-// A block takes `Ranks` ranks of a slice and four of its rows. An RMSNorm's factor is applied to the finished sums.
-template <class T, int Ranks, int SharedPercent>
-__global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constant__ ExqShrink args) {
-  let_next_kernel_start();
-  const int at = blockIdx.y * Ranks / kSliceRanks, first_rank = blockIdx.y * Ranks % kSliceRanks;
-  const ExqSlice slice = args.low_rank.slices[at];
+// `Ranks` ranks of a slice, for the first four of `left`. An RMSNorm's factor is applied to the finished sums.
+template <class T, int Ranks>
+__device__ __forceinline__ void shrink_rows(const ExqShrink& args, const Slice& slice, int at, int first_rank,
+                                            int64_t first_row, uint32_t left) {
   const int ranks = min(Ranks, slice.ranks - first_rank);
-  int64_t rows[kShrinkRows];
-#pragma unroll
-  for (int i = 0; i < kShrinkRows; ++i) rows[i] = nth_row(slice.rows, int64_t(blockIdx.x) * kShrinkRows + i);
-  const bool used = ranks > 0 && rows[0] < args.rows;
   const T* norm = static_cast<const T*>(args.norm);
-  if (!used) return wait_for_previous_kernel();
+  int rows[kShrinkRows];
+#pragma unroll
+  for (int& row : rows) row = take_row(left);
 
   // The first columns of A go straight to registers, and any others to L2.
   constexpr int kRounds = Ranks == 1 ? 2 : 1;
@@ -59,8 +54,8 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
       const int column = first + round * 8 * blockDim.x;
 #pragma unroll
       for (int i = 0; i < kShrinkRows; ++i) {
-        if (rows[i] < args.rows && column < args.inputs)
-          x[round][i] = vector_at<8>(static_cast<const T*>(args.x) + rows[i] * args.x_stride + column);
+        if (rows[i] < kMixRows && column < args.inputs)
+          x[round][i] = vector_at<8>(static_cast<const T*>(args.x) + (first_row + rows[i]) * args.x_stride + column);
       }
     }
 #pragma unroll
@@ -74,7 +69,7 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
       }
 #pragma unroll
       for (int i = 0; i < kShrinkRows; ++i) {
-        if (rows[i] >= args.rows) continue;
+        if (rows[i] >= kMixRows) continue;
 #pragma unroll
         for (int k = 0; k < 8; ++k) {
           const float value = to_float(x[round][i].at[k]);
@@ -90,23 +85,45 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
   __shared__ float of_warp[kShrinkRows][Ranks + 1][kShrinkWarps];
 #pragma unroll
   for (int n = 0; n < kShrinkRows * (Ranks + 1); ++n) {
-    if (rows[n / (Ranks + 1)] >= args.rows) break;
+    if (rows[n / (Ranks + 1)] >= kMixRows) break;
     const float sum = warp_reduce(sums[n / (Ranks + 1)][n % (Ranks + 1)], Add());
     if (lane_index() == 0) of_warp[n / (Ranks + 1)][n % (Ranks + 1)][warp_index()] = sum;
   }
   __syncthreads();
   const int i = threadIdx.x / Ranks, j = threadIdx.x % Ranks;
-  if (i >= kShrinkRows) return;
-  const int64_t row = nth_row(slice.rows, int64_t(blockIdx.x) * kShrinkRows + i);
-  if (row >= args.rows) return;
+  const int row = i == 0 ? rows[0] : i == 1 ? rows[1] : i == 2 ? rows[2] : rows[3];
+  if (i >= kShrinkRows || row >= kMixRows) return;
   float sum = 0, squares = 0;
 #pragma unroll 8
   for (int warp = 0; warp < blockDim.x / 32; ++warp) sum += of_warp[i][j][warp], squares += of_warp[i][Ranks][warp];
   if (norm) sum *= rsqrtf(squares / args.inputs + args.norm_eps);
-  *pieces_of(args.low_rank, row, at, first_rank + j) = tagged(args.low_rank, slice.scale * (slice.a ? sum : 1));
+  *pieces_of(args.low_rank, first_row + row, at, first_rank + j) =
+      tagged(args.low_rank, slice.scale * (slice.a ? sum : 1));
 }
 
-constexpr int kExpandRows = 16;
+// A block takes `Ranks` ranks of a slice, and its share of a row block's rows, four at a time.
+template <class T, int Ranks, int SharedPercent>
+__global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constant__ ExqShrink args) {
+  let_next_kernel_start();
+  const int row_block = blockIdx.x / args.row_splits, split = blockIdx.x % args.row_splits;
+  const int at = blockIdx.y * Ranks / kSliceRanks, first_rank = blockIdx.y * Ranks % kSliceRanks;
+  const int64_t first_row = int64_t(row_block) * kMixRows;
+  const Slice slice = slice_at(args.low_rank, args.inputs, at, row_block);
+  uint32_t left = first_rank < slice.ranks ? slice.rows : 0;
+  if (args.rows - first_row < kMixRows) left &= (1 << args.rows - first_row) - 1;
+#pragma unroll 1
+  for (int turn = 0; left; ++turn) {
+    if (turn % args.row_splits == split) {
+      if (turn > split) __syncthreads();
+      shrink_rows<T, Ranks>(args, slice, at, first_rank, first_row, left);
+    }
+    for (int i = 0; i < kShrinkRows; ++i) take_row(left);
+  }
+  // Idle blocks make room at once, but the kernel must not end before the previous one.
+  if (blockIdx.x + blockIdx.y == 0) wait_for_previous_kernel();
+}
+
+constexpr int kExpandRows = kMixRows;
 constexpr int kExpandThreads = 8 * kExpandRows;
 constexpr int kStagedSlices = 32;
 
@@ -121,9 +138,12 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
   const int output = min(int(tile.index) * kTile + lane_index(), args.weights.parts[tile.part].outputs - 1);
 
   // The slices of the unit's parts follow one another. [output % 4][quad] keeps reads free of bank conflicts.
-  const auto& part = low_rank.parts[tile.part];
-  const int slices = part.slices + (args.gated ? low_rank.parts[1].slices : 0);
-  __shared__ ExqSlice staged[kStagedSlices];
+  const int own_slices = slices_in_use(low_rank, tile.part, blockIdx.x);
+  const int slices = own_slices + (args.gated ? slices_in_use(low_rank, 1, blockIdx.x) : 0);
+  auto place_of = [&](int i) {
+    return i < own_slices ? low_rank.parts[tile.part].first_slice + i : low_rank.parts[1].first_slice + i - own_slices;
+  };
+  __shared__ Slice staged[kStagedSlices];
   __shared__ Vector<float, kSliceRanks> b[kStagedSlices][4][8], values[kStagedSlices][kExpandRows];
   Vector<float, 4> sums[2] = {};
   const Outputs<T, 4, true> outputs(args, tile, row, 4 * quad);
@@ -131,7 +151,8 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
   for (int first = 0; first == 0 || first < slices; first += kStagedSlices) {
     const int count = min(kStagedSlices, slices - first);
     __syncthreads();
-    if (threadIdx.x < count) staged[threadIdx.x] = slice_at(args, part.first_slice + first + threadIdx.x);
+    if (threadIdx.x < count)
+      staged[threadIdx.x] = slice_at(low_rank, args.inputs, place_of(first + threadIdx.x), blockIdx.x);
     __syncthreads();
     constexpr int kWarps = kExpandThreads / 32, kEach = kStagedSlices / kWarps;
     Loaded<kSliceRanks> loaded[kEach];
@@ -152,8 +173,8 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
     for (int n = 0; n < kStagedSlices / 8; ++n) {
       const int i = quad + 8 * n;
       if (applies(i))
-        words[n] = vector_at<kSliceRanks>(
-            const_cast<const uint64_t*>(pieces_of(low_rank, row, part.first_slice + first + i, 0)));
+        words[n] =
+            vector_at<kSliceRanks>(const_cast<const uint64_t*>(pieces_of(low_rank, row, place_of(first + i), 0)));
     }
     if (first == 0 && row < args.rows) {
       residual = outputs.read_residual(args);
@@ -178,7 +199,7 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
         const Vector<float, kSliceRanks> high = b[i][k][quad];
         const float sum =
             low.at[0] * high.at[0] + low.at[1] * high.at[1] + low.at[2] * high.at[2] + low.at[3] * high.at[3];
-        if (first + i < part.slices) sums[0].at[k] += sum;
+        if (first + i < own_slices) sums[0].at[k] += sum;
         else sums[1].at[k] += sum;
       }
     }
@@ -192,8 +213,9 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
 
 int exq_lora_shrink(const ExqQueue* queue, const ExqShrink* args) {
   using namespace exq;
-  const int ranks = ceil_div(args->most_rows, kShrinkRows) * args->low_rank.slice_count < kManyBlocks ? 1 : kSliceRanks;
-  const Grid grid{dim3(ceil_div(args->most_rows, kShrinkRows), args->low_rank.slice_count * kSliceRanks / ranks),
+  const int row_blocks = ceil_div(args->rows, kMixRows) * args->row_splits;
+  const int ranks = row_blocks * args->low_rank.slice_count < kManyBlocks ? 1 : kSliceRanks;
+  const Grid grid{dim3(row_blocks, args->low_rank.slice_count * kSliceRanks / ranks),
                   ranks == 1 && args->inputs <= 4096 ? 256 : 32 * kShrinkWarps};
   return with_dtype(args->dtype, [&](auto dtype) {
     using T = decltype(dtype);

@@ -5,17 +5,27 @@
 
 namespace exq {
 
-constexpr int kSliceRanks = 4;
+constexpr int kSliceRanks = EXQ_SLICE_RANKS;
+constexpr int kMixRows = EXQ_MIX_ROWS;
+
+// Up to four ranks of one LoRA on one weight.
+struct Slice {
+  const void* a;  // null stands for an input of 1, which makes `b` a bias
+  const void* b;
+  uint32_t rows;  // those of its row block that it applies to; none if it has no ranks
+  int b_stride, first_rank, ranks, dtype;
+  float scale;
+};
 
 __device__ inline int element_bytes(int dtype) { return dtype == EXQ_F32 ? 4 : 2; }
 
-__device__ inline bool applies_to(uint64_t rows, int64_t row) { return rows >> row % 64 & 1; }
+__device__ inline bool applies_to(uint32_t rows, int64_t row) { return rows >> row % kMixRows & 1; }
 
-__device__ inline const char* row_of_a(const ExqSlice& slice, int rank, int inputs) {
+__device__ inline const char* row_of_a(const Slice& slice, int rank, int inputs) {
   return static_cast<const char*>(slice.a) + rank * inputs * element_bytes(slice.dtype);
 }
 
-__device__ inline const char* row_of_b(const ExqSlice& slice, int output) {
+__device__ inline const char* row_of_b(const Slice& slice, int output) {
   return static_cast<const char*>(slice.b) + int64_t(output) * slice.b_stride * element_bytes(slice.dtype);
 }
 
@@ -80,13 +90,13 @@ class Loaded {
   Vector<uint32_t, N / 2> first_ = {}, second_ = {};
 };
 
-__device__ inline Loaded<8> read_a(const ExqSlice& slice, int rank, int inputs, int column) {
+__device__ inline Loaded<8> read_a(const Slice& slice, int rank, int inputs, int column) {
   Loaded<8> out;
   out.read_aligned(row_of_a(slice, rank, inputs) + column * element_bytes(slice.dtype), slice.dtype);
   return out;
 }
 
-__device__ inline Loaded<kSliceRanks> read_b(const ExqSlice& slice, int output) {
+__device__ inline Loaded<kSliceRanks> read_b(const Slice& slice, int output) {
   Loaded<kSliceRanks> out;
   out.read(row_of_b(slice, output), slice.ranks, slice.dtype);
   return out;
@@ -101,22 +111,42 @@ __device__ inline uint64_t tagged(const ExqLowRank& low_rank, float value) {
   return uint64_t(low_rank.tag) << 32 | __float_as_uint(value);
 }
 
+// How many of a part's slices a row block uses.
+__device__ inline int slices_in_use(const ExqLowRank& low_rank, int part, int row_block = 0) {
+  const int slices = low_rank.parts[part].slices;
+  return low_rank.mix ? min(slices, int(low_rank.mix[row_block * (1 + low_rank.mix_slices)].rows)) : slices;
+}
+
+__device__ __forceinline__ Slice cut(const ExqLora& lora, int first_rank, uint32_t rows, int inputs) {
+  const int bytes = element_bytes(lora.dtype), ranks = max(0, min(kSliceRanks, lora.rank - first_rank));
+  return {static_cast<const char*>(lora.a) + first_rank * inputs * bytes,
+          static_cast<const char*>(lora.b) + first_rank * bytes,
+          rows,
+          lora.rank,
+          first_rank,
+          ranks,
+          lora.dtype,
+          lora.scale};
+}
+
 // Slice `index` of a part.
-__device__ inline ExqSlice slice_of(const ExqMatmul& args, int part_index, int index) {
-  const auto& part = args.low_rank.parts[part_index];
-  if (!part.whole.a) return args.low_rank.slices[part.first_slice + index];
-  ExqSlice slice = part.whole;
-  const int first = index * kSliceRanks;
-  slice.a = row_of_a(slice, first, args.inputs);
-  slice.b = static_cast<const char*>(slice.b) + first * element_bytes(slice.dtype);
-  slice.first_rank = first, slice.ranks = min(kSliceRanks, slice.ranks - first);
+__device__ __forceinline__ Slice slice_of(const ExqLowRank& low_rank, int inputs, int part, int index,
+                                          int row_block = 0) {
+  if (!low_rank.mix) return cut(low_rank.parts[part].only, index * kSliceRanks, (1 << kMixRows) - 1, inputs);
+  const uint2 words = reinterpret_cast<const uint2*>(low_rank.mix)[row_block * (1 + low_rank.mix_slices) + 1 + index];
+  ExqSlice use;
+  memcpy(&use, &words, sizeof use);
+  const ExqLora lora = low_rank.parts[part].slots[use.slot];
+  Slice slice = cut(lora, use.first_rank, use.rows, inputs);
+  if (use.first_rank < 0) slice = {nullptr, lora.bias, use.rows, 1, 0, lora.bias != nullptr, lora.dtype, lora.scale};
+  if (!slice.ranks || !slice.rows) slice.ranks = slice.rows = 0;
   return slice;
 }
 
-__device__ inline ExqSlice slice_at(const ExqMatmul& args, int at) {
-  const ExqLowRank& low_rank = args.low_rank;
+// Slice `at` of all parts.
+__device__ __forceinline__ Slice slice_at(const ExqLowRank& low_rank, int inputs, int at, int row_block = 0) {
   const int part = (at >= low_rank.parts[1].first_slice) + (at >= low_rank.parts[2].first_slice);
-  return slice_of(args, part, at - low_rank.parts[part].first_slice);
+  return slice_of(low_rank, inputs, part, at - low_rank.parts[part].first_slice, row_block);
 }
 
 }  // namespace exq

@@ -9,7 +9,7 @@
 
 namespace exq {
 
-constexpr int kPieceColumns = 512;
+constexpr int kPieceColumns = EXQ_PIECE_COLUMNS;
 
 // One rank of A times 512 columns of x, for each row. A is read first, as it need not wait for x.
 class Piece {
@@ -46,11 +46,11 @@ class Piece {
 
  private:
   struct Place {
-    ExqSlice slice;
+    Slice slice;
     int rank, column;
 
     __device__ __forceinline__ Place(const ExqMatmul& args, unsigned job)
-        : slice(slice_at(args, job / args.low_rank.pieces / kSliceRanks)),
+        : slice(slice_at(args.low_rank, args.inputs, job / args.low_rank.pieces / kSliceRanks)),
           rank(job / args.low_rank.pieces % kSliceRanks),
           column(job % args.low_rank.pieces * kPieceColumns + 8 * lane_index()) {}
   };
@@ -73,10 +73,10 @@ struct Jobs {
 __device__ inline void prefetch_b(const ExqMatmul& args, Tile tile, int warp, int warps) {
   const int first = tile.index * kTile, rows = min(kTile, args.weights.parts[tile.part].outputs - first);
 #pragma unroll 1
-  for (int index = warp; index < args.low_rank.parts[tile.part].slices; index += warps) {
-    const ExqSlice slice = slice_of(args, tile.part, index);
+  for (int index = warp; index < slices_in_use(args.low_rank, tile.part); index += warps) {
+    const Slice slice = slice_of(args.low_rank, args.inputs, tile.part, index);
     const int element = slice.first_rank * (rows - 1) + min(lane_index(), rows - 1) * slice.ranks;
-    prefetch_to_l2(row_of_b(slice, first) + element * element_bytes(slice.dtype));
+    if (slice.ranks) prefetch_to_l2(row_of_b(slice, first) + element * element_bytes(slice.dtype));
   }
 }
 
@@ -86,7 +86,7 @@ class Expander {
   __device__ __forceinline__ Expander(const ExqMatmul& args, Tile tile, int first_slice) {
     const auto& part = args.low_rank.parts[tile.part];
     const int index = min(first_slice + lane_index() % 4, part.slices - 1);
-    const ExqSlice slice = slice_of(args, tile.part, index);
+    const Slice slice = slice_of(args.low_rank, args.inputs, tile.part, index);
     at_ = part.first_slice + index, ranks_ = slice.ranks, dtype_ = slice.dtype;
     rows_ = first_slice + lane_index() % 4 < part.slices ? slice.rows & ((1 << args.rows) - 1) : 0;
     const int first = tile.index * kTile + lane_index() / 4 * 4, last = args.weights.parts[tile.part].outputs - 1;
@@ -150,7 +150,7 @@ template <int RowTiles>
 __device__ __forceinline__ void add_whole_values(const ExqMatmul& args, Tile tile, int warp, int warps, float* sums,
                                                  int stride) {
 #pragma unroll 1
-  for (int first = 4 * warp; first < args.low_rank.parts[tile.part].slices; first += 4 * warps) {
+  for (int first = 4 * warp; first < slices_in_use(args.low_rank, tile.part); first += 4 * warps) {
     const Expander expander(args, tile, first);
     Vector<uint64_t, kSliceRanks> words[RowTiles];
 #pragma unroll
@@ -208,7 +208,8 @@ template <class T>
 __device__ __forceinline__ void add_pieced_values(const ExqMatmul& args, const T* x, Tile tile, int warp, int warps,
                                                   float* sums, int stride) {
   const auto& part = args.low_rank.parts[tile.part];
-  const unsigned pieces = args.low_rank.pieces, groups = (part.slices + 3) / 4, rows = args.rows;
+  const unsigned pieces = args.low_rank.pieces, rows = args.rows;
+  const unsigned groups = (slices_in_use(args.low_rank, tile.part) + 3) / 4;
 #pragma unroll 1
   for (unsigned item = warp; item < groups * rows * ((pieces + 7) / 8);) {
     const unsigned row = item % rows, rest = item / rows, first_slice = rest % groups * 4,

@@ -6,8 +6,8 @@
 
 namespace exq {
 
-constexpr int kWarpgroupTiles = 2;
-constexpr int kMostSlots = 8;
+constexpr int kWarpgroupTiles = EXQ_WARPGROUP_TILES;
+constexpr int kMostSlots = EXQ_RING_SLOTS;
 
 // Some rows of some stages of two tiles for each warpgroup, or for fewer: wider output tiles come first, so that blocks
 // that take them in turn end together. Those that run at once form a rectangle, whose rows and weights L2 can hold.

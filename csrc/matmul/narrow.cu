@@ -103,12 +103,12 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
 
   float* const partials = reinterpret_cast<float*>(dynamic_shared());  // [row][warp][output]
   const int row_floats = args.warps * kTile, lane_column = 8 * (lane_index() % 4);
-  const bool adapted = Adapts && args.low_rank.slices,
+  const bool adapted = Adapts && args.low_rank.values,
              in_pieces = RowTiles == 1 && Adapts && args.low_rank.shrinking_blocks;
   const Jobs jobs(args, warp);
   Piece piece;
   if (in_pieces && jobs.first < jobs.end) piece.read(args, jobs.first);
-  if (in_pieces) prefetch_b(args, tile, tile_warp, tile_warps);
+  if (adapted) prefetch_b(args, tile, tile_warp, tile_warps);
 
   T* const staged = reinterpret_cast<T*>(partials + row_floats);
   const bool normalises = RowTiles == 1 && args.norm;
@@ -193,7 +193,7 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
 int exq_matmul_narrow(const ExqQueue* queue, const ExqMatmul* args) {
   using namespace exq;
   const Grid grid{dim3(args->blocks), 32 * args->warps, args->shared_bytes};
-  const bool adapts = args->low_rank.slices;
+  const bool adapts = args->low_rank.values;
   const bool general = args->weights.scale_dtype == EXQ_F32 || args->inputs < args->weights.stages * kStage;
   return with_format(*args, [&](auto dtype, auto bits, auto span) {
     using T = decltype(dtype);

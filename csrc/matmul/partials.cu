@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kThreads) add_splits(const __grid_constant__ E
 }  // namespace
 
 cudaError_t finish_partials(const ExqQueue& queue, const ExqMatmul& args) {
-  if (!args.partials || args.low_rank.slices) return cudaSuccess;
+  if (!args.partials || args.low_rank.values) return cudaSuccess;
   const int blocks = ceil_div(8 * args.weights.tiles / tiles_per_unit(args), kThreads);
   const Grid grid{dim3(args.rows, blocks), kThreads};
   return with_dtype(args.dtype,

@@ -1,1 +1,1 @@
-"""The fused decoder layer, the graph of a decode step, and the loop that replays it."""
+"""The engine: one step for any mix of sequences, and the calls of transformers that run on it."""

@@ -1,65 +1,73 @@
-"""A whole model as the fused step sees it."""
+"""A model between its embedding and its head, as the engine sees it. Those two stay modules, and may be anything."""
 
-from typing import Any, NamedTuple
+import weakref
+from typing import Any
 
 import torch
 
-from hf_exq.engine.layer import FusedLayer, family_of, norm_of, require_kernel_dtype
-from hf_exq.engine.projection import Batch
+from hf_exq.engine.adapters import LoraLayers
+from hf_exq.engine.architectures import family_of
+from hf_exq.engine.pages import PageFormat
+from hf_exq.engine.reader import Reader
+from hf_exq.engine.step import Step
+from hf_exq.engine.watch import Watch, detach
+from hf_exq.nn.lora import is_lora_layer
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
-from hf_exq.ops import library
-from hf_exq.ops.layout import Layout
-from hf_exq.ops.rowwise import Norm
+from hf_exq.ops import attention, library
+from hf_exq.ops.rowwise import rms_norm
 
 
-class Decoder(NamedTuple):
-    """The embedding and the head stay modules, called outside the graph, so they may be anything."""
+def watch_body(body: Any, watch: Watch) -> None:
+    """Starts the watch on all that a `Decoder` reads. Adapters have watches of their own."""
+    watch.lifetime(body)
+    watch.values(vars(body.config))
+    for name in ("layers", "norm", "rotary_emb"):
+        watch.module(watch.member(body._modules, name), stops_at=is_lora_layer)
+    watch.start()
 
-    kernels: library.Library
-    embedding: Any
-    rotary: Any
-    layers: tuple[FusedLayer, ...]
-    norm: Norm
-    head: Any
 
-    @classmethod
-    def of(cls, model: Any, sequences: int) -> "Decoder":
-        family = family_of(model.config)
-        require_stock(model, f"{family}ForCausalLM")
-        body = model.model
-        require_stock(body, f"{family}Model")
-        require_stock(body.rotary_emb, f"{family}RotaryEmbedding")
+class Decoder:
+    """It refers to the model's tensors weakly, and holds only while its watch does."""
+
+    def __init__(self, body: Any) -> None:
+        config, family = body.config, family_of(body.config)
         first_weight = next(body.layers[0].input_layernorm.parameters())
-        batch = Batch(sequences, first_weight.dtype, first_weight.device)
-        kernels = library.find(batch.device)
+        kernels = library.find(first_weight.device)
         if kernels is None:
             raise Unsupported(NOT_ON_ONE_DEVICE)
-        require_kernel_dtype(kernels, batch.dtype)
-        modules = list(body.layers)[: model.config.num_hidden_layers]
-        for index, module in enumerate(modules):
-            require_stock(module, f"{family}DecoderLayer")
-            if module.self_attn.layer_idx != index:
+        self.kernels, self.dtype, self.hidden_size = kernels, first_weight.dtype, config.hidden_size
+        if self.dtype not in kernels.dtypes:
+            raise Unsupported(f"the model is {self.dtype}; load it with dtype={kernels.dtypes[-1]}")
+
+        read, blocks = Reader(family.NAME, config, self.dtype, kernels.device), []
+        for index, layer in enumerate(list(body.layers)[: config.num_hidden_layers]):
+            require_stock(layer, f"{family.NAME}DecoderLayer")
+            blocks.append(family.describe(layer, read))
+            if layer.self_attn.layer_idx != index:
                 raise Unsupported("the model's layers were removed, repeated or reordered")
-            if module.training and module.gradient_checkpointing:
-                raise Unsupported("gradient checkpointing is on; call model.eval()")
-        layers = tuple(FusedLayer.of(module, batch) for module in modules)
-        if body.rotary_emb.inv_freq.shape != (layers[0].heads.size // 2,):
+        require_stock(body.rotary_emb, f"{family.NAME}RotaryEmbedding")
+        self.rotary = weakref.proxy(body.rotary_emb)
+        (self.blocks, self.norm), self.signature = detach((tuple(blocks), read.norm(body.norm)))
+        self.heads = [block.mixer.heads for block in self.blocks]
+        if any(self.rotary.inv_freq.shape != (heads.size // 2,) for heads in self.heads):
             raise Unsupported("the rotary embedding does not cover whole heads")
-        norm = norm_of(body.norm, family, model.config.hidden_size, batch)
-        return cls(kernels, body.embed_tokens, body.rotary_emb, layers, norm, model.lm_head)
+        self.lora_layers = LoraLayers(read.lora_layers)
+        self.tile_tokens = attention.QUERY_TILE // max(heads.group for heads in self.heads)
+        self._formats: dict[int, tuple[PageFormat, bool]] = {}
 
-    def pin(self) -> tuple[Any, list[torch.UntypedStorage]]:
-        """Everything that a graph bakes in, to compare; and the memory it reads, to keep alive while it runs."""
-        storages: list[torch.UntypedStorage] = []
-        return _describe((self.layers, self.norm, self.rotary.attention_scaling), storages), storages
+    def page_format(self, bits: int) -> PageFormat:
+        if bits not in self._formats:
+            format = PageFormat.of(self.kernels, self.dtype, bits, self.heads)
+            self._formats[bits] = format, all(attention.can_decode(heads, bits) for heads in self.heads)
+        return self._formats[bits][0]
 
+    def can_decode(self, format: PageFormat) -> bool:
+        return self._formats[format.bits][1]
 
-def _describe(value: Any, storages: list[torch.UntypedStorage]) -> Any:
-    if isinstance(value, Layout):
-        return value
-    if isinstance(value, tuple):
-        return tuple([_describe(item, storages) for item in value])
-    if isinstance(value, torch.Tensor):
-        storages.append(value.untyped_storage())
-        return value.data_ptr(), value.dtype, value.shape
-    return value
+    def run(self, step: Step, hidden: torch.Tensor, inputs: list[torch.Tensor] | None = None) -> torch.Tensor:
+        """From embeddings to the last norm's output. Each layer's input is added to `inputs`."""
+        for layer, block in enumerate(self.blocks):
+            if inputs is not None:
+                inputs.append(hidden)
+            hidden = block.run(step, layer, hidden)
+        return rms_norm(step.queue, hidden, self.norm)

@@ -1,21 +1,19 @@
 """The greedy and sampling loop.
 
-Each step starts as soon as its token is picked. The stopping criteria, the streamer and the queueing of the next
-pick then overlap it. They all run exactly as often as in transformers' loop; only the last step can be wasted.
+Each step starts, on a stream of its own, as soon as its token is sampled. The stopping criteria, the streamer and the
+queueing of the next sample then overlap it. They all run exactly as often as in transformers' loop; only the last step
+can be wasted.
 """
 
 from typing import NamedTuple
 
 import torch
 
-from hf_exq.engine.decoder import Decoder
+from hf_exq.engine.call import Call
+from hf_exq.engine.history import History
 from hf_exq.engine.request import Request
+from hf_exq.engine.runner import Runner
 from hf_exq.engine.sampler import Sampler
-from hf_exq.engine.stepper import Stepper
-from hf_exq.engine.workspace import Workspace, borrow
-
-# A prompt with more KV than this is not made to fit beside the last call's.
-LARGE_PROMPT_BYTES = 256 << 20
 
 
 class Generated(NamedTuple):
@@ -24,53 +22,83 @@ class Generated(NamedTuple):
     logits: tuple[torch.Tensor, ...] | None
 
 
-def generate(decoder: Decoder, request: Request) -> Generated:
-    with borrow(decoder) as workspace:
-        embeds = request.inputs.get("inputs_embeds")
-        prompt = request.input_ids if embeds is None else embeds
-        token_bytes = sum(4 * layer.heads.kv_heads * layer.heads.size for layer in decoder.layers)
-        if request.cache_is_returned or prompt.shape[0] * prompt.shape[1] * token_bytes > LARGE_PROMPT_BYTES:
-            workspace.storage.release()
-        generated = _loop(decoder, workspace, request)
+class _Stepper:
+    """Between `start` and `finish` the layers run beside whatever the caller does on the current stream."""
+
+    def __init__(self, call: Call, runner: Runner, request: Request) -> None:
+        self._call, self._runner, self._request = call, runner, request
+        self._embedding, self._head = request.model.model.embed_tokens, request.model.lm_head
+        self._stream = runner.kernels.current_stream()
+        self._history = call.cache.read()
+        self._started: tuple[torch.Tensor, History] | None = None
+
+    def prefill(self, prompt: list[torch.Tensor]) -> torch.Tensor:
+        """The logits, [rows, 1, vocabulary]. It takes the embeddings out of the list, so that they can be freed."""
+        embedded = prompt.pop()
+        for chunk in embedded.split(self._request.config.prefill_chunk_size or embedded.shape[1], dim=1):
+            (hidden,), self._history = self._call.run(self._runner, self._history, chunk, last_only=True)
+            logits = self._head(hidden)
+        self._runner.side_stream.wait_stream(self._stream)  # or its first upload could overwrite the prompt's batch
+        self.hand_back()
+        return logits
+
+    @property
+    def is_running(self) -> bool:
+        return self._started is not None
+
+    def start(self, tokens: torch.Tensor) -> None:
+        embedded = self._embedding(tokens.to(self._runner.kernels.device)[:, None])[:, 0]
+        self._started = self._call.decode(self._runner, self._history, embedded)
+
+    def finish(self) -> torch.Tensor:
+        """The logits. The host does not wait for them."""
+        self._stream.wait_stream(self._runner.side_stream)
+        (hidden, self._history), self._started = self._started, None  # type: ignore[misc]
+        return self._head(hidden[:, None])
+
+    def hand_back(self) -> None:
+        if self._request.cache_is_returned:
+            self._call.cache.write(self._history)
+
+
+def generate(request: Request, call: Call, prompt: list[torch.Tensor]) -> Generated:
+    with call.engine.borrow(call.decoder) as runner:
+        stepper = _Stepper(call, runner, request)
+        generated = _loop(request, stepper, Sampler(request, runner.kernels), stepper.prefill(prompt))
+        runner.drain()
+        stepper.hand_back()
     if request.streamer is not None:
         request.streamer.end()
     return generated
 
 
-def _loop(decoder: Decoder, workspace: Workspace, request: Request) -> Generated:
+def _loop(request: Request, stepper: _Stepper, sample: Sampler, logits: torch.Tensor) -> Generated:
     config, sequences = request.config, request.input_ids
     scores: tuple[torch.Tensor, ...] | None = () if config.return_dict_in_generate and config.output_scores else None
     raw: tuple[torch.Tensor, ...] | None = () if config.return_dict_in_generate and config.output_logits else None
     pad = request.pad_token if any(hasattr(criterion, "eos_token_id") for criterion in request.criteria) else None
     pad = None if pad is None or len(sequences) == 1 else pad.to(sequences.device)
+    can_embed_pad = pad is None or 0 <= (config.pad_token_id or 0) < logits.shape[-1]  # many repositories say -1
     finished = torch.zeros(len(sequences), dtype=torch.bool, device=sequences.device)
     max_length = request.criteria.max_length or torch.inf
-    pick = Sampler(request, decoder.kernels)
 
-    logits = request.prefill()
-    stepper = Stepper(decoder, workspace, request)
     while True:
         logits = logits[:, -1].to(sequences.device, torch.float32, copy=True)
-        tokens, processed = pick(sequences, logits)
-        if pad is not None:
-            tokens = torch.where(finished, pad, tokens)
+        sampled, processed = sample(sequences, logits)
+        tokens = sampled if pad is None else torch.where(finished, pad, sampled)
+        fed = tokens if can_embed_pad else sampled
         if sequences.shape[1] + 1 < max_length:
-            stepper.start(tokens)
+            stepper.start(fed)
 
         scores = None if scores is None else (*scores, processed)
         raw = None if raw is None else (*raw, logits)
         sequences = torch.cat([sequences, tokens[:, None]], dim=1)
         finished = finished | request.criteria(sequences, scores).bool()
-        pick.raise_if_failed()
+        sample.raise_if_failed()
         if request.streamer is not None:
             request.streamer.put(tokens.cpu())
         if finished.cpu().all():
-            break
-        if not stepper.running:
-            stepper.start(tokens)
+            return Generated(sequences, scores, raw)
+        if not stepper.is_running:
+            stepper.start(fed)
         logits = stepper.finish()
-
-    if request.cache_is_returned:
-        workspace.stream.synchronize()
-        workspace.storage.hand_back(stepper.length)
-    return Generated(sequences, scores, raw)

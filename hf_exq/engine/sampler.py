@@ -7,6 +7,7 @@ from transformers import (
     LogitsProcessorList,
     MinLengthLogitsProcessor,
     MinNewTokensLengthLogitsProcessor,
+    MinPLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
 )
@@ -14,7 +15,7 @@ from transformers import (
 from hf_exq.engine.request import Request
 from hf_exq.ops.library import Library
 from hf_exq.ops.queue import Queue
-from hf_exq.ops.sample import MAX_TOP_K, argmax, sample
+from hf_exq.ops.sample import MAX_TOP_K, Filters, argmax, sample
 
 
 class Sampler:
@@ -24,17 +25,18 @@ class Sampler:
         config, self._kernels = request.config, kernels
         self._samples = config.do_sample
         self._failed = torch.zeros(1, dtype=torch.int32, device=kernels.device)
-        self._filter: tuple[int, float] | None = None
+        self._filters: Filters | None = None
         processors = [_quicker(processor) for processor in request.processors]
-        if self._samples and not config.output_scores:  # the kernel writes no scores
-            processors, self._filter = _split_off_filter(processors, request.input_ids.device == kernels.device)
+        # The kernel writes no scores, and draws from the device's generator.
+        if self._samples and not config.output_scores and request.input_ids.device == kernels.device:
+            processors, self._filters = _split_off_filters(processors)
         self._processors = LogitsProcessorList(processors)
 
     def __call__(self, input_ids: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The tokens, and the scores that the processors gave."""
         scores = self._processors(input_ids, logits)
-        if self._filter is not None:
-            return sample(Queue(self._kernels), self._for_kernel(scores), *self._filter, self._failed), scores
+        if self._filters is not None:
+            return sample(Queue(self._kernels), self._for_kernel(scores), self._filters, self._failed), scores
         if self._samples:
             return torch.multinomial(scores.softmax(dim=-1), num_samples=1).squeeze(1), scores
         if (scores.device, scores.dtype) != (self._kernels.device, torch.float32):
@@ -50,7 +52,7 @@ class Sampler:
         return scores if scores.stride(1) == 1 else scores.contiguous()
 
     def raise_if_failed(self) -> None:
-        if self._filter is not None and self._failed.item():
+        if self._filters is not None and self._failed.item():
             raise RuntimeError(
                 "Cannot sample: the scores contain a NaN or inf, or every token is ruled out. "
                 "Check the logits processors, and try dtype=torch.bfloat16 if the model is float16."
@@ -81,14 +83,16 @@ def _quicker(processor: Any) -> Any:
     return processor
 
 
-def _split_off_filter(processors: list[Any], on_device: bool) -> tuple[list[Any], tuple[int, float] | None]:
-    """The processors less a closing top-k and top-p that the kernel can do, and those two values."""
-    rest, top_p = list(processors), 1.0
+def _split_off_filters(processors: list[Any]) -> tuple[list[Any], Filters]:
+    """The processors less those at their end that the kernel can do, and these."""
+    rest, filters = list(processors), Filters()
+    if _ends_with(rest, MinPLogitsWarper) and rest[-1].min_tokens_to_keep == 1:
+        filters = filters._replace(min_p=rest.pop().min_p)
     if _ends_with(rest, TopPLogitsWarper) and rest[-1].min_tokens_to_keep == 1:
-        top_p = rest.pop().top_p
-    if on_device and _ends_with(rest, TopKLogitsWarper) and rest[-1].top_k <= MAX_TOP_K:
-        return rest[:-1], (rest[-1].top_k, top_p)
-    return processors, None
+        filters = filters._replace(top_p=rest.pop().top_p)
+    if _ends_with(rest, TopKLogitsWarper) and rest[-1].top_k <= MAX_TOP_K:
+        filters = filters._replace(top_k=rest.pop().top_k)
+    return rest, filters
 
 
 def _ends_with(processors: list[Any], kind: Any) -> bool:

@@ -1,9 +1,9 @@
-"""A PEFT LoRA layer around a `QuantLinear`, folded into terms of the quantized matmul.
+"""A PEFT LoRA layer, folded into terms of its linear's matmul.
 
-Terms are read afresh for each call and point at PEFT's own tensors, so PEFT stays the source of truth and no
-second copy of an adapter is kept.
+Terms point at PEFT's own tensors, so PEFT stays the source of truth and no second copy of an adapter is kept.
 """
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -18,19 +18,42 @@ from hf_exq.ops.layout import DTYPES
 from hf_exq.ops.linear import linear
 from hf_exq.ops.lora import Adapters, Term
 
-_NO_ADAPTER = "__base__"
+NOT_NAMEABLE = "adapter_names does not fit the batch, or names a DoRA adapter"
+_MERGED = "a merged adapter is being disabled or chosen by row"  # PEFT's own forward then unmerges it, or raises
 _dora_scales = WeakIdKeyDictionary()
 
 
-def unwrap(module: Any, sequences: int) -> tuple[QuantLinear, Adapters]:
-    """The quantized layer that `module` is or adapts, and what calling it on a batch of that size would add."""
-    if type(module).__module__ != "peft.tuners.lora.layer":
-        require_stock(module, "QuantLinear")
-        return module, Adapters()
-    # PEFT passes generate()'s `adapter_names` to its layers through hooks.
-    naming = [hook for hook in module._forward_pre_hooks.values() if "adapter_names" in getattr(hook, "keywords", ())]
-    require_stock(module, "Linear", understood_hooks=naming)
-    return module.base_layer, fold(module, naming[-1].keywords["adapter_names"] if naming else None, sequences)
+def is_lora_layer(module: Any) -> bool:
+    return type(module).__module__ == "peft.tuners.lora.layer"
+
+
+def base_of(layer: Any) -> Any:
+    """The hooks before it are left to `row_names`, as they come and go with each call."""
+    require_stock(layer, "Linear", understood_hooks=layer._forward_pre_hooks.values())
+    return layer.base_layer
+
+
+def row_names(layer: Any) -> Any:
+    """The call's `adapter_names`, which PEFT passes to its layers through hooks, or None."""
+    names = None
+    for hook in layer._forward_pre_hooks.values():
+        if (names := getattr(hook, "keywords", {}).get("adapter_names")) is None:
+            raise Unsupported("a LoRA layer has a forward hook")
+    return names
+
+
+def active_names(layer: Any) -> tuple[str, ...]:
+    """The adapters that a call without `adapter_names` adds, if the layer has them."""
+    if layer.merged and layer.disable_adapters:
+        raise Unsupported(_MERGED)
+    return () if layer.merged or layer.disable_adapters else tuple(layer.active_adapters)
+
+
+def require_nameable(layer: Any, names: Sequence[str], sequences: int, named: int) -> None:
+    if layer.merged:
+        raise Unsupported(_MERGED)
+    if named != sequences or any(layer.use_dora.get(name) for name in names):
+        raise Unsupported(NOT_NAMEABLE)
 
 
 def in_use(module: Any) -> Any:
@@ -44,35 +67,53 @@ def in_use(module: Any) -> Any:
     return module.modules_to_save[active[0]]
 
 
-def fold(layer: Any, names: Sequence[str] | None, sequences: int) -> Adapters:
-    """`names` gives each sequence of the batch its adapter; None gives all of them the active ones."""
-    require_stock(layer.base_layer, "QuantLinear")
-    # PEFT's own forward unmerges, or raises, in these cases.
-    if layer.merged and (layer.disable_adapters or names is not None):
-        raise Unsupported("a merged adapter is being disabled or chosen by row")
-    if names is not None and (len(names) != sequences or any(layer.use_dora.get(name) for name in names)):
-        raise Unsupported("adapter_names does not fit the batch, or names a DoRA adapter")
-    if layer.merged or layer.disable_adapters:
-        return Adapters()
-
-    chosen = layer.active_adapters if names is None else sorted(set(names) - {_NO_ADAPTER})
-    chosen = [name for name in chosen if name in layer.lora_A]
-    terms = tuple([_term(layer, name, names) for name in chosen])
-    variants = [type(layer.lora_variant[name]).__name__ for name in chosen if name in layer.lora_variant]
-    if not variants:
-        return Adapters(terms)
-    if variants != ["DoraLinearVariant"] or len(terms) > 1:
-        raise Unsupported(f"an adapter is a {variants[0]}, and only plain LoRA, or DoRA on its own, is fused")
-    return Adapters(terms, _dora_scale(layer.base_layer, layer.lora_magnitude_vector[chosen[0]], terms[0]))
+def fold(layer: Any, names: Sequence[str]) -> Adapters:
+    """These adapters of the layer, in their slots."""
+    alone = []
+    for name in names:
+        term, variant = _term(layer, name), type(layer.lora_variant.get(name)).__name__
+        if name not in layer.lora_variant:
+            alone.append(Adapters((term,)))
+        elif variant == "DoraLinearVariant" and isinstance(layer.base_layer, QuantLinear):
+            alone.append(Adapters((term,), _dora_scale(layer.base_layer, layer.lora_magnitude_vector[name], term)))
+        else:
+            raise Unsupported(f"an adapter is a {variant}, and only plain LoRA, or DoRA on a quantized layer, is fused")
+    return combine(alone)
 
 
-def adapted_linear(base: QuantLinear, adapters: Adapters, x: torch.Tensor) -> torch.Tensor:
+def combine(alone: Sequence[Adapters]) -> Adapters:
+    """Single adapters, or their absence, into one slot each."""
+    present = [each for each in alone if each.terms]
+    if len(present) > 1 and any(each.output_scale is not None for each in present):
+        raise Unsupported("a DoraLinearVariant is active beside another adapter")
+    terms = tuple([each.terms[0] if each.terms else None for each in alone])
+    return Adapters(terms, present[0].output_scale) if present else Adapters()
+
+
+def adapted_linear(layer: Any, x: torch.Tensor, names: Sequence[str] | None) -> torch.Tensor:
+    """The forward of PEFT's layer around a `QuantLinear`. `names` gives each sequence of the batch its adapter."""
+    base = layer.base_layer
+    require_stock(base, "QuantLinear")
+    if names is not None:
+        require_nameable(layer, names, len(x), len(names))
+    wanted = active_names(layer) if names is None or layer.disable_adapters else sorted(set(names))
+    chosen = [name for name in wanted if name in layer.lora_A]
+    if not chosen:
+        return base(x)
+    adapters, rows = fold(layer, chosen), x.reshape(-1, base.in_features)
+    runs = [(slot, range(len(rows))) for slot in range(len(chosen))]
+    if names is not None:
+        runs, first = [], 0
+        for name, run in itertools.groupby(names):
+            end = first + len(rows) // len(names) * len(list(run))
+            runs += [(chosen.index(name), range(first, end))] if name in chosen else []
+            first = end
     product = linear(x, base.kernel_weight)
-    lora.finish(product.view(-1, base.out_features), x.reshape(-1, base.in_features), adapters, base.bias)
+    lora.finish(product.view(-1, base.out_features), rows, adapters, runs, base.bias)
     return product
 
 
-def _term(layer: Any, name: str, names: Sequence[str] | None) -> Term:
+def _term(layer: Any, name: str) -> Term:
     down, up, dropout, base = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name], layer.base_layer
     require_stock(down, "Linear")
     require_stock(up, "Linear")
@@ -85,7 +126,7 @@ def _term(layer: Any, name: str, names: Sequence[str] | None) -> Term:
         (b, (base.out_features, len(a))),
     ]
     expected += [] if bias is None else [(bias, (base.out_features,))]
-    device = base.qweight.device
+    device = next(base.parameters()).device
     if a.dtype not in DTYPES or down.bias is not None or not isinstance(scale, int | float):
         raise Unsupported(f"the adapter {name!r} is {a.dtype}, or has an unusual bias or scale")
     for tensor, shape in expected:
@@ -96,7 +137,7 @@ def _term(layer: Any, name: str, names: Sequence[str] | None) -> Term:
         if not tensor.is_contiguous() or (tensor is a and a.data_ptr() % 16):
             with torch.inference_mode(False):
                 tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
-    return Term(a, b, bias, scale, None if names is None else tuple([other == name for other in names]))
+    return Term(a, b, bias, scale)
 
 
 def _dora_scale(base: QuantLinear, magnitude: Any, term: Term) -> torch.Tensor:

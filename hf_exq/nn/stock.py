@@ -31,26 +31,29 @@ def is_distributed(module: nn.Module) -> bool:
     return _DISTRIBUTED in vars(module)
 
 
-def require_stock(module: Any, *class_names: str, understood_hooks: Container[Any] = ()) -> None:
-    if vars(module).get(_DISTRIBUTED) == "sharded":  # offloaded ones have hooks for as long as they are
+def runs_liger(module: Any, name: str) -> bool:
+    """Whether its forward is that class's or function of Liger, which patches instances as well as classes."""
+    forward = getattr(module.forward, "__func__", None)
+    return getattr(forward, "__module__", "").startswith("liger_kernel.") and name in forward.__qualname__.split(".")  # type: ignore[union-attr]
+
+
+def require_stock(module: Any, *class_names: str, understood_hooks: Container[Any] = (), liger: str = "") -> None:
+    """`liger` names a replacement of Liger's that computes the same in inference."""
+    attributes, kind = vars(module), type(module)
+    if attributes.get(_DISTRIBUTED) == "sharded":  # offloaded ones have hooks for as long as they are
         raise Unsupported(NOT_ON_ONE_DEVICE)
-    kind = type(module)
-    if kind.__name__ not in class_names or not kind.forward.__module__.startswith(_LIBRARIES):
+    is_liger = bool(liger) and kind.__name__ in (*class_names, liger) and runs_liger(module, liger)
+    if not is_liger and (kind.__name__ not in class_names or not kind.forward.__module__.startswith(_LIBRARIES)):
         raise Unsupported(f"the model has a {kind.__module__}.{kind.__name__} in place of a stock {class_names[0]}")
-    _require_unhooked(module, understood_hooks)
-
-
-def _require_unhooked(module: nn.Module, understood_hooks: Container[Any]) -> None:
-    attributes = vars(module)
     if "_hf_hook" in attributes:
         raise Unsupported(NOT_ON_ONE_DEVICE)
     # The `kernels` package swaps in equivalent code for the classes that it names.
-    if "forward" in attributes and not hasattr(module, "kernel_layer_name"):
-        raise Unsupported(f"the forward of a {type(module).__name__} was replaced")
+    if "forward" in attributes and not is_liger and not hasattr(module, "kernel_layer_name"):
+        raise Unsupported(f"the forward of a {kind.__name__} was replaced")
     if module._compiled_call_impl is not None:
-        raise Unsupported(f"a {type(module).__name__} was compiled")
+        raise Unsupported(f"a {kind.__name__} was compiled")
     for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values()):
         if hook not in understood_hooks and getattr(hook, "__module__", None) != _HIDDEN_STATE_RECORDER:
-            raise Unsupported(f"a {type(module).__name__} has a forward hook")
+            raise Unsupported(f"a {kind.__name__} has a forward hook")
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise Unsupported("a global forward hook is registered")

@@ -1,13 +1,18 @@
 """The structs of csrc/exq.h, which documents their fields."""
 
 import ctypes
+import re
 from typing import Any
 
 import torch
 
+from hf_exq.build.cuda_build import SOURCES
 from hf_exq.ops.layout import DTYPES
 
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+CONSTANTS = {
+    name: int(value) for name, value in re.findall(r"EXQ_(\w+) = (\d+)", (SOURCES / "exq.h").read_text("utf-8"))
+}
 
 _pointer, _int32, _int64, _float = ctypes.c_void_p, ctypes.c_int32, ctypes.c_int64, ctypes.c_float
 
@@ -28,26 +33,21 @@ Weights = _struct(
     (_int32, "tiles stages bits span scale_dtype has_zeros scale_row_bytes code_bytes tile_bytes stage_bytes"),
     (Weight * 3, "parts"),
 )
-Slice = _struct(
-    "ExqSlice",
-    (_pointer, "a b"),
-    (ctypes.c_uint64, "rows"),
-    (_int32, "b_stride first_rank ranks dtype"),
-    (_float, "scale"),
-)
-_AdaptedPart = _struct("", (_pointer, "output_scale"), (_int32, "first_slice slices"), (Slice, "whole"))
+Lora = _struct("ExqLora", (_pointer, "a b bias"), (_int32, "rank dtype"), (_float, "scale"))
+Slice = _struct("ExqSlice", (ctypes.c_uint16, "slot"), (ctypes.c_int16, "first_rank"), (ctypes.c_uint32, "rows"))
+_AdaptedPart = _struct("", (_pointer, "output_scale slots"), (_int32, "first_slice slices"), (Lora, "only"))
 LowRank = _struct(
     "ExqLowRank",
-    (_pointer, "slices values"),
+    (_pointer, "values mix"),
     (_AdaptedPart * 3, "parts"),
-    (_int32, "slice_count pieces shrinking_blocks tag"),
+    (_int32, "mix_slices slice_count pieces shrinking_blocks tag"),
 )
 Shrink = _struct(
     "ExqShrink",
     (LowRank, "low_rank"),
     (_pointer, "x norm"),
     (_int64, "x_stride rows"),
-    (_int32, "most_rows inputs dtype"),
+    (_int32, "row_splits inputs dtype"),
     (_float, "norm_eps"),
 )
 Matmul = _struct(
@@ -77,37 +77,50 @@ Heads = _struct(
     (_int32, "query_heads kv_heads head_size dtype"),
     (_float, "norm_eps"),
 )
-Rope = _struct("ExqRope", (Heads, "heads"), (_pointer, "cos sin"), (_int64, "angle_rows"))
+Token = _struct("ExqToken", (_int32, "table slot first position"))
+Pages = _struct("ExqPages", (_pointer, "table"), (_int64, "offset"), (_int32, "table_stride page_shift bits"))
+QueryTile = _struct("ExqQueryTile", (_int32, "row tokens slot table first end past split splits partial"))
 Attention = _struct(
     "ExqAttention",
     (Heads, "heads"),
-    (_pointer, "out cache cursors frequencies partials arrivals"),
+    (Pages, "pages"),
+    (_pointer, "tokens frequencies out partials arrivals"),
     (_int32, "window splits"),
     (_float, "score_scale rope_scale"),
-    (_int32, "cache_bits"),
+    (_pointer, "tiles tile_count"),
     (_pointer * 2, "upcoming"),
     (_int64, "upcoming_bytes"),
+)
+Transfer = _struct(
+    "ExqTransfer",
+    (Pages, "pages"),
+    (_pointer, "sequences keys values"),
+    (_int64, "row_bytes head_bytes column_bytes"),
+    (_int32, "rows slot columns kv_heads head_size dtype direction"),
 )
 Sample = _struct(
     "ExqSample",
     (_pointer, "scores noise candidates tokens failed"),
     (_int64, "scores_stride"),
     (_int32, "rows vocabulary top_k"),
-    (_float, "dropped_mass"),
+    (_float, "dropped_mass min_p"),
 )
 
 KERNELS = {
     "exq_matmul_narrow": Matmul,
     "exq_matmul_tiled": Matmul,
     "exq_matmul_hopper": Matmul,
+    "exq_matmul_dense": Matmul,
     "exq_lora_shrink": Shrink,
     "exq_lora_expand": Matmul,
     "exq_dequantize": Dequantize,
     "exq_gather": Gather,
     "exq_gate": Gate,
-    "exq_rope": Rope,
-    "exq_attention": Attention,
-    "exq_attention_quantized": Attention,
+    "exq_decode": Attention,
+    "exq_decode_quantized": Attention,
+    "exq_append": Attention,
+    "exq_attend_tiles": Attention,
+    "exq_transfer": Transfer,
     "exq_argmax": Sample,
     "exq_sample": Sample,
 }

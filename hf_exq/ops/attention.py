@@ -1,4 +1,4 @@
-"""RoPE, and attention for one new token a row."""
+"""The attention kernels, on keys and values in pages."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,14 +7,16 @@ import torch
 
 from hf_exq.ops import abi, kv_record
 from hf_exq.ops.layout import ceil_div
-from hf_exq.ops.plan import plan_attention
+from hf_exq.ops.plan import plan_decode
 from hf_exq.ops.queue import Queue
 
 UNQUANTIZED = 16
-# By the bits of the cache.
-HEAD_SIZES = {UNQUANTIZED: (64, 128), **dict.fromkeys(kv_record.BITS, tuple(range(16, 129, 16)))}
-TOKEN_TILE = 16  # a cache's capacity is a multiple of it
-BLOCK_HEADS = 8
+MAX_HEAD_SIZE = abi.CONSTANTS["MAX_HEAD_SIZE"]
+QUERY_TILE = abi.CONSTANTS["QUERY_TILE"]
+TO_PAGES, FROM_PAGES, UNPACKED_FROM_PAGES = (
+    abi.CONSTANTS[name] for name in ("TO_PAGES", "FROM_PAGES", "UNPACKED_FROM_PAGES")
+)
+_TOTALS = 4  # floats after a partial sum's values
 
 
 class Heads(NamedTuple):
@@ -22,74 +24,117 @@ class Heads(NamedTuple):
 
     query_heads: int
     kv_heads: int
-    size: int
+    size: int  # a multiple of 16
     score_scale: float
     window: int | None = None
     query_norm: torch.Tensor | None = None
     key_norm: torch.Tensor | None = None
     norm_eps: float = 0.0
 
-    def describe(self, qkv: torch.Tensor) -> Any:
-        return abi.Heads(
-            qkv=qkv.data_ptr(),
-            query_norm=abi.address(self.query_norm),
-            key_norm=abi.address(self.key_norm),
-            rows=len(qkv),
-            query_heads=self.query_heads,
-            kv_heads=self.kv_heads,
-            head_size=self.size,
-            dtype=abi.DTYPE_CODES[qkv.dtype],
-            norm_eps=self.norm_eps,
-        )
+    @property
+    def group(self) -> int:
+        return self.query_heads // self.kv_heads
 
 
-class Positions(NamedTuple):
-    """Where each row's new token goes. Kernels read these when they run, so a graph sees new values."""
+class Tokens(NamedTuple):
+    """Addresses of what describes a step on the device. Kernels read it when they run, so a graph sees new values."""
 
-    cursors: torch.Tensor  # int32 [rows, 3]: its index, the first index that is not padding, and its position
-    frequencies: torch.Tensor  # fp32 [head size / 2]
+    tokens: int  # an abi.Token for each row
+    frequencies: int  # fp32 [head size / 2]
     rope_scale: float
+    tile_count: int = 0
+    tiles: int = 0  # abi.QueryTile
 
 
-def rope(queue: Queue, qkv: torch.Tensor, heads: Heads, cos: torch.Tensor, sin: torch.Tensor) -> None:
-    """Normalises and rotates queries and keys in place. `cos` and `sin` are contiguous, and repeat over the rows."""
-    queue.run("exq_rope", abi.Rope(heads.describe(qkv), cos.data_ptr(), sin.data_ptr(), cos.numel() // heads.size))
+def record_bytes(size: int, bits: int) -> int:
+    """Of one head of one token."""
+    return size * bits // 8 + (0 if bits == UNQUANTIZED else kv_record.RANGE_BYTES)
 
 
-def attend(
-    queue: Queue,
-    qkv: torch.Tensor,
-    heads: Heads,
-    cache: torch.Tensor,
-    positions: Positions,
-    bits: int = UNQUANTIZED,
-    upcoming: Sequence[torch.Tensor] = (),
+def can_decode(heads: Heads, bits: int) -> bool:
+    """Whether `decode` takes these heads. `attend_tiles` takes all."""
+    return bits != UNQUANTIZED or heads.size in (64, 128)
+
+
+def _describe(qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens, **more: Any) -> Any:
+    return abi.Attention(
+        heads=abi.Heads(
+            qkv=qkv.data_ptr(),
+            query_norm=abi.address(heads.query_norm),
+            key_norm=abi.address(heads.key_norm),
+            rows=len(qkv),
+            query_heads=heads.query_heads,
+            kv_heads=heads.kv_heads,
+            head_size=heads.size,
+            dtype=abi.DTYPE_CODES[qkv.dtype],
+            norm_eps=heads.norm_eps,
+        ),
+        pages=pages,
+        window=heads.window or 0,
+        score_scale=heads.score_scale,
+        **step._asdict(),
+        **more,
+    )
+
+
+def decode(
+    queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens, upcoming: Sequence[torch.Tensor] = ()
 ) -> torch.Tensor:
-    """Rotates, appends to the cache and attends. `cache` is int64: the keys' and values' addresses, and capacity.
+    """For one new token in each sequence: rotates it, stores it and attends.
 
     Idle blocks prefetch a part of the two `upcoming` weights.
     """
     rows = len(qkv)
-    head_blocks = rows * heads.kv_heads * ceil_div(heads.query_heads // heads.kv_heads, BLOCK_HEADS)
-    splits = plan_attention(queue.library.limits, head_blocks)
-    out = queue.empty("attended", (rows, heads.query_heads * heads.size), qkv.dtype)
-    partials = queue.empty("attention splits", (rows, heads.query_heads, splits, heads.size + 4), torch.float32)
-    arrivals = queue.counters("attention arrivals", rows * heads.query_heads)
-    arguments = abi.Attention(
-        heads=heads.describe(qkv),
+    splits = plan_decode(
+        queue.library.limits, rows * heads.kv_heads * ceil_div(heads.group, abi.CONSTANTS["DECODE_HEADS"])
+    )
+    out = queue.empty((rows, heads.query_heads * heads.size), qkv.dtype)
+    partials = queue.empty((rows, heads.query_heads, splits, heads.size + _TOTALS), torch.float32)
+    arrivals = queue.counters(rows * heads.query_heads)
+    arguments = _describe(
+        qkv,
+        heads,
+        pages,
+        step,
         out=out.data_ptr(),
-        cache=cache.data_ptr(),
-        cursors=positions.cursors.data_ptr(),
-        frequencies=positions.frequencies.data_ptr(),
         partials=partials.data_ptr(),
         arrivals=arrivals.data_ptr(),
-        window=heads.window or 0,
         splits=splits,
-        score_scale=heads.score_scale,
-        rope_scale=positions.rope_scale,
-        cache_bits=bits,
         upcoming=tuple(weight.data_ptr() for weight in upcoming),
         upcoming_bytes=min((weight.nbytes for weight in upcoming), default=0),
     )
-    queue.run("exq_attention" if bits == UNQUANTIZED else "exq_attention_quantized", arguments)
+    queue.run("exq_decode" if pages.bits == UNQUANTIZED else "exq_decode_quantized", arguments)
     return out
+
+
+def append(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens) -> None:
+    """Normalises and rotates queries and keys in place, and stores keys and values."""
+    queue.run("exq_append", _describe(qkv, heads, pages, step))
+
+
+def attend_tiles(
+    queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens, out: torch.Tensor, blocks: int, places: int
+) -> None:
+    """After `append`. `blocks` share the tiles of each kv head, whose splits take at most `places`."""
+    partials = queue.empty((places, heads.kv_heads, QUERY_TILE, heads.size + _TOTALS), torch.float32)
+    arrivals = queue.counters(places * heads.kv_heads)
+    scratch = {"partials": partials.data_ptr(), "arrivals": arrivals.data_ptr()}
+    queue.run("exq_attend_tiles", _describe(qkv, heads, pages, step, out=out.data_ptr(), splits=blocks, **scratch))
+
+
+def transfer(
+    queue: Queue, direction: int, pages: Any, sequences: int, slot: int, keys: torch.Tensor, values: torch.Tensor
+) -> None:
+    """Between the slots from `slot` on and two tensors of [rows, kv_heads, columns, a head or its record].
+
+    They are strided alike, with adjacent last values. `sequences` is the address of an abi.Token for each row.
+    """
+    rows, kv_heads, columns, size = keys.shape
+    if not keys.numel():
+        return
+    if keys.dtype == torch.uint8:
+        size = (size - kv_record.RANGE_BYTES) * 8 // pages.bits
+    strides = [stride * keys.itemsize for stride in keys.stride()[:3]]
+    dtype = abi.DTYPE_CODES.get(keys.dtype, 0)  # records are only copied
+    sizes = (rows, slot, columns, kv_heads, size, dtype, direction)
+    queue.run("exq_transfer", abi.Transfer(pages, sequences, keys.data_ptr(), values.data_ptr(), *strides, *sizes))

@@ -22,6 +22,7 @@ class Library:
             if kernel := getattr(self.functions, name, None):
                 kernel.argtypes = [ctypes.POINTER(abi.Queue), ctypes.POINTER(arguments)]
         self.functions.exq_graph_launch.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
+        self.functions.exq_upload.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p]
         self.functions.exq_error_text.restype = ctypes.c_char_p
 
         # What counts is what the library was built for, which may be older than the card.
@@ -36,6 +37,15 @@ class Library:
             text = self.functions.exq_error_text(error).decode()
             kind = torch.OutOfMemoryError if text == "out of memory" else RuntimeError
             raise kind(f"CUDA error in {name} on {self.device}: {text}")
+
+    def upload(
+        self, data: bytes, to: torch.Tensor | None = None, stream: torch.cuda.Stream | None = None
+    ) -> torch.Tensor:
+        """Into the start of `to`, or into a new tensor. Up to 64 kB, the host does not wait for the stream."""
+        to = torch.empty(len(data), dtype=torch.uint8, device=self.device) if to is None else to
+        handle = self.stream_handle() if stream is None else stream.cuda_stream
+        self.call("exq_upload", to.data_ptr(), data, len(data), handle)
+        return to
 
     def _on_device(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> int:
         # The public equivalents of these calls cost more than a small matmul's launch.

@@ -1,20 +1,25 @@
 """LoRA's low-rank term, on the adapters' own tensors: by kernels in a graph, and by cuBLAS otherwise."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from hf_exq.ops import abi
+from hf_exq.ops.graph import Graph
 from hf_exq.ops.layout import ceil_div
-from hf_exq.ops.queue import Graph
 from hf_exq.ops.rowwise import Norm
 
-SLICE_RANKS = 4
-PIECE_COLUMNS = 512
+SLICE_RANKS = abi.CONSTANTS["SLICE_RANKS"]
+PIECE_COLUMNS = abi.CONSTANTS["PIECE_COLUMNS"]
+MIX_ROWS = abi.CONSTANTS["MIX_ROWS"]
 IN_MATMUL_ROWS = 4
-MAX_MIXED_SEQUENCES = 64  # in a graph
+SHRINK_ROWS = 4  # that a block takes at once
+_SLICE = struct.Struct("HhI")  # abi.Slice
+_BIAS = -1
+
+Runs = Sequence[tuple[int, range]]  # an adapter's slot, and rows that it applies to
 
 
 class Term(NamedTuple):
@@ -24,34 +29,73 @@ class Term(NamedTuple):
     b: torch.Tensor
     bias: torch.Tensor | None
     scale: float
-    sequences: tuple[bool, ...] | None = None  # of the batch, those it applies to; None for all
 
 
 class Adapters(NamedTuple):
     """y = output_scale * (weight @ x + terms) + bias"""
 
-    terms: tuple[Term, ...] = ()
+    terms: tuple[Term | None, ...] = ()  # by slot; empty if no adapter touches this weight
     output_scale: torch.Tensor | None = None  # fp32; DoRA's magnitude over its norm
 
 
-class LowRank:
-    """The parts' terms as the kernels read them, and room for A's products with x, which has one row a sequence."""
+class Mix(NamedTuple):
+    """Where a graph's kernels find which rows use which slots, as `pack_mix` writes it."""
 
-    def __init__(self, graph: Graph, x: torch.Tensor, parts: Sequence[Adapters], in_matmul: bool) -> None:
+    address: int
+    slices: int  # the most that a block of rows may use
+    is_sparse: bool  # whether an adapter is likely to have only a few of a block's rows
+
+
+def first_ranks(terms: Iterable[Term | None]) -> tuple[int, ...]:
+    """Those of the slices that cover one adapter, given its terms on every weight."""
+    present = [term for term in terms if term is not None]
+    ranks = range(0, max((len(term.a) for term in present), default=0), SLICE_RANKS)
+    return (*ranks, _BIAS) if any(term.bias is not None for term in present) else tuple(ranks)
+
+
+def mix_bytes(rows: int, slices: int) -> int:
+    return ceil_div(rows, MIX_ROWS) * (1 + slices) * _SLICE.size
+
+
+def pack_mix(runs: Runs, slots: Sequence[Sequence[int]], rows: int, slices: int) -> bytes:
+    """`slots` has each adapter's `first_ranks`."""
+    blocks: list[dict[int, int]] = [{} for _ in range(ceil_div(rows, MIX_ROWS))]
+    for slot, run in runs:
+        bits = (1 << run.stop) - (1 << run.start)
+        for block in range(run.start // MIX_ROWS, ceil_div(run.stop, MIX_ROWS)):
+            blocks[block][slot] = blocks[block].get(slot, 0) | (bits >> block * MIX_ROWS) % (1 << MIX_ROWS)
+    packed = []
+    for masks in blocks:
+        used = [_SLICE.pack(slot, first, mask) for slot, mask in sorted(masks.items()) for first in slots[slot]]
+        packed += [_SLICE.pack(0, 0, len(used)), *used, bytes((slices - len(used)) * _SLICE.size)]
+    return b"".join(packed)
+
+
+class LowRank:
+    """The parts' terms as the kernels read them, and room for A's products with x."""
+
+    def __init__(
+        self, graph: Graph, x: torch.Tensor, parts: Sequence[Adapters], mix: Mix | None, in_matmul: bool
+    ) -> None:
         """The narrow matmul multiplies by A itself if `in_matmul`; otherwise call `shrink` before it."""
-        self._graph, self._parts = graph, parts
-        slices = [[bytes(each) for term in part.terms for each in _slices(term)] for part in parts]
-        self._counts = [len(of_part) for of_part in slices]
-        pieces = ceil_div(x.shape[1], PIECE_COLUMNS) if in_matmul else 1
-        values, tag = graph.tagged_words(len(x) * sum(self._counts) * SLICE_RANKS * pieces)
-        self._struct = abi.LowRank(
-            slices=graph.constant(b"".join(itertools.chain(*slices))).data_ptr(),
-            values=values.data_ptr(),
-            slice_count=sum(self._counts),
-            pieces=pieces,
+        self._graph, self._is_sparse = graph, mix is not None and mix.is_sparse
+        self._struct = low_rank = abi.LowRank(
+            pieces=ceil_div(x.shape[1], PIECE_COLUMNS) if in_matmul else 1,
             shrinking_blocks=graph.library.limits.multiprocessors if in_matmul else 0,
-            tag=tag,
         )
+        if mix is not None:
+            low_rank.mix, low_rank.mix_slices = mix.address, mix.slices
+        for part, (terms, output_scale) in zip(low_rank.parts, [*parts, Adapters(), Adapters()], strict=False):
+            part.first_slice, part.output_scale = low_rank.slice_count, abi.address(output_scale)
+            if terms and mix is None:
+                part.only = _describe(*terms)
+                part.slices = ceil_div(part.only.rank, SLICE_RANKS)
+            elif terms:
+                part.slots = graph.constant(b"".join([bytes(_describe(term)) for term in terms])).data_ptr()
+                part.slices = low_rank.mix_slices
+            low_rank.slice_count += part.slices
+        values, low_rank.tag = graph.tagged_words(len(x) * low_rank.slice_count * SLICE_RANKS * low_rank.pieces)
+        low_rank.values = values.data_ptr()
 
     def shrink(self, x: torch.Tensor, norm: Norm | None) -> None:
         rows, inputs = x.shape
@@ -60,7 +104,7 @@ class LowRank:
             x=x.data_ptr(),
             x_stride=x.stride(0),
             rows=rows,
-            most_rows=max(sum(term.sequences or [rows]) for part in self._parts for term in part.terms),
+            row_splits=1 if self._is_sparse else ceil_div(min(rows, MIX_ROWS), SHRINK_ROWS),
             inputs=inputs,
             dtype=abi.DTYPE_CODES[x.dtype],
         )
@@ -72,45 +116,26 @@ class LowRank:
         matmul.low_rank = self._struct
         # As many blocks as start at once.
         matmul.low_rank.shrinking_blocks = min(self._struct.shrinking_blocks * (32 // matmul.warps), matmul.blocks)
-        for index, part in enumerate(matmul.low_rank.parts):
-            part.first_slice = sum(self._counts[:index])
-        for part, count, (terms, output_scale) in zip(matmul.low_rank.parts, self._counts, self._parts, strict=False):
-            part.slices, part.output_scale = count, abi.address(output_scale)
-            if len(terms) == 1 and terms[0].bias is None:
-                part.whole = next(_slices(terms[0]))
-                part.whole.ranks = len(terms[0].a)
 
 
-def _slices(term: Term) -> Iterator[Any]:
-    (rank, inputs), size, dtype = term.a.shape, term.a.itemsize, abi.DTYPE_CODES[term.a.dtype]
-    rows = sum(used << row for row, used in enumerate(term.sequences or [True] * MAX_MIXED_SEQUENCES))
-    a, b = term.a.data_ptr(), term.b.data_ptr()
-    for first in range(0, rank, SLICE_RANKS):
-        ranks = min(SLICE_RANKS, rank - first)
-        yield abi.Slice(a + first * inputs * size, b + first * size, rows, rank, first, ranks, dtype, term.scale)
-    if term.bias is not None:
-        yield abi.Slice(None, term.bias.data_ptr(), rows, 1, 0, 1, dtype, term.scale)
+def _describe(term: Term | None) -> Any:
+    if term is None:
+        return abi.Lora()
+    a, b, bias, scale = term
+    return abi.Lora(a.data_ptr(), b.data_ptr(), abi.address(bias), len(a), abi.DTYPE_CODES[a.dtype], scale)
 
 
-def finish(product: torch.Tensor, x: torch.Tensor, adapters: Adapters, bias: torch.Tensor | None) -> None:
-    """Turns product = weight @ x into the adapted layer's output, in place. A sequence's rows are adjacent."""
-    for term in adapters.terms:
-        a, b = term.a.to(x.dtype).T, term.b.to(x.dtype).T
-        for rows in _row_ranges(term.sequences, len(x)):
-            product[rows].addmm_(x[rows] @ a, b, alpha=term.scale)
+def finish(product: torch.Tensor, x: torch.Tensor, adapters: Adapters, runs: Runs, bias: torch.Tensor | None) -> None:
+    """Turns product = weight @ x into the adapted layer's output, in place."""
+    for slot, run in runs if adapters.terms else ():
+        if (term := adapters.terms[slot]) is not None:
+            own, own_x = (
+                (product, x) if len(run) == len(x) else (product[run.start : run.stop], x[run.start : run.stop])
+            )
+            own.addmm_(own_x @ term.a.to(x.dtype).T, term.b.to(x.dtype).T, alpha=term.scale)
             if term.bias is not None:
-                product[rows].add_(term.bias, alpha=term.scale)
+                own.add_(term.bias.detach(), alpha=term.scale)
     if adapters.output_scale is not None:
         product.mul_(adapters.output_scale)
     if bias is not None:
-        product.add_(bias)
-
-
-def _row_ranges(sequences: tuple[bool, ...] | None, rows: int) -> Iterator[slice]:
-    sequences = sequences or (True,)
-    length, first = rows // len(sequences), 0
-    for used, run in itertools.groupby(sequences):
-        end = first + length * len(list(run))
-        if used:
-            yield slice(first, end)
-        first = end
+        product.add_(bias.detach())

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops import abi, rowwise
-from hf_exq.ops.layout import TILE, KernelWeight, Layout, ceil_div, input_columns
-from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, LowRank
-from hf_exq.ops.plan import NARROW_ROWS, Limits, plan_hopper, plan_narrow, plan_tiled
-from hf_exq.ops.queue import Graph, Queue
+from hf_exq.ops.graph import Graph
+from hf_exq.ops.layout import STAGE, TILE, KernelWeight, Layout, ceil_div, input_columns
+from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, LowRank, Mix
+from hf_exq.ops.plan import NARROW_ROWS, Limits, MatmulPlan, plan_hopper, plan_narrow, plan_tiled
+from hf_exq.ops.queue import Queue
 from hf_exq.ops.rowwise import Norm
 
 DENSE_SLICE_BYTES = 256 << 20
 STAGED_NORM_INPUTS = 8192
+DENSE_BITS = 16
 
 
 class Part(NamedTuple):
@@ -24,6 +26,14 @@ class Part(NamedTuple):
     weight: KernelWeight
     bias: torch.Tensor | None = None  # contiguous, in the dtype of x
     adapters: Adapters = Adapters()
+
+
+def dense_weight(weight: torch.Tensor) -> KernelWeight:
+    """An unquantized weight as a part's: contiguous, aligned, in the dtype of x, and a multiple of 8 wide."""
+    outputs, inputs = weight.shape
+    return KernelWeight(
+        weight, None, Layout(inputs, outputs, DENSE_BITS, inputs, 1, ceil_div(inputs, STAGE), STAGE, 0, 0)
+    )
 
 
 def shared_format(layout: Layout) -> Layout:
@@ -38,18 +48,21 @@ def matmul(
     norm: Norm | None = None,
     gated: bool = False,
     residual: torch.Tensor | None = None,
+    mix: Mix | None = None,
 ) -> None:
     """out = residual + the parts' outputs for norm(x), side by side, or if gated silu(first) * second.
 
     All are matrices with adjacent columns. `residual` is strided like `out`, and may be it.
     Adapters count only in a graph, as describing them costs more than a launch, and need aligned rows of x.
+    Without a `mix`, a part has at most one term, with no bias.
     """
     rows, inputs = x.shape
     _, order, layout = parts[0].weight
-    low_rank = None
+    is_dense, low_rank = layout.bits == DENSE_BITS, None
+    is_narrow = rows <= NARROW_ROWS and not is_dense
+    in_matmul = is_narrow and rows <= IN_MATMUL_ROWS and order is None  # A needs the inputs in their own order
     if isinstance(queue, Graph) and any(part.adapters.terms for part in parts):
-        in_matmul = rows <= IN_MATMUL_ROWS and order is None  # A needs the inputs in their own order
-        low_rank = LowRank(queue, x, [part.adapters for part in parts], in_matmul)
+        low_rank = LowRank(queue, x, [part.adapters for part in parts], mix, in_matmul)
         if order is not None:
             low_rank.shrink(x, norm)
     if (
@@ -57,13 +70,13 @@ def matmul(
         or (inputs | x.stride(0)) % 8
         or x.data_ptr() % 16
         or (rows > NARROW_ROWS and x.stride(0) < inputs)  # a tensor copy takes no rows that overlap
-        or (norm is not None and (rows > 1 or inputs > STAGED_NORM_INPUTS))
+        or (norm is not None and (rows > 1 or is_dense or inputs > STAGED_NORM_INPUTS))
     ):
         columns = layout.columns if order is not None else ceil_div(inputs, 8) * 8
         x, norm = rowwise.gather(queue, x, columns, order, norm), None
-    if low_rank is not None and order is None and rows > IN_MATMUL_ROWS:
+    if low_rank is not None and order is None and not in_matmul:
         low_rank.shrink(x, norm)  # after the gather, which then hides the reading of A
-    if rows >= queue.library.limits.cublas_rows and not isinstance(queue, Graph):
+    if (is_dense or rows >= queue.library.limits.cublas_rows) and not isinstance(queue, Graph):
         _matmul_through_cublas(queue, x, parts, out, gated, residual)
         return
 
@@ -79,10 +92,10 @@ def matmul(
         arguments.norm, arguments.norm_eps = norm.weight.data_ptr(), norm.eps
     if low_rank is not None:
         low_rank.add_to(arguments)
-    expands = low_rank is not None and rows > NARROW_ROWS
-    if arguments.splits > 1 or expands:
+    expands = low_rank is not None and not is_narrow
+    if arguments.splits > 1 or expands or is_dense:
         shape = (arguments.splits, rows, TILE * arguments.weights.tiles)
-        partials = queue.empty("partials", shape, torch.float32)
+        partials = queue.empty(shape, torch.float32)
         arguments.partials = partials.data_ptr()
     queue.run(kernel, arguments)
     if expands:
@@ -101,7 +114,9 @@ def _prepare(
 ) -> tuple[str, bytes]:
     """The kernel and its arguments, less the pointers."""
     tiles, first = sum(layout.tiles for layout in layouts), layouts[0]
-    if rows <= NARROW_ROWS:
+    if first.bits == DENSE_BITS:
+        kernel, plan = "exq_matmul_dense", MatmulPlan(0, tiles, 1, 1, 1, 0)
+    elif rows <= NARROW_ROWS:
         steps = first.stages * first.bits // 4
         kernel, plan = "exq_matmul_narrow", plan_narrow(limits, rows, tiles, gated, steps, 2 * inputs * norm)
     elif limits.hopper:
@@ -153,7 +168,10 @@ def _point_at(weights: Any, parts: Sequence[Part]) -> None:
 
 def _dense_columns(queue: Queue, parts: Sequence[Part], first: int, count: int, dtype: torch.dtype) -> torch.Tensor:
     layouts = tuple([part.weight.layout for part in parts])
-    dense = queue.empty("dense", (count, layouts[0].columns), dtype)
+    if layouts[0].bits == DENSE_BITS:
+        weights = [part.weight.records.detach() for part in parts]
+        return (weights[0] if len(parts) == 1 else torch.cat(weights))[first : first + count]
+    dense = queue.empty((count, layouts[0].columns), dtype)
     arguments = abi.Dequantize(_describe(layouts), dense.data_ptr(), first, count, abi.DTYPE_CODES[dtype])
     _point_at(arguments.weights, parts)  # a copy
     queue.run("exq_dequantize", arguments)
@@ -178,10 +196,12 @@ def _matmul_through_cublas(
     rows, inputs = x.shape
     widths = [part.weight.layout.out_features for part in parts]
     direct = not gated and residual is not out
-    product = out if direct else queue.empty("product", (rows, sum(widths)), x.dtype)
+    product = out if direct else queue.empty((rows, sum(widths)), x.dtype)
     bias = None
     if any(part.bias is not None for part in parts):
-        bias = torch.cat([x.new_zeros(n) if p.bias is None else p.bias for p, n in zip(parts, widths, strict=True)])
+        bias = torch.cat(
+            [x.new_zeros(n) if p.bias is None else p.bias.detach() for p, n in zip(parts, widths, strict=True)]
+        )
 
     step = max(1, DENSE_SLICE_BYTES // (2 * inputs * 256)) * 256
     for first in range(0, sum(widths), step):

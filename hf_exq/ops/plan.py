@@ -4,17 +4,20 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hf_exq.ops.abi import CONSTANTS
 from hf_exq.ops.layout import STAGE, TILE, ceil_div
 
-NARROW_ROWS = 16
+NARROW_ROWS = CONSTANTS["NARROW_ROWS"]
 FEWEST_BLOCK_WARPS = 8  # smaller blocks land unevenly on the multiprocessors
 WAVE_BLOCK_WARPS = 16  # so then larger ones take turns
 MOST_TILE_WARPS = 28  # which leaves room for the small kernel before it
 TILED_WARPS = 4
 FEWEST_SPLIT_STAGES = 4
 BLOCK_OVERHEAD_BYTES = 1024  # of shared memory, for the driver
-WARPGROUP_TILES = 2
-MOST_SLOTS = 8
+WARPGROUP_TILES = CONSTANTS["WARPGROUP_TILES"]
+MOST_SLOTS = CONSTANTS["RING_SLOTS"]
+MOST_SPLITS = 32  # of a context: the last to finish reads all their sums
+RESIDENT_TILE_BLOCKS = 3
 
 
 class Limits(NamedTuple):
@@ -107,6 +110,11 @@ def plan_hopper(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes:
     return MatmulPlan(block_rows, blocks, 4 * warpgroups, depth, splits, depth * slot_bytes + other_bytes, grid)
 
 
-def plan_attention(limits: Limits, head_blocks: int) -> int:
-    """The most blocks that share a context. The last to finish reads all their sums, so there must not be many."""
-    return max(1, min(32, limits.multiprocessors // head_blocks))
+def plan_decode(limits: Limits, head_blocks: int) -> int:
+    """The most blocks that share a context."""
+    return max(1, min(MOST_SPLITS, limits.multiprocessors // head_blocks))
+
+
+def plan_tiles(limits: Limits, kv_heads: int) -> int:
+    """How many tiles of queries, or splits of them, run at once."""
+    return max(1, RESIDENT_TILE_BLOCKS * limits.multiprocessors // kv_heads)

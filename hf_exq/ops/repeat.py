@@ -47,8 +47,8 @@ class Recorder(Queue):
         self._tensors = [x, out]
         self._launches: list[Launch] = []
 
-    def empty(self, role: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        self._tensors.append(super().empty(role, shape, dtype))
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        self._tensors.append(super().empty(shape, dtype))
         return self._tensors[-1]
 
     def run(self, kernel: str, arguments: Any) -> None:

@@ -16,7 +16,7 @@ class Norm(NamedTuple):
 def gather(queue: Queue, x: torch.Tensor, columns: int, order: torch.Tensor | None, norm: Norm | None) -> torch.Tensor:
     """Aligned rows of `columns` values: x, normalised, in `order`, and padded with zeros."""
     rows, inputs = x.shape
-    out = queue.empty("gathered", (rows, columns), x.dtype)
+    out = queue.empty((rows, columns), x.dtype)
     arguments = abi.Gather(
         x=x.data_ptr(),
         out=out.data_ptr(),

@@ -11,7 +11,7 @@ import torch
 from peft.tuners.lora.layer import Linear
 
 from hf_exq.nn.linear import QuantLinear
-from hf_exq.nn.lora import adapted_linear, fold
+from hf_exq.nn.lora import adapted_linear
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
 from hf_exq.ops.linear import is_plain_inference
@@ -32,12 +32,10 @@ def install(patch: Patcher) -> None:
             and not torch.is_autocast_enabled(x.device.type)
         ):
             try:
-                adapters = fold(self, kwargs.get("adapter_names"), len(x))
+                return adapted_linear(self, x, kwargs.get("adapter_names"))
             except Unsupported as reason:
                 if library.find(x.device):
                     reason.report()
-            else:
-                return adapted_linear(self.base_layer, adapters, x) if adapters.terms else self.base_layer(x)
         return stock(self, x, *args, **kwargs)
 
     patch(Linear, "forward", forward)

@@ -1,7 +1,7 @@
-"""Run greedy search and sampling through the fused step.
+"""Run greedy search and sampling in the engine's own loop, which keeps the device busy between steps.
 
 `generate()` looks its loop up on the model's class, and its public `custom_generate` hook drops the streamer and
-captures beam search too. So `GenerationMixin._sample` is wrapped, and the other loops only to say that they are slow.
+captures beam search too. So `GenerationMixin._sample` is wrapped. The other loops reach the engine through bodies.py.
 """
 
 import functools
@@ -9,22 +9,25 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import DynamicCache, StaticCache
 from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationMixin
 
 from hf_exq.engine import loop
-from hf_exq.engine.decoder import Decoder
+from hf_exq.engine.architectures import family_of
+from hf_exq.engine.forward import CACHE
 from hf_exq.engine.request import Request
 from hf_exq.engine.switch import is_fusing
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
 from hf_exq.patches.groups import Patcher
 
-CACHE = "cache" if "cache" in GenerateDecoderOnlyOutput.__dataclass_fields__ else "past_key_values"
-_STOCK_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted generation"}
-
 
 def _is_ours(model: Any) -> bool:
     return is_fusing(model) and library.find(model.device) is not None
+
+
+def _is_returned(cache: Any, generation_config: Any) -> bool:
+    return bool(generation_config.return_dict_in_generate) or getattr(cache, "_is_user_defined", False)
 
 
 def _require_stock_inputs(model: Any) -> None:
@@ -50,33 +53,33 @@ def _wrap_sample(stock: Callable[..., Any]) -> Callable[..., Any]:
         **model_kwargs: Any,
     ) -> Any:
         arguments = (input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer)
-        if not _is_ours(self):
+        if not _is_ours(self) or generation_config.is_assistant:
             return stock(self, *arguments, **model_kwargs)
 
-        cache, returns_dict = model_kwargs.get(CACHE), generation_config.return_dict_in_generate
+        cache = model_kwargs.get(CACHE)
         request = Request(
+            model=self,
             input_ids=input_ids,
             inputs={name: value for name, value in model_kwargs.items() if name != CACHE},
             cache=cache,
-            cache_is_returned=bool(returns_dict) or getattr(cache, "_is_user_defined", False),
-            prefill=lambda: self._prefill(input_ids, generation_config, model_kwargs).logits,
+            cache_is_returned=_is_returned(cache, generation_config),
             config=generation_config,
             pad_token=generation_config._pad_token_tensor,
+            mask_length=getattr(generation_config, "_mask_length", None),
             processors=logits_processor,
             criteria=stopping_criteria,
             streamer=streamer,
         )
         try:
-            if synced_gpus or generation_config.is_assistant:
-                raise Unsupported("synced_gpus is set" if synced_gpus else "the model is another's assistant")
+            if synced_gpus:
+                raise Unsupported("synced_gpus is set")
             _require_stock_inputs(self)
-            decoder = Decoder.of(self, len(input_ids))
-            request.require_supported(decoder)
+            call, *prompt = request.prepare()
         except Unsupported as reason:
             reason.report()
         else:
-            generated = loop.generate(decoder, request)
-            if not returns_dict:
+            generated = loop.generate(request, call, prompt)
+            if not generation_config.return_dict_in_generate:
                 return generated.sequences
             return GenerateDecoderOnlyOutput(**generated._asdict(), **{CACHE: cache})
         return stock(self, *arguments, **model_kwargs)
@@ -84,11 +87,23 @@ def _wrap_sample(stock: Callable[..., Any]) -> Callable[..., Any]:
     return _sample
 
 
-def _wrap_other(stock: Callable[..., Any], method: str) -> Callable[..., Any]:
+def _wrap_other(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def other_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_ours(self):
-            Unsupported(f"{method} has no fused loop").report()
+            cache = kwargs.get(CACHE)
+            try:
+                family_of(self.config)
+            except Unsupported as reason:
+                reason.report()
+            else:
+                # For a static cache transformers builds masks of four dimensions, which the engine does not read.
+                if (
+                    type(cache) is StaticCache
+                    and not cache.offloading
+                    and not _is_returned(cache, kwargs["generation_config"])
+                ):
+                    kwargs[CACHE] = DynamicCache(config=self.config)
         return stock(self, *args, **kwargs)
 
     return other_loop
@@ -96,5 +111,5 @@ def _wrap_other(stock: Callable[..., Any], method: str) -> Callable[..., Any]:
 
 def install(patch: Patcher) -> None:
     patch(GenerationMixin, "_sample", _wrap_sample(GenerationMixin._sample))
-    for name, method in _STOCK_LOOPS.items():
-        patch(GenerationMixin, name, _wrap_other(getattr(GenerationMixin, name), method))
+    for name in ("_beam_search", "_assisted_decoding"):
+        patch(GenerationMixin, name, _wrap_other(getattr(GenerationMixin, name)), reads=["generation_config"])

@@ -14,7 +14,8 @@ import torch
 
 from hf_exq.build import cuda_build
 from hf_exq.build.cache import read_sources
-from hf_exq.ops import library
+from hf_exq.ops import library, long_attention
+from tests.emulator import attention
 
 HERE = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O1", "-mavx2", "-mf16c", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-w"]
@@ -85,3 +86,6 @@ def install(monkeypatch, multiprocessors=6, shared_bytes=227 << 10, hopper=False
         return real_mm(a.to(out_dtype), b.to(out_dtype)) if out_dtype else real_mm(a, b, **options)
 
     monkeypatch.setattr(torch, "mm", mm)
+    monkeypatch.setattr(long_attention, "_has_flash", lambda: True)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", attention.flash)
+    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention", attention.cudnn)

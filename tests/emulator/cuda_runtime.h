@@ -102,6 +102,11 @@ cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t*, cudaGraph_t, const void*, i
 cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t);
 void cudaGraphDestroy(cudaGraph_t);
 
+enum { cudaMemcpyHostToDevice };
+inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int, cudaStream_t) {
+  return memcpy(to, from, bytes), cudaSuccess;
+}
+
 // Intrinsics.
 int __syncthreads_count(int predicate);
 inline void __syncthreads() { __syncthreads_count(0); }
@@ -173,6 +178,16 @@ void copy_async(void* to, const void* from, bool present = true);
 void commit_copies();
 void wait_for_copies(int pending);
 void emulate_mma(float2 (*widen)(uint32_t), float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+template <bool Transposed>
+void load_matrices(uint32_t (&out)[4], const void* row) {
+  const uint4 mine = *static_cast<const uint4*>(row);
+  const auto rows = reinterpret_cast<const uint16_t (*)[16]>(share_with_warp(&mine, sizeof mine));
+  const int q = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int m = 0; m < 4; ++m) {
+    auto at = [&](int i) -> uint32_t { return Transposed ? rows[8 * m + i][q] : rows[8 * m + q][i]; };
+    out[m] = at(2 * t) | at(2 * t + 1) << 16;
+  }
+}
 inline uint32_t twice(uint32_t pair, bool second) { return (second ? pair >> 16 : pair & 0xffff) * 0x10001; }
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}

@@ -1,6 +1,7 @@
 import pytest
 
-from hf_exq.engine import loop
+from hf_exq.engine import loop, pages, runner
+from hf_exq.ops import long_attention
 from tests.kernels import dtype, gpu, kernels  # noqa: F401
 
 
@@ -10,3 +11,35 @@ def fused_calls(monkeypatch):
     calls, real = [], loop.generate
     monkeypatch.setattr(loop, "generate", lambda *arguments: calls.append(1) or real(*arguments))
     return calls
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each step of the engine, how many new tokens each of its sequences had."""
+    seen, real = [], runner.Runner.step
+
+    def step(self, model, spans, *arguments, **options):
+        seen.append([len(span.positions) for span in spans])
+        return real(self, model, spans, *arguments, **options)
+
+    monkeypatch.setattr(runner.Runner, "step", step)
+    return seen
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The token count of each graph that was built."""
+    sizes, real = [], runner.Runner._record
+    monkeypatch.setattr(runner.Runner, "_record", lambda *arguments: sizes.append(arguments[2]) or real(*arguments))
+    return sizes
+
+
+@pytest.fixture
+def small_steps(monkeypatch):
+    """Brings the edges of pages, graphs, chunks and torch's kernels within a tiny model's reach."""
+    monkeypatch.setattr(pages, "PAGE_TOKENS", 16)
+    monkeypatch.setattr(runner, "PROMPT_BUCKETS", (8, 16))
+    monkeypatch.setattr(runner, "ADAPTED_PROMPT_BUCKETS", (8, 16))
+    monkeypatch.setattr(long_attention, "CHUNK_TOKENS", 32)
+    monkeypatch.setattr(long_attention, "PAST_BLOCKS", (128, 32))
+    monkeypatch.setattr(long_attention, "FEWEST_TOKENS", 12)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from hf_exq import ExqConfig
 from hf_exq.nn.linear import QuantLinear
 from tests.adapters.cases import CASES, CHANGES, MIXED_ROWS, add, two_adapters
 from tests.engine.models import (
@@ -51,13 +52,46 @@ def test_a_change_shows_after_the_graph_was_built(kernels, fused_calls, change, 
     assert len(fused_calls) == 2
 
 
-@pytest.mark.parametrize("repeats", [1, 3, 16])
+@pytest.mark.parametrize("repeats", [1, 3, 20])
 def test_each_row_has_its_own_adapter(kernels, fused_calls, repeats):
     base = fused_model(kernels, num_hidden_layers=1)
     twin, model = (two_adapters(each, second={"lora_bias": True}) for each in (dense_twin(base), base))
     for names in (MIXED_ROWS * repeats, sorted(MIXED_ROWS * repeats)):
         check(model, twin, [2, 1, 2, 2] * repeats, adapter_names=names)
     assert len(fused_calls) == 2
+
+
+def test_a_new_mix_builds_no_graph(kernels, built):
+    base = fused_model(kernels, num_hidden_layers=1)
+    twin, model = (add(two_adapters(each), "third", r=5) for each in (dense_twin(base), base))
+    for names in (["default"] * 3, ["other", "third", "__base__"], ["__base__"] * 3, ["third", "default", "third"]):
+        check(model, twin, [3, 2, 3], adapter_names=names)
+    assert built == [8, 3]
+
+
+@pytest.mark.parametrize("change", ["hot-swap", "set_scale", "add_adapter", "another under the same name"])
+def test_a_change_to_an_adapter_that_no_row_used(kernels, change):
+    base = fused_model(kernels, num_hidden_layers=1)
+    twin, model = (two_adapters(each) for each in (dense_twin(base), base))
+    check(model, twin, [3, 2], adapter_names=["other", "__base__"])
+    CHANGES[change](twin), CHANGES[change](model)
+    check(model.eval(), twin.eval(), [3, 2], adapter_names=["other", "default"])
+
+
+@pytest.mark.parametrize("options", [{}, {"adapter_names": MIXED_ROWS}], ids=["active", "named"])
+def test_long_prompts(kernels, small_steps, options):
+    base = fused_model(kernels, num_hidden_layers=1)
+    twin, model = (two_adapters(each, second={"lora_bias": True}) for each in (dense_twin(base), base))
+    check(model, twin, [40, 7, 13, 3], **options)
+
+
+def test_on_dense_linears(kernels, small_steps, caplog):
+    base = fused_model(kernels, options=ExqConfig(modules_to_not_convert=["v_proj", "mlp"], calibration=None))
+    for parameter in base.parameters():
+        parameter.data = parameter.data.clone()  # on the CPU they lie in the file, unaligned
+    twin, model = add(dense_twin(base)), add(base)
+    check(model, twin, [20, 3])
+    assert not slow_path_lines(caplog)
 
 
 @pytest.mark.parametrize("shared_order", [True, False])

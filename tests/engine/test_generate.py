@@ -18,8 +18,8 @@ from transformers import (
 )
 
 from hf_exq import ExqConfig
-from hf_exq.engine import loop, prefill
-from hf_exq.patches.generation.loops import CACHE
+from hf_exq.engine import loop
+from hf_exq.engine.forward import CACHE
 from tests.engine.models import LIMITS, fused_model, prompts, slow_path_lines, stock_path, traced, worst_error
 from tests.kernels import error
 from tests.models import dense_twin, save_tokenizer
@@ -78,6 +78,10 @@ SAMPLING = {"do_sample": True, "temperature": 0.8, "top_k": 20, "top_p": 0.9, "r
         SAMPLING,
         SAMPLING | {"top_k": 0},
         SAMPLING | {"min_p": 0.1, "typical_p": 0.9},
+        SAMPLING | {"min_p": 0.2},
+        {"do_sample": True, "top_k": 0, "min_p": 0.1},
+        {"do_sample": True, "top_k": 0},
+        {"cache_implementation": "static", "disable_compile": True},
         SAMPLING | {"num_return_sequences": 2},
         SAMPLING | {"eos_token_id": list(range(2, 40)), "min_new_tokens": 2},
         {"eos_token_id": list(range(2, 96))},
@@ -91,6 +95,16 @@ def test_options_and_seeds(model, options):
     inputs = prompts(model, [5, 2, 4])
     fused, stock = on_both_paths(model, lambda: model.generate(**inputs, **({"max_new_tokens": 8} | options)).tolist())
     assert fused == stock
+
+
+@pytest.mark.parametrize("pad", [-1, 500])
+def test_a_pad_token_that_cannot_be_embedded(model, pad):
+    """The rows end one step apart, so the stock loop never feeds it to the model."""
+    ends = StoppingCriteriaList([lambda ids, scores, **_: ids.shape[1] >= torch.tensor([7, 8], device=ids.device)])
+    options = {"max_new_tokens": 9, "pad_token_id": pad, "eos_token_id": 200, "stopping_criteria": ends}
+    fused, stock = on_both_paths(model, lambda: model.generate(**prompts(model, [5, 5]), **options).tolist())
+    assert fused == stock
+    assert fused[0][0][-1] == pad
 
 
 def test_scores_and_logits_are_returned(model):
@@ -224,12 +238,10 @@ def wrap_forward(module):
 @pytest.mark.parametrize(
     ("change", "options", "reason"),
     [
-        (None, {"num_beams": 2}, "beam search"),
-        (None, {"prompt_lookup_num_tokens": 2}, "assisted generation"),
         (None, {"output_hidden_states": True}, "hidden states"),
         (None, {"use_cache": False}, "use_cache"),
-        (None, {"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
         (None, {"attention_mask": torch.tensor([[1, 1, 0, 1, 1]])}, "padding after a token"),
+        (None, {"attention_mask": torch.tensor([[1, 1, 1, 1, 0]])}, "padding after a token"),
         (lambda m: m.model.layers[0].mlp.down_proj.register_forward_hook(doubled), {}, "forward hook"),
         (lambda m: m.model.layers[0].register_forward_hook(doubled), {}, "forward hook"),
         (lambda m: m.model.norm.register_forward_hook(doubled), {}, "forward hook"),
@@ -253,7 +265,7 @@ def test_what_cannot_be_fused_is_right_and_says_why(model, fused_calls, caplog, 
 
 @pytest.mark.parametrize(
     ("settings", "reason"),
-    [({"model_type": "gemma2"}, "gemma2"), ({"head_dim": 32}, "have size 32"), ({"dtype": torch.float32}, "float32")],
+    [({"model_type": "gemma2"}, "gemma2"), ({"head_dim": 24}, "have size 24"), ({"dtype": torch.float32}, "float32")],
 )
 def test_other_models_say_why(kernels, caplog, settings, reason):
     model = fused_model(kernels, **settings)
@@ -315,9 +327,8 @@ def test_hooks_on_the_embedding_and_head_are_honoured(model, fused_calls):
     assert fused_calls
 
 
-def test_fast_decode_off(kernels, fused_calls, caplog, monkeypatch):
-    monkeypatch.setattr(prefill, "rope", None)
+def test_fast_decode_off(kernels, steps, caplog):
     model = fused_model(kernels, options=ExqConfig(fast_decode=False))
     output = traced(model, prompts(model, [5]), 3, **{CACHE: DynamicCache()})
     assert error(output.logits[-1], dense_twin(model)(output.sequences[:, :-1]).logits[:, -1]) <= LIMITS[model.dtype]
-    assert not fused_calls + slow_path_lines(caplog)
+    assert not steps + slow_path_lines(caplog)

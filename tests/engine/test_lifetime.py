@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,8 +11,8 @@ import torch
 from transformers import LogitsProcessorList
 
 import hf_exq
-from hf_exq.engine import workspace
-from hf_exq.engine.kv import KVStorage
+from hf_exq.engine import pages, runner, switch
+from hf_exq.engine.switch import engine_of
 from tests.engine.models import LIMITS, fused_model, prompts, teacher_forced, traced, worst_error
 from tests.models import dense_twin
 
@@ -19,14 +20,6 @@ from tests.models import dense_twin
 @pytest.fixture
 def model(kernels):
     return fused_model(kernels, num_hidden_layers=1)
-
-
-@pytest.fixture
-def built(monkeypatch):
-    """The batch size of each graph built."""
-    sizes, real = [], workspace.Step
-    monkeypatch.setattr(workspace, "Step", lambda *arguments: sizes.append(arguments[-1]) or real(*arguments))
-    return sizes
 
 
 @pytest.fixture
@@ -41,15 +34,29 @@ def run(model, lengths=(5,), seed=0, **options):
     return torch.stack(traced(model, prompts(model, lengths, seed), 4, **options).logits)
 
 
-def kept_workspace(model):
-    return weakref.ref(workspace._idle[model.model.layers[0].self_attn.q_proj.qweight.untyped_storage()])
+def kept_runner(model):
+    return weakref.ref(*engine_of(model.model).idle)
 
 
-def test_prompt_lengths_share_a_graph_and_graphs_are_bounded(model, built, monkeypatch):
-    monkeypatch.setattr(workspace, "MAX_GRAPHS", 2)
-    for lengths in ([3], [300], [9], [2, 2], [1], [2, 2, 2], [4], [3, 3]):
+def test_lengths_share_a_graph_and_graphs_are_bounded(model, built, monkeypatch):
+    monkeypatch.setattr(runner, "MAX_GRAPHS", 3)
+    for lengths in ([3], [7], [9], [2, 3], [1], [5] * 5, [3] * 6, [9]):
         run(model, lengths)
-    assert built == [1, 2, 3, 2]
+    assert built == [8, 1, 16, 2, 32, 6, 16, 1]
+
+
+def test_the_model_is_described_once(model, monkeypatch):
+    expected = run(model)
+    monkeypatch.setattr(switch, "Decoder", None)
+    assert torch.equal(run(model), expected)
+
+
+def test_a_page_table_that_outgrows_its_buffer(model, small_steps, monkeypatch):
+    expected = run(model, [60, 3])
+    hf_exq.release_memory(model)
+    monkeypatch.setattr(runner, "FIRST_BATCH_BYTES", 64)
+    run(model, [1])
+    assert torch.equal(run(model, [60, 3]), expected)
 
 
 def test_four_threads(model):
@@ -90,7 +97,7 @@ def test_running_out_of_memory_leaves_no_wrong_state(model, monkeypatch):
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(KVStorage, "_allocate", fail)
+        patch.setattr(pages, "_Slab", fail)
         run(model, [400])
     assert torch.equal(run(model), expected)
 
@@ -101,7 +108,7 @@ def test_inference_mode_may_come_and_go(model):
     assert torch.equal(run(model), expected)
 
 
-@pytest.mark.parametrize("change", ["in place", "replaced", "cast", "copied"])
+@pytest.mark.parametrize("change", ["in place", "replaced", "new data", "eps", "module", "hook", "cast", "copied"])
 def test_changed_weights_take_effect(kernels, model, change):
     run(model)
     norm = model.model.layers[0].post_attention_layernorm
@@ -109,6 +116,20 @@ def test_changed_weights_take_effect(kernels, model, change):
         norm.weight.data.neg_()
     elif change == "replaced":
         norm.weight = torch.nn.Parameter(-norm.weight.data)
+    elif change == "new data":
+        old, norm.weight.data = norm.weight.data, -norm.weight.data  # noqa: F841  it stays alive
+    elif change == "eps":
+        norm.variance_epsilon = model.config.rms_norm_eps = 0.5
+        for other in (model.model.norm, model.model.layers[0].input_layernorm):
+            other.variance_epsilon = 0.5
+    elif change == "module":
+        mlp = model.model.layers[0].mlp
+        mlp.gate_proj, mlp.up_proj = mlp.up_proj, mlp.gate_proj
+    elif change == "hook":
+        calls = []
+        norm.register_forward_hook(lambda *_: calls.append(1))
+        run(model)
+        assert len(calls) == 4
     elif change == "cast":
         model.to(kernels.dtypes[-1])
     else:
@@ -121,19 +142,32 @@ def test_changed_weights_take_effect(kernels, model, change):
 
 def test_release_memory(model, no_collection):
     expected = run(model)
-    kept = kept_workspace(model)
+    kept = kept_runner(model)
     hf_exq.release_memory(model)
     assert kept() is None
     assert torch.equal(run(model), expected)
 
 
-def test_deleting_the_model_frees_its_workspace(kernels):
+def test_deleting_the_model_frees_all_at_once(kernels, request):
     model = fused_model(kernels)
+    request.getfixturevalue("no_collection")
     run(model)
-    kept = kept_workspace(model)
+    kept = kept_runner(model), weakref.ref(model.model.layers[1].mlp.up_proj.qweight.untyped_storage())
     del model
-    gc.collect()
-    assert kept() is None
+    assert [reference() for reference in kept] == [None, None]
+
+
+def test_a_replaced_layer_is_freed_at_once(model, no_collection):
+    run(model)
+    mlp = model.model.layers[0].mlp
+    old = weakref.ref(mlp.up_proj.qweight.untyped_storage())
+    mlp.up_proj = mlp.up_proj.to_dense()
+    assert old() is None
+
+
+def test_a_model_that_has_run_can_be_pickled(model):
+    expected = run(model)
+    assert torch.equal(run(pickle.loads(pickle.dumps(model))), expected)
 
 
 def test_moving_the_model_frees_the_gpu(gpu, no_collection):
@@ -142,7 +176,7 @@ def test_moving_the_model_frees_the_gpu(gpu, no_collection):
     model.to("cpu")
     before = torch.cuda.memory_allocated()
     assert torch.equal(run(model.to("cuda")).cpu(), expected)
-    kept = kept_workspace(model)
+    kept = kept_runner(model)
     model.to("cpu")
     assert (kept(), torch.cuda.memory_allocated()) == (None, before)
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from hf_exq.engine import kv
+from hf_exq import ExqConfig
+from hf_exq.engine.forward import CACHE
 from hf_exq.ops.layout import from_kernel, to_kernel
-from hf_exq.patches.generation.loops import CACHE
 from tests.engine.models import LIMITS, fused_model, prompts, teacher_forced, traced, use_act_order, worst_error
-from tests.kernels import error
+from tests.kernels import error, on_hopper
 from tests.models import dense_twin, load
 
 LLAMA3_ROPE = {
@@ -30,8 +30,7 @@ ARCHITECTURES = {
 
 
 @pytest.fixture(autouse=True)
-def fused_throughout(caplog, monkeypatch):
-    monkeypatch.setattr(kv, "HEADROOM_TOKENS", 1)  # so that storage grows every 16 tokens
+def fused_throughout(caplog):
     yield
     assert not [record for record in caplog.get_records("call") if "slower code" in record.message]
 
@@ -48,11 +47,40 @@ def check(fused_calls):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_across_cache_growth_and_the_windows_edge(kernels, check, dtype, name):
+@pytest.mark.usefixtures("small_steps")
+def test_across_page_edges_and_the_windows_edge(kernels, check, dtype, name):
     model_type, settings = ARCHITECTURES[name]
     check(fused_model(kernels, model_type, dtype, **settings), [13] if dtype == torch.float16 else [13, 4], 24)
 
 
+@on_hopper
+@pytest.mark.usefixtures("small_steps")
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_across_chunk_edges(kernels, check, steps, name):
+    model_type, settings = ARCHITECTURES[name]
+    check(fused_model(kernels, model_type, **settings), [101, 9, 20, 33], 3)
+    assert steps == [[32], [32], [32], [5, 9], [20], [32], [1], [1] * 4, [1] * 4]
+
+
+@pytest.mark.parametrize("size", [16, 96])
+def test_other_head_sizes(kernels, check, size):
+    check(fused_model(kernels, "qwen3", head_dim=size), [9, 4], 4)
+
+
+@pytest.mark.parametrize(
+    "dense", [["k_proj"], ["layers.0.mlp.up_proj", "down_proj"], ["self_attn"], ["layers.1"]], ids=" ".join
+)
+@pytest.mark.usefixtures("small_steps")
+def test_dense_linears_among_the_others(kernels, check, dense):
+    model = fused_model(kernels, options=ExqConfig(modules_to_not_convert=dense, calibration=None), attention_bias=True)
+    assert any(type(module) is torch.nn.Linear for module in model.model.modules())
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()  # on the CPU they lie in the file, unaligned
+    check(model, [5], 3)
+    check(model, [30, 2], 3)
+
+
+@pytest.mark.usefixtures("small_steps")
 @pytest.mark.parametrize("prompt", [20, 21, 22, 70])
 def test_prompts_around_the_window(kernels, check, prompt):
     check(fused_model(kernels, "mistral", sliding_window=21), [prompt, prompt - 3], 5)
@@ -108,6 +136,7 @@ def test_rope_that_changes_with_the_length(kernels, rope):
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.usefixtures("small_steps")
 @torch.no_grad()
 def test_one_forward_equals_the_text_in_chunks(kernels, name):
     model_type, settings = ARCHITECTURES[name]

@@ -11,7 +11,7 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicLayer
 
 from hf_exq import QuantizedKVCache
-from hf_exq.patches.generation.loops import CACHE
+from hf_exq.engine.forward import CACHE
 from tests.engine.models import LIMITS, fused_model, prompts, slow_path_lines, traced, worst_error
 
 MODELS = {

@@ -7,8 +7,7 @@ import torch
 from transformers import AutoConfig, DynamicCache, LogitsProcessorList
 
 from hf_exq import QuantizedKVCache
-from hf_exq.engine import kv
-from hf_exq.patches.generation.loops import CACHE
+from hf_exq.engine.forward import CACHE
 from tests.engine.models import LIMITS, fused_model, prompts, slow_path_lines, teacher_forced, traced, worst_error
 from tests.kernels import error
 from tests.models import dense_model, dense_twin, quantized_model, tiny_config
@@ -42,9 +41,8 @@ def replayed(model, inputs, output):
     [("llama", 64, 9, 3, 4), ("llama", 80, 5, 5, 8), ("qwen2", 96, 2, 1, 4), ("qwen3", 128, 4, 2, 8)],
 )
 def test_the_fused_step_reads_it(
-    kernels, dtype, fused_calls, caplog, monkeypatch, model_type, size, query_heads, kv_heads, bits
+    kernels, dtype, fused_calls, caplog, small_steps, model_type, size, query_heads, kv_heads, bits
 ):
-    monkeypatch.setattr(kv, "HEADROOM_TOKENS", 1)
     heads = {"num_attention_heads": query_heads, "num_key_value_heads": kv_heads, "hidden_size": 16 * query_heads}
     model = fused_model(kernels, model_type, dtype, head_dim=size, **heads)
     inputs, twin = prompts(model, [13, 4]), dense_twin(model)
@@ -67,17 +65,13 @@ def test_sliding_windows_and_continuing(kernels, fused_calls):
 
 
 @pytest.mark.parametrize("bits", [None, 8])
-def test_a_callers_cache_is_held_once_and_outlives_an_interrupt(kernels, monkeypatch, bits):
-    monkeypatch.setattr(kv, "HEADROOM_TOKENS", 1)
+def test_a_callers_cache_outlives_an_interrupt(kernels, small_steps, bits):
     model = fused_model(kernels, num_hidden_layers=1)
     cache = QuantizedKVCache(model.config) if bits else DynamicCache()
     inputs, untouched = prompts(model, [14]), copy.deepcopy(cache)
-    storages, publish = [], kv.KVStorage._publish
-    monkeypatch.setattr(kv.KVStorage, "_publish", lambda storage: storages.append(storage) or publish(storage))
 
     def interrupt(ids, scores):
         if ids.shape[1] == 19:
-            assert (len(storages), cache.layers[0].keys.data_ptr()) == (2, storages[0].table[0, 0])
             raise KeyboardInterrupt
         return scores
 

@@ -34,19 +34,21 @@ def weight_of_any_format(rng, inputs, outputs, **options):
     )
 
 
-def random_term(rng, rows, inputs, outputs, device, ranks=(1, 4, 7, 16, 70)):
+def random_term(rng, inputs, outputs, device, ranks=(1, 4, 7, 16, 70), biased=0.3):
     rank, options = rng.choice(ranks), {"dtype": rng.choice(DTYPES), "device": device}
     a, b = randn(rank, inputs, seed=rank, **options) / inputs**0.5, randn(outputs, rank, **options) / rank**0.5
-    bias = randn(outputs, **options) if rng.random() < 0.3 else None
-    sequences = (True, *(rng.random() < 0.5 for _ in range(rows - 1))) if rows <= 64 and rng.random() < 0.4 else None
-    return Term(a, b, bias, rng.uniform(0.5, 2), sequences)
+    return Term(a, b, randn(outputs, **options) if rng.random() < biased else None, rng.uniform(0.5, 2))
 
 
-def expected_output(x, weight, bias, adapters):
-    y = x @ weight.dequantize().double().T
-    for a, b, term_bias, scale, sequences in adapters.terms:
-        used = torch.tensor(sequences or [True], device=x.device)[:, None]
-        y += used * scale * (x @ a.double().T @ b.double().T + (0 if term_bias is None else term_bias.double()))
+def expected_output(x, weight, bias, adapters, runs=None):
+    """Without `runs`, all terms apply to all rows."""
+    y = x @ (weight if torch.is_tensor(weight) else weight.dequantize()).double().T
+    for slot, rows in [(slot, range(len(x))) for slot in range(len(adapters.terms))] if runs is None else runs:
+        if adapters.terms and adapters.terms[slot] is not None:
+            a, b, term_bias, scale = adapters.terms[slot]
+            y[rows] += scale * (
+                x[rows] @ a.double().T @ b.double().T + (0 if term_bias is None else term_bias.double())
+            )
     return y * (1 if adapters.output_scale is None else adapters.output_scale) + bias
 
 

@@ -8,11 +8,12 @@ import torch
 from torch.nn.functional import silu
 
 from hf_exq.ops import matmul
+from hf_exq.ops.graph import Graph
 from hf_exq.ops.layout import DTYPES, STAGE, ceil_div, to_kernel
 from hf_exq.ops.linear import linear
 from hf_exq.ops.lora import Adapters
 from hf_exq.ops.plan import MOST_SLOTS, WARPGROUP_TILES, MatmulPlan
-from hf_exq.ops.queue import Graph, Queue
+from hf_exq.ops.queue import Queue
 from tests.kernels import LIMITS, error, on_hopper, randn
 from tests.ops.products import expected_output, hopper_shared_bytes, random_term, weight_of_any_format
 from tests.weights import random_weight
@@ -70,7 +71,9 @@ def check_any_matmul(kernels, seed, rows, stages, outputs):
     for weight in weights:
         width = len(weight.codes)
         bias = randn(width, seed=len(parts), **options) if rng.random() < 0.5 else None
-        adapters = Adapters((random_term(rng, rows, inputs, width, kernels.device, ranks=(1, 4)),) if adapted else ())
+        adapters = Adapters(
+            (random_term(rng, inputs, width, kernels.device, ranks=(1, 4), biased=0),) if adapted else ()
+        )
         parts.append(matmul.Part(to_kernel(weight), bias, adapters))
         products.append(expected_output(x.double(), weight, 0 if bias is None else bias, adapters))
     expected = silu(products[0]) * products[1] if gated else torch.cat(products, dim=1)
@@ -91,7 +94,7 @@ def check_any_matmul(kernels, seed, rows, stages, outputs):
         queue = Graph(kernels) if in_graph else Queue(kernels)
         matmul.matmul(queue, x, parts, out, None, gated, residual)
         if in_graph:
-            queue.replay(kernels.current_stream(), after=kernels.current_stream())
+            queue.replay()
         result = out.clone()
         out.fill_(UNTOUCHED)
         assert (frames[0] == UNTOUCHED).all()

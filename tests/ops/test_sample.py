@@ -2,41 +2,61 @@
 
 import pytest
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from hf_exq.ops.queue import Queue
-from hf_exq.ops.sample import argmax, sample
+from hf_exq.ops.sample import Filters, argmax, sample
 from tests.kernels import randn
 
 
-def draw(kernels, scores, top_k, top_p, seed):
+def draw(kernels, scores, filters, seed):
     failed = torch.zeros(1, dtype=torch.int32, device=kernels.device)
     torch.manual_seed(seed)
-    return sample(Queue(kernels), scores, top_k, top_p, failed).tolist(), bool(failed)
+    return sample(Queue(kernels), scores, filters, failed).tolist(), bool(failed)
 
 
 @pytest.mark.parametrize("vocabulary", [50, 5003, 128256])
-@pytest.mark.parametrize(("top_k", "top_p"), [(1, 1.0), (50, 1.0), (50, 0.9), (5, 0.5), (1024, 0.8), (20, 0.0)])
-def test_same_tokens_as_transformers(kernels, vocabulary, top_k, top_p):
+@pytest.mark.parametrize(
+    "filters",
+    [
+        (1,),
+        (50,),
+        (50, 0.9),
+        (5, 0.5),
+        (1024, 0.8),
+        (20, 0.0),
+        (),
+        (0, 0.9),
+        (0, 0.05),
+        (0, 0.0),
+        (0, 1, 0.05),
+        (40, 0.7, 0.3),
+    ],
+    ids=str,
+)
+def test_same_tokens_as_transformers(kernels, vocabulary, filters):
+    top_k, top_p, min_p = filters = Filters(*filters)
     for seed in range(20 if kernels.device.type == "cuda" else 1):
         scores = (2 * randn(4, vocabulary + 1, seed=seed, device=kernels.device))[:, :vocabulary]
         scores[1, 7:] = -torch.inf
         if top_p == 1 or (kernels.device.type == "cuda" and vocabulary > 5000):  # where torch's sort is stable
             scores[2] = scores[2].bfloat16()
             scores[3] = scores[3].round().clamp(max=1)
-        kept = TopKLogitsWarper(top_k)(None, scores)
+        kept = TopKLogitsWarper(top_k)(None, scores) if top_k else scores
         kept = TopPLogitsWarper(top_p)(None, kept) if top_p < 1 else kept
+        kept = MinPLogitsWarper(min_p)(None, kept)
         torch.manual_seed(seed)
         expected = torch.multinomial(kept.softmax(1), 1).flatten().tolist()
-        actual, failed = draw(kernels, scores, top_k, top_p, seed)
+        actual, failed = draw(kernels, scores, filters, seed)
         assert (actual, failed) == (expected, False)
 
 
 @pytest.mark.parametrize(("where", "value"), [(3, torch.nan), (3, torch.inf), (slice(None), -torch.inf)])
-def test_scores_without_a_distribution_are_reported(kernels, where, value):
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_scores_without_a_distribution_are_reported(kernels, top_k, where, value):
     scores = randn(2, 100, device=kernels.device)
     scores[1, where] = value
-    assert draw(kernels, scores, 5, 0.9, 0)[1]
+    assert draw(kernels, scores, Filters(top_k, 0.9), 0)[1]
 
 
 @pytest.mark.parametrize("vocabulary", [9, 40_001])

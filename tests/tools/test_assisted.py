@@ -29,8 +29,8 @@ def test_a_good_draft_is_accepted(kernels, launches, draft):
     assistant = fused_model(kernels) if draft == "4-bit" else dense_twin(model)
     answer, widths = assisted(model, assistant_model=drafting(assistant))
     assert len(widths) <= TOKENS // 2
-    layer_passes = launches["exq_rope"]  # one in each fused layer
-    assert layer_passes > 2 * len(widths) if draft == "4-bit" else layer_passes == 2 * len(widths)
+    steps = launches["exq_graph_launch"]
+    assert steps > len(widths) if draft == "4-bit" else steps == len(widths)
     assert_greedy(model, [PROMPT], [answer], TOKENS)
 
 
@@ -54,5 +54,5 @@ def test_prompt_lookup(kernels, launches):
     model = fused_model(kernels)
     answer, widths = assisted(model, prompt_lookup_num_tokens=3)
     assert widths[0] == len(PROMPT) + 3
-    assert launches["exq_rope"] == 2 * len(widths)
+    assert launches["exq_graph_launch"] == len(widths)
     assert_greedy(model, [PROMPT], [answer], TOKENS)

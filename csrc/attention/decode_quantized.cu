@@ -2,8 +2,7 @@
 //
 // Cached heads are spread, so queries are spread too and the result is spread back. A record is aligned to only
 // 4 bytes but a tile to 16, so each warp stages its tiles in shared memory. The new token is attended to unrounded.
-#include "attention/attention.cuh"
-#include "attention/kv_record.cuh"
+#include "attention/decode.cuh"
 
 namespace exq::attention {
 namespace {
@@ -95,13 +94,6 @@ struct RunningSums {
   }
 };
 
-template <class T>
-__device__ Quad read_quad(const T* head, int size) {
-  Vector<T, 4> stored = {};
-  if (4 * lane_index() < size) stored = vector_at<4>(head + 4 * lane_index());
-  return {to_float(stored.at[0]), to_float(stored.at[1]), to_float(stored.at[2]), to_float(stored.at[3])};
-}
-
 template <class T, int Bits, int Width>
 __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__ ExqAttention args) {
   using Record = KvRecord<Bits>;
@@ -111,46 +103,44 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const BlockHeads heads(shape);
 
   // Everything read before the wait was written before this step's first kernel started.
-  const ExqCursor cursor = args.cursors[row];
-  const ExqCache cache = *args.cache;
-  const Context context(args, cursor);
+  const ExqToken newest = args.tokens[row];
+  if (newest.slot < 0) return;
+  const Context context(args, newest);
   if (split >= context.splits) return prefetch_upcoming(args, context);
   const bool has_new_token = split == context.splits - 1;
   const int split_first = context.split_first(split), warp_first = split_first + warp * kTokens;
-  const int cached_end = min(context.end_after(split_first), cursor.index);
+  const int cached_end = min(context.end_after(split_first), newest.slot);
 
   __shared__ WarpMemory<Width> of_warp[kWarps];
-  const int tile_bytes = kTokens * Record::bytes(size);
-  const int64_t first_record = (int64_t(row) * shape.kv_heads + heads.kv) * cache.capacity;
-  auto record_at = [&](bool value, int token) {
-    return static_cast<char*>(value ? cache.values : cache.keys) +
-           (first_record + token % int(cache.capacity)) * Record::bytes(size);
-  };
-  auto stage_tile = [&](bool value, int token) {
-    if (token < cached_end) {
-      const char* tile = record_at(value, token);
+  const PagedHead paged(args.pages, newest.table, heads.kv, Record::bytes(size));
+  const int tile_bytes = kTokens * Record::bytes(size), to_values = paged.to_values();
+  TileWalk walk(paged, warp_first, cached_end);
+  char* const new_key = paged.key(newest.slot);
+  auto stage_tile = [&](bool value, int number) {
+    if (warp_first + number * kStep < cached_end) {
+      const char* tile = walk.keys(number) + value * to_values;
       for (int i = 16 * lane_index(); i < tile_bytes; i += 512) copy_async(of_warp[warp].tiles[value] + i, tile + i);
     }
     commit_copies();
   };
-  auto prefetch_tiles = [&](int token) {
-    if (token >= cached_end) return;
-    const int byte = min(128 * lane_index(), tile_bytes - 1);
-    prefetch_to_l2(record_at(false, token) + byte), prefetch_to_l2(record_at(true, token) + byte);
+  auto prefetch_tiles = [&](int number) {
+    if (warp_first + number * kStep >= cached_end) return;
+    const char* line = walk.keys(number) + min(128 * lane_index(), tile_bytes - 1);
+    prefetch_to_l2(line), prefetch_to_l2(line + to_values);
   };
-  stage_tile(false, warp_first), stage_tile(true, warp_first);
-  for (int i = 1; i < kPrefetchedTiles; ++i) prefetch_tiles(warp_first + i * kStep);
+  stage_tile(false, 0), stage_tile(true, 0);
+  for (int i = 1; i < kPrefetchedTiles; ++i) prefetch_tiles(i);
 
   __shared__ T cos[Width / 2], sin[Width / 2];
   __shared__ Vector<T, kMaxHeadSize + 8> rotated[kHeads + 1];  // the queries, then the key; padded against conflicts
   __shared__ Quad new_token[2][32];
-  compute_angles(cos, sin, size, args, cursor.position);
+  compute_angles(cos, sin, size, args, newest.position);
   __syncthreads();
   wait_for_previous_kernel();
 
   Quad own_query = {};
   for (int i = warp; i < heads.count + 2 * has_new_token; i += kWarps) {
-    const bool query = i<heads.count, value = i> heads.count;
+    const bool query = i < heads.count, value = heads.count < i;
     const T* head =
         head_at<T>(shape, row, query ? heads.first + i : shape.query_heads + value * shape.kv_heads + heads.kv);
     if (!value) {
@@ -166,7 +156,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
                                                                                      T::narrow(quad.at[1], quad.at[3])};
     } else {
       new_token[value][lane_index()] = quad;
-      Record::write(record_at(value, cursor.index), quad, size);
+      Record::write(new_key + value * to_values, quad, size);
     }
   }
   __syncthreads();
@@ -175,19 +165,20 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const T* query = rotated[min(lane_index() / 4, heads.count - 1)].at + lane_index() % 4 * (Width / 4);
   sums.query = vector_at<Width / 8>(reinterpret_cast<const uint32_t*>(query));
   const float scale = args.score_scale * kLog2e;
-  for (int token = warp_first; token < cached_end; token += kStep) {
-    auto present = [&](int i) { return token + i >= context.first && token + i < cursor.index; };
-    prefetch_tiles(token + kPrefetchedTiles * kStep);
+  for (int token = warp_first, number = 0; token < cached_end; token += kStep, ++number) {
+    auto present = [&](int i) { return token + i >= context.first && token + i < newest.slot; };
+    walk.enter(number);
+    prefetch_tiles(number + kPrefetchedTiles);
     wait_for_copies(1);
     __syncwarp();
     const TileWeights weights = sums.score(of_warp[warp].tiles[0], size, scale, present);
     __syncwarp();
-    stage_tile(false, token + kStep);
+    stage_tile(false, number + 1);
     wait_for_copies(1);
     __syncwarp();
     sums.add(of_warp[warp].tiles[1], size, weights, present);
     __syncwarp();
-    stage_tile(true, token + kStep);
+    stage_tile(true, number + 1);
   }
   sums.store(of_warp[warp].partials, size);
   __syncthreads();
@@ -208,7 +199,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   if (context.splits > 1) {
     const SplitSums splits(args, out_head, size);
     if (has_values) merged.store(splits.of(split), size, dimension);
-    if (!arrives_last(args, out_head, context.splits)) return;
+    if (!arrives_last(args.arrivals + out_head, context.splits)) return;
     if (has_values) merged = splits.merge_all(context.splits, dimension);
   }
   const Quad whole = spread(merged.values, size);
@@ -223,10 +214,10 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
 }  // namespace
 }  // namespace exq::attention
 
-int exq_attention_quantized(const ExqQueue* queue, const ExqAttention* args) {
+int exq_decode_quantized(const ExqQueue* queue, const ExqAttention* args) {
   using namespace exq;
   return with_dtype(args->heads.dtype, [&](auto dtype) {
-    return with_constant<8, 4>(args->cache_bits, [&](auto bits) {
+    return with_constant<8, 4>(args->pages.bits, [&](auto bits) {
       return with_constant<64, 128>(args->heads.head_size <= 64 ? 64 : 128, [&](auto width) {
         return launch<attention::attend<decltype(dtype), decltype(bits)::value, decltype(width)::value>>(
             *queue, attention::grid_for(*args), *args);

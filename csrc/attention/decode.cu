@@ -1,5 +1,5 @@
 // Attention for one new token a row, on a 16-bit cache. Tiles go from the cache straight into mma fragments.
-#include "attention/attention.cuh"
+#include "attention/decode.cuh"
 
 namespace exq::attention {
 namespace {
@@ -82,28 +82,27 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const BlockHeads heads(shape);
 
   // Everything read before the wait was written before this step's first kernel started.
-  const ExqCursor cursor = args.cursors[row];
-  const ExqCache cache = *args.cache;
-  const Context context(args, cursor);
+  const ExqToken newest = args.tokens[row];
+  if (newest.slot < 0) return;
+  const Context context(args, newest);
   if (split >= context.splits) return prefetch_upcoming(args, context);
   const int split_first = context.split_first(split), split_end = context.end_after(split_first);
 
-  const int64_t cache_offset = (int64_t(row) * shape.kv_heads + heads.kv) * cache.capacity * Size;
-  T* const keys = static_cast<T*>(cache.keys) + cache_offset;
-  T* const values = static_cast<T*>(cache.values) + cache_offset;
-  auto place = [&](int token) { return int64_t(token % int(cache.capacity)) * Size; };
-  auto prefetch_tile = [&](int token) {
-    if (token >= split_end || lane_index() * 64 >= kTokens * Size) return;
-    prefetch_to_l2(keys + place(token) + lane_index() * 64);
-    prefetch_to_l2(values + place(token) + lane_index() * 64);
+  const PagedHead paged(args.pages, newest.table, heads.kv, 2 * Size);
+  const int warp_first = split_first + warp_index() * kTokens, to_values = paged.to_values();
+  TileWalk walk(paged, warp_first, split_end);
+  char* const new_key = paged.key(newest.slot);
+  auto prefetch_tile = [&](int number) {
+    const char* line = walk.keys(number) + lane_index() * 128;
+    if (warp_first + number * kStep >= split_end || lane_index() * 64 >= kTokens * Size) return;
+    prefetch_to_l2(line), prefetch_to_l2(line + to_values);
   };
-  const int warp_first = split_first + warp_index() * kTokens;
-  for (int i = 0; i < kPrefetchedTiles; ++i) prefetch_tile(warp_first + i * kStep);
+  for (int i = 0; i < kPrefetchedTiles; ++i) prefetch_tile(i);
 
   __shared__ T cos[Size / 2], sin[Size / 2];
   __shared__ Vector<T, Size + 32> queries[kHeads];  // padded against bank conflicts
   __shared__ __align__(16) float of_warp[kWarps][kHeads][partial_floats(Size)];
-  compute_angles(cos, sin, Size, args, cursor.position);
+  compute_angles(cos, sin, Size, args, newest.position);
   __syncthreads();
   wait_for_previous_kernel();
 
@@ -111,22 +110,25 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   for (int i = warp_index(); i < new_heads; i += kWarps) {
     if (i <= heads.count) {
       const bool query = i < heads.count;
-      rotate_head(query ? queries[i].at : keys + place(cursor.index),
+      rotate_head(query ? queries[i].at : reinterpret_cast<T*>(new_key),
                   head_at<T>(shape, row, query ? heads.first + i : shape.query_heads + heads.kv), Size,
                   query ? shape.query_norm : shape.key_norm, shape.norm_eps, cos, sin);
     } else if (8 * lane_index() < Size) {
       const T* value = head_at<T>(shape, row, shape.query_heads + shape.kv_heads + heads.kv);
-      vector_at<8>(values + place(cursor.index) + 8 * lane_index()) = vector_at<8>(value + 8 * lane_index());
+      vector_at<8>(reinterpret_cast<T*>(new_key + to_values) + 8 * lane_index()) =
+          vector_at<8>(value + 8 * lane_index());
     }
   }
   __syncthreads();
 
   RunningSums<T, Size> sums;
   const T* query = queries[min(lane_index() / 4, heads.count - 1)].at;
-  for (int token = warp_first; token < split_end; token += kStep) {
-    prefetch_tile(token + kPrefetchedTiles * kStep);
-    sums.add_tile(query, keys + place(token), values + place(token), context.first - token, context.end - token,
-                  args.score_scale * kLog2e);
+  for (int token = warp_first, number = 0; token < split_end; token += kStep, ++number) {
+    walk.enter(number);
+    prefetch_tile(number + kPrefetchedTiles);
+    const char* keys = walk.keys(number);
+    sums.add_tile(query, reinterpret_cast<const T*>(keys), reinterpret_cast<const T*>(keys + to_values),
+                  context.first - token, context.end - token, args.score_scale * kLog2e);
   }
   sums.store(of_warp[warp_index()]);
   __syncthreads();
@@ -138,7 +140,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   if (context.splits > 1) {
     const SplitSums splits(args, out_head, Size);
     if (head < heads.count) merged.store(splits.of(split), Size, dimension);
-    if (!arrives_last(args, out_head, context.splits)) return;
+    if (!arrives_last(args.arrivals + out_head, context.splits)) return;
     if (head < heads.count) merged = splits.merge_all(context.splits, dimension);
   }
   if (head < heads.count) {
@@ -152,7 +154,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
 }  // namespace
 }  // namespace exq::attention
 
-int exq_attention(const ExqQueue* queue, const ExqAttention* args) {
+int exq_decode(const ExqQueue* queue, const ExqAttention* args) {
   using namespace exq;
   return with_dtype(args->heads.dtype, [&](auto dtype) {
     using T = decltype(dtype);

@@ -1,4 +1,4 @@
-// What the attention kernels share, whatever their cache holds.
+// What the decode kernels share, whatever their pages hold. They take one new token of each sequence.
 //
 // A block takes one kv head, up to 8 of its query heads, and one split of the context. The context's length is
 // read on the device, so one graph serves every length and blocks without tokens only prefetch. Warps interleave
@@ -6,16 +6,16 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "attention/pages.cuh"
 #include "attention/rope.cuh"
+#include "attention/softmax.cuh"
 
 namespace exq::attention {
 
 constexpr int kWarps = 8;
-constexpr int kHeads = 8;
+constexpr int kHeads = EXQ_DECODE_HEADS;
 constexpr int kTokens = 16;
 constexpr int kStep = kWarps * kTokens;
-constexpr float kLog2e = 1.4426950408889634f;
-constexpr float kNoScore = -3e38f;  // finite, so that differences of it are 0
 
 inline Grid grid_for(const ExqAttention& args) {
   const ExqHeads& heads = args.heads;
@@ -38,8 +38,8 @@ struct BlockHeads {
 struct Context {
   int first, end, split_tiles, splits;
 
-  __device__ Context(const ExqAttention& args, const ExqCursor& cursor) {
-    end = cursor.index + 1, first = args.window ? max(cursor.first, end - args.window) : cursor.first;
+  __device__ Context(const ExqAttention& args, const ExqToken& token) {
+    end = token.slot + 1, first = args.window ? max(token.first, end - args.window) : token.first;
     const int tiles = (end + kTokens - 1) / kTokens - first / kTokens;
     // Merging splits costs about as much as a second tile for each warp.
     split_tiles = tiles <= 2 * kWarps ? tiles : max(kWarps, (tiles + args.splits - 1) / args.splits);
@@ -65,48 +65,31 @@ __device__ inline void prefetch_upcoming(const ExqAttention& args, const Context
   }
 }
 
-template <class T>
-__device__ void compute_angles(T* cos, T* sin, int size, const ExqAttention& args, int position) {
-  if (threadIdx.x < size / 2) {
-    float s, c;
-    sincosf(position * args.frequencies[threadIdx.x], &s, &c);
-    cos[threadIdx.x] = from_float<T>(c * args.rope_scale), sin[threadIdx.x] = from_float<T>(s * args.rope_scale);
-  }
-}
+// The addresses of a warp's tiles, which are kStep tokens apart. A lane looks one up, so the loop never waits for the
+// page table.
+class TileWalk {
+ public:
+  __device__ TileWalk(const PagedHead& head, int first, int end) : head_(head), first_(first), end_(end) { look_up(0); }
 
-// A softmax-weighted sum over some of the tokens is stored as its values, then its largest score and total weight.
-__host__ __device__ constexpr int partial_floats(int size) { return size + 4; }
-
-// Four dimensions of such a sum.
-struct Merged {
-  Vector<float, 4> values = {};
-  float top = kNoScore, weight = 0;
-
-  __device__ __forceinline__ void add(float4 other_values, float other_top, float other_weight) {
-    const float new_top = fmaxf(top, other_top), kept = exp2f(top - new_top), added = exp2f(other_top - new_top);
-    const float parts[] = {other_values.x, other_values.y, other_values.z, other_values.w};
-#pragma unroll
-    for (int j = 0; j < 4; ++j) values.at[j] = values.at[j] * kept + parts[j] * added;
-    weight = weight * kept + other_weight * added;
-    top = new_top;
+  // The key of tile `number`, which is at most 16 after the last one that was entered.
+  __device__ __forceinline__ char* keys(int number) const {
+    return reinterpret_cast<char*>(__shfl_sync(kAllLanes, held_, number % 32));
   }
 
-  __device__ __forceinline__ void store(float* to, int size, int dimension) const {
-    vector_at<4>(to + dimension) = values;
-    if (dimension == 0) vector_at<4>(to + size) = {top, weight, 0, 0};
+  __device__ __forceinline__ void enter(int number) {
+    if (number % 16 == 0 && number > 0) look_up(number);
   }
+
+ private:
+  __device__ __forceinline__ void look_up(int number) {
+    const int slot = first_ + (number + (lane_index() - number & 31)) * kStep;
+    if (slot < end_) held_ = reinterpret_cast<uint64_t>(head_.key(slot));
+  }
+
+  const PagedHead head_;
+  const int first_, end_;
+  uint64_t held_ = 0;
 };
-
-template <class Load>
-__device__ __forceinline__ Merged merge(const float* first, int count, int stride, int size, int dimension, Load load) {
-  Merged out;
-#pragma unroll 8
-  for (int i = 0; i < count; ++i) {
-    const float4 values = load(first + i * stride + dimension), totals = load(first + i * stride + size);
-    out.add(values, totals.x, totals.y);
-  }
-  return out;
-}
 
 __device__ __forceinline__ Merged merge_warps(const float* first, int stride, int size, int dimension) {
   return merge(first, kWarps, stride, size, dimension,
@@ -124,23 +107,9 @@ struct SplitSums {
   __device__ __forceinline__ float* of(int split) const { return first + split * partial_floats(size); }
 
   __device__ __forceinline__ Merged merge_all(int splits, int dimension) const {
-    return merge(first, splits, partial_floats(size), size, dimension,
-                 [](const float* at) { return __ldcg(reinterpret_cast<const float4*>(at)); });
+    return merge_splits(first, splits, partial_floats(size), size, dimension);
   }
 };
-
-// By the whole block, once it has written its sums.
-__device__ __forceinline__ bool arrives_last(const ExqAttention& args, int64_t head, int splits) {
-  __syncthreads();
-  bool last = false;
-  if (threadIdx.x == 0) {
-    __threadfence();
-    // Wraps to zero with the last arrival.
-    last = atomicInc(reinterpret_cast<unsigned*>(args.arrivals) + head, splits - 1) == splits - 1;
-    __threadfence();
-  }
-  return __syncthreads_count(last);
-}
 
 // Lane 4q + t scores head q against these four tokens of a tile, and holds their values.
 __device__ inline int summed_token(int i) { return 8 * (i / 2) + 2 * (lane_index() % 4) + i % 2; }

@@ -1,0 +1,17 @@
+"""Qwen2: each layer may have a window."""
+
+from typing import Any
+
+from hf_exq.engine.parts import Block
+from hf_exq.engine.reader import Reader
+
+NAME = "Qwen2"
+
+
+def describe(layer: Any, read: Reader) -> Block:
+    return Block(
+        read.norm(layer.input_layernorm),
+        read.attention(layer.self_attn, window=layer.self_attn.sliding_window),
+        read.norm(layer.post_attention_layernorm),
+        read.gated_mlp(layer.mlp),
+    )

@@ -1,0 +1,88 @@
+"""The past of a batch whose rows have one length, as transformers' caches have it."""
+
+from array import array
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from hf_exq.engine.pages import PageFormat, Sequence
+from hf_exq.ops import attention
+from hf_exq.ops.queue import Queue
+
+
+class History:
+    """It never changes. A column of the batch is a slot of each sequence."""
+
+    def __init__(
+        self, format: PageFormat, sequences: Iterable[Sequence], starts: tuple[int, ...] | None = None
+    ) -> None:
+        self.format, self.sequences = format, tuple(sequences)
+        self.starts = starts or (0,) * len(format.windows)  # by group, the first column that is still held
+        self.length = self.sequences[0].length
+        self._derived: tuple[Any, Any, History] | None = None
+
+    @classmethod
+    def of_tensors(cls, format: PageFormat, length: int, layers: list[tuple[torch.Tensor, torch.Tensor]]) -> "History":
+        """Each layer has its keys and values of the last columns, and the layers of a group equally many."""
+        held = {place.group: keys.shape[2] for place, (keys, _) in zip(format.layers, layers, strict=True)}
+        starts = tuple(length - held[group] for group in range(len(format.windows)))
+        history = cls(format, [Sequence().grown(format, length, starts) for _ in range(len(layers[0][0]))], starts)
+        tables = history.upload_tables()
+        for layer, (keys, values) in enumerate(layers):
+            if keys.stride() != values.stride() or keys.stride(3) != 1 or (keys.data_ptr() | values.data_ptr()) % 4:
+                keys, values = torch.stack([keys, values]).contiguous()
+            history._transfer(attention.TO_PAGES, tables, layer, length - keys.shape[2], keys, values)
+        return history
+
+    def tensors(self, layer: int, first: int, tables: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """A layer's keys and values from column `first` on, with zeros where none are held."""
+        format, place = self.format, self.format.layers[layer]
+        size, dtype = place.head_size, format.dtype
+        if format.bits != attention.UNQUANTIZED:
+            size, dtype = attention.record_bytes(size, format.bits), torch.uint8
+        shape = (len(self.sequences), place.kv_heads, self.length - first, size)
+        keys, values = (torch.empty(shape, dtype=dtype, device=format.kernels.device) for _ in range(2))
+        self._transfer(
+            attention.FROM_PAGES, self.upload_tables() if tables is None else tables, layer, first, keys, values
+        )
+        return keys, values
+
+    def upload_tables(self) -> torch.Tensor:
+        """For each group an abi.Token of each sequence, and then the page table."""
+        words, groups = array("i"), len(self.starts)
+        for start in self.starts:
+            table = 0
+            for sequence in self.sequences:
+                words.extend((table, 0, max(start, sequence.start), 0))
+                table += len(sequence.pages) // groups
+        return self.format.kernels.upload(b"".join([words, *(sequence.addresses for sequence in self.sequences)]))
+
+    def _transfer(self, direction: int, tables: torch.Tensor, layer: int, first: int, *both: torch.Tensor) -> None:
+        group_bytes, address = 16 * len(self.sequences), tables.data_ptr()
+        pages = self.format.describe(layer, address + group_bytes * len(self.starts))
+        sequences = address + group_bytes * self.format.layers[layer].group
+        attention.transfer(Queue(self.format.kernels), direction, pages, sequences, first, *both)
+
+    def starts_at(self, length: int, sliding: tuple[bool, ...]) -> tuple[int, ...]:
+        """What `starts` become at that length, if the groups that are `sliding` keep only their window."""
+        groups = zip(self.starts, self.format.windows, sliding, strict=True)
+        return tuple(
+            [max(start, length + 1 - window) if window and slides else start for start, window, slides in groups]
+        )
+
+    def cropped(self, count: int, sliding: tuple[bool, ...]) -> "History":
+        format, length = self.format, self.length - count
+        starts = self.starts_at(length, sliding)
+        return History(
+            format, [each.truncated(format, length).trimmed(format, starts) for each in self.sequences], starts
+        )
+
+    def selected(self, rows: Iterable[int]) -> "History":
+        return History(self.format, [self.sequences[row] for row in rows], self.starts)
+
+    def derive(self, operation: str, argument: Any, make: Callable[[], "History"]) -> "History":
+        """A cache tells each of its layers the same change, and they must all get the same result."""
+        if self._derived is None or self._derived[0] != operation or self._derived[1] is not argument:
+            self._derived = operation, argument, make()
+        return self._derived[2]

@@ -1,0 +1,162 @@
+"""Keys and values in pages, and the sequences that hold them.
+
+A `Sequence` is a value: growing or truncating it gives a new one and leaves it as it was. So a fork is a second
+reference, a step that fails changes nothing, and a page is free once no sequence refers to it.
+"""
+
+import collections
+import functools
+import threading
+import weakref
+from array import array
+from typing import Any, NamedTuple
+
+import torch
+
+from hf_exq.ops import abi
+from hf_exq.ops.attention import Heads, record_bytes
+from hf_exq.ops.layout import ceil_div
+from hf_exq.ops.library import Library
+
+PAGE_TOKENS = 64  # a power of two, from 16 on
+SLAB_BYTES = 64 << 20
+SLAB_PAGES = 16
+
+_claiming = threading.Lock()
+
+
+class LayerPlace(NamedTuple):
+    group: int
+    offset: int  # in bytes, within the group's pages
+    kv_heads: int
+    head_size: int
+
+
+class PageFormat(NamedTuple):
+    """Layers with the same window are a group. They share pages, as they need the same tokens."""
+
+    kernels: Library
+    dtype: torch.dtype
+    bits: int
+    page_tokens: int
+    windows: tuple[int | None, ...]  # by group
+    page_bytes: tuple[int, ...]  # by group
+    layers: tuple[LayerPlace, ...]
+
+    @classmethod
+    def of(cls, kernels: Library, dtype: torch.dtype, bits: int, layers: list[Heads]) -> "PageFormat":
+        windows = tuple(dict.fromkeys(heads.window for heads in layers))
+        sizes, places = [0] * len(windows), []
+        for heads in layers:
+            group = windows.index(heads.window)
+            places.append(LayerPlace(group, sizes[group], heads.kv_heads, heads.size))
+            sizes[group] += 2 * heads.kv_heads * PAGE_TOKENS * record_bytes(heads.size, bits)
+        return cls(kernels, dtype, bits, PAGE_TOKENS, windows, tuple(sizes), tuple(places))
+
+    def describe(self, layer: int, table: int) -> Any:
+        """For the kernels. `table` is the address of some sequences' `addresses`, one after another."""
+        group, offset, *_ = self.layers[layer]
+        return abi.Pages(table + 8 * group, offset, len(self.windows), self.page_tokens.bit_length() - 1, self.bits)
+
+
+class _Slab:
+    """Pages come in slabs, as torch's allocator wastes up to half of a block of a few megabytes."""
+
+    def __init__(self, pool: "_Pool") -> None:
+        count = max(1, min(SLAB_PAGES, SLAB_BYTES // pool.page_bytes))
+        with torch.inference_mode(False):  # a later call may be outside it
+            self.memory = torch.empty((count, pool.page_bytes), dtype=torch.uint8, device=pool.device)
+        self.address = self.memory.data_ptr()
+
+
+class Page:
+    __slots__ = ("__weakref__", "_index", "_pool", "_slab", "address", "claimed")
+
+    def __init__(self, pool: "_Pool", slab: _Slab, index: int, claimed: int) -> None:
+        self._pool, self._slab, self._index = pool, slab, index
+        self.address = slab.address + index * pool.page_bytes
+        self.claimed = claimed  # the length of the longest sequence that has written to it
+
+    @property
+    def memory(self) -> torch.Tensor:
+        return self._slab.memory[self._index]
+
+    def __del__(self, ref: Any = weakref.ref) -> None:  # bound early, as modules are gone when the interpreter exits
+        self._pool.free.append((ref(self._slab), self._index))
+
+
+class _Pool:
+    """It keeps no memory alive: a slab goes back to torch with its last page."""
+
+    def __init__(self, device: torch.device, page_bytes: int) -> None:
+        self.device, self.page_bytes = device, page_bytes
+        self.free: collections.deque[tuple[weakref.ref[_Slab], int]] = collections.deque()
+
+    def take(self, claimed: int) -> Page:
+        while self.free:
+            reference, index = self.free.pop()
+            if slab := reference():
+                return Page(self, slab, index, claimed)
+        slab = _Slab(self)
+        self.free.extend((weakref.ref(slab), index) for index in range(len(slab.memory) - 1, 0, -1))
+        return Page(self, slab, 0, claimed)
+
+
+@functools.cache
+def _pool(device: torch.device, stream: int | None, page_bytes: int) -> _Pool:
+    """One for each stream, as in torch's allocator: a page may be freed while kernels that read it are queued."""
+    return _Pool(device, page_bytes)
+
+
+class Sequence(NamedTuple):
+    """Slots [start, length) hold tokens; those before `start` were padding, and were never computed."""
+
+    start: int = 0
+    length: int = 0
+    pages: tuple[Page | None, ...] = ()  # [page number, group]; None where no token is needed
+    addresses: bytes = b""
+
+    def grown(self, format: PageFormat, count: int, starts: tuple[int, ...] | None = None) -> "Sequence":
+        """With `count` more slots, which only its caller may fill. No page is taken before a group's `starts`.
+
+        Forks share their last page. The first to grow goes on in it, and the others in a copy.
+        """
+        groups, size, length = len(format.windows), format.page_tokens, self.length + count
+        first, end = self.length // size * groups, ceil_div(length, size) * groups
+        with _claiming:
+            tail = [page if page and page.claimed == self.length else None for page in self.pages[first:]]
+            for page in filter(None, tail):
+                page.claimed = length
+            if len(self.pages) == end and all(tail):
+                return Sequence(self.start, length, self.pages, self.addresses)
+            tail += [None] * (end - first - len(tail))
+            stream = format.kernels.stream_handle()
+            for at in range(first, end):
+                group = at % groups
+                if tail[at - first] is None and (starts is None or (at // groups + 1) * size > starts[group]):
+                    page = tail[at - first] = _pool(format.kernels.device, stream, format.page_bytes[group]).take(
+                        length
+                    )
+                    if at < len(self.pages) and (shared := self.pages[at]):
+                        page.memory.copy_(shared.memory)
+        head = self.pages[:first]
+        return self._with((*head, *[None] * (first - len(head)), *tail), length)
+
+    def truncated(self, format: PageFormat, length: int) -> "Sequence":
+        end = ceil_div(length, format.page_tokens) * len(format.windows)
+        return Sequence(min(self.start, length), length, self.pages[:end], self.addresses[: 8 * end])
+
+    def trimmed(self, format: PageFormat, starts: tuple[int, ...]) -> "Sequence":
+        """Without the pages that lie wholly before each group's start."""
+        groups, pages = len(starts), None
+        for group, start in enumerate(starts):
+            at = (start // format.page_tokens - 1) * groups + group
+            while 0 <= at < len(self.pages) and self.pages[at]:
+                pages = pages or list(self.pages)
+                pages[at], at = None, at - groups
+        return self if pages is None else self._with(tuple(pages), self.length)
+
+    def _with(self, pages: tuple[Page | None, ...], length: int) -> "Sequence":
+        return Sequence(
+            self.start, length, pages, array("Q", [page.address if page else 0 for page in pages]).tobytes()
+        )

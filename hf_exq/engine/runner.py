@@ -1,0 +1,150 @@
+"""One step of the engine: any sequences, each with any number of new tokens."""
+
+import bisect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hf_exq.engine.adapters import AdapterTable
+from hf_exq.engine.batch import Batch, Offsets, Span
+from hf_exq.engine.decoder import Decoder
+from hf_exq.engine.pages import PageFormat
+from hf_exq.engine.step import Step, Tiles
+from hf_exq.ops import long_attention, lora
+from hf_exq.ops.attention import MAX_HEAD_SIZE
+from hf_exq.ops.graph import Graph
+from hf_exq.ops.library import Library
+from hf_exq.ops.plan import plan_tiles
+from hf_exq.ops.queue import Queue
+
+# A step is padded to the next of these token counts. Beyond the last, the device is slower than the host's launches.
+DECODE_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+PROMPT_BUCKETS = (8, 16, 32, 64, 128, 192, 256, 384, 512)
+ADAPTED_PROMPT_BUCKETS = PROMPT_BUCKETS[:5]  # beyond them cuBLAS beats LoRA's own kernels
+MAX_GRAPHS = 48
+FIRST_BATCH_BYTES = 256 << 10
+
+
+class Model(NamedTuple):
+    """All of a step but its batch."""
+
+    decoder: Decoder
+    adapters: AdapterTable
+    format: PageFormat
+
+
+class Recorded(NamedTuple):
+    graph: Graph
+    embedded: torch.Tensor
+    normed: torch.Tensor
+
+
+class Runner:
+    """Graphs, and the memory that they share. One call has it at a time."""
+
+    def __init__(self, kernels: Library) -> None:
+        self._stream = kernels.current_stream()
+        self.kernels, self.side_stream = kernels, kernels.new_stream()
+        self._graphs: dict[Any, Recorded] = {}  # the most recently used last
+        self._arena: list[torch.UntypedStorage] = []
+        self._batch = self._allocate(FIRST_BATCH_BYTES, torch.uint8)
+        self._frequencies, self._rope_scale = self._allocate(MAX_HEAD_SIZE // 2, torch.float32), 1.0
+
+    def _allocate(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        with torch.inference_mode(False):  # a later call may be outside it
+            return torch.empty(size, dtype=dtype, device=self.kernels.device)
+
+    def follow_current_stream(self) -> None:
+        """Its last caller may have used another, and its kernels may still be running."""
+        if self.kernels.stream_handle() != self._stream.cuda_stream:
+            self._stream.synchronize()
+            self._stream = self.kernels.current_stream()
+
+    def drain(self) -> None:
+        self.side_stream.synchronize()
+        self._stream.synchronize()
+
+    def set_rope(self, frequencies: torch.Tensor, scale: float) -> None:
+        self._frequencies[: len(frequencies)] = frequencies
+        self._rope_scale = scale
+
+    def step(
+        self,
+        model: Model,
+        spans: Sequence[Span],
+        embedded: torch.Tensor,
+        aside: bool = False,
+        layer_inputs: list[torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        """The last norm's output for the spans' tokens, whose embeddings are the rows of `embedded`.
+
+        It holds until the next step. If `aside`, the step may run on the side stream, which the caller then waits for.
+        """
+        batch = Batch(spans, model.format)
+        decodes = model.decoder.can_decode(model.format) and all(span.decodes for span in spans)
+        buckets = DECODE_BUCKETS if decodes else ADAPTED_PROMPT_BUCKETS if model.adapters.linears else PROMPT_BUCKETS
+        blocks = plan_tiles(self.kernels.limits, model.decoder.heads[0].kv_heads)
+        if batch.rows > buckets[-1] or layer_inputs is not None:
+            return self._launch(model, batch, embedded, decodes, blocks, layer_inputs)
+
+        rows = buckets[bisect.bisect_left(buckets, batch.rows)]
+        if not decodes:
+            batch.cut(model.decoder.tile_tokens, blocks, torch.inf)
+        slices = model.adapters.mix_slices(rows)
+        offsets = Offsets.of(rows, 0 if decodes else rows + blocks, slices)
+        mix = lora.pack_mix(batch.adapter_runs, model.adapters.first_ranks, rows, slices) if slices else b""
+        data = batch.pack(offsets, mix)
+        if len(data) > len(self._batch):
+            self.drain()
+            self._graphs.clear()
+            self._batch = self._allocate(2 * len(data), torch.uint8)
+
+        key = (model.decoder.signature, model.adapters.signature, model.format.bits, self._rope_scale, rows, decodes)
+        recorded = self._graphs.pop(key, None)
+        recorded = self._graphs[key] = recorded or self._record(model, rows, offsets, decodes, blocks)
+        stream = self.side_stream if aside else None
+        self.kernels.upload(data, self._batch, stream)  # aside, it overlaps the head and the sampler
+        is_full = batch.rows == rows
+        (recorded.embedded if is_full else recorded.embedded[: batch.rows]).copy_(embedded)
+        recorded.graph.replay(stream)
+        return recorded.normed if is_full else recorded.normed[: batch.rows]
+
+    def _describe(self, queue: Queue, model: Model, data: torch.Tensor, offsets: Offsets, **more: Any) -> Step:
+        tokens = offsets.tokens(data.data_ptr(), self._frequencies.data_ptr(), self._rope_scale)
+        return Step(
+            queue, model.format, tokens, data.data_ptr() + offsets.table, adapters=model.adapters.linears, **more
+        )
+
+    def _record(self, model: Model, rows: int, offsets: Offsets, decodes: bool, blocks: int) -> Recorded:
+        if len(self._graphs) >= MAX_GRAPHS:
+            self.drain()
+            del self._graphs[next(iter(self._graphs))]
+        graph, slices = Graph(self.kernels, self._arena), model.adapters.mix_slices(rows)
+        mix = lora.Mix(self._batch.data_ptr() + offsets.mix, slices, model.adapters.is_named) if slices else None
+        step = self._describe(graph, model, self._batch, offsets, decodes=decodes, tiles=Tiles(blocks, blocks), mix=mix)
+        with graph.recording():
+            embedded = graph.empty((rows, model.decoder.hidden_size), model.decoder.dtype)
+            return Recorded(graph, embedded, model.decoder.run(step, embedded))
+
+    def _launch(
+        self,
+        model: Model,
+        batch: Batch,
+        embedded: torch.Tensor,
+        decodes: bool,
+        blocks: int,
+        layer_inputs: list[torch.Tensor] | None,
+    ) -> torch.Tensor:
+        queue = Queue(self.kernels, overlap=True)  # the batch's upload waits for all that could write a weight
+        if not decodes:
+            long_tokens = long_attention.FEWEST_TOKENS if long_attention.is_available(queue) else torch.inf
+            batch.cut(model.decoder.tile_tokens, blocks, long_tokens)
+        offsets = Offsets.of(batch.rows, batch.tile_count, 0)
+        if not embedded.is_contiguous() or embedded.data_ptr() % 16:
+            embedded = embedded.clone(memory_format=torch.contiguous_format)
+        data = self.kernels.upload(batch.pack(offsets))
+        tiles = Tiles(batch.tile_count, blocks) if batch.tile_count else None
+        runs = {"adapter_runs": batch.adapter_runs, "long_runs": batch.long_runs}
+        step = self._describe(queue, model, data, offsets, decodes=decodes, tiles=tiles, **runs)
+        return model.decoder.run(step, embedded, layer_inputs)

@@ -1,0 +1,121 @@
+"""Whether modules are as they were when they were described.
+
+Describing a model takes milliseconds. This takes a tenth of one, as it compares flat lists in C. It keeps nothing
+alive that the model lets go of: the moment that a module, tensor or storage dies, the watch has expired.
+"""
+
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from hf_exq.ops.layout import Layout
+
+Description = TypeVar("Description")
+
+_PLAIN = (bool, int, float, str, type(None), list, Layout)
+_dtype = operator.attrgetter("dtype")
+
+
+class Watch:
+    def __init__(self, on_expiry: Callable[[], None] = lambda: None) -> None:
+        self._on_expiry, self._has_expired = on_expiry, False
+        self._sized: list[dict[Any, Any]] = []
+        self._values: tuple[list[dict[Any, Any]], list[Any]] = [], []  # entries compared by equality
+        self._members: tuple[list[dict[Any, Any]], list[Any]] = [], []  # and by identity
+        self._classes: set[Any] = set()
+        self._tensors: list[weakref.ref[torch.Tensor]] = []
+        self._others: list[weakref.ref[Any]] = []
+        self._seen: list[list[Any]] = []
+
+    def values(self, entries: dict[Any, Any], *keys: Any) -> None:
+        """These entries, or else all plain ones and their number."""
+        if not keys:
+            self._sized.append(entries)
+            keys = tuple(key for key, value in entries.items() if isinstance(value, _PLAIN) or key == "forward")
+        self._values[0].extend([entries] * len(keys))
+        self._values[1].extend(keys)
+
+    def member(self, entries: dict[Any, Any], key: Any) -> Any:
+        self._members[0].append(entries)
+        self._members[1].append(key)
+        member = entries.get(key)
+        if isinstance(member, torch.Tensor):
+            self._tensors.append(weakref.ref(member, self._expire))
+            if type(member) is torch.nn.Parameter:
+                self.lifetime(member.untyped_storage())
+        elif member is not None:
+            self.lifetime(member)
+        return member
+
+    def lifetime(self, thing: Any) -> None:
+        self._others.append(weakref.ref(thing, self._expire))
+
+    def module(self, module: Any, stops_at: Callable[[Any], bool] = lambda module: False) -> None:
+        """With all that is in it. Of a module that it `stops_at`, only the hooks after it and its `base_layer`."""
+        self._classes.add(type(module))
+        self._sized.append(module._forward_hooks)
+        if stops_at(module):
+            self.values(vars(module), "forward", "_hf_hook", "_compiled_call_impl")
+            return self.module(self.member(module._modules, "base_layer"))
+        self._sized += [module._forward_pre_hooks, module._modules]
+        self.values(vars(module))
+        for name in module._parameters:
+            self.member(module._parameters, name)
+        for name in module._modules:
+            if (child := self.member(module._modules, name)) is not None:
+                self.module(child, stops_at)
+
+    def start(self) -> None:
+        self._seen = self._look(self.pin()[0])
+        self._seen[1] = [list(value) if isinstance(value, list) else value for value in self._seen[1]]
+
+    def pin(self) -> list[list[Any]]:
+        """The tensors, and the storages and modules. Whoever holds the result keeps them alive."""
+        return [list(map(operator.call, references)) for references in (self._tensors, self._others)]
+
+    def holds(self) -> list[list[Any]] | None:
+        """`pin()`, if nothing has changed."""
+        pinned = self.pin()
+        return pinned if not self._has_expired and self._look(pinned[0]) == self._seen else None
+
+    @property
+    def has_expired(self) -> bool:
+        return self._has_expired
+
+    def _look(self, tensors: list[torch.Tensor]) -> list[list[Any]]:
+        return [
+            list(map(len, self._sized)),
+            list(map(dict.get, *self._values)),
+            list(map(id, map(dict.get, *self._members))),
+            list(map(torch.Tensor.data_ptr, tensors)),
+            list(map(_dtype, tensors)),
+            [kind.forward for kind in self._classes],
+        ]
+
+    def _expire(self, _: Any) -> None:
+        if not self._has_expired:
+            self._has_expired = True
+            self._sized, self._values, self._members, self._seen = [], ([], []), ([], []), []
+            self._tensors, self._others = [], []
+            self._on_expiry()
+
+
+def detach(description: Description) -> tuple[Description, str]:
+    """Nested tuples with their parameters as weak proxies, and all that a graph of them would bake in."""
+    signature: list[Any] = []
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, tuple) and not isinstance(value, Layout):
+            signature.append(len(value))
+            items = [visit(item) for item in value]
+            return value._make(items) if hasattr(value, "_make") else tuple(items)
+        if not isinstance(value, torch.Tensor):
+            signature.append(tuple(value) if isinstance(value, Layout) else value)
+            return value
+        signature.append((value.data_ptr(), value.dtype, *value.shape))
+        return weakref.proxy(value) if isinstance(value, torch.nn.Parameter) else value
+
+    return visit(description), repr(signature)

@@ -1,0 +1,87 @@
+"""Attention for many new tokens of one sequence, on torch's kernels.
+
+cuDNN's are almost twice as fast as FlashAttention's on Hopper, but plan for about 45 ms at each new shape. So
+FlashAttention takes the causal part, at any length, and cuDNN whole blocks of the past, in two fixed shapes.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from hf_exq.ops.attention import UNPACKED_FROM_PAGES, Heads, transfer
+from hf_exq.ops.queue import Queue
+
+CHUNK_TOKENS = 4096  # the most in a step, and the queries of cuDNN's shapes
+PAST_BLOCKS = (4 * CHUNK_TOKENS, CHUNK_TOKENS)
+FEWEST_TOKENS = 512  # fewer are left to our own kernel
+
+
+def is_available(queue: Queue) -> bool:
+    return queue.library.limits.architecture >= 80 and _has_flash()
+
+
+@functools.cache
+def _has_flash() -> bool:
+    return torch.backends.cuda.is_flash_attention_available()
+
+
+def _has_quick_cudnn(queue: Queue) -> bool:
+    return queue.library.limits.hopper and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def _causal(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: Heads) -> tuple[torch.Tensor, ...]:
+    """All are [1, tokens, heads, size], and end at one token. It also gives log-sum-exps, [1, heads, tokens]."""
+    window = {} if heads.window is None else {"window_size_left": heads.window - 1, "window_size_right": 0}
+    lengths = (queries.shape[1], keys.shape[1])
+    return torch.ops.aten._flash_attention_forward(
+        queries, keys, values, None, None, *lengths, 0.0, True, False, scale=heads.score_scale, **window
+    )[:2]
+
+
+def _unmasked(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: Heads
+) -> tuple[torch.Tensor, ...]:
+    by_head = [tensor.transpose(1, 2) for tensor in (queries, keys, values)]
+    out, totals, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*by_head, None, True, scale=heads.score_scale)
+    return out.transpose(1, 2), totals.view(out.shape[:3])
+
+
+def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, sequence: int, past: range) -> torch.Tensor:
+    """`qkv` has the new tokens, rotated, which follow the slots `past`. `sequence` points to one's abi.Token."""
+    count = len(qkv)
+    all_heads = qkv.view(1, count, -1, heads.size)
+    queries, keys, values = all_heads.split([heads.query_heads, heads.kv_heads, heads.kv_heads], dim=2)
+
+    def read(slots: range, spare: int = 0) -> torch.Tensor:
+        both = qkv.new_empty(2, 1, len(slots) + spare, heads.kv_heads, heads.size)
+        transfer(queue, UNPACKED_FROM_PAGES, pages, sequence, slots.start, *both[:, :, : len(slots)].transpose(2, 3))
+        return both
+
+    blocks = []
+    if heads.window is not None:
+        past = past[max(0, len(past) - heads.window + 1) :]
+    elif 5 * count > 3 * CHUNK_TOKENS and _has_quick_cudnn(queue):  # or padding the queries would cost more
+        for size in PAST_BLOCKS:
+            while len(past) >= size:
+                blocks.append(past[:size])
+                past = past[size:]
+    if past:
+        both = read(past, spare=count)
+        both[0, :, len(past) :], both[1, :, len(past) :] = keys, values
+        keys, values = both
+    out, totals = _causal(queries, keys, values, heads)
+
+    if blocks and count < CHUNK_TOKENS:
+        padded = qkv.new_zeros(1, CHUNK_TOKENS, *all_heads.shape[2:])[
+            :, :, : heads.query_heads
+        ]  # strided as a full one
+        padded[:, :count] = queries
+        queries = padded
+    for slots in blocks:
+        keys, values = read(slots)
+        more, more_totals = _unmasked(queries, keys, values, heads)
+        more_totals = more_totals[:, :, :count]
+        out.lerp_(more[:, :count], (more_totals - totals).sigmoid_().to(out.dtype).transpose(1, 2)[..., None])
+        totals = torch.logaddexp(totals, more_totals)
+    return out.reshape(count, -1)

@@ -1,0 +1,118 @@
+"""Attention alone, through the engine's pages and batches, beside plain tensors and a softmax in fp64."""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import rms_norm
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+from hf_exq.engine.batch import Batch, Offsets, Span
+from hf_exq.engine.history import History
+from hf_exq.engine.pages import PageFormat, Sequence
+from hf_exq.engine.step import Step, Tiles
+from hf_exq.ops import attention, kv_record, long_attention
+from hf_exq.ops.attention import UNQUANTIZED, Heads
+from hf_exq.ops.queue import Queue
+from tests.kernels import LIMITS, error, randn
+
+ROPE_SCALE = 1.1
+
+
+def make_heads(query_heads, kv_heads, size, window=None, normed=False, **options):
+    norms = [1 + randn(size, seed=seed, **options) / 4 if normed else None for seed in (1, 2)]
+    return Heads(query_heads, kv_heads, size, size**-0.5, window, *norms, 0.1)
+
+
+class Twins(NamedTuple):
+    """A sequence, and what it should hold: for each layer [keys or values, kv_heads, slots, size], in fp64."""
+
+    sequence: Sequence
+    dense: tuple
+    first: int = 0
+
+
+class Bench:
+    def __init__(self, kernels, dtype, bits, layers):
+        self.kernels, self.dtype, self.bits, self.layers = kernels, dtype, bits, layers
+        self.format = PageFormat.of(kernels, dtype, bits, layers)
+        self.frequencies = (1e4 ** -torch.linspace(0, 1, layers[0].size // 2)).to(kernels.device)
+        self.seed = 0
+
+    def random(self, *shape):
+        self.seed += 1
+        return randn(*shape, seed=self.seed, dtype=self.dtype, device=self.kernels.device)
+
+    def unpacked(self, stored):
+        return (stored if self.bits == UNQUANTIZED else kv_record.unpack(stored, self.bits)).double()
+
+    def stored(self, sequence, layer):
+        return torch.stack(History(self.format, [sequence]).tensors(layer, 0))[:, 0]
+
+    def filled(self, length, first=0):
+        """Its padding is NaNs."""
+        past = [self.random(2, 1, heads.kv_heads, length, heads.size) for heads in self.layers]
+        past = past if self.bits == UNQUANTIZED else [kv_record.pack(each, self.bits) for each in past]
+        for each in past:
+            each[:, :, :, :first].view(torch.uint8).fill_(255)
+        (sequence,) = History.of_tensors(self.format, length, [tuple(each) for each in past]).sequences
+        return Twins(sequence, tuple(self.unpacked(each[:, 0]) for each in past), first)
+
+    def rotated(self, qkv, heads, positions):
+        """Queries, keys and values as [heads, tokens, size]."""
+        q, k, v = qkv.double().unflatten(1, (-1, heads.size)).split([heads.query_heads, *[heads.kv_heads] * 2], dim=1)
+        if heads.query_norm is not None:
+            q = rms_norm(q, [heads.size], heads.query_norm.double(), heads.norm_eps)
+            k = rms_norm(k, [heads.size], heads.key_norm.double(), heads.norm_eps)
+        angles = (torch.tensor(positions, device=qkv.device)[:, None] * self.frequencies).repeat(1, 2).double()
+        q, k = apply_rotary_pos_emb(q, k, ROPE_SCALE * angles.cos(), ROPE_SCALE * angles.sin())
+        return [each.transpose(0, 1) for each in (q, k, v)]
+
+    def expected(self, queries, context, heads, span):
+        keys, values = context.nan_to_num().repeat_interleave(heads.group, dim=1)
+        slots = torch.arange(span.sequence.length, device=keys.device)
+        behind = slots[span.past :, None] - slots
+        visible = (behind >= 0) & (behind < (heads.window or 1 << 30)) & (slots >= span.first) & (slots < span.end)
+        scores = (queries @ keys.mT * heads.score_scale).masked_fill(~visible, -torch.inf)
+        return (scores.softmax(2).nan_to_num() @ values).transpose(0, 1).flatten(1)
+
+    def step(self, twins, counts, trailing=0, blocks=6, decodes=None):
+        """Checks each layer's output and what it stores. The last `trailing` slots of each sequence are padding."""
+        spans = []
+        for (sequence, _, first), count in zip(twins, counts, strict=True):
+            length = sequence.length + count
+            positions = [slot - first + 3 for slot in range(sequence.length, length)]
+            spans.append(Span(sequence.grown(self.format, count), positions, first, length - trailing))
+        batch, queue = Batch(spans, self.format), Queue(self.kernels)
+        if decodes is None:
+            decodes = all(span.decodes for span in spans) and attention.can_decode(self.layers[0], self.bits)
+        if not decodes:
+            long_tokens = long_attention.FEWEST_TOKENS if long_attention.is_available(queue) else torch.inf
+            batch.cut(attention.QUERY_TILE // self.layers[0].group, blocks, long_tokens)
+        offsets = Offsets.of(batch.rows, batch.tile_count, 0)
+        data = self.kernels.upload(batch.pack(offsets))
+        tokens = offsets.tokens(data.data_ptr(), self.frequencies.data_ptr(), ROPE_SCALE)
+        tiles = Tiles(min(blocks, batch.tile_count), blocks) if batch.tile_count else None
+        step = Step(
+            queue, self.format, tokens, data.data_ptr() + offsets.table, decodes, tiles, (), long_runs=batch.long_runs
+        )
+
+        grown = [[] for _ in spans]
+        for layer, heads in enumerate(self.layers):
+            qkv = 2 * self.random(batch.rows, (heads.query_heads + 2 * heads.kv_heads) * heads.size)
+            upcoming = [qkv.new_empty(size) for size in (2056, 50000)]
+            out = step.attend(layer, qkv.clone(), heads, ())
+            if decodes:
+                assert torch.equal(out, step.attend(layer, qkv.clone(), heads, upcoming))
+            for index, (span, own, own_out) in enumerate(zip(spans, qkv.split(counts), out.split(counts), strict=True)):
+                queries, *new = self.rotated(own, heads, span.positions)
+                new, past = torch.stack(new), twins[index].dense[layer]
+                expected = self.expected(queries, torch.cat([past, new], dim=2), heads, span)
+                wrong = error(own_out, expected) if expected.any() else own_out.abs().max().item()
+                assert wrong <= 4 * LIMITS[self.dtype]
+                written = self.unpacked(
+                    torch.stack(History(self.format, [span.sequence]).tensors(layer, span.past))[:, 0]
+                )
+                rounding = 0 if self.bits == UNQUANTIZED else error(self.unpacked(kv_record.pack(new, self.bits)), new)
+                assert error(written, new) <= LIMITS[self.dtype] + 1.2 * rounding
+                grown[index].append(torch.cat([past, written], dim=2))
+        return [Twins(span.sequence, tuple(dense), span.first) for span, dense in zip(spans, grown, strict=True)]
