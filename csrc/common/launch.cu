@@ -19,22 +19,23 @@ cudaError_t append(ExqGraph& graph, const void* kernel, Grid grid, void** argume
   parameters.sharedMemBytes = grid.shared_bytes;
   parameters.kernelParams = arguments;
   const cudaGraphNode_t previous = graph.last;
-  if (cudaError_t error = cudaGraphAddKernelNode(&graph.last, graph.nodes, nullptr, 0, &parameters)) return error;
-  if (!previous) return cudaSuccess;
 #if CUDART_VERSION >= 12030
-  cudaGraphEdgeData edge{};
-  if (overlap) {
+  // An edge of another type than the default needs a 12.3 driver, whatever the runtime is.
+  int driver = 0;
+  if (overlap && previous && !cudaDriverGetVersion(&driver) && driver >= 12030) {
+    if (cudaError_t error = cudaGraphAddKernelNode(&graph.last, graph.nodes, nullptr, 0, &parameters)) return error;
+    cudaGraphEdgeData edge{};
     edge.from_port = cudaGraphKernelNodePortProgrammatic;
     edge.type = cudaGraphDependencyTypeProgrammatic;
+#if CUDART_VERSION >= 13000
+    return cudaGraphAddDependencies(graph.nodes, &previous, &graph.last, &edge, 1);
+#else
+    return cudaGraphAddDependencies_v2(graph.nodes, &previous, &graph.last, &edge, 1);
+#endif
   }
 #endif
-#if CUDART_VERSION >= 13000
-  return cudaGraphAddDependencies(graph.nodes, &previous, &graph.last, &edge, 1);
-#elif CUDART_VERSION >= 12030
-  return cudaGraphAddDependencies_v2(graph.nodes, &previous, &graph.last, &edge, 1);
-#else
-  return cudaGraphAddDependencies(graph.nodes, &previous, &graph.last, 1);
-#endif
+  return cudaGraphAddKernelNode(&graph.last, graph.nodes, previous ? &previous : nullptr, previous ? 1 : 0,
+                                &parameters);
 }
 
 }  // namespace

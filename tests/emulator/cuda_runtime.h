@@ -6,6 +6,7 @@
 
 #include <math.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include <algorithm>
@@ -88,8 +89,13 @@ inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess;
 inline cudaError_t cudaDeviceGetAttribute(int* value, int, int) { return *value = 0, cudaSuccess; }
 inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
 inline cudaError_t cudaFuncSetAttribute(const void*, int, int) { return cudaSuccess; }
+inline cudaError_t cudaDriverGetVersion(int* version) {
+  const char* chosen = getenv("EMULATED_DRIVER");
+  return *version = chosen ? atoi(chosen) : CUDART_VERSION, cudaSuccess;
+}
 inline cudaError_t cudaGraphAddDependencies(cudaGraph_t, const void*, const void*, const void*, int) {
-  return cudaSuccess;
+  int driver;
+  return cudaDriverGetVersion(&driver), driver < 12030 ? cudaErrorInvalidValue : cudaSuccess;
 }
 inline cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* out, cudaGraph_t graph, int) {
   return *out = graph, cudaSuccess;
