@@ -1,7 +1,11 @@
 """A drop-in 4-bit backend for Hugging Face transformers."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
+
+if not os.path.isdir(os.path.join(__path__[0], "patches")):  # a clone without symlinks has it beside the package
+    __path__.append(os.path.dirname(__path__[0]))
 
 from hf_exq.patches import groups as _groups
 

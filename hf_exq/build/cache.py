@@ -15,8 +15,13 @@ from typing import NamedTuple
 
 from hf_exq.build.toolchain import BuildError
 from hf_exq.log import logger
+from hf_exq.scratch import scratch_folder
 
 STEP_MARK = "finished step "  # sets ninja's progress lines apart from the compiler's
+
+_PACKAGE = Path(__file__).parents[1]
+SOURCES = (_PACKAGE if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent) / "csrc"  # a clone may have no symlinks
+CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 Sources = dict[str, bytes]
 
@@ -50,19 +55,45 @@ def ninja_command(*words: object) -> str:
     return shlex.join(map(str, words)).replace("$", "$$")
 
 
-def build_once(path: Path, kind: str, sources: Sources, find_recipe: Callable[[], Recipe]) -> Path:
-    """Returns `path`. A library that is already there needs no compiler, and no write to the cache."""
-    if os.path.exists(path):
-        return path
+def is_whole(path: Path) -> bool:
+    """A library ends with its own checksum, which the loader ignores. Loading one that was cut is a bus error."""
     try:
-        with _locked(path.parent, kind):
-            if not path.exists():
-                _build(path, kind, sources, find_recipe())
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-CHECKSUM_BYTES]).digest() == content[-CHECKSUM_BYTES:]
+
+
+@contextlib.contextmanager
+def _naming_the_folders(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise BuildError(
             f"Cannot build the {kind} kernels into {path.parent}: {error}. "
             "HF_EXQ_CACHE and TMPDIR choose the folders, which must be writable and have room."
         ) from error
+
+
+def check_buildable(path: Path, kind: str, find_recipe: Callable[[], Recipe]) -> Recipe:
+    """Raises what would stop a build of `path` before it began, and leaves no trace."""
+    try:
+        recipe = find_recipe()
+        with _naming_the_folders(path, kind):
+            tempfile.TemporaryFile(dir=next(filter(os.path.lexists, path.parents))).close()
+    except BuildError as error:
+        if os.path.exists(path):
+            raise BuildError(f"{path} is damaged or cannot be read. {error}") from error
+        raise
+    return recipe
+
+
+def build_once(path: Path, kind: str, sources: Sources, find_recipe: Callable[[], Recipe]) -> Path:
+    """Returns `path`. A library that is already there needs no compiler, and no write to the cache."""
+    if not is_whole(path):
+        with _naming_the_folders(path, kind), _locked(path.parent, kind):
+            if not is_whole(path):
+                _build(path, kind, sources, check_buildable(path, kind, find_recipe))
     return path
 
 
@@ -93,10 +124,10 @@ def _locked(folder: Path, kind: str) -> Iterator[None]:
 
 
 def _build(destination: Path, kind: str, sources: Sources, recipe: Recipe) -> None:
-    tempfile.TemporaryFile(dir=destination.parent).close()  # an unwritable cache fails now, not after the build
+    if destination.exists():
+        _report(f"{destination} is damaged or cannot be read, and will be replaced")
     _report(f"building the {kind} kernels {recipe.summary}, once")
-    with tempfile.TemporaryDirectory(prefix="hf-exq-", ignore_cleanup_errors=True) as name:
-        scratch = Path(name)
+    with scratch_folder() as scratch:
         # Compile the very bytes that were hashed, whatever happens to the originals meanwhile.
         for source, content in sources.items():
             (scratch / "csrc" / source).parent.mkdir(parents=True, exist_ok=True)
@@ -108,9 +139,11 @@ def _build(destination: Path, kind: str, sources: Sources, recipe: Recipe) -> No
 
 def _publish(library: Path, destination: Path) -> None:
     """The copy takes the destination's name only when it is whole and on disk."""
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=destination.parent) as folder:
+    with scratch_folder(destination.parent) as folder:
         staged = shutil.copy(library, folder)
-        with open(staged, "rb") as file:
+        with open(staged, "ab") as file:
+            file.write(hashlib.sha256(library.read_bytes()).digest())
+            file.flush()
             os.fsync(file.fileno())
         os.replace(staged, destination)
 

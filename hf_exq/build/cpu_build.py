@@ -3,10 +3,21 @@
 import platform
 from pathlib import Path
 
-from hf_exq.build.cache import Recipe, Sources, build_once, cache_folder, digest, ninja_command, read_sources
+from hf_exq.build import cache
+from hf_exq.build.cache import (
+    Recipe,
+    Sources,
+    build_once,
+    cache_folder,
+    check_buildable,
+    digest,
+    is_whole,
+    ninja_command,
+    read_sources,
+)
 from hf_exq.build.toolchain import BuildError, find_cpu_toolchain
 
-SOURCES = Path(__file__).parent.parent / "csrc" / "cpu"
+SOURCES = cache.SOURCES / "cpu"
 FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-Wl,--as-needed")
 # Each target runs wherever the next does. They have torch's names for them.
 TARGETS = {
@@ -28,7 +39,7 @@ def host_target() -> str:
 
 def built_targets() -> list[str]:
     sources = read_sources(SOURCES)
-    return [target for target in TARGETS if _location(sources, target).exists()]
+    return [target for target in TARGETS if is_whole(_location(sources, target))]
 
 
 def library_path(target: str) -> Path:
@@ -40,8 +51,8 @@ def library_path(target: str) -> Path:
 def planned_path(target: str) -> Path:
     """What `library_path` would return. Raises if that is neither built nor can be."""
     path = _location(read_sources(SOURCES), target)
-    if not path.exists():
-        _recipe(target)
+    if not is_whole(path):
+        check_buildable(path, "CPU", lambda: _recipe(target))
     return path
 
 

@@ -4,16 +4,38 @@ A target is machine code for one architecture ("sm_90"), or PTX ("compute_80"), 
 compiles for that or any later card. The library links neither torch nor Python.
 """
 
+import glob
 import os
 import re
 from pathlib import Path
 from typing import NamedTuple
 
-from hf_exq.build.cache import Recipe, Sources, build_once, cache_folder, digest, ninja_command, read_sources
-from hf_exq.build.toolchain import BuildError, Nvcc, Toolchain, dotted, driver_runs, find_toolchain
+from hf_exq.build import cache, toolchain
+from hf_exq.build.cache import (
+    Recipe,
+    Sources,
+    build_once,
+    cache_folder,
+    check_buildable,
+    digest,
+    is_whole,
+    ninja_command,
+    read_sources,
+)
+from hf_exq.build.toolchain import (
+    GRAPH_OVERLAP,
+    PIPELINED_WGMMA,
+    BuildError,
+    Nvcc,
+    Release,
+    Toolchain,
+    dotted,
+    driver_runs,
+    find_toolchain,
+)
 from hf_exq.log import warn_once
 
-SOURCES = Path(__file__).parent.parent / "csrc"
+SOURCES = cache.SOURCES
 OLDEST_ARCHITECTURE = 75
 COMPILE_FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden")
 LINK_FLAGS = ("-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL,--no-undefined")
@@ -33,6 +55,10 @@ class Target(NamedTuple):
                 "such as sm_86, or compute_86 for its PTX."
             )
         return cls(match[1] == "compute", int(match[2]), match[3])
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.architecture == 90 and (self.suffix == "a" or not self.ptx)
 
     def runs_on(self, card: int) -> bool:
         if self.suffix:
@@ -69,22 +95,52 @@ def target_for(capability: tuple[int, int]) -> str:
 
 def built_libraries() -> dict[str, Path]:
     """For each target, the cached library of today's sources from the newest compiler that the driver allows."""
-    found = []
-    for path in cache_folder().glob(f"{_digest(read_sources(SOURCES))}-*.so"):
-        if name := re.fullmatch(r"\w+-(\w+)-cuda(\d+)\.(\d+)\.so", path.name):
-            found.append(((int(name[2]), int(name[3])), name[1], path))
-    return {target: path for release, target, path in sorted(found) if driver_runs(release, Target.parse(target).ptx)}
+    return {target: path for target, path in _cached_files() if is_whole(path)}
+
+
+def _describe(path: Path) -> tuple[Release, str] | None:
+    """The compiler's release and the target, from a library's name."""
+    name = re.fullmatch(r"\w+-(\w+)-cuda(\d+)\.(\d+)\.so", path.name)
+    return ((int(name[2]), int(name[3])), name[1]) if name else None
+
+
+def _cached_files() -> list[tuple[str, Path]]:
+    paths = glob.glob(f"{_digest(read_sources(SOURCES))}-*.so", root_dir=cache_folder())
+    found = sorted((*build, cache_folder() / name) for name in paths if (build := _describe(Path(name))))
+    return [(target, path) for release, target, path in found if driver_runs(release, Target.parse(target).ptx)]
+
+
+def slowdowns(library: Path) -> list[str]:
+    """What this library loses to an old compiler or driver, each with its remedy."""
+    if not (build := _describe(library)) or (target := Target.parse(build[1])).architecture < 90:
+        return []
+    release, driver, found = build[0], toolchain.driver_release(), []
+    newer = f"Set CUDA_HOME to a toolkit of {dotted(GRAPH_OVERLAP)} or later."
+    if release < PIPELINED_WGMMA and target.has_wgmma:
+        found.append(f"nvcc {dotted(release)} serializes wgmma, so prompts and large batches are slower. {newer}")
+    no_overlap = "cannot overlap the kernels of a decode step, which is then slower."
+    if release < GRAPH_OVERLAP:
+        found.append(f"nvcc {dotted(release)} {no_overlap} {newer}")
+    if driver and driver < GRAPH_OVERLAP:
+        found.append(f"a driver for CUDA {dotted(driver)} {no_overlap} Update it to {dotted(GRAPH_OVERLAP)} or later.")
+    return found
 
 
 def library_path(target: str) -> Path:
     """The library for a target, built now unless the cache has it. Needs no GPU."""
     sources = read_sources(SOURCES)
-    return build_once(_location(sources, target), "CUDA", sources, lambda: _recipe(sources, target, find_toolchain()))
+    path = build_once(_location(sources, target), "CUDA", sources, lambda: _recipe(sources, target, find_toolchain()))
+    for slowdown in slowdowns(path):
+        warn_once(slowdown)
+    return path
 
 
 def planned_path(target: str) -> Path:
-    """What `library_path` would return, without building it."""
-    return _location(read_sources(SOURCES), target)
+    """What `library_path` would return. Raises if that is neither built nor can be."""
+    sources = read_sources(SOURCES)
+    if not is_whole(path := _location(sources, target)):
+        check_buildable(path, "CUDA", lambda: _recipe(sources, target, find_toolchain()))
+    return path
 
 
 def _location(sources: Sources, target: str) -> Path:
@@ -92,7 +148,7 @@ def _location(sources: Sources, target: str) -> Path:
     try:
         nvcc = find_toolchain().nvcc
     except BuildError:
-        if built := built_libraries().get(target):
+        if built := built_libraries().get(target) or dict(_cached_files()).get(target):  # a damaged one gets named
             return built
         raise
     _check_compiler(nvcc, parsed)
@@ -116,17 +172,17 @@ def _digest(sources: Sources) -> str:
     return digest(sources, COMPILE_FLAGS, LINK_FLAGS, implicit_flags)
 
 
-def _recipe(sources: Sources, target: str, toolchain: Toolchain) -> Recipe:
-    parsed = Target.parse(target)
-    if parsed.architecture == 90 and not parsed.ptx:
+def _recipe(sources: Sources, target: str, tools: Toolchain) -> Recipe:
+    has_wgmma = Target.parse(target).has_wgmma
+    if target == "sm_90":
         target = "sm_90a"  # it runs on the same cards, and has wgmma
-    unused = "matmul/tiled.cu" if target.endswith("_90a") else "matmul/hopper.cu"
+    unused = "matmul/tiled.cu" if has_wgmma else "matmul/hopper.cu"
     units = [source for source in sources if source.endswith(".cu") and source != unused]
     units.sort(key=lambda unit: not unit.startswith("matmul"))  # they take longest
     code = f"-gencode=arch={target.replace('sm_', 'compute_')},code={target}"
-    nvcc = (toolchain.nvcc.path, f"-ccbin={toolchain.host_compiler}", code)
+    nvcc = (tools.nvcc.path, f"-ccbin={tools.host_compiler}", code)
     # The wheels keep their libraries in lib/, where nvcc does not look.
-    libraries = toolchain.nvcc.path.parent.parent / "lib"
+    libraries = tools.nvcc.path.parent.parent / "lib"
     lines = [
         "rule compile",
         f"  command = {ninja_command(*nvcc, *COMPILE_FLAGS, '-Icsrc')} -c $in -o $out",
@@ -138,9 +194,9 @@ def _recipe(sources: Sources, target: str, toolchain: Toolchain) -> Recipe:
         f"build kernels.so: link {' '.join(f'{unit}.o' for unit in units)}",
     ]
     return Recipe(
-        toolchain.ninja,
+        tools.ninja,
         "\n".join(lines) + "\n",
-        f"for {target} with nvcc {dotted(toolchain.nvcc.release)}",
-        f"The CUDA kernels failed to build with {toolchain.nvcc.path} and {toolchain.host_compiler}. "
+        f"for {target} with nvcc {dotted(tools.nvcc.release)}",
+        f"The CUDA kernels failed to build with {tools.nvcc.path} and {tools.host_compiler}. "
         "CUDA_HOME and CXX choose other compilers.",
     )

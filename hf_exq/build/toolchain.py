@@ -18,6 +18,8 @@ Release = tuple[int, int]  # of CUDA: (13, 0)
 
 OLDEST_CUDA = 12
 OLDEST_WHEELS = 13  # PyPI has nvcc from this major release on
+PIPELINED_WGMMA = (12, 1)  # 12.0 makes each wgmma wait for the one before
+GRAPH_OVERLAP = (12, 3)  # from here on, nvcc and the driver let a kernel of a graph start early
 DEFAULT_CUDA_HOME = Path("/usr/local/cuda")
 
 
@@ -111,19 +113,19 @@ def _find_ninja() -> Path | None:
     return _which("ninja", first=folder)
 
 
-def _pip_install(requirement: str) -> str:
+def pip_install(*arguments: str) -> str:
     if importlib.util.find_spec("pip"):
-        return shlex.join([sys.executable, "-m", "pip", "install", requirement])
-    return shlex.join(["uv", "pip", "install", "--python", sys.executable, requirement])
+        return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *arguments])
 
 
 def _nvcc_install_command() -> str:
     driver = driver_release()
     if driver and driver[0] < OLDEST_WHEELS:
-        return f"conda install -c conda-forge cuda-nvcc cuda-version={dotted(max(driver, (OLDEST_CUDA, 0)))}"
+        return f"conda install -c conda-forge cuda-nvcc cuda-version={dotted(max(driver, PIPELINED_WGMMA))}"
     pinned = installed_version("cuda-toolkit")  # by torch, whose libraries must not move
     version = pinned if pinned and int(pinned.split(".")[0]) >= OLDEST_WHEELS else f"{OLDEST_WHEELS}.0.*"
-    return _pip_install(f"cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]=={version}")
+    return pip_install(f"cuda-toolkit[nvcc,nvvm,crt,cccl,cudart]=={version}")
 
 
 def _host_compiler_install_command() -> str:
@@ -141,7 +143,7 @@ def _missing(kind: str, host_compiler: Path | None, ninja: Path | None, others: 
     if not host_compiler:
         commands["a C++ compiler"] = _host_compiler_install_command()
     if not ninja:
-        commands["ninja"] = _pip_install("ninja")
+        commands["ninja"] = pip_install("ninja")
     needs, command = " and ".join(commands), " && ".join(commands.values())
     return BuildError(f"Building the {kind} kernels needs {needs}. Run: {command}")
 

@@ -1,13 +1,16 @@
 """Report versions, cards, compilers and the path that will run; optionally build the kernels now."""
 
 import argparse
+import importlib
+import os
 import platform
 from pathlib import Path
 
 from hf_exq.build import cpu_build, cuda_build, toolchain
+from hf_exq.build.cache import cache_folder, is_whole
+from hf_exq.build.cards import Card, usable_cards, why_unused
 
 PACKAGES = ("torch", "transformers", "peft", "accelerate", "safetensors")
-Card = tuple[str, tuple[int, int]]  # a label and the compute capability
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Fails if there is a GPU whose kernels cannot run."""
+    """Fails if torch does not import, or if it sees a GPU whose kernels cannot run."""
     if arguments.build is not None:
         _build(arguments.build)
         return 0
@@ -32,40 +35,22 @@ def run(arguments: argparse.Namespace) -> int:
     _show("Driver", f"runs CUDA {toolchain.dotted(driver)}" if driver else "no NVIDIA driver")
     _show_compilers()
     built = sorted([*cpu_build.built_targets(), *cuda_build.built_libraries()])
-    _show("Cache", f"{cuda_build.cache_folder()}, built: {', '.join(built) or 'nothing yet'}")
+    _show("Cache", f"{cache_folder()}, built: {', '.join(built) or 'nothing yet'}")
+    try:
+        importlib.import_module("torch")
+    except (ImportError, OSError) as error:
+        _show("Will run", f"nothing, as torch does not import ({error}). Install it again.")
+        return 1
     _show_cpu()
-    cards = _cards()
+    cards = usable_cards()
     if not cards:
-        _show("GPU", _why_no_card(driver))
+        _show("GPU", f"present but unused: {reason}" if (reason := why_unused()) else "none")
     runnable = [_show_card(card) for card in cards]
     return 0 if all(runnable) else 1
 
 
 def _show(label: str, text: str) -> None:
     print(f"{label:<13}{text}", flush=True)
-
-
-def _cards() -> list[Card]:
-    import torch
-
-    if torch.version.cuda is None or not torch.cuda.is_available():
-        return []
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return [(f"{card.name}, {card.total_memory / 2**30:.0f} GiB", (card.major, card.minor)) for card in cards]
-
-
-def _why_no_card(driver: toolchain.Release | None) -> str:
-    import torch
-
-    if driver is None:
-        return "none"
-    if torch.version.cuda is None:
-        return "unusable: this torch was built without CUDA. Install a CUDA build of torch."
-    if int(torch.version.cuda.split(".")[0]) > driver[0]:
-        return (
-            f"unusable: this torch needs CUDA {torch.version.cuda}. Update the driver, or install a torch built for it."
-        )
-    return "none that torch can see. Check nvidia-smi and CUDA_VISIBLE_DEVICES."
 
 
 def _show_compilers() -> None:
@@ -80,7 +65,12 @@ def _show_compilers() -> None:
 
 
 def _state(library: Path) -> str:
-    return "already built" if library.exists() else "to be built on first use"
+    folder = next(filter(os.path.exists, library.parents))
+    if os.statvfs(folder).f_flag & os.ST_NOEXEC:
+        raise toolchain.BuildError(f"{folder} is mounted noexec, so no library loads from it. Set HF_EXQ_CACHE.")
+    if is_whole(library):
+        return "already built"
+    return "damaged, and to be built again on first use" if os.path.exists(library) else "to be built on first use"
 
 
 def _show_cpu() -> None:
@@ -99,16 +89,20 @@ def _show_card(card: Card) -> bool:
     _show("GPU", f"{label}, sm_{capability[0]}{capability[1]}")
     try:
         target = cuda_build.target_for(capability)
-        state = _state(cuda_build.planned_path(target))
+        state = _state(library := cuda_build.planned_path(target))
     except toolchain.BuildError as error:
         _show("Will run", f"nothing on this GPU. {error}")
         return False
     _show("Will run", f"the CUDA kernels for {target}, {state}")
+    for slowdown in cuda_build.slowdowns(library):
+        _show("Note", slowdown)
     return True
 
 
 def _build(targets: list[str]) -> None:
-    targets = targets or [cuda_build.target_for(capability) for _, capability in _cards()] or [cpu_build.host_target()]
+    targets = (
+        targets or [cuda_build.target_for(capability) for _, capability in usable_cards()] or [cpu_build.host_target()]
+    )
     builders = {target: cpu_build if target in cpu_build.TARGETS else cuda_build for target in targets}
     for target, builder in builders.items():
         builder.planned_path(target)  # refuses a bad name before the others take their time

@@ -2,6 +2,9 @@
 
 import shlex
 import shutil
+from pathlib import Path
+
+from hf_exq.build.cache import CHECKSUM_BYTES
 
 ARCHITECTURES = (75, 80, 86, 89, 90, 100, 120)
 CAT, SLEEP = (shlex.quote(shutil.which(name)) for name in ("cat", "sleep"))
@@ -47,3 +50,8 @@ def install_wheels(site, versions):
         (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
         (folder / "RECORD").write_text("nvidia/cu13/bin/nvcc,,\n" if name == "nvidia-cuda-nvcc" else "")
     return write_nvcc(site / "nvidia/cu13/bin/nvcc")
+
+
+def content(library):
+    """What the scripted compiler wrote."""
+    return Path(library).read_bytes()[:-CHECKSUM_BYTES].decode()

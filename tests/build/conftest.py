@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from hf_exq.build import cpu_build, cuda_build, toolchain
+from hf_exq.build import cards, cpu_build, cuda_build, toolchain
 from tests.build.compilers import write_nvcc, write_program
 
 
@@ -46,6 +46,7 @@ def bare_machine(tmp_path, monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
     monkeypatch.setattr(toolchain, "DEFAULT_CUDA_HOME", tmp_path / "nowhere")
     monkeypatch.setattr(toolchain, "driver_release", lambda: None)
+    monkeypatch.setattr(cards, "PCI_DEVICES", tmp_path / "pci")
     site = tmp_path / "site"
 
     def distribution(name):

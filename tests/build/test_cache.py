@@ -12,7 +12,7 @@ import pytest
 from hf_exq.build import cuda_build, toolchain
 from hf_exq.build.cuda_build import library_path
 from hf_exq.build.toolchain import BuildError
-from tests.build.compilers import steps, write_nvcc, write_program
+from tests.build.compilers import content, steps, write_nvcc, write_program
 
 LIBRARY = "first\nsecond\n"
 STEPS = 3
@@ -65,7 +65,7 @@ def release(nvcc):
 def test_the_first_use_shows_progress_and_the_second_is_silent(nvcc, cache, capsys):
     path = library_path("sm_80")
     shown = capsys.readouterr()
-    assert path.read_text() == LIBRARY
+    assert content(path) == LIBRARY
     assert "sm_80" in shown.err and "[1/3]" in shown.err and "[3/3]" in shown.err and not shown.out
     assert library_path("sm_80") == path
     assert capsys.readouterr() == ("", "")
@@ -147,7 +147,7 @@ def test_missing_sources_are_reported(nvcc, sources):
 
 def test_threads_share_one_build(nvcc):
     with ThreadPoolExecutor(4) as pool:
-        results = set(pool.map(lambda _: library_path("sm_80").read_text(), range(4)))
+        results = set(pool.map(lambda _: content(library_path("sm_80")), range(4)))
     assert results == {LIBRARY}
     assert len(steps(nvcc)) == STEPS
 
@@ -170,12 +170,31 @@ def test_a_killed_build_blocks_nobody_and_leaves_nothing_in_the_cache(nvcc, cach
     # After SIGKILL its compiler still runs, and must not hold the lock.
     nvcc.unlink()
     nvcc.symlink_to(write_nvcc(nvcc.with_name("unstalled")))
-    assert library_path("sm_80").read_text() == LIBRARY
+    assert content(library_path("sm_80")) == LIBRARY
 
 
 def test_an_edit_during_the_build_does_not_reach_the_cache(nvcc, sources, start_first_use):
     process = start_first_use()
     (sources / "second.cu").write_text("edited\n")
     release(nvcc)
-    assert Path(process.stdout.read()).read_text() == LIBRARY
-    assert library_path("sm_80").read_text() == "first\nedited\n"
+    assert content(process.stdout.read()) == LIBRARY
+    assert content(library_path("sm_80")) == "first\nedited\n"
+
+
+DAMAGE = {
+    "cut": lambda data: data[: len(data) // 2],
+    "one byte short": lambda data: data[:-1],
+    "empty": lambda data: b"",
+    "zeroed": lambda data: bytes(4) + data[4:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_library_is_built_again_or_else_named(nvcc, capsys, damage):
+    path = library_path("sm_80")
+    path.write_bytes(broken := DAMAGE[damage](path.read_bytes()))
+    assert content(library_path("sm_80")) == LIBRARY and f"{path} is damaged" in capsys.readouterr().err
+    path.write_bytes(broken)
+    nvcc.unlink()
+    with pytest.raises(BuildError, match=f"{path.name} is damaged.*needs nvcc"):
+        library_path("sm_80")

@@ -8,7 +8,7 @@ from hf_exq.build import cpu_build, cuda_build
 from hf_exq.ops import cpu
 from hf_exq.ops.layout import to_kernel
 from hf_exq.ops.linear import linear
-from tests.build.compilers import steps, write_program
+from tests.build.compilers import content, steps, write_program
 from tests.kernels import error, randn
 from tests.weights import random_weight
 
@@ -18,7 +18,7 @@ def test_the_processor_chooses_the_library_which_is_built_once(cxx, cache, monke
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
     path = cpu_build.library_path(cpu_build.host_target())
     assert "building the CPU kernels" in capsys.readouterr().err
-    assert path.read_text() == "matmul\n" and list(cache.iterdir()) == [path]
+    assert content(path) == "matmul\n" and list(cache.iterdir()) == [path]
     assert [flag in step for step in steps(cxx)] == [True]
 
     cxx.unlink()

@@ -1,10 +1,13 @@
+import os
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 
-from hf_exq.build import cpu_build, toolchain
+from hf_exq.build import cards, cpu_build, toolchain
 from hf_exq.cli import main
 from tests.build.compilers import steps
 
@@ -88,7 +91,52 @@ def test_a_card_that_torch_cannot_use_is_explained(nvcc, plug_in, monkeypatch, c
     monkeypatch.setattr(toolchain, "driver_release", lambda: (12, 8))
     plug_in(torch_cuda=torch_cuda)
     main(["doctor"])
-    assert reason in capsys.readouterr().out
+    report = capsys.readouterr().out
+    assert "present but unused" in report and reason in report
+    assert (cards.CUDA_12_TORCH in report) == (torch_cuda != "12.6")
+
+
+def test_the_readme_has_the_same_command_for_a_cuda_12_torch():
+    assert cards.CUDA_12_TORCH.split(maxsplit=1)[1] in (Path(__file__).parents[2] / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("vendor", "kind", "shown"), [("10de", "0302", True), ("10de", "0403", False), ("8086", "0300", False)]
+)
+def test_a_card_without_a_driver_is_found_on_the_bus(nvcc, plug_in, capsys, vendor, kind, shown):
+    (device := cards.PCI_DEVICES / "0000:01:00.0").mkdir(parents=True)
+    (device / "vendor").write_text(f"0x{vendor}\n")
+    (device / "class").write_text(f"0x{kind}00\n")
+    plug_in()
+    main(["doctor"])
+    assert ("unused: no NVIDIA driver" if shown else "GPU          none\n") in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("obstacle", ["a file", "read-only", "noexec"])
+def test_a_cache_that_cannot_be_used_promises_no_build(nvcc, cxx, cache, plug_in, monkeypatch, capsys, obstacle):
+    def refuse(**options):  # root could write to any folder
+        raise PermissionError(13, "Permission denied")
+
+    if obstacle == "a file":
+        cache.touch()
+    elif obstacle == "read-only":
+        monkeypatch.setattr(tempfile, "TemporaryFile", refuse)
+    else:
+        monkeypatch.setattr(os, "statvfs", lambda path: SimpleNamespace(f_flag=os.ST_NOEXEC))
+    plug_in((8, 6))
+    assert main(["doctor"]) == 1
+    cpu, gpu = (line for line in capsys.readouterr().out.splitlines() if line.startswith("Will run"))
+    assert "reference path" in cpu and "nothing on this GPU" in gpu and "HF_EXQ_CACHE" in cpu and "HF_EXQ_CACHE" in gpu
+
+
+def test_a_damaged_library_does_not_count_as_built(nvcc, cxx, cache, plug_in, capsys):
+    plug_in((8, 6))
+    assert main(["doctor", "--build", "avx2", "sm_86"]) == 0
+    for library in cache.iterdir():
+        os.truncate(library, 5)
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert report.count("damaged, and to be built again") == 2 and "built: nothing yet" in report
 
 
 def test_named_architectures_build_without_a_gpu(nvcc, cache, plug_in, capsys):

@@ -3,7 +3,7 @@ import pytest
 from hf_exq.build import toolchain
 from hf_exq.build.cuda_build import library_path, target_for
 from hf_exq.build.toolchain import BuildError
-from tests.build.compilers import ARCHITECTURES, steps, write_nvcc
+from tests.build.compilers import ARCHITECTURES, content, steps, write_nvcc
 
 
 @pytest.mark.parametrize("card", ARCHITECTURES)
@@ -46,7 +46,7 @@ def test_only_hoppers_own_code_has_the_hopper_matmul_in_place_of_the_tiled_one(n
     (sources / "matmul").mkdir(exist_ok=True)
     for name in ("hopper", "tiled"):
         (sources / f"matmul/{name}.cu").write_text(f"{name}\n")
-    assert set(library_path(target).read_text().split()) == {"first", "second", "hopper" if hopper else "tiled"}
+    assert set(content(library_path(target)).split()) == {"first", "second", "hopper" if hopper else "tiled"}
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_89", "compute_90", "sm_80a"])

@@ -20,3 +20,9 @@ def test_help_imports_nothing_slow():
     done = run(HELP)
     assert (done.returncode, done.stderr) == (0, "")
     assert "usage: hf-exq quantize" in done.stdout
+
+
+def test_doctor_reports_a_torch_that_does_not_import():
+    done = run("import sys; sys.modules['torch'] = None; from hf_exq.cli import main; sys.exit(main(['doctor']))")
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "\nCompiler " in done.stdout and "torch does not import" in done.stdout
