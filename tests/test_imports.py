@@ -14,12 +14,14 @@ ROOT = Path(__file__).parents[1]
 PUBLIC = "__init__"
 
 # What each part of hf_exq may import, besides itself, log, and the call that asks for a group of patches.
-_BELOW_THE_ENGINE = {"formats", "quantize", "build", "ops", "nn"}
+_BELOW_THE_ENGINE = {"corpus", "formats", "quantize", "build", "ops", "nn"}
 _BELOW_THE_PLUGIN = _BELOW_THE_ENGINE | {"engine", "parallel", "loading", "calibration"}
 MAY_IMPORT = {
     "log": set(),
+    "scratch": set(),
+    "corpus": set(),
     "formats": set(),
-    "build": set(),
+    "build": {"scratch"},
     "quantize": {"formats"},
     "ops": {"formats", "build"},
     "nn": {"formats", "quantize", "ops"},
@@ -30,9 +32,9 @@ MAY_IMPORT = {
     "integration": _BELOW_THE_PLUGIN,
     "patches": _BELOW_THE_PLUGIN | {"integration"},
     PUBLIC: _BELOW_THE_PLUGIN | {"integration", "patches"},
-    "serve": {"patches.serving"},
-    # doctor reports on the build, and there is no public name for a file's shapes or merging on a text
-    "cli": {PUBLIC, "build", "serve", "formats.index", "calibration.merging", "calibration.texts"},
+    "serve": {"scratch", "patches.serving"},
+    # doctor reports on the build, and there is no public name for a repository's files or merging on a text
+    "cli": {PUBLIC, "scratch", "corpus", "build", "serve", "formats", "loading.repository", "calibration"},
     "__main__": {"cli"},
 }
 MODULES = sorted(
@@ -70,6 +72,13 @@ def test_imports_run_one_way():
     assert any("patches" in module.parts for module in MODULES)
     forbidden = {str(module): forbidden_imports(module, (ROOT / module).read_bytes()) for module in MODULES}
     assert {module: names for module, names in forbidden.items() if names} == {}
+
+
+def test_the_options_import_nothing_that_reads_them():
+    """Loading may import that one module of the plugin only because it stands below loading."""
+    module = Path("hf_exq/integration/config.py")
+    names = [name.split(".")[1:] for name in imported_names(module, (ROOT / module).read_bytes()) if "hf_exq" in name]
+    assert {name[0] for name in names if name[:2] != ["patches", "groups"]} <= _BELOW_THE_ENGINE
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,12 @@ import torch
 
 from hf_exq.calibration.on_text import calibrate_on_text
 from hf_exq.calibration.texts import tokenize_texts
+from hf_exq.corpus.documents import Document
 from hf_exq.nn.merging import check_mergeable, dense_merge, log_survival, move_to, wraps_quantized
 from hf_exq.quantize.merge import Survival
 
 
-def merge_on_text(adapted: Any, texts: list[str], tokenizer: Any) -> Any:
+def merge_on_text(adapted: Any, texts: list[Document], tokenizer: Any) -> Any:
     """Like `adapted.merge_and_unload()`, for a PeftModel with nothing merged yet."""
     model = adapted.get_base_model()
     batches = tokenize_texts(texts, tokenizer, model.config)

@@ -5,6 +5,8 @@ import sys
 import time
 from typing import Any
 
+from hf_exq.cli.options import add_dtype
+
 MIB = 2**20
 
 
@@ -19,26 +21,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="goes through the chat template, if the model has one")
     parser.add_argument("--adapter", help="a PEFT adapter: a Hub id or a folder")
     parser.add_argument("--max-new-tokens", type=_positive, default=256, metavar="N", help="default: %(default)s")
+    add_dtype(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from transformers import TextStreamer
 
-    from hf_exq.cli.inputs import read_adapter_config, read_context_length, read_tokenizer, room_after
+    from hf_exq.cli.inputs import read_inputs
     from hf_exq.cli.loading import load_model
+    from hf_exq.corpus.tokens import taking_plain_turns
 
-    # All that can be refused without the weights comes before they are read.
-    name, adapter = arguments.model, arguments.adapter
-    context = read_context_length(name)
-    if adapter is not None:
-        read_adapter_config(adapter)
-    tokenizer = read_tokenizer(name, adapter)
-    inputs = _encode(tokenizer, arguments.prompt)
-    limit = min(arguments.max_new_tokens, room_after(context, inputs["input_ids"].shape[1]))
+    inputs = read_inputs(arguments.model, arguments.adapter, arguments.dtype, generating=True)
+    inputs.check_generates("generate")
+    tokenizer = taking_plain_turns(inputs.tokenizer)
+    prompt = _encode(tokenizer, arguments.prompt)
+    limit = min(arguments.max_new_tokens, inputs.room_after(prompt["input_ids"].shape[1]))
 
-    model = load_model(name, adapter)
+    model = load_model(inputs)
     streamer = _TimedStreamer(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
-    model.generate(**inputs.to(model.device), max_new_tokens=limit, num_beams=1, streamer=streamer)
+    model.generate(**prompt.to(model.device), max_new_tokens=limit, num_beams=1, streamer=streamer)
 
     if len(streamer.arrivals) == limit:
         reason = "--max-new-tokens" if limit == arguments.max_new_tokens else "the end of the context"

@@ -2,16 +2,57 @@
 
 import os
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 from peft import PeftConfig
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
-from transformers import AutoConfig, PreTrainedConfig
-from transformers.utils import has_file
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.utils import GENERATION_CONFIG_NAME, has_file
 
+from hf_exq.build.cards import why_unused
 from hf_exq.calibration.texts import open_tokenizer
+from hf_exq.cli.classes import choose_class
+from hf_exq.formats.index import read_json
+from hf_exq.loading.repository import Repository
+from hf_exq.log import warn_once
 
-_MOST_CHARACTERS = 1 << 23  # more than calibration accepts or evaluation reads
+
+@dataclass(frozen=True)
+class Inputs:
+    name: str
+    adapter: str | None
+    dtype: str
+    config: Any
+    model_class: Any
+    loading_class: Any
+    generation: dict[str, Any] | None  # what generation_config.json holds
+    tokenizer: Any  # None for a model that reads no text
+
+    @property
+    def context(self) -> int:
+        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+    def room_after(self, length: int) -> int:
+        """The most tokens that can follow a prompt of this length."""
+        if length == 0:
+            raise ValueError("The prompt is empty.")
+        if length >= self.context:
+            raise ValueError(
+                f"The prompt's {length:,} tokens fill the model's context of {self.context:,}. Shorten it."
+            )
+        return self.context - length
+
+    def check_reads_text(self, need: str) -> None:
+        if self.tokenizer is None:
+            raise ValueError(f"{need} needs a model that reads text, and {self.name} is a {self.model_class.__name__}.")
+
+    def check_generates(self, need: str, decoder_only: bool = False) -> None:
+        kind = self.model_class
+        is_writer = kind.can_generate() and kind.main_input_name == "input_ids"
+        if not is_writer or (decoder_only and self.config.is_encoder_decoder):
+            wanted = "a decoder-only language model" if decoder_only else "a model that writes text after text"
+            raise ValueError(f"{need} needs {wanted}, and {self.name} is a {kind.__name__}.")
 
 
 def _check_name(name: str) -> None:
@@ -22,24 +63,27 @@ def _check_name(name: str) -> None:
         raise ValueError(f"There is no folder {name}.")
 
 
-def read_context_length(name: str) -> int:
+def _read_config(name: str) -> Any:
     _check_name(name)
     if os.path.isdir(name) and not has_file(name, "config.json"):
         raise ValueError(f"{name} has no config.json. If it is an adapter, name its base model and add --adapter.")
     settings = PreTrainedConfig.get_config_dict(name)[0].get("quantization_config")
     if not isinstance(settings, dict | None):  # transformers would fail on it without naming it
         raise ValueError(f"{name}: quantization_config in config.json must be an object, not {settings!r}. Correct it.")
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
-    return getattr(config, "max_position_embeddings", None) or sys.maxsize
+    return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
-def room_after(context: int, length: int) -> int:
-    """The most tokens that can follow a prompt of this length."""
-    if length == 0:
-        raise ValueError("The prompt is empty.")
-    if length >= context:
-        raise ValueError(f"The prompt's {length:,} tokens fill the model's context of {context:,}. Shorten it.")
-    return context - length
+def _read_generation(name: str) -> dict[str, Any] | None:
+    """transformers takes a file that it cannot parse for a missing one, and the model then misses its stop tokens."""
+    if (path := Repository(name, {}).fetch(GENERATION_CONFIG_NAME)) is None:
+        return None
+    if not isinstance(settings := read_json(path), dict):
+        raise ValueError(f"{path} must hold an object, not {settings!r:.60}. Correct or delete it.")
+    try:
+        GenerationConfig.from_dict(dict(settings))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path} has a wrong setting ({error}). Correct it.") from None
+    return settings
 
 
 def adapter_weights_name(adapter: str) -> str:
@@ -56,7 +100,7 @@ def read_adapter_config(adapter: str) -> Any:
     return config
 
 
-def read_tokenizer(name: str, adapter: str | None = None) -> Any:
+def _read_tokenizer(name: str, adapter: str | None) -> Any:
     """An adapter's own tokenizer wins: it has the tokens and the chat template that the adapter was trained on."""
     if adapter is not None and any(has_file(adapter, file) for file in ("tokenizer.json", "tokenizer.model")):
         name = adapter
@@ -64,12 +108,13 @@ def read_tokenizer(name: str, adapter: str | None = None) -> Any:
     return open_tokenizer(name, problem, (ValueError,))
 
 
-def read_text(path: str) -> str:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(_MOST_CHARACTERS)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason}). Save it as that.") from None
-    if not text.strip():
-        raise ValueError(f"{path} has no text.")
-    return text
+def read_inputs(name: str, adapter: str | None = None, dtype: str = "auto", generating: bool = False) -> Inputs:
+    config = _read_config(name)
+    if adapter is not None:
+        read_adapter_config(adapter)
+    model_class, loading_class = choose_class(name, config, generating)
+    tokenizer = _read_tokenizer(name, adapter) if model_class.main_input_name == "input_ids" else None
+    inputs = Inputs(name, adapter, dtype, config, model_class, loading_class, _read_generation(name), tokenizer)
+    if reason := why_unused():
+        warn_once(f"this runs on the CPU, and the GPU is unused: {reason}")
+    return inputs

@@ -3,30 +3,51 @@
 from typing import Any
 
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file
 
 from hf_exq import ExqConfig
-from hf_exq.cli.inputs import adapter_weights_name
+from hf_exq.cli.inputs import Inputs, adapter_weights_name
 from hf_exq.formats.index import index_checkpoint
 
+_PREFIX = "base_model.model."  # of an adapter's keys
 
-def _add_tokens(model: Any, adapter: str) -> None:
+
+def _name_of(model: Any, module: Any) -> str:
+    return next(name for name, each in model.named_modules() if each is module)
+
+
+def _renaming(model: Any, keys: list[str]) -> dict[str, str]:
+    """For an adapter that was trained on a vision model's language part alone, as AutoModelForCausalLM loads some."""
+    decoder = _name_of(model, model.get_decoder())
+    is_on_part = decoder == "model.language_model" and any(key.startswith(f"{_PREFIX}model.layers.") for key in keys)
+    return {r"^model\.": f"{decoder}."} if is_on_part else {}
+
+
+def _add_tokens(model: Any, index: dict[str, Any], is_renamed: bool) -> None:
     """An adapter that was trained with more tokens holds the whole embedding."""
     embedding = model.get_input_embeddings()
-    name = next(name for name, module in model.named_modules() if module is embedding)
-    keys = (f"base_model.model.{name}.weight", f"base_model.model.{name}.base_layer.weight")
-    index = index_checkpoint(cached_file(adapter, adapter_weights_name(adapter)))
+    name = _name_of(model, embedding)
+    name = name.replace(".language_model", "") if is_renamed else name
+    keys = (f"{_PREFIX}{name}.weight", f"{_PREFIX}{name}.base_layer.weight")
     tokens = max((index[key].shape[0] for key in keys if key in index), default=0)
     if tokens > len(embedding.weight):
         model.resize_token_embeddings(tokens, mean_resizing=False)
 
 
-def load_model(name: str, adapter: str | None = None, options: ExqConfig | None = None, **placement: Any) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(
-        name, quantization_config=options or ExqConfig(), device_map="auto", trust_remote_code=False, **placement
-    )
-    if adapter is None:
+def load_weights(inputs: Inputs, **options: Any) -> Any:
+    """What `from_pretrained` gives."""
+    if inputs.dtype != "auto":
+        options["dtype"] = inputs.dtype
+    return inputs.loading_class.from_pretrained(inputs.name, device_map="auto", trust_remote_code=False, **options)
+
+
+def load_model(inputs: Inputs, options: ExqConfig | None = None, **placement: Any) -> Any:
+    model = load_weights(inputs, quantization_config=options or ExqConfig(), **placement)
+    if inputs.generation is not None and model.can_generate():  # transformers drops a file with a byte-order mark
+        model.generation_config = type(model.generation_config).from_dict(dict(inputs.generation))
+    if inputs.adapter is None:
         return model
-    _add_tokens(model, adapter)
-    return PeftModel.from_pretrained(model, adapter)
+    index = index_checkpoint(cached_file(inputs.adapter, adapter_weights_name(inputs.adapter)))
+    renaming = _renaming(model, list(index))
+    _add_tokens(model, index, bool(renaming))
+    return PeftModel.from_pretrained(model, inputs.adapter, key_mapping=renaming or None)

@@ -1,38 +1,46 @@
-"""Merge a LoRA adapter into a model's 4-bit weights, and save the result as GPTQ, with its tokenizer."""
+"""Merge a LoRA adapter into a model's 4-bit weights, and save the result as GPTQ, with its tokenizer and side files."""
 
 import argparse
+
+from hf_exq.cli.options import add_column, add_dtype
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("base", metavar="BASE", help="a Hub id or a folder; a dense model is quantized as it loads")
     parser.add_argument("adapter", metavar="ADAPTER", help="a PEFT adapter: a Hub id or a folder")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
-    parser.add_argument("--calibration", metavar="FILE", help="UTF-8 text like the adapter's, with which less is lost")
+    parser.add_argument(
+        "--calibration", metavar="FILE", help="text, .jsonl or .csv like the adapter's data, with which less is lost"
+    )
+    add_column(parser)
+    add_dtype(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from peft import PeftType
 
     from hf_exq.calibration.merging import merge_on_text
-    from hf_exq.calibration.texts import check_texts
-    from hf_exq.cli.inputs import read_adapter_config, read_context_length, read_text, read_tokenizer
+    from hf_exq.cli.inputs import read_adapter_config, read_inputs
     from hf_exq.cli.loading import load_model
     from hf_exq.cli.output import staged_folder
+    from hf_exq.cli.side_files import find_side_files, save_model
+    from hf_exq.corpus.files import read_calibration
+    from hf_exq.corpus.tokens import token_stream
 
-    base, adapter, out, calibration = arguments.base, arguments.adapter, arguments.out, arguments.calibration
     # All that can be refused without the weights comes before they are read.
-    if (kind := read_adapter_config(adapter).peft_type) != PeftType.LORA:
-        raise ValueError(f"{adapter} is of the kind {PeftType(kind).value}, and only a LoRA can be merged.")
-    read_context_length(base)
-    tokenizer = read_tokenizer(base, adapter)
-    texts = None if calibration is None else [read_text(calibration)]
-    if texts:
-        check_texts(texts)
+    if (kind := read_adapter_config(arguments.adapter).peft_type) != PeftType.LORA:
+        raise ValueError(f"{arguments.adapter} is of the kind {PeftType(kind).value}, and only a LoRA can be merged.")
+    inputs = read_inputs(arguments.base, arguments.adapter, arguments.dtype)
+    texts = None
+    if arguments.calibration is not None:
+        inputs.check_reads_text("--calibration")
+        texts = read_calibration(arguments.calibration, arguments.column)
+        token_stream(texts, inputs.tokenizer)  # the template may refuse a chat
 
-    with staged_folder(out) as folder:
-        adapted = load_model(base, adapter)
-        model = merge_on_text(adapted, texts, tokenizer) if texts else adapted.merge_and_unload(progressbar=True)
-        model.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-    print(f"Wrote {out}")
+    with staged_folder(arguments.out) as folder:
+        side_files = find_side_files(inputs)
+        adapted = load_model(inputs)
+        model = merge_on_text(adapted, texts, inputs.tokenizer) if texts else adapted.merge_and_unload(progressbar=True)
+        save_model(model, inputs, side_files, folder)
+    print(f"Wrote {arguments.out}")
     return 0

@@ -6,9 +6,10 @@ import ipaddress
 import socket
 from functools import partial
 
+from hf_exq.cli.options import add_dtype
 from hf_exq.log import warn_once
 
-PACKAGES = ("fastapi", "jinja2", "openai", "uvicorn")  # the [serve] extra
+PACKAGES = ("fastapi", "openai", "uvicorn")  # the [serve] extra
 
 
 def _port(text: str) -> int:
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--adapter", help="a PEFT adapter: a Hub id or a folder")
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s, which only this machine can reach")
     parser.add_argument("--port", type=_port, default=8000, help="0 takes any free one; default: %(default)s")
+    add_dtype(parser)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -42,15 +44,14 @@ def run(arguments: argparse.Namespace) -> int:
             f"Serving needs hf-exq's [serve] extra. To add what is missing: pip install {' '.join(missing)}"
         )
     with _listen(arguments.host, arguments.port) as listener:  # first, so that a taken port wastes no load
-        from hf_exq.cli.inputs import read_adapter_config, read_context_length, read_tokenizer, room_after
+        from hf_exq.cli.inputs import read_inputs
         from hf_exq.cli.loading import load_model
+        from hf_exq.corpus.tokens import taking_plain_turns
         from hf_exq.serve.server import serve
 
-        # All that can be refused without the weights comes before they are read.
-        name, adapter = arguments.model, arguments.adapter
-        context = read_context_length(name)
-        if adapter is not None:
-            read_adapter_config(adapter)
-        tokenizer = read_tokenizer(name, adapter)
-        serve(name, tokenizer, partial(load_model, name, adapter), partial(room_after, context), listener)
+        inputs = read_inputs(arguments.model, arguments.adapter, arguments.dtype, generating=True)
+        inputs.check_generates("serve", decoder_only=True)
+        serve(
+            inputs.name, taking_plain_turns(inputs.tokenizer), partial(load_model, inputs), inputs.room_after, listener
+        )
     return 0

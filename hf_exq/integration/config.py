@@ -2,12 +2,13 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hf_exq.calibration.texts import check_texts
+from hf_exq.corpus.documents import calibration_documents
 from hf_exq.patches import groups
 from hf_exq.quantize.rounding import check_options
 
@@ -25,7 +26,8 @@ class ExqConfig(QuantizationConfigMixin):
         modules_to_not_convert: Modules to leave dense, with everything in them: full names, their endings, or
             regular expressions. The output head, routers and vision towers stay dense without being listed.
         calibration: How a dense checkpoint is quantized. "self" weighs each layer's inputs on text that the model
-            samples itself. None rounds to nearest, which is fastest. A list of texts is the most accurate.
+            samples itself. None rounds to nearest, which is fastest. A sequence of texts or chats, such as a
+            column of a dataset, is the most accurate.
         fast_decode: Whether `generate` may use the fused decode step. It is not saved with the model.
         quantize_head: True or 8 to quantize a dense output head to 8 bits, or 4 for 4 bits.
     """
@@ -35,7 +37,7 @@ class ExqConfig(QuantizationConfigMixin):
         bits: int = 4,
         group_size: int | None = None,
         modules_to_not_convert: list[str] | None = None,
-        calibration: str | list[str] | None = "self",
+        calibration: str | Sequence[Any] | None = "self",
         fast_decode: bool = True,
         *,
         quantize_head: bool | int = False,
@@ -51,8 +53,7 @@ class ExqConfig(QuantizationConfigMixin):
             except re.error as error:
                 raise ValueError(f"modules_to_not_convert: {name!r} is not a regular expression ({error}).") from None
         if calibration is not None and not (isinstance(calibration, str) and calibration == "self"):
-            check_texts(calibration)
-            calibration = list(calibration)
+            calibration = calibration_documents(calibration)
         if not (type(quantize_head) is bool or (type(quantize_head) is int and quantize_head in (4, 8))):
             raise ValueError(f"quantize_head must be True, False, 4 or 8, not {quantize_head!r}.")
         if not isinstance(fast_decode, bool):

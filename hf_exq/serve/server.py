@@ -4,13 +4,13 @@ import asyncio
 import functools
 import logging
 import socket
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
 import uvicorn
 
 from hf_exq.patches.serving import Source, run_server
+from hf_exq.scratch import scratch_folder
 from hf_exq.serve.model import load_for_serving
 from hf_exq.serve.routes import restrict
 
@@ -37,6 +37,6 @@ def serve(
             print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
 
     # The model's process is ended abruptly, so this one removes any layers that went to disk.
-    with tempfile.TemporaryDirectory(prefix="hf-exq-") as scratch:
-        prepare = functools.partial(load_for_serving, load, room_after, offload_folder=scratch)
+    with scratch_folder() as scratch:
+        prepare = functools.partial(load_for_serving, load, room_after, offload_folder=str(scratch))
         run_server(Source(name, tokenizer, prepare), Server)

@@ -1,11 +1,14 @@
 import functools
+import json
 import re
+import shutil
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_exq import ExqConfig
+from hf_exq.build import toolchain
 from tests.integration.files import editing_config, saved_settings
 from tests.integration.test_calibration import same_weights, texts
 from tests.models import load, logits
@@ -84,3 +87,37 @@ def test_a_quantized_source_is_refused(quantize, folder, tmp_path):
     with editing_config(tmp_path / "once") as config:
         config["quantization_config"] = "gptq"
     assert "must be an object, not 'gptq'" in quantize(tmp_path / "once", tmp_path / "twice", status=1).err
+
+
+def test_data_files_calibrate_and_score_as_their_texts_do(quantize, folder, tmp_path):
+    chatty, rows = shutil.copytree(folder, tmp_path / "chatty"), texts(600)
+    (chatty / "chat_template.jinja").write_text("{% for turn in messages %}w3 {{ turn.content }} {% endfor %}")
+    contents = {
+        "a.txt": " ".join(f"w3 {row}" for row in rows),
+        "b.jsonl": "\n".join(json.dumps({"id": 1, "body": f"w3 {row}"}) for row in rows),
+        "c.jsonl": "\n".join(json.dumps({"messages": [{"role": "user", "content": row}]}) for row in rows),
+        "d.csv": "id;text\n" + "\n".join(f"1;w3 {row}" for row in rows),
+    }
+    results = set()
+    for name, content in contents.items():
+        (file := tmp_path / name).write_text(content)
+        column = ["--column", "body"] if name == "b.jsonl" else []
+        scores = quantize(chatty, tmp_path / name[0], "--calibration", file, "--eval", file, *column).out
+        results.add((scores.split("perplexity")[1], (tmp_path / name[0] / "model.safetensors").read_bytes()))
+    assert len(results) == 1
+
+
+def test_eval_reads_only_the_start_of_a_file(quantize, folder, tmp_path):
+    (tmp_path / "long.jsonl").write_text(f"{json.dumps({'text': TEXT})}\n" * 100 + "broken")
+    assert (
+        "On 8,192 tokens"
+        in quantize(folder, tmp_path / "out", "--no-calibration", "--eval", tmp_path / "long.jsonl").out
+    )
+
+
+def test_a_card_that_goes_unused_is_named(quantize, folder, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(toolchain, "driver_release", lambda: (12, 4))
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    quantize(folder, folder, status=1)
+    assert re.search("the GPU is unused: this torch needs CUDA 13.0, and the driver runs CUDA 12.4.*cu126", caplog.text)

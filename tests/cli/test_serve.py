@@ -15,17 +15,19 @@ from safetensors.torch import load_file
 from transformers import GenerationConfig
 
 from hf_exq.cli import main
-from hf_exq.cli.inputs import room_after
+from hf_exq.cli.inputs import read_inputs
 from hf_exq.cli.loading import load_model
 from hf_exq.cli.serve import PACKAGES
 from hf_exq.serve.model import load_for_serving
-from tests.models import logits, quant_layers, relative_error
+from tests.models import logits, quant_layers, relative_error, save_tokenizer
 
 needs_extra = pytest.mark.skipif(not all(map(importlib.util.find_spec, PACKAGES)), reason="needs the [serve] extra")
 
 
 def served(folder, context):
-    return load_for_serving(partial(load_model, str(folder)), partial(room_after, context))
+    inputs = read_inputs(str(folder))
+    inputs.config.max_position_embeddings = context
+    return load_for_serving(partial(load_model, inputs), inputs.room_after)
 
 
 @pytest.fixture
@@ -79,8 +81,11 @@ def test_damaged_weights_stop_the_start_with_one_line(refusal, dense_folder, tmp
 
 
 @pytest.mark.parametrize("name", ["gptq_v1_asym_actorder_g32", "awq_gemm_g128", "ct_asym_g128", "autoround_sym_g128"])
-def test_each_dialect_is_served_as_its_producer_meant(shared, name):
-    model = served(shared / "checkpoints" / name / "model", 64)
+def test_each_dialect_is_served_as_its_producer_meant(shared, name, tmp_path):
+    for file in (shared / "checkpoints" / name / "model").iterdir():
+        shutil.copyfile(file, tmp_path / file.name)
+    save_tokenizer(tmp_path)
+    model = served(tmp_path, 64)
     expected = load_file(shared / "checkpoints" / name / "expected.safetensors")
     assert len(quant_layers(model)) == 14
     assert relative_error(logits(model, expected["input_ids"]), expected["logits"]) < 0.05

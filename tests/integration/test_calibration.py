@@ -11,7 +11,8 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from hf_exq import ExqConfig
 from hf_exq.calibration.blocks import Blocks
 from hf_exq.calibration.on_text import calibrate_on_text
-from hf_exq.calibration.texts import MOST_TOKENS, tokenize_texts
+from hf_exq.calibration.texts import tokenize_texts
+from hf_exq.corpus.documents import MOST_TOKENS
 from hf_exq.loading.loader import Loader
 from hf_exq.ops.layout import from_kernel
 from tests.integration.files import saved_settings

@@ -20,7 +20,7 @@ from tests.conftest import needs_gpu
 from tests.engine.models import SIZES
 from tests.models import dense_model, load, save_tokenizer
 
-_, _, openai, _ = (pytest.importorskip(name, reason="needs the [serve] extra") for name in PACKAGES)
+_, openai, _ = (pytest.importorskip(name, reason="needs the [serve] extra") for name in PACKAGES)
 
 PATIENCE = 120  # seconds, after which something has hung
 CONTEXT = 200_000  # more than is generated in that time

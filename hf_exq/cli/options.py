@@ -1,0 +1,17 @@
+"""Flags that several commands have."""
+
+import argparse
+
+_DTYPES = ("auto", "float16", "bfloat16", "float32")
+_SHORT_NAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+
+def add_dtype(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype", type=lambda name: _SHORT_NAMES.get(name, name), choices=_DTYPES, default="auto",
+        help="of the activations and the dense weights; auto takes the checkpoint's, if the GPU runs it",
+    )  # fmt: skip
+
+
+def add_column(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--column", metavar="NAME", help="of a .jsonl or .csv FILE; default: text, or messages")

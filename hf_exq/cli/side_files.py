@@ -1,0 +1,69 @@
+"""Saving a model with what its repository held besides weights: processor, templates, card and licence."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from transformers import GenerationConfig
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from hf_exq.cli.inputs import Inputs
+from hf_exq.formats.repository import SIDE_FILES
+
+# Data alone: no code, and no pickle, which can hold code.
+_DATA = (
+    "*.json", "*.jinja", "*.txt", "*.md", "*.yaml", "*.yml", "*.model", "*.model.v[0-9]", "*.tiktoken", "*.spm",
+    "*.bpe", "*.codes", "LICEN[CS]E", "LICEN[CS]E-*[A-Z]", "NOTICE", "Notice", "COPYING",
+)  # fmt: skip
+_STALE = ("config.json", "*.index.json", "adapter_config.json", "hf_quant_config.json", ".*", *SIDE_FILES)
+# Further templates, and the modules that sentence-transformers runs after a model.
+_IN_FOLDERS = ("additional_chat_templates/*.jinja", "[0-9]_*/config.json", "[0-9]_*/model.safetensors")
+_OF_TOKENIZER = (
+    "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken",
+    "tekken.json",
+)  # fmt: skip
+_OF_TEMPLATE = ("chat_template.*", "additional_chat_templates/*")
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _data_files(name: str) -> Iterator[tuple[str, Path]]:
+    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=[*_DATA, *_IN_FOLDERS]))
+    paths = [path for path in folder.iterdir() if _matches(path.name, _DATA) and not _matches(path.name, _STALE)]
+    paths += [path for pattern in _IN_FOLDERS for path in folder.glob(pattern)]
+    return ((path.relative_to(folder).as_posix(), path) for path in paths if path.is_file())
+
+
+def find_side_files(inputs: Inputs) -> dict[str, Path]:
+    """By their names in the result. An adapter's tokenizer and processor replace the model's."""
+    files = dict(_data_files(inputs.name))
+    if inputs.adapter is None:
+        return files
+    theirs = dict(_data_files(inputs.adapter))
+    if inputs.tokenizer is not None and inputs.tokenizer.name_or_path == inputs.adapter:
+        for family in (_OF_TOKENIZER, _OF_TEMPLATE) if inputs.tokenizer.chat_template else (_OF_TOKENIZER,):
+            files = {name: path for name, path in files.items() if not _matches(name, family)}
+            files |= {name: path for name, path in theirs.items() if _matches(name, family)}
+    return files | {name: path for name, path in theirs.items() if name.endswith("processor_config.json")}
+
+
+def save_model(model: Any, inputs: Inputs, side_files: dict[str, Path], folder: Path) -> None:
+    vars(model.config).pop("auto_map", None)  # it names code, which stays behind
+    if inputs.generation is not None:
+        # transformers loads many settings that it refuses to save, such as a temperature without do_sample.
+        model.generation_config = GenerationConfig()
+    model.save_pretrained(folder)
+    if inputs.generation is not None:
+        (folder / GENERATION_CONFIG_NAME).write_text(json.dumps(inputs.generation, indent=2) + "\n")
+    if inputs.tokenizer is not None:
+        inputs.tokenizer.save_pretrained(folder)
+    for name, path in side_files.items():
+        if not (copy := folder / name).exists():
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)

@@ -1,0 +1,61 @@
+"""Documents as token ids, by a checkpoint's own tokenizer and chat template."""
+
+import contextlib
+import copy
+from typing import Any
+
+from jinja2 import TemplateError
+
+from hf_exq.corpus.documents import Document
+
+_AS_PARTS = (
+    "{%- set exq = namespace(turns=[]) -%}{%- for turn in messages -%}"
+    "{%- set parts = [{'type': 'text', 'text': turn.content}] if turn.content is string else turn.content -%}"
+    "{%- set exq.turns = exq.turns + [dict(turn, content=parts)] -%}{%- endfor -%}{%- set messages = exq.turns -%}"
+)
+
+
+def _shows_text(tokenizer: Any, template: str) -> bool:
+    with contextlib.suppress(TemplateError, TypeError):
+        turns = [{"role": "user", "content": "exqprobe"}]
+        return "exqprobe" in tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False)
+    return False
+
+
+def taking_plain_turns(tokenizer: Any) -> Any:
+    """The templates of some vision models take only lists of parts, and leave out a turn that is a plain string."""
+    template = tokenizer.chat_template
+    if (
+        isinstance(template, str)
+        and not _shows_text(tokenizer, template)
+        and _shows_text(tokenizer, _AS_PARTS + template)
+    ):
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.chat_template = _AS_PARTS + template
+    return tokenizer
+
+
+def _encode_chats(chats: list[Any], tokenizer: Any) -> list[list[int]]:
+    if not tokenizer.chat_template:
+        raise ValueError(f"{tokenizer.name_or_path} has no chat template, so it cannot read chats. Give plain texts.")
+    tokenizer, rendered = taking_plain_turns(tokenizer), []
+    for number, chat in enumerate(chats, 1):
+        try:
+            rendered.append(tokenizer.apply_chat_template(chat, tokenize=False))
+        except (TemplateError, TypeError) as error:
+            raise ValueError(f"The chat template refuses chat {number} ({error}). Correct or remove it.") from None
+    return tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"]  # the template has its own
+
+
+def token_stream(documents: list[Document], tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The start token, if the model has one, and then all other tokens of the documents, end to end.
+
+    A model that is used to a start token behaves differently without it, so every window should get one.
+    """
+    texts = [each for each in documents if isinstance(each, str)]
+    chats = [each for each in documents if not isinstance(each, str)]
+    of_texts = iter(tokenizer(texts, verbose=False)["input_ids"] if texts else ())
+    of_chats = iter(_encode_chats(chats, tokenizer) if chats else ())
+    ids = [token for each in documents for token in next(of_texts if isinstance(each, str) else of_chats)]
+    start = ids[:1] if ids[:1] == [tokenizer.bos_token_id] else []
+    return start, ids[len(start) :]
