@@ -58,6 +58,7 @@ def run(base: Any) -> Any:
     print("\nMilliseconds added to the call after a switch:", ", ".join(added))
 
     rng, added = random.Random(0), []
+    call_seconds(model, sixteen._replace(prompt=8), 4, adapter_names=MIXED * 2)  # the bucket's graph
     for _ in range(9):
         names = rng.choices([*MIXED, "__base__"], k=16)
         new, repeated = (call_seconds(model, sixteen._replace(prompt=8), 4, adapter_names=names) for _ in range(2))

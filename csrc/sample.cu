@@ -41,19 +41,20 @@ __device__ uint64_t candidate_of(float score, int token) { return uint64_t(rank_
 // Top-p keeps the candidates from some place in that order on. So the best draw of all stands if the mass up to it is
 // more than top-p drops, and otherwise the winner lies above it. Few passes are needed, whatever the scores.
 //
-// `for_each(visit)` gives the thread's share of the candidates, and `reduce(value, op)` joins all threads' values.
+// `for_each(visit)` gives the thread's share of the candidates with their noise, and `reduce(value, op)` joins all
+// threads' values.
 template <class ForEach, class Reduce>
-__device__ uint32_t draw(const ExqSample& args, const float* scores, const float* noise, float top, ForEach for_each,
-                         Reduce reduce) {
+__device__ uint32_t draw(const ExqSample& args, const float* scores, float top, ForEach for_each, Reduce reduce) {
   uint64_t last = 0, dropped = 0;
 #pragma unroll 1
   for (;;) {
     uint64_t mass = 0, best = 0;  // up to the last winner, or at first of all; and the best draw above it
-    for_each([&](uint64_t candidate, float score, int token) {
-      const float odds = expf(score - top), luck = noise[token];
-      if (!last || candidate <= last) mass += uint64_t(odds * kMassOfTopScore);
-      if (candidate > last && odds > 0 && odds >= args.min_p)
-        best = Max()(best, uint64_t(rank_of(odds / luck)) << 32 | ~uint32_t(token));
+    for_each([&](float score, int token, float luck) {
+      const float odds = __expf(score - top);
+      const bool above = candidate_of(score, token) > last;
+      const uint64_t drawn = uint64_t(__float_as_uint(__fdividef(odds, luck))) << 32 | ~uint32_t(token);
+      mass += uint64_t(last && above ? 0 : odds * kMassOfTopScore);
+      best = Max()(best, above && odds > 0 && odds >= args.min_p ? drawn : 0);
     });
     mass = reduce(mass, Add()), best = reduce(best, Max());
     if (last && (mass > dropped || !best)) return last;  // the best token always stays
@@ -61,7 +62,7 @@ __device__ uint32_t draw(const ExqSample& args, const float* scores, const float
     if (args.dropped_mass <= 0) return winner;
     if (!last) dropped = mass * double(args.dropped_mass);
     last = candidate_of(scores[winner], winner);
-    if (uint64_t(expf(scores[winner] - top) * kMassOfTopScore) > dropped) return winner;
+    if (uint64_t(__expf(scores[winner] - top) * kMassOfTopScore) > dropped) return winner;
   }
 }
 
@@ -88,7 +89,7 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSa
   if (threadIdx.x == 0) count = 0;
 
   uint32_t best = 0;
-#pragma unroll 16
+#pragma unroll 32
   for (int token = threadIdx.x; token < args.vocabulary; token += kThreads) {
     const float score = scores[token];
     best = max(best, rank_of(score == score ? score : INFINITY));
@@ -101,12 +102,22 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSa
 
   if (!args.top_k) {
     auto for_each = [&](auto visit) {
-#pragma unroll 8
-      for (int token = threadIdx.x; token < args.vocabulary; token += kThreads)
-        visit(candidate_of(scores[token], token), scores[token], token);
+      constexpr int kAtOnce = 16;  // reads under way
+#pragma unroll 1
+      for (int first = threadIdx.x; first < args.vocabulary; first += kAtOnce * kThreads) {
+        float own[kAtOnce], luck[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int token = first + i * kThreads;
+          own[i] = token < args.vocabulary ? scores[token] : -INFINITY;
+          luck[i] = token < args.vocabulary ? noise[token] : 1;
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) visit(own[i], first + i * kThreads, luck[i]);
+      }
     };
     const uint32_t token =
-        draw(args, scores, noise, top, for_each, [](uint64_t value, auto op) { return over_block(value, op); });
+        draw(args, scores, top, for_each, [](uint64_t value, auto op) { return over_block(value, op); });
     if (threadIdx.x == 0) args.tokens[blockIdx.x] = token;
     return;
   }
@@ -136,15 +147,18 @@ __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSa
   auto from_rank = [&](uint32_t rank, auto visit) {
     for (int i = threadIdx.x; i < count; i += few ? 32 : kThreads) {
       const uint64_t candidate = candidates[i];
-      if (candidate >> 32 >= rank) visit(candidate, score_of(candidate >> 32), int(uint32_t(candidate)));
+      if (candidate >> 32 >= rank) visit(score_of(candidate >> 32), int(uint32_t(candidate)));
     }
   };
   const uint32_t kth = largest([&](uint32_t rank) {
     uint64_t above = 0;
-    from_rank(rank, [&](uint64_t, float, int) { ++above; });
+    from_rank(rank, [&](float, int) { ++above; });
     return reduce(above, Add()) >= args.top_k;
   });
-  const uint32_t token = draw(args, scores, noise, top, [&](auto visit) { from_rank(kth, visit); }, reduce);
+  auto for_each = [&](auto visit) {
+    from_rank(kth, [&](float score, int token) { visit(score, token, noise[token]); });
+  };
+  const uint32_t token = draw(args, scores, top, for_each, reduce);
   if (threadIdx.x == 0) args.tokens[blockIdx.x] = token;
 }
 

@@ -111,10 +111,11 @@ __device__ inline uint64_t tagged(const ExqLowRank& low_rank, float value) {
   return uint64_t(low_rank.tag) << 32 | __float_as_uint(value);
 }
 
-// How many of a part's slices a row block uses.
+// How many of a part's slices a row block uses. Unless `MayMix`, this and the next two leave out the code for a mix.
+template <bool MayMix = true>
 __device__ inline int slices_in_use(const ExqLowRank& low_rank, int part, int row_block = 0) {
   const int slices = low_rank.parts[part].slices;
-  return low_rank.mix ? min(slices, int(low_rank.mix[row_block * (1 + low_rank.mix_slices)].rows)) : slices;
+  return MayMix && low_rank.mix ? min(slices, int(low_rank.mix[row_block * (1 + low_rank.mix_slices)].rows)) : slices;
 }
 
 __device__ __forceinline__ Slice cut(const ExqLora& lora, int first_rank, uint32_t rows, int inputs) {
@@ -130,9 +131,10 @@ __device__ __forceinline__ Slice cut(const ExqLora& lora, int first_rank, uint32
 }
 
 // Slice `index` of a part.
+template <bool MayMix = true>
 __device__ __forceinline__ Slice slice_of(const ExqLowRank& low_rank, int inputs, int part, int index,
                                           int row_block = 0) {
-  if (!low_rank.mix) return cut(low_rank.parts[part].only, index * kSliceRanks, (1 << kMixRows) - 1, inputs);
+  if (!MayMix || !low_rank.mix) return cut(low_rank.parts[part].only, index * kSliceRanks, (1 << kMixRows) - 1, inputs);
   const uint2 words = reinterpret_cast<const uint2*>(low_rank.mix)[row_block * (1 + low_rank.mix_slices) + 1 + index];
   ExqSlice use;
   memcpy(&use, &words, sizeof use);
@@ -144,9 +146,10 @@ __device__ __forceinline__ Slice slice_of(const ExqLowRank& low_rank, int inputs
 }
 
 // Slice `at` of all parts.
+template <bool MayMix = true>
 __device__ __forceinline__ Slice slice_at(const ExqLowRank& low_rank, int inputs, int at, int row_block = 0) {
   const int part = (at >= low_rank.parts[1].first_slice) + (at >= low_rank.parts[2].first_slice);
-  return slice_of(low_rank, inputs, part, at - low_rank.parts[part].first_slice, row_block);
+  return slice_of<MayMix>(low_rank, inputs, part, at - low_rank.parts[part].first_slice, row_block);
 }
 
 }  // namespace exq

@@ -12,6 +12,7 @@ namespace exq {
 constexpr int kPieceColumns = EXQ_PIECE_COLUMNS;
 
 // One rank of A times 512 columns of x, for each row. A is read first, as it need not wait for x.
+template <bool MayMix>
 class Piece {
  public:
   __device__ __forceinline__ void read(const ExqMatmul& args, unsigned job) {
@@ -50,7 +51,7 @@ class Piece {
     int rank, column;
 
     __device__ __forceinline__ Place(const ExqMatmul& args, unsigned job)
-        : slice(slice_at(args.low_rank, args.inputs, job / args.low_rank.pieces / kSliceRanks)),
+        : slice(slice_at<MayMix>(args.low_rank, args.inputs, job / args.low_rank.pieces / kSliceRanks)),
           rank(job / args.low_rank.pieces % kSliceRanks),
           column(job % args.low_rank.pieces * kPieceColumns + 8 * lane_index()) {}
   };
@@ -70,23 +71,25 @@ struct Jobs {
 };
 
 // A tile's rows of B are adjacent, so a slice asks for its share of their bytes and not for its own columns.
-__device__ inline void prefetch_b(const ExqMatmul& args, Tile tile, int warp, int warps) {
+template <bool MayMix>
+__device__ void prefetch_b(const ExqMatmul& args, Tile tile, int warp, int warps) {
   const int first = tile.index * kTile, rows = min(kTile, args.weights.parts[tile.part].outputs - first);
 #pragma unroll 1
-  for (int index = warp; index < slices_in_use(args.low_rank, tile.part); index += warps) {
-    const Slice slice = slice_of(args.low_rank, args.inputs, tile.part, index);
+  for (int index = warp; index < slices_in_use<MayMix>(args.low_rank, tile.part); index += warps) {
+    const Slice slice = slice_of<MayMix>(args.low_rank, args.inputs, tile.part, index);
     const int element = slice.first_rank * (rows - 1) + min(lane_index(), rows - 1) * slice.ranks;
-    if (slice.ranks) prefetch_to_l2(row_of_b(slice, first) + element * element_bytes(slice.dtype));
+    if (!MayMix || slice.ranks) prefetch_to_l2(row_of_b(slice, first) + element * element_bytes(slice.dtype));
   }
 }
 
 // Four slices of a tile's B. Lane 4q + t has slice t at outputs 4q..4q+3.
+template <bool MayMix>
 class Expander {
  public:
   __device__ __forceinline__ Expander(const ExqMatmul& args, Tile tile, int first_slice) {
     const auto& part = args.low_rank.parts[tile.part];
     const int index = min(first_slice + lane_index() % 4, part.slices - 1);
-    const Slice slice = slice_of(args.low_rank, args.inputs, tile.part, index);
+    const Slice slice = slice_of<MayMix>(args.low_rank, args.inputs, tile.part, index);
     at_ = part.first_slice + index, ranks_ = slice.ranks, dtype_ = slice.dtype;
     rows_ = first_slice + lane_index() % 4 < part.slices ? slice.rows & ((1 << args.rows) - 1) : 0;
     const int first = tile.index * kTile + lane_index() / 4 * 4, last = args.weights.parts[tile.part].outputs - 1;
@@ -146,16 +149,16 @@ class Expander {
 
 // The next two add a tile's term to `sums`, which are the warp's own rows of 32. It is `warp` of the tile's `warps`.
 
-template <int RowTiles>
+template <bool MayMix, int RowTiles>
 __device__ __forceinline__ void add_whole_values(const ExqMatmul& args, Tile tile, int warp, int warps, float* sums,
                                                  int stride) {
 #pragma unroll 1
-  for (int first = 4 * warp; first < slices_in_use(args.low_rank, tile.part); first += 4 * warps) {
-    const Expander expander(args, tile, first);
+  for (int first = 4 * warp; first < slices_in_use<MayMix>(args.low_rank, tile.part); first += 4 * warps) {
+    const Expander<MayMix> expander(args, tile, first);
     Vector<uint64_t, kSliceRanks> words[RowTiles];
 #pragma unroll
     for (int i = 0; i < RowTiles; ++i) words[i] = expander.read_values(args.low_rank, 8 * i + lane_index() / 4, 0);
-    const Expander::Weights b = expander.widen();
+    const auto b = expander.widen();
     const uint32_t rows = expander.rows();
 #pragma unroll 1
     for (uint32_t left = (rows | rows >> 8) & 255; left; left &= left - 1) {
@@ -178,10 +181,11 @@ __device__ __forceinline__ void add_whole_values(const ExqMatmul& args, Tile til
 }
 
 // A warp takes 8 pieces of four slices for one row. False if they do not come.
+template <bool MayMix>
 __device__ __forceinline__ bool add_pieces(const ExqMatmul& args, Tile tile, int first_slice, int first_piece, int row,
                                            float* sums) {
   constexpr int kPatience = 32;
-  const Expander expander(args, tile, first_slice);
+  const Expander<MayMix> expander(args, tile, first_slice);
 #pragma unroll 1
   for (int tries = 0; tries < kPatience; ++tries) {
     const Vector<uint64_t, kSliceRanks> words =
@@ -204,17 +208,17 @@ __device__ __forceinline__ bool add_pieces(const ExqMatmul& args, Tile tile, int
   return false;
 }
 
-template <class T>
+template <bool MayMix, class T>
 __device__ __forceinline__ void add_pieced_values(const ExqMatmul& args, const T* x, Tile tile, int warp, int warps,
                                                   float* sums, int stride) {
   const auto& part = args.low_rank.parts[tile.part];
   const unsigned pieces = args.low_rank.pieces, rows = args.rows;
-  const unsigned groups = (slices_in_use(args.low_rank, tile.part) + 3) / 4;
+  const unsigned groups = (slices_in_use<MayMix>(args.low_rank, tile.part) + 3) / 4;
 #pragma unroll 1
   for (unsigned item = warp; item < groups * rows * ((pieces + 7) / 8);) {
     const unsigned row = item % rows, rest = item / rows, first_slice = rest % groups * 4,
                    first_piece = rest / groups * 8;
-    if (add_pieces(args, tile, first_slice, first_piece, row, sums + row * stride)) {
+    if (add_pieces<MayMix>(args, tile, first_slice, first_piece, row, sums + row * stride)) {
       item += warps;
       continue;
     }
@@ -225,7 +229,7 @@ __device__ __forceinline__ void add_pieced_values(const ExqMatmul& args, const T
     for (int i = 0; i < 8 * ranks; ++i) {
       if (first_piece + i % 8 >= pieces) continue;
       const int job = (first_rank + i / 8) * pieces + first_piece + i % 8;
-      Piece piece;
+      Piece<MayMix> piece;
       piece.read(args, job);
       piece.publish(args, x, job);
     }

@@ -83,8 +83,8 @@ __device__ void stage_normalised(const ExqMatmul& args, T* staged) {
 }
 
 // A warp has only a few steps of work, so the instructions around the loop count too, and a spilled register costs
-// a trip to memory. So there are variants: one that `Adapts`, and a `General` one for fp32 scales and for inputs that
-// end within a stage.
+// a trip to memory. So there are variants: one that `Adapts`, and a `General` one for fp32 scales, a mix of adapters
+// and inputs that end within a stage.
 //
 // Two tiles of rows leave registers for half the warps, so each has two steps on their way, where those fit.
 template <class T, int Bits, int Span, int RowTiles, bool Adapts, bool General>
@@ -106,9 +106,9 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
   const bool adapted = Adapts && args.low_rank.values,
              in_pieces = RowTiles == 1 && Adapts && args.low_rank.shrinking_blocks;
   const Jobs jobs(args, warp);
-  Piece piece;
+  Piece<General> piece;
   if (in_pieces && jobs.first < jobs.end) piece.read(args, jobs.first);
-  if (adapted) prefetch_b(args, tile, tile_warp, tile_warps);
+  if (adapted) prefetch_b<General>(args, tile, tile_warp, tile_warps);
 
   T* const staged = reinterpret_cast<T*>(partials + row_floats);
   const bool normalises = RowTiles == 1 && args.norm;
@@ -161,8 +161,8 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
   sums.store(own_sums, row_floats, rows);
   if (adapted) {
     __syncwarp();
-    if (in_pieces) add_pieced_values(args, x, tile, tile_warp, tile_warps, own_sums, row_floats);
-    else add_whole_values<RowTiles>(args, tile, tile_warp, tile_warps, own_sums, row_floats);
+    if (in_pieces) add_pieced_values<General>(args, x, tile, tile_warp, tile_warps, own_sums, row_floats);
+    else add_whole_values<General, RowTiles>(args, tile, tile_warp, tile_warps, own_sums, row_floats);
   }
 
   // The first tile's warps share the rows. The first residual is on its way during the barrier.
@@ -194,7 +194,8 @@ int exq_matmul_narrow(const ExqQueue* queue, const ExqMatmul* args) {
   using namespace exq;
   const Grid grid{dim3(args->blocks), 32 * args->warps, args->shared_bytes};
   const bool adapts = args->low_rank.values;
-  const bool general = args->weights.scale_dtype == EXQ_F32 || args->inputs < args->weights.stages * kStage;
+  const bool general =
+      args->weights.scale_dtype == EXQ_F32 || args->inputs < args->weights.stages * kStage || args->low_rank.mix;
   return with_format(*args, [&](auto dtype, auto bits, auto span) {
     using T = decltype(dtype);
     constexpr int kBits = decltype(bits)::value, kSpan = decltype(span)::value;

@@ -61,7 +61,7 @@ class Batch:
     def __init__(self, spans: Items[Span], format: PageFormat) -> None:
         self.spans, self._format = spans, format
         self.rows, self._tokens, self._tables = 0, array("i"), []
-        self._adapter_runs: dict[int, list[range]] = {}
+        runs: list[tuple[int, range]] = []
         table, groups = 0, len(format.windows)
         for sequence, positions, first, _, adapters in spans:
             count = len(positions)
@@ -72,18 +72,12 @@ class Batch:
                 tokens[1::4] = array("i", range(sequence.length - count, sequence.length))
                 tokens[3::4] = array("i", positions)
                 self._tokens += tokens
-            for slot in adapters:
-                runs = self._adapter_runs.setdefault(slot, [])
-                start = runs.pop().start if runs and runs[-1].stop == self.rows else self.rows
-                runs.append(range(start, self.rows + count))
+            runs += [(slot, range(self.rows, self.rows + count)) for slot in adapters]
             self._tables.append(table)
             self.rows, table = self.rows + count, table + len(sequence.pages) // groups
+        self.adapter_runs = lora.joined(runs)
         self.long_runs: list[LongRun] = []
         self._tiles = array("i")
-
-    @property
-    def adapter_runs(self) -> lora.Runs:
-        return [(slot, run) for slot, runs in sorted(self._adapter_runs.items()) for run in runs]
 
     @property
     def tile_count(self) -> int:

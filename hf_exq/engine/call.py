@@ -82,9 +82,6 @@ class Call:
         runner.set_rope(rotary.inv_freq, rotary.attention_scaling)
         self._rescales_from = trained
 
-    def _advance(self, history: History, sequence: Sequence) -> Sequence:
-        return sequence.trimmed(history.format, history.starts_at(sequence.length, self._sliding))
-
     def decode(self, runner: Runner, history: History, embedded: torch.Tensor) -> tuple[torch.Tensor, History]:
         """One more token for each row, after the input. The result is ready once the side stream is."""
         format, length = history.format, history.length + 1
@@ -146,19 +143,19 @@ class Call:
                 for row, own in chunk
             ]
             states: list[torch.Tensor] = []
-            states.append(
-                runner.step(self.model, spans, _gather(embedded, chunk), layer_inputs=states if every_layer else None)
-            )
-            if last_only:
-                states = [_last_rows(state, chunk, columns) for state in states]
+            options = {"last_only": last_only, "layer_inputs": states if every_layer else None}
+            states.append(runner.step(self.model, spans, _gather(embedded, chunk), **options))  # type: ignore[arg-type]
+            if last_only and chunk[0].columns.stop < columns:  # a row that goes on has a step to itself
+                states = [states[0][:0]]
             if not outputs:
                 outputs = [state.new_empty(unique * (1 if last_only else columns), state.shape[1]) for state in states]
             for output, state in zip(outputs, states, strict=True):
                 output[filled : filled + len(state)] = state
             filled += len(states[0])
             for (row, own), span in zip(chunk, spans, strict=True):
-                sequences[row] = self._advance(history, span.sequence) if keeps or own.stop < columns else Sequence()
-            del spans, states, state
+                trimmed = span.sequence.trimmed(format, history.starts_at(span.sequence.length, self._sliding))
+                sequences[row] = trimmed if keeps or own.stop < columns else Sequence()
+            del spans, span, trimmed, states, state  # before the next step takes its memory
 
         outputs = [output.view(unique, -1, output.shape[1]) for output in outputs]
         if unique < rows:
@@ -219,9 +216,3 @@ def _gather(embedded: torch.Tensor, chunk: list[Piece]) -> torch.Tensor:
         return embedded[rows.start : rows.stop].flatten(0, 1)
     parts = [embedded[row, own.start : own.stop] for row, own in chunk]
     return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def _last_rows(state: torch.Tensor, chunk: list[Piece], columns: int) -> torch.Tensor:
-    ends = itertools.accumulate(len(piece.columns) for piece in chunk)
-    lasts = [state[end - 1 : end] for end, piece in zip(ends, chunk, strict=True) if piece.columns.stop == columns]
-    return lasts[0] if len(lasts) == 1 else torch.cat([state[:0], *lasts])

@@ -20,7 +20,7 @@ from hf_exq.ops.rowwise import rms_norm
 def watch_body(body: Any, watch: Watch) -> None:
     """Starts the watch on all that a `Decoder` reads. Adapters have watches of their own."""
     watch.lifetime(body)
-    watch.values(vars(body.config))
+    watch.attributes(body.config)
     for name in ("layers", "norm", "rotary_emb"):
         watch.module(watch.member(body._modules, name), stops_at=is_lora_layer)
     watch.start()
@@ -64,10 +64,22 @@ class Decoder:
     def can_decode(self, format: PageFormat) -> bool:
         return self._formats[format.bits][1]
 
-    def run(self, step: Step, hidden: torch.Tensor, inputs: list[torch.Tensor] | None = None) -> torch.Tensor:
-        """From embeddings to the last norm's output. Each layer's input is added to `inputs`."""
+    def run(
+        self,
+        step: Step,
+        hidden: torch.Tensor,
+        inputs: list[torch.Tensor] | None = None,
+        wanted: tuple[Step, torch.Tensor] | None = None,
+    ) -> torch.Tensor:
+        """From embeddings to the last norm's output. Each layer's input is added to `inputs`.
+
+        If only some rows are `wanted`, with a step of their own, the others skip the last feed-forward.
+        """
         for layer, block in enumerate(self.blocks):
             if inputs is not None:
                 inputs.append(hidden)
-            hidden = block.run(step, layer, hidden)
+            hidden = block.mix(step, layer, hidden)
+            if wanted is not None and block is self.blocks[-1]:
+                step, hidden = wanted[0], hidden.index_select(0, wanted[1])
+            hidden = block.feed(step, hidden)
         return rms_norm(step.queue, hidden, self.norm)

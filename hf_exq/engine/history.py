@@ -1,5 +1,6 @@
 """The past of a batch whose rows have one length, as transformers' caches have it."""
 
+import functools
 from array import array
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -86,3 +87,18 @@ class History:
         if self._derived is None or self._derived[0] != operation or self._derived[1] is not argument:
             self._derived = operation, argument, make()
         return self._derived[2]
+
+
+class Reordered(History):
+    """Its rows are chosen by a tensor that the device may still be computing. The host waits only once it must."""
+
+    def __init__(self, history: History, rows: torch.Tensor) -> None:
+        self.format, self.starts, self.length, self._derived = history.format, history.starts, history.length, None
+        self._choice = [history.sequences, rows.clone()]
+
+    @functools.cached_property
+    def sequences(self) -> tuple[Sequence, ...]:  # type: ignore[override]
+        sequences, rows = self._choice
+        chosen = tuple([sequences[row] for row in rows.tolist()])
+        self._choice.clear()  # which frees the other rows' pages
+        return chosen

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_exq.engine.history import History
+from hf_exq.engine.history import History, Reordered
 from hf_exq.nn.kv_cache import QuantizedLayer, QuantizedSlidingLayer
 
 
@@ -59,7 +59,8 @@ class PagedLayer(DynamicLayer):
         self.hold(cropped)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        self.batch_select_indices(beam_idx)
+        history = self.history
+        self.hold(history.derive("reorder", beam_idx, lambda: Reordered(history, beam_idx)))
 
     def batch_select_indices(self, indices: Any) -> None:
         history = self.history

@@ -43,7 +43,9 @@ class Block(NamedTuple):
     feed_forward_norm: Norm
     feed_forward: GatedMlp
 
-    def run(self, step: Step, layer: int, hidden: torch.Tensor) -> torch.Tensor:
+    def mix(self, step: Step, layer: int, hidden: torch.Tensor) -> torch.Tensor:
         """`hidden` is [rows, size]."""
-        hidden = self.mixer.run(step, layer, hidden, self.mixer_norm, self.feed_forward.first_weights)
+        return self.mixer.run(step, layer, hidden, self.mixer_norm, self.feed_forward.first_weights)
+
+    def feed(self, step: Step, hidden: torch.Tensor) -> torch.Tensor:
         return self.feed_forward.run(step, hidden, self.feed_forward_norm)

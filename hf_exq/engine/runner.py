@@ -1,6 +1,8 @@
 """One step of the engine: any sequences, each with any number of new tokens."""
 
 import bisect
+import itertools
+from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -75,18 +77,20 @@ class Runner:
         spans: Sequence[Span],
         embedded: torch.Tensor,
         aside: bool = False,
+        last_only: bool = False,
         layer_inputs: list[torch.Tensor] | None = None,
     ) -> torch.Tensor:
         """The last norm's output for the spans' tokens, whose embeddings are the rows of `embedded`.
 
-        It holds until the next step. If `aside`, the step may run on the side stream, which the caller then waits for.
+        It holds until the next step. If `last_only`, it has a row for each span. If `aside`, the step may run on the
+        side stream, which the caller then waits for.
         """
         batch = Batch(spans, model.format)
         decodes = model.decoder.can_decode(model.format) and all(span.decodes for span in spans)
         buckets = DECODE_BUCKETS if decodes else ADAPTED_PROMPT_BUCKETS if model.adapters.linears else PROMPT_BUCKETS
         blocks = plan_tiles(self.kernels.limits, model.decoder.heads[0].kv_heads)
         if batch.rows > buckets[-1] or layer_inputs is not None:
-            return self._launch(model, batch, embedded, decodes, blocks, layer_inputs)
+            return self._launch(model, batch, embedded, decodes, blocks, last_only, layer_inputs)
 
         rows = buckets[bisect.bisect_left(buckets, batch.rows)]
         if not decodes:
@@ -108,7 +112,13 @@ class Runner:
         is_full = batch.rows == rows
         (recorded.embedded if is_full else recorded.embedded[: batch.rows]).copy_(embedded)
         recorded.graph.replay(stream)
+        if last_only:
+            return recorded.normed.index_select(0, self._last_rows(batch))
         return recorded.normed if is_full else recorded.normed[: batch.rows]
+
+    def _last_rows(self, batch: Batch) -> torch.Tensor:
+        ends = itertools.accumulate(len(span.positions) for span in batch.spans)
+        return self.kernels.upload(array("q", [end - 1 for end in ends]).tobytes()).view(torch.int64)
 
     def _describe(self, queue: Queue, model: Model, data: torch.Tensor, offsets: Offsets, **more: Any) -> Step:
         tokens = offsets.tokens(data.data_ptr(), self._frequencies.data_ptr(), self._rope_scale)
@@ -134,6 +144,7 @@ class Runner:
         embedded: torch.Tensor,
         decodes: bool,
         blocks: int,
+        last_only: bool,
         layer_inputs: list[torch.Tensor] | None,
     ) -> torch.Tensor:
         queue = Queue(self.kernels, overlap=True)  # the batch's upload waits for all that could write a weight
@@ -147,4 +158,8 @@ class Runner:
         tiles = Tiles(batch.tile_count, blocks) if batch.tile_count else None
         runs = {"adapter_runs": batch.adapter_runs, "long_runs": batch.long_runs}
         step = self._describe(queue, model, data, offsets, decodes=decodes, tiles=tiles, **runs)
-        return model.decoder.run(step, embedded, layer_inputs)
+        wanted = None
+        if last_only:
+            last_runs = [(slot, range(row, row + 1)) for row, span in enumerate(batch.spans) for slot in span.adapters]
+            wanted = step._replace(adapter_runs=lora.joined(last_runs)), self._last_rows(batch)
+        return model.decoder.run(step, embedded, layer_inputs, wanted)

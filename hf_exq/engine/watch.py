@@ -1,7 +1,7 @@
 """Whether modules are as they were when they were described.
 
-Describing a model takes milliseconds. This takes a tenth of one, as it compares flat lists in C. It keeps nothing
-alive that the model lets go of: the moment that a module, tensor or storage dies, the watch has expired.
+Describing a model takes many milliseconds. This takes a third of one, as it compares flat lists in C. It keeps
+nothing alive that the model lets go of: the moment that a module, tensor or storage dies, the watch has expired.
 """
 
 import operator
@@ -15,39 +15,47 @@ from hf_exq.ops.layout import Layout
 
 Description = TypeVar("Description")
 
-_PLAIN = (bool, int, float, str, type(None), list, Layout)
-_dtype = operator.attrgetter("dtype")
+_PLAIN = (bool, int, float, str, type(None), list)
+# Every module or linear has these, and they change nothing unless something else changes too.
+_IDLE = {"training", "in_features", "out_features", "_is_full_backward_hook", "_is_hf_initialized"}
 
 
 class Watch:
     def __init__(self, on_expiry: Callable[[], None] = lambda: None) -> None:
-        self._on_expiry, self._has_expired = on_expiry, False
+        self._on_expiry, self.has_expired = on_expiry, False
+        self._clear()
+
+    def _clear(self) -> None:
         self._sized: list[dict[Any, Any]] = []
         self._values: tuple[list[dict[Any, Any]], list[Any]] = [], []  # entries compared by equality
         self._members: tuple[list[dict[Any, Any]], list[Any]] = [], []  # and by identity
         self._classes: set[Any] = set()
-        self._tensors: list[weakref.ref[torch.Tensor]] = []
-        self._others: list[weakref.ref[Any]] = []
+        self._member_references: list[Callable[[], Any]] = []
+        self._tensors: list[Callable[[], Any]] = []
+        self._others: list[Callable[[], Any]] = []
         self._seen: list[list[Any]] = []
 
     def values(self, entries: dict[Any, Any], *keys: Any) -> None:
-        """These entries, or else all plain ones and their number."""
-        if not keys:
-            self._sized.append(entries)
-            keys = tuple(key for key, value in entries.items() if isinstance(value, _PLAIN) or key == "forward")
         self._values[0].extend([entries] * len(keys))
         self._values[1].extend(keys)
 
+    def attributes(self, owner: Any) -> None:
+        """The plain ones, a replaced `forward`, and how many there are."""
+        entries = vars(owner)
+        self._sized.append(entries)
+        keys = [key for key, value in entries.items() if isinstance(value, _PLAIN) or key == "forward"]
+        self.values(entries, *(key for key in keys if key not in _IDLE))
+        if isinstance(owner, torch.nn.Dropout) or any("dropout" in key for key in keys):
+            self.values(entries, "training")
+
     def member(self, entries: dict[Any, Any], key: Any) -> Any:
+        member = entries.get(key)
         self._members[0].append(entries)
         self._members[1].append(key)
-        member = entries.get(key)
-        if isinstance(member, torch.Tensor):
-            self._tensors.append(weakref.ref(member, self._expire))
-            if type(member) is torch.nn.Parameter:
-                self.lifetime(member.untyped_storage())
-        elif member is not None:
-            self.lifetime(member)
+        self._member_references.append(type(None) if member is None else weakref.ref(member, self._expire))
+        if type(member) is torch.nn.Parameter:
+            self._tensors.append(self._member_references[-1])
+            self.lifetime(member.untyped_storage())
         return member
 
     def lifetime(self, thing: Any) -> None:
@@ -60,8 +68,9 @@ class Watch:
         if stops_at(module):
             self.values(vars(module), "forward", "_hf_hook", "_compiled_call_impl")
             return self.module(self.member(module._modules, "base_layer"))
-        self._sized += [module._forward_pre_hooks, module._modules]
-        self.values(vars(module))
+        self._sized.append(module._forward_pre_hooks)
+        self._sized += [module._modules] if module._modules else []
+        self.attributes(module)
         for name in module._parameters:
             self.member(module._parameters, name)
         for name in module._modules:
@@ -69,37 +78,32 @@ class Watch:
                 self.module(child, stops_at)
 
     def start(self) -> None:
-        self._seen = self._look(self.pin()[0])
+        self._seen = self._look(self.pin()[1])
         self._seen[1] = [list(value) if isinstance(value, list) else value for value in self._seen[1]]
 
     def pin(self) -> list[list[Any]]:
-        """The tensors, and the storages and modules. Whoever holds the result keeps them alive."""
-        return [list(map(operator.call, references)) for references in (self._tensors, self._others)]
+        """Whoever holds the result keeps the modules, the tensors and their storages alive."""
+        return [list(map(operator.call, each)) for each in (self._member_references, self._tensors, self._others)]
 
     def holds(self) -> list[list[Any]] | None:
         """`pin()`, if nothing has changed."""
-        pinned = self.pin()
-        return pinned if not self._has_expired and self._look(pinned[0]) == self._seen else None
-
-    @property
-    def has_expired(self) -> bool:
-        return self._has_expired
+        members, tensors, _ = pinned = self.pin()
+        if self.has_expired or not all(map(operator.is_, map(dict.get, *self._members), members)):
+            return None
+        return pinned if self._look(tensors) == self._seen else None
 
     def _look(self, tensors: list[torch.Tensor]) -> list[list[Any]]:
         return [
             list(map(len, self._sized)),
             list(map(dict.get, *self._values)),
-            list(map(id, map(dict.get, *self._members))),
             list(map(torch.Tensor.data_ptr, tensors)),
-            list(map(_dtype, tensors)),
             [kind.forward for kind in self._classes],
         ]
 
     def _expire(self, _: Any) -> None:
-        if not self._has_expired:
-            self._has_expired = True
-            self._sized, self._values, self._members, self._seen = [], ([], []), ([], []), []
-            self._tensors, self._others = [], []
+        if not self.has_expired:
+            self.has_expired = True
+            self._clear()
             self._on_expiry()
 
 

@@ -1,7 +1,7 @@
 """Attention for many new tokens of one sequence, on torch's kernels.
 
 cuDNN's are almost twice as fast as FlashAttention's on Hopper, but plan for about 45 ms at each new shape. So
-FlashAttention takes the causal part, at any length, and cuDNN whole blocks of the past, in two fixed shapes.
+cuDNN takes three fixed shapes, a whole chunk and two sizes of block of the past, and FlashAttention all the rest.
 """
 
 import functools
@@ -39,11 +39,13 @@ def _causal(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, hea
     )[:2]
 
 
-def _unmasked(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: Heads
+def _fixed(
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: Heads, causal: bool = False
 ) -> tuple[torch.Tensor, ...]:
     by_head = [tensor.transpose(1, 2) for tensor in (queries, keys, values)]
-    out, totals, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(*by_head, None, True, scale=heads.score_scale)
+    out, totals, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+        *by_head, None, True, is_causal=causal, scale=heads.score_scale
+    )
     return out.transpose(1, 2), totals.view(out.shape[:3])
 
 
@@ -58,10 +60,10 @@ def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, sequence: 
         transfer(queue, UNPACKED_FROM_PAGES, pages, sequence, slots.start, *both[:, :, : len(slots)].transpose(2, 3))
         return both
 
-    blocks = []
+    blocks, suits_cudnn = [], heads.window is None and _has_quick_cudnn(queue)
     if heads.window is not None:
         past = past[max(0, len(past) - heads.window + 1) :]
-    elif 5 * count > 3 * CHUNK_TOKENS and _has_quick_cudnn(queue):  # or padding the queries would cost more
+    elif 5 * count > 3 * CHUNK_TOKENS and suits_cudnn:  # or padding the queries would cost more
         for size in PAST_BLOCKS:
             while len(past) >= size:
                 blocks.append(past[:size])
@@ -70,7 +72,8 @@ def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, sequence: 
         both = read(past, spare=count)
         both[0, :, len(past) :], both[1, :, len(past) :] = keys, values
         keys, values = both
-    out, totals = _causal(queries, keys, values, heads)
+    is_whole = suits_cudnn and count == CHUNK_TOKENS and not past
+    out, totals = _fixed(queries, keys, values, heads, True) if is_whole else _causal(queries, keys, values, heads)
 
     if blocks and count < CHUNK_TOKENS:
         padded = qkv.new_zeros(1, CHUNK_TOKENS, *all_heads.shape[2:])[
@@ -80,8 +83,8 @@ def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, sequence: 
         queries = padded
     for slots in blocks:
         keys, values = read(slots)
-        more, more_totals = _unmasked(queries, keys, values, heads)
+        more, more_totals = _fixed(queries, keys, values, heads)
         more_totals = more_totals[:, :, :count]
         out.lerp_(more[:, :count], (more_totals - totals).sigmoid_().to(out.dtype).transpose(1, 2)[..., None])
         totals = torch.logaddexp(totals, more_totals)
-    return out.reshape(count, -1)
+    return out.reshape(count, -1).contiguous()

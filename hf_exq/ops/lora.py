@@ -1,5 +1,6 @@
 """LoRA's low-rank term, on the adapters' own tensors: by kernels in a graph, and by cuBLAS otherwise."""
 
+import operator
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -51,6 +52,15 @@ def first_ranks(terms: Iterable[Term | None]) -> tuple[int, ...]:
     present = [term for term in terms if term is not None]
     ranks = range(0, max((len(term.a) for term in present), default=0), SLICE_RANKS)
     return (*ranks, _BIAS) if any(term.bias is not None for term in present) else tuple(ranks)
+
+
+def joined(runs: Runs) -> Runs:
+    """By slot, with adjacent rows as one run."""
+    longer: list[tuple[int, range]] = []
+    for slot, run in sorted(runs, key=operator.itemgetter(0)):
+        continues = longer and longer[-1][0] == slot and longer[-1][1].stop == run.start
+        longer.append((slot, range(longer.pop()[1].start, run.stop) if continues else run))
+    return longer
 
 
 def mix_bytes(rows: int, slices: int) -> int:

@@ -18,6 +18,7 @@ def flash(queries, keys, values, _, __, rows, columns, dropout, causal, debug, *
     return out.transpose(1, 2).contiguous(), totals
 
 
-def cudnn(queries, keys, values, bias, with_totals, *, scale):
-    out, totals = _attend(queries, keys, values, scale)
+def cudnn(queries, keys, values, bias, with_totals, *, is_causal, scale):
+    visible = torch.ones(queries.shape[2], keys.shape[2], dtype=torch.bool).tril() if is_causal else None
+    out, totals = _attend(queries, keys, values, scale, visible)
     return out, totals[..., None]
