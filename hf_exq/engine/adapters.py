@@ -30,6 +30,7 @@ class Choice(NamedTuple):
     table: AdapterTable
     slots: list[tuple[int, ...]]  # by row
     pinned: list[Any]  # keeps the tensors alive
+    unconfirmed: list[Watch]
 
 
 class _Adapter:
@@ -73,9 +74,9 @@ class LoraLayers:
 
         enabled = tuple([peft.active_names(layer) if layer else () for layer in layers])
         active = list(dict.fromkeys(name for each in dict.fromkeys(enabled) for name in each))
-        adapters, pinned = self._current(layers, active)
+        adapters, *watched = self._current(layers, active)
         adapters = {name: adapter for name, adapter in adapters.items() if adapter.first_ranks}
-        return Choice(self._table(adapters, enabled), [tuple(range(len(adapters)))] * rows, pinned)
+        return Choice(self._table(adapters, enabled), [tuple(range(len(adapters)))] * rows, *watched)
 
     def _choose_named(self, layers: list[Any], names: list[str], rows: int) -> Choice:
         """The table has every adapter that is loaded, so that another mix of them is only other data."""
@@ -83,7 +84,7 @@ class LoraLayers:
         for layer in filter(None, layers):
             loaded.update(layer.lora_A._modules)
             peft.require_nameable(layer, (), rows, len(names))
-        adapters, pinned = self._current(layers, sorted(loaded.intersection(names)))
+        adapters, *watched = self._current(layers, sorted(loaded.intersection(names)))
         if any(adapter.is_dora for adapter in adapters.values()):
             raise Unsupported(peft.NOT_NAMEABLE)
         for name in loaded - adapters.keys():
@@ -93,15 +94,17 @@ class LoraLayers:
         adapters = {name: each for name, each in sorted(adapters.items()) if not (each.problem or each.is_dora)}
         enabled = tuple([bool(layer) and not layer.disable_adapters for layer in layers])
         slots = {name: (slot,) for slot, name in enumerate(adapters)}
-        return Choice(self._table(adapters, enabled, True), [slots.get(name, ()) for name in names], pinned)
+        return Choice(self._table(adapters, enabled, True), [slots.get(name, ()) for name in names], *watched)
 
-    def _current(self, layers: list[Any], names: list[str]) -> tuple[dict[str, _Adapter], list[Any]]:
-        adapters, pinned = {}, []
+    def _current(self, layers: list[Any], names: list[str]) -> tuple[dict[str, _Adapter], Any, Any]:
+        """Those adapters, and `pinned` and `unconfirmed` for them."""
+        adapters, pinned, unconfirmed = {}, [], []
         for name in names:
             adapter = self._adapters.get(name)
             # DoRA's scale depends on the tensors' values, which no watch sees.
-            held = None if adapter is None or adapter.is_dora else adapter.watch.holds()
-            if adapter is None or held is None:
+            if adapter and not adapter.is_dora and not adapter.problem and (held := adapter.watch.pin()):
+                unconfirmed.append(adapter.watch)
+            else:
                 self._adapters = {other: each for other, each in self._adapters.items() if not each.watch.has_expired}
                 adapter = self._adapters[name] = _Adapter(layers, name)
                 held = adapter.watch.pin()
@@ -109,7 +112,7 @@ class LoraLayers:
                 raise Unsupported(adapter.problem)
             adapters[name] = adapter
             pinned.append(held)
-        return adapters, pinned
+        return adapters, pinned, unconfirmed
 
     def _table(self, adapters: dict[str, _Adapter], enabled: tuple[Any, ...], is_named: bool = False) -> AdapterTable:
         """`enabled` has each linear's active names, or if `is_named` whether it is adapted at all."""

@@ -14,6 +14,7 @@ from hf_exq.engine.history import History
 from hf_exq.engine.pages import Sequence
 from hf_exq.engine.runner import Model, Runner
 from hf_exq.engine.switch import engine_of
+from hf_exq.engine.watch import StaleDescription
 from hf_exq.nn.stock import Unsupported, require_stock
 from hf_exq.ops import long_attention
 
@@ -28,7 +29,10 @@ class Piece(NamedTuple):
 
 
 class Call:
-    """Making one checks everything, and changes nothing. It raises `Unsupported` if the stock code has to run."""
+    """Making one changes nothing, and raises `Unsupported` if the stock code has to run.
+
+    `run` raises `StaleDescription` if the model has changed in a way that is only looked for once the device is busy.
+    """
 
     def __init__(
         self, body: Any, cache: Any, rows: int, columns: int, mask: Any, position_ids: torch.Tensor | None
@@ -38,11 +42,12 @@ class Call:
         if not getattr(body.config, "is_causal", True):
             raise Unsupported("attention is not causal")
         self.engine = engine_of(body)
-        self.decoder, self._pinned = self.engine.describe(body)
+        self.decoder, self._pinned, self._unconfirmed = self.engine.describe(body)
         device_type = self.decoder.kernels.device.type
         if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) != self.decoder.dtype:
             raise Unsupported("autocast is on, to another dtype than the model's")
         self._adapters = self.decoder.lora_layers.choose(rows)
+        self._unconfirmed += self._adapters.unconfirmed
         self.model = Model(self.decoder, self._adapters.table, self.decoder.page_format(bits_of(cache)))
         self.cache = CacheView(cache, self.model.format, rows)
 
@@ -65,6 +70,11 @@ class Call:
             decoder.kernels.device,
         ):
             raise Unsupported("the embeddings differ from the layers in size, dtype or device")
+
+    def _confirm(self) -> None:
+        watches, self._unconfirmed = self._unconfirmed, []
+        if [watch for watch in watches if not watch.holds()]:
+            raise StaleDescription
 
     def _set_rope(self, runner: Runner, like: torch.Tensor, positions: list[Items[int]]) -> None:
         """Dynamic and long RoPE change their frequencies once a position passes the trained context."""
@@ -145,6 +155,7 @@ class Call:
             states: list[torch.Tensor] = []
             options = {"last_only": last_only, "layer_inputs": states if every_layer else None}
             states.append(runner.step(self.model, spans, _gather(embedded, chunk), **options))  # type: ignore[arg-type]
+            self._confirm()
             if last_only and chunk[0].columns.stop < columns:  # a row that goes on has a step to itself
                 states = [states[0][:0]]
             if not outputs:

@@ -25,8 +25,8 @@ class Request(NamedTuple):
     criteria: Any
     streamer: Any
 
-    def prepare(self) -> tuple[Call, torch.Tensor]:
-        """The call, and the embeddings of the prompt's tokens that the cache does not hold."""
+    def prepare(self) -> tuple[Call, list[torch.Tensor]]:
+        """The call, and the embeddings of the tokens that the cache lacks, in a list that prefill empties."""
         model, config, inputs = self.model, self.config, self.inputs
         require_stock(model, f"{family_of(model.config).NAME}ForCausalLM", liger="lce_forward")
         if config.output_attentions:
@@ -54,4 +54,4 @@ class Request(NamedTuple):
         prompt = prompt.to(call.decoder.kernels.device)
         embedded = model.model.embed_tokens(prompt) if embedded is None else prompt
         call.require_embedded(embedded)
-        return call, embedded
+        return call, [embedded]

@@ -1,17 +1,20 @@
 """The mark by which the patches know a model that is ours to run, and what the engine keeps on such a model."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from torch import nn
 
 from hf_exq.engine.decoder import Decoder, watch_body
 from hf_exq.engine.runner import Runner
-from hf_exq.engine.watch import Watch
+from hf_exq.engine.watch import StaleDescription, Watch
 from hf_exq.nn.stock import Unsupported
 
+Result = TypeVar("Result")
+
 MAX_IDLE_RUNNERS = 8
+ATTEMPTS = 2
 _MARK, _ENGINE = "_exq_fuses", "_exq_engine"
 
 
@@ -22,21 +25,26 @@ class Engine:
         self.idle: list[Runner] = []
         self._known: tuple[Watch, Decoder | str] | None = None
 
-    def describe(self, body: Any) -> tuple[Decoder, Any]:
-        """The decoder, and what keeps its tensors alive."""
-        known = self._known
-        pinned = known and known[0].holds()
-        if known is None or not pinned:
-            watch = Watch(on_expiry=self.idle.clear)
-            try:
-                known = watch, Decoder(body)
-            except Unsupported as reason:
-                known = watch, str(reason)
+    def describe(self, body: Any) -> tuple[Decoder, Any, list[Watch]]:
+        """The decoder, what keeps its tensors alive, and the watch that has yet to confirm it, if any."""
+        if (known := self._known) and (pinned := known[0].pin()):
+            if isinstance(known[1], Decoder):
+                return known[1], pinned, [known[0]]
+            if known[0].holds():
+                raise Unsupported(known[1])
+        watch = Watch(on_expiry=self.idle.clear)
+        try:
+            decoder = Decoder(body)
+        except Unsupported as reason:
+            self._known = watch, str(reason)
+            raise
+        finally:
             watch_body(body, watch)
-            self._known, pinned = known, watch.pin()
-        if isinstance(known[1], str):
-            raise Unsupported(known[1])
-        return known[1], pinned
+        self._known = watch, decoder
+        return decoder, watch.pin(), []
+
+    def is_current(self) -> bool:
+        return self._known is None or self._known[0].holds()
 
     @contextlib.contextmanager
     def borrow(self, decoder: Decoder) -> Iterator[Runner]:
@@ -49,6 +57,9 @@ class Engine:
         runner.follow_current_stream()
         try:
             yield runner
+        except StaleDescription:
+            self.idle.append(runner)
+            raise
         except BaseException:
             runner.drain()  # its kernels may still read pages that the caller is about to free
             raise
@@ -63,6 +74,22 @@ def engine_of(body: nn.Module) -> Engine:
     if vars(body).get(_ENGINE) is None:
         vars(body)[_ENGINE] = Engine()
     return vars(body)[_ENGINE]
+
+
+def on_engine(body: Any, call: Callable[[], Result]) -> Result | None:
+    """The call's result, or None and a log line if the stock code has to run. It is made again if the model changed."""
+    reason = Unsupported("the model keeps changing")
+    for _ in range(ATTEMPTS):
+        try:
+            return call()
+        except StaleDescription:
+            pass
+        except Unsupported as error:
+            reason = Unsupported(*error.args)  # without the traceback, which holds the model
+            if (engine := vars(body).get(_ENGINE)) is None or engine.is_current():
+                break
+    reason.report()
+    return None
 
 
 def release_memory(model: nn.Module) -> None:

@@ -1,7 +1,9 @@
 """Whether modules are as they were when they were described.
 
-Describing a model takes many milliseconds. This takes a third of one, as it compares flat lists in C. It keeps
-nothing alive that the model lets go of: the moment that a module, tensor or storage dies, the watch has expired.
+Describing a model takes many milliseconds, and comparing flat lists in C about half of one. Even that is mostly done
+while the device works: a step is safe to launch if the tensors are in place, and is thrown away if anything else turns
+out to have changed. A watch keeps nothing alive that the model lets go of, as it expires the moment that a module,
+tensor or storage dies.
 """
 
 import operator
@@ -20,6 +22,10 @@ _PLAIN = (bool, int, float, str, type(None), list)
 _IDLE = {"training", "in_features", "out_features", "_is_full_backward_hook", "_is_hf_initialized"}
 
 
+class StaleDescription(Exception):
+    """The model had changed. The call has had no effect, and making it again describes the model anew."""
+
+
 class Watch:
     def __init__(self, on_expiry: Callable[[], None] = lambda: None) -> None:
         self._on_expiry, self.has_expired = on_expiry, False
@@ -33,6 +39,7 @@ class Watch:
         self._member_references: list[Callable[[], Any]] = []
         self._tensors: list[Callable[[], Any]] = []
         self._others: list[Callable[[], Any]] = []
+        self._addresses: list[int] = []
         self._seen: list[list[Any]] = []
 
     def values(self, entries: dict[Any, Any], *keys: Any) -> None:
@@ -45,7 +52,7 @@ class Watch:
         self._sized.append(entries)
         keys = [key for key, value in entries.items() if isinstance(value, _PLAIN) or key == "forward"]
         self.values(entries, *(key for key in keys if key not in _IDLE))
-        if isinstance(owner, torch.nn.Dropout) or any("dropout" in key for key in keys):
+        if isinstance(owner, torch.nn.Dropout) or any("dropout" in key and entries[key] for key in keys):
             self.values(entries, "training")
 
     def member(self, entries: dict[Any, Any], key: Any) -> Any:
@@ -78,25 +85,29 @@ class Watch:
                 self.module(child, stops_at)
 
     def start(self) -> None:
-        self._seen = self._look(self.pin()[1])
+        self._addresses = [reference().data_ptr() for reference in self._tensors]
+        self._seen = self._look()
         self._seen[1] = [list(value) if isinstance(value, list) else value for value in self._seen[1]]
 
-    def pin(self) -> list[list[Any]]:
-        """Whoever holds the result keeps the modules, the tensors and their storages alive."""
-        return [list(map(operator.call, each)) for each in (self._member_references, self._tensors, self._others)]
-
-    def holds(self) -> list[list[Any]] | None:
-        """`pin()`, if nothing has changed."""
-        members, tensors, _ = pinned = self.pin()
-        if self.has_expired or not all(map(operator.is_, map(dict.get, *self._members), members)):
+    def pin(self) -> list[Any] | None:
+        """What keeps the tensors and their memory alive, or None if they are not where they were."""
+        tensors, others = list(map(operator.call, self._tensors)), list(map(operator.call, self._others))
+        if self.has_expired or list(map(torch.Tensor.data_ptr, tensors)) != self._addresses:
             return None
-        return pinned if self._look(tensors) == self._seen else None
+        return [tensors, others]
 
-    def _look(self, tensors: list[torch.Tensor]) -> list[list[Any]]:
+    def holds(self) -> bool:
+        """Whether all else is unchanged too. If not, the watch expires."""
+        members = map(dict.get, *self._members), map(operator.call, self._member_references)
+        if not all(map(operator.is_, *members)) or self._look() != self._seen:
+            self.has_expired = True
+            self._clear()
+        return not self.has_expired
+
+    def _look(self) -> list[list[Any]]:
         return [
             list(map(len, self._sized)),
             list(map(dict.get, *self._values)),
-            list(map(torch.Tensor.data_ptr, tensors)),
             [kind.forward for kind in self._classes],
         ]
 

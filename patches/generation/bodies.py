@@ -14,9 +14,8 @@ from typing import Any
 import torch
 
 from hf_exq.engine.architectures import FAMILIES
-from hf_exq.engine.forward import Forward, can_launch
-from hf_exq.engine.switch import is_fusing_body
-from hf_exq.nn.stock import Unsupported
+from hf_exq.engine.forward import forward as fused_forward
+from hf_exq.engine.switch import is_fusing_body, on_engine
 from hf_exq.ops import library
 from hf_exq.ops.linear import is_plain_inference
 from hf_exq.patches.groups import Patcher
@@ -30,15 +29,10 @@ def _wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not torch.compiler.is_compiling() and is_fusing_body(self):
             arguments = dict(zip(names, args, strict=False), **kwargs)
             given = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
-            if given is not None and is_plain_inference(given) and library.find(given.device):
-                try:
-                    if not can_launch(given):
-                        raise Unsupported("a CUDA graph is being captured")
-                    fused = Forward(self, arguments)
-                except Unsupported as reason:
-                    reason.report()
-                else:
-                    return fused.run()
+            if isinstance(given, torch.Tensor) and is_plain_inference(given) and library.find(given.device):
+                output = on_engine(self, lambda: fused_forward(self, arguments))
+                if output is not None:
+                    return output
         return stock(self, *args, **kwargs)
 
     return forward

@@ -16,7 +16,7 @@ from hf_exq.engine import loop
 from hf_exq.engine.architectures import family_of
 from hf_exq.engine.forward import CACHE
 from hf_exq.engine.request import Request
-from hf_exq.engine.switch import is_fusing
+from hf_exq.engine.switch import is_fusing, on_engine
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
 from hf_exq.patches.groups import Patcher
@@ -70,19 +70,19 @@ def _wrap_sample(stock: Callable[..., Any]) -> Callable[..., Any]:
             criteria=stopping_criteria,
             streamer=streamer,
         )
-        try:
+
+        def fused() -> loop.Generated:
             if synced_gpus:
                 raise Unsupported("synced_gpus is set")
             _require_stock_inputs(self)
-            call, *prompt = request.prepare()
-        except Unsupported as reason:
-            reason.report()
-        else:
-            generated = loop.generate(request, call, prompt)
-            if not generation_config.return_dict_in_generate:
-                return generated.sequences
-            return GenerateDecoderOnlyOutput(**generated._asdict(), **{CACHE: cache})
-        return stock(self, *arguments, **model_kwargs)
+            return loop.generate(request, *request.prepare())
+
+        generated = on_engine(self.base_model, fused)
+        if generated is None:
+            return stock(self, *arguments, **model_kwargs)
+        if not generation_config.return_dict_in_generate:
+            return generated.sequences
+        return GenerateDecoderOnlyOutput(**generated._asdict(), **{CACHE: cache})
 
     return _sample
 

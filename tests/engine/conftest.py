@@ -9,7 +9,7 @@ from tests.kernels import dtype, gpu, kernels  # noqa: F401
 def fused_calls(monkeypatch):
     """Grows by one with each call that takes the fused loop."""
     calls, real = [], loop.generate
-    monkeypatch.setattr(loop, "generate", lambda *arguments: calls.append(1) or real(*arguments))
+    monkeypatch.setattr(loop, "generate", lambda *arguments: (real(*arguments), calls.append(1))[0])
     return calls
 
 

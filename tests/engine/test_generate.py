@@ -327,6 +327,12 @@ def test_hooks_on_the_embedding_and_head_are_honoured(model, fused_calls):
     assert fused_calls
 
 
+def test_a_setting_on_the_models_config_is_still_refused(model):
+    model.config.top_k = 3
+    with pytest.raises(ValueError, match="modified the pretrained model configuration"):
+        model.generate(**prompts(model, [3]), max_new_tokens=1)
+
+
 def test_fast_decode_off(kernels, steps, caplog):
     model = fused_model(kernels, options=ExqConfig(fast_decode=False))
     output = traced(model, prompts(model, [5]), 3, **{CACHE: DynamicCache()})

@@ -14,6 +14,7 @@ import hf_exq
 from hf_exq.engine import pages, runner, switch
 from hf_exq.engine.switch import engine_of
 from tests.engine.models import LIMITS, fused_model, prompts, teacher_forced, traced, worst_error
+from tests.kernels import error
 from tests.models import dense_twin
 
 
@@ -138,6 +139,29 @@ def test_changed_weights_take_effect(kernels, model, change):
     inputs = prompts(model, [5])
     output = traced(model, inputs, 4)
     assert worst_error(output, teacher_forced(dense_twin(model), inputs, output)) <= LIMITS[model.dtype]
+
+
+def test_a_layer_that_was_removed_after_a_call(kernels, fused_calls):
+    model = fused_model(kernels)
+    run(model)
+    removed = model.model.layers.pop(1)  # noqa: F841  it stays alive
+    model.config.num_hidden_layers = 1
+    inputs = prompts(model, [5])
+    output = traced(model, inputs, 4)
+    assert worst_error(output, teacher_forced(dense_twin(model), inputs, output)) <= LIMITS[model.dtype]
+    assert len(fused_calls) == 2
+
+
+@torch.no_grad()
+def test_a_change_between_two_forwards_shows_and_leaves_the_cache_whole(model):
+    results = []
+    for each in (dense_twin(model), model):
+        ids = prompts(each, [9])["input_ids"]
+        cache = each(ids[:, :7]).past_key_values
+        each.model.layers[0].self_attn.scaling *= 3
+        results.append(torch.cat([each(token, past_key_values=cache).logits for token in ids[:, 7:].split(1, 1)]))
+        assert cache.get_seq_length() == 9
+    assert error(results[1], results[0]) <= LIMITS[model.dtype]
 
 
 def test_release_memory(model, no_collection):
