@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_exq.cli.inputs import Inputs
 from hf_exq.formats.repository import SIDE_FILES
+from hf_exq.log import warn_once
 
 # Data alone: no code, and no pickle, which can hold code.
 _DATA = (
@@ -33,8 +35,20 @@ def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
+def _local_folder(name: str) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    try:
+        return Path(snapshot_download(name, allow_patterns=[*_DATA, *_IN_FOLDERS]))
+    except LocalEntryNotFoundError as error:
+        if not hasattr(error, "snapshot_path"):  # which it has if the cache holds a part, as after a plain load
+            raise
+        warn_once(f"the Hub cannot be reached, so only those side files of {name} are kept that are in the cache.")
+        return Path(error.snapshot_path)
+
+
 def _data_files(name: str) -> Iterator[tuple[str, Path]]:
-    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=[*_DATA, *_IN_FOLDERS]))
+    folder = _local_folder(name)
     paths = [path for path in folder.iterdir() if _matches(path.name, _DATA) and not _matches(path.name, _STALE)]
     paths += [path for pattern in _IN_FOLDERS for path in folder.glob(pattern)]
     return ((path.relative_to(folder).as_posix(), path) for path in paths if path.is_file())

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
@@ -158,6 +159,16 @@ def test_data_files_are_kept_but_no_code_or_other_weights(command, folder, tmp_p
     after = files(tmp_path / "out")
     assert KEPT.items() <= after.items() and not after.keys() & set(LEFT) and b"auto_map" not in after["config.json"]
     assert files(folder) == before and not (tmp_path / "out/LICENSE").is_symlink()
+
+
+def test_offline_the_cached_side_files_are_kept_with_a_warning(folder, monkeypatch, caplog):
+    def unreachable(name, allow_patterns):
+        error = LocalEntryNotFoundError("The snapshot is incomplete.")
+        error.snapshot_path = str(folder)
+        raise error
+
+    monkeypatch.setattr(side_files, "snapshot_download", unreachable)
+    assert "tokenizer.json" in dict(side_files._data_files("owner/name")) and "cannot be reached" in caplog.text
 
 
 def test_an_adapters_tokenizer_and_processor_replace_the_models(command, folder, tmp_path):
