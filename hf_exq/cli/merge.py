@@ -28,9 +28,10 @@ def run(arguments: argparse.Namespace) -> int:
     from hf_exq.corpus.tokens import token_stream
 
     # All that can be refused without the weights comes before they are read.
-    if (kind := read_adapter_config(arguments.adapter).peft_type) != PeftType.LORA:
-        raise ValueError(f"{arguments.adapter} is of the kind {PeftType(kind).value}, and only a LoRA can be merged.")
-    inputs = read_inputs(arguments.base, arguments.adapter, arguments.dtype)
+    settings = read_adapter_config(arguments.adapter)
+    if (kind := PeftType(settings.peft_type)) != PeftType.LORA:
+        raise ValueError(f"{arguments.adapter} is of the kind {kind.value}, and only a LoRA can be merged.")
+    inputs = read_inputs(arguments.base, arguments.adapter, arguments.dtype, settings.task_type == "CAUSAL_LM")
     texts = None
     if arguments.calibration is not None:
         inputs.check_reads_text("--calibration")
