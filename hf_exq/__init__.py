@@ -44,7 +44,10 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'hf_exq' has no attribute {name!r}")
     _groups.prepare(*_PATCHES.get(name, ()))
-    return getattr(importlib.import_module(f"hf_exq.{_HOMES[name]}"), name)
+    try:
+        return getattr(importlib.import_module(f"hf_exq.{_HOMES[name]}"), name)
+    except (AttributeError, ImportError) as error:  # `from hf_exq import` would hide the first, as a missing name
+        raise ImportError(f"hf_exq.{name} does not fit the installed {_groups.versions()}: {error}") from error
 
 
 def __dir__() -> list[str]:

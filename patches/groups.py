@@ -15,7 +15,9 @@ from hf_exq.log import warn_once
 
 class Group(NamedTuple):
     feature: str
-    is_for_speed: bool = False  # results are right without it
+    without: str | None = None  # what follows if it does not fit, where results stay right and nothing is refused
+    builds_on: tuple[str, ...] = ()
+    guard: str | None = None  # installed in its place, where upstream would go on without asking us
 
 
 # A group is a file, or a folder less those of its files that are groups themselves.
@@ -24,16 +26,36 @@ GROUPS = {
     "loading.device_maps": Group("an automatic device map or offloading to disk"),
     "tensor_parallel": Group("tensor parallelism"),
     "saving": Group("saving a quantized model"),
-    "generation": Group("generation", is_for_speed=True),
-    "adapters": Group("an adapter on a quantized model"),
-    "adapters.lora_forward": Group("inference with a LoRA", is_for_speed=True),
+    "generation": Group("generation", without="is slower"),
+    "adapters": Group("an adapter on a quantized model", builds_on=("adapters.entry_points",), guard="peft_guard"),
+    "adapters.entry_points": Group("loading an adapter"),
+    "adapters.folders": Group("an error in an adapter's folder", without="may not name its file"),
+    "adapters.filling": Group("loading an adapter", builds_on=("adapters",)),
+    "adapters.reading": Group("transformers' load_adapter, though not PeftModel", builds_on=("adapters.filling",)),
+    "adapters.parameters": Group("target_parameters on a quantized layer"),
+    "adapters.placement": Group("an adapter on an offloaded or sharded model"),
+    "adapters.merging": Group("changing a quantized weight, as merging a LoRA does"),
+    "adapters.training": Group("training an adapter", without="takes more time and memory"),
+    "adapters.lora_forward": Group("inference with a LoRA", without="is slower"),
+    "serving": Group("serving"),
+    "peft_guard": Group("refusing adapters"),
 }
-# Python looks `from_pretrained` up before it evaluates `ExqConfig()`, so these cannot wait for that.
-BEFORE_LOADING = ("loading", "tensor_parallel", "adapters")
-FOR_LAYERS = ("saving", "generation", "adapters", "adapters.lora_forward")
+# Python looks `from_pretrained` up before it evaluates the arguments, so these cannot wait for `ExqConfig()`.
+BEFORE_LOADING = ("loading", "adapters.entry_points", "adapters.folders", "tensor_parallel")
+# Upstream gives no sign before it saves, runs or adapts a model, so these come with its layers.
+FOR_LAYERS = ("saving", "generation", "adapters", "adapters.merging", "adapters.training", "adapters.lora_forward")
+
+
+class Misfit(NamedTuple):
+    group: str
+    cause: Exception
+
+    def __str__(self) -> str:
+        return _explain(self.group, f"{type(self.cause).__name__}: {self.cause}")
+
 
 _lock = threading.RLock()
-_outcomes: dict[str, Exception | None] = {}  # why a group does not fit, or None once it is installed
+_outcomes: dict[str, Misfit | None] = {}  # None once a group is installed
 
 
 class PatchError(RuntimeError):
@@ -55,6 +77,11 @@ class Patcher:
             self._undo.callback(delattr, owner, name)
         setattr(owner, name, new)
 
+    def needs(self, owner: Any, *names: str) -> None:
+        """Private attributes that a wrapper uses only once it runs."""
+        for name in names:
+            getattr(owner, name)
+
 
 def _check_parameters(wrapper: Any, reads: Collection[str]) -> None:
     """A wrapper whose parameters are no longer upstream's would break other models' calls too."""
@@ -63,10 +90,11 @@ def _check_parameters(wrapper: Any, reads: Collection[str]) -> None:
     stock = inspect.signature(wrapper).parameters
     in_order = [name for name, each in stock.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
     kinds = {each.kind for each in stock.values()}
-    lost = [] if inspect.Parameter.VAR_KEYWORD in kinds else [name for name in reads if name not in stock]
+    is_opaque = kinds >= {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD}  # another library's wrapper
+    lost = [] if is_opaque else [name for name in reads if name not in stock]
     for position, (name, own) in enumerate(inspect.signature(wrapper, follow_wrapped=False).parameters.items()):
         if own.kind == own.KEYWORD_ONLY:
-            fits = name in stock or inspect.Parameter.VAR_KEYWORD in kinds
+            fits = name in stock or own.VAR_KEYWORD in kinds
         elif own.kind != own.POSITIONAL_OR_KEYWORD or name in ("self", "cls"):
             fits = True
         else:
@@ -83,21 +111,26 @@ def _import_files(group: str) -> list[ModuleType]:
     return [top, *(importlib.import_module(f"hf_exq.patches.{name}") for name in names if name not in GROUPS)]
 
 
-def _install(group: str) -> Exception | None:
-    if group in _outcomes:
-        return _outcomes[group]
+def _try_files(group: str) -> Misfit | None:
     try:
-        files = _import_files(group)  # outside our lock, which must not be held while waiting for Python's
-        with _lock, contextlib.ExitStack() as undo:
-            if group not in _outcomes:
-                for file in files:
-                    if hasattr(file, "install"):
-                        file.install(Patcher(undo))
-                undo.pop_all()
-                _outcomes[group] = None
+        with contextlib.ExitStack() as undo:
+            for file in _import_files(group):
+                if hasattr(file, "install"):
+                    file.install(Patcher(undo))
+            undo.pop_all()
     except Exception as cause:
-        _outcomes.setdefault(group, cause)
-    return _outcomes[group]
+        return Misfit(group, cause)
+    return None
+
+
+def _install(group: str) -> Misfit | None:
+    with _lock:  # over the imports too: two threads in upstream's circular imports can see half a module
+        if group not in _outcomes:
+            misfit = next(filter(None, map(_install, GROUPS[group].builds_on)), None) or _try_files(group)
+            if misfit and (guard := GROUPS[group].guard):
+                require(guard)
+            _outcomes[group] = misfit
+        return _outcomes[group]
 
 
 def _version(package: str) -> str:
@@ -107,24 +140,30 @@ def _version(package: str) -> str:
         return f"no {package}"
 
 
-def explain(group: str, cause: Exception | str) -> str:
-    """Completes "because ..."."""
-    reason = cause if isinstance(cause, str) else f"{type(cause).__name__}: {cause}"
-    versions = ", ".join(map(_version, ("transformers", "peft", "accelerate", "torch")))
+def versions() -> str:
+    return ", ".join(map(_version, ("transformers", "peft", "accelerate", "torch")))
+
+
+def _explain(group: str, reason: str) -> str:
     return (
-        f"the {group!r} patches do not fit the installed {versions} ({reason}). "
-        "Upgrade hf-exq, or install the releases of transformers and peft that it was tested with."
+        f"because its {group!r} patches do not fit the installed {versions()} ({reason}). "
+        "Upgrade hf-exq, or go back to an earlier transformers and peft."
     )
 
 
+def refusal(group: str, reason: str) -> PatchError:
+    """For a group that went in, but that upstream turns out to go around."""
+    return PatchError(f"hf-exq refuses {GROUPS[group].feature}, {_explain(group, reason)}")
+
+
 def prepare(*groups: str) -> None:
-    """Install those that fit. Of the others, those for speed are logged, and the rest are left to `require`."""
+    """Install those that fit. One that does not is logged if we can do without it, and else waits for `require`."""
     for group in groups:
-        if (cause := _install(group)) and GROUPS[group].is_for_speed:
-            warn_once(f"{GROUPS[group].feature} is slower, because {explain(group, cause)}")
+        if (misfit := _install(group)) and GROUPS[group].without:
+            warn_once(f"{GROUPS[group].feature} {GROUPS[group].without}, {misfit}")
 
 
 def require(group: str) -> None:
     """Install the group, or refuse its feature."""
-    if cause := _install(group):
-        raise PatchError(f"hf-exq refuses {GROUPS[group].feature}, because {explain(group, cause)}") from cause
+    if misfit := _install(group):
+        raise PatchError(f"hf-exq refuses {GROUPS[group].feature}, {misfit}") from misfit.cause

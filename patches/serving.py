@@ -2,7 +2,6 @@
 
 `Serve` takes no quantization config but bitsandbytes', no adapter and no socket, and starts its app as soon as it has
 built it. So while it runs, two classes that it looks up are replaced: its loader and uvicorn's server.
-Unlike the other patches, this one is imported only by the command that needs it.
 """
 
 import sys
@@ -14,6 +13,8 @@ from unittest import mock
 from transformers.cli.serve import Serve
 from transformers.cli.serving import model_manager
 from transformers.utils.logging import tqdm
+
+from hf_exq.patches.groups import Patcher
 
 LOADER = "ModelLoader" if hasattr(model_manager, "ModelLoader") else "ModelManager"  # one class in 5.17
 _Stock: Any = getattr(model_manager, LOADER)
@@ -58,3 +59,8 @@ def run_server(source: Source, server_class: type) -> None:
         mock.patch("uvicorn.Server", server_class),
     ):
         Serve(force_model=source.name)
+
+
+def install(patch: Patcher) -> None:
+    """Sets nothing, as `run_server` does that. If these were renamed, upstream would load a model of its own."""
+    patch.needs(_Stock, "_load_model", "load_processor" if LOADER == "ModelLoader" else "_load_processor")

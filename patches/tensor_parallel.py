@@ -12,18 +12,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from peft.auto import _BaseAutoPeftModel
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.distributed import DistributedConfig
 from transformers.distributed.utils import _ensure_torch_distributed
-from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from hf_exq.integration.quantizer import loading_quantizer
 from hf_exq.loading.loader import Loader
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.parallel import ranks
 from hf_exq.parallel.sharding import check_architecture, shard_layers
+from hf_exq.patches.auto_classes import classes_that_load
 from hf_exq.patches.groups import Patcher
 from hf_exq.patches.loading import routing
 
@@ -93,8 +92,7 @@ def _take_first_ranks_random_state(device: torch.device) -> None:
 
 
 def install(patch: Patcher) -> None:
-    # Each Auto class has a copy of the method, and reads files before the model's class is asked.
-    for owner in (PreTrainedModel, *_BaseAutoModelClass.__subclasses__(), *_BaseAutoPeftModel.__subclasses__()):
+    for owner in classes_that_load():
         patch(owner, "from_pretrained", _on_all_ranks_or_none(owner.from_pretrained.__func__, owner is PreTrainedModel))
     patch(PreTrainedModel, "maybe_distribute_model", _distribute(PreTrainedModel.maybe_distribute_model.__func__))
     patch(GenerationMixin, "_get_stopping_criteria", _generate_in_step(GenerationMixin._get_stopping_criteria))

@@ -8,6 +8,7 @@ from functools import partial
 
 from hf_exq.cli.options import add_dtype
 from hf_exq.log import warn_once
+from hf_exq.patches import groups
 
 PACKAGES = ("fastapi", "openai", "uvicorn")  # the [serve] extra
 
@@ -44,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"Serving needs hf-exq's [serve] extra. To add what is missing: pip install {' '.join(missing)}"
         )
     with _listen(arguments.host, arguments.port) as listener:  # first, so that a taken port wastes no load
+        groups.require("serving")
         from hf_exq.cli.inputs import read_inputs
         from hf_exq.cli.loading import load_model
         from hf_exq.corpus.tokens import taking_plain_turns

@@ -32,6 +32,8 @@ class ExqConfig(QuantizationConfigMixin):
         quantize_head: True or 8 to quantize a dense output head to 8 bits, or 4 for 4 bits.
     """
 
+    __module__ = "hf_exq"  # so that unpickling the options installs the patches, as importing them does
+
     def __init__(
         self,
         bits: int = 4,

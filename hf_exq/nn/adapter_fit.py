@@ -2,18 +2,21 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NoReturn
 
 from torch import nn
 
 from hf_exq.log import warn_once
+from hf_exq.nn.experts import Experts
 from hf_exq.nn.linear import QuantLinear
 
+PREFIX = "base_model.model."  # of a saved adapter's keys
 Mismatch = tuple[str, Sequence[int], Sequence[int]]  # a tensor's name, its shape in the adapter and in the model
 
 
 def _first(names: Collection[str]) -> str:
     name = min(names, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(6), name))
-    return name.removeprefix("base_model.model.")
+    return name.removeprefix(PREFIX)
 
 
 def _others(names: Collection[str]) -> str:
@@ -29,8 +32,40 @@ def _is_copy_of_quantized_weight(model: nn.Module, key: str) -> bool:
         return False
 
 
+def lora_layers(keys: Iterable[str], adapter: str) -> list[list[str]]:
+    """Those of a model's keys that are this adapter's, layer by layer."""
+    layers: dict[str, list[str]] = {}
+    for key in keys:
+        if match := re.match(rf"(.*)\.lora_\w+\.{re.escape(adapter)}(\.|$)", key):
+            layers.setdefault(match[1], []).append(key)
+    return list(layers.values())
+
+
+def targets_weight(config: Any, layer: str) -> bool:
+    return any(f".{layer}.weight".endswith(f".{target}") for target in config.target_parameters or ())
+
+
+def refuse_experts(name: str) -> NoReturn:
+    raise ValueError(
+        f"hf-exq does not support adapters on the experts of a quantized mixture, such as {name}. Target other layers "
+        'only, or load the model with ExqConfig(modules_to_not_convert=["experts"]), or merge the adapter into the '
+        "unquantized model and load the result."
+    )
+
+
+def check_applied(applied: Collection[str], given: Collection[str]) -> None:
+    """No flag turns this off: the model would answer as its base does."""
+    if not given:
+        raise ValueError("The adapter has no tensors for this model. It was made for another, or saved incompletely.")
+    if not applied:
+        raise ValueError(
+            f"None of the adapter's layers fits this model, by name and shape. It has {_first(given)}{_others(given)}. "
+            "Load it on the model it was trained on."
+        )
+
+
 def check_shapes(mismatches: Iterable[Mismatch]) -> None:
-    shapes = {name.removeprefix("base_model.model."): (list(own), list(needed)) for name, own, needed in mismatches}
+    shapes = {name.removeprefix(PREFIX): (list(own), list(needed)) for name, own, needed in mismatches}
     if shapes:
         name = _first(shapes)
         raise ValueError(
@@ -42,6 +77,9 @@ def check_shapes(mismatches: Iterable[Mismatch]) -> None:
 
 def check_names(model: nn.Module, unexpected: Collection[str], missing: Collection[str]) -> None:
     copies = {key for key in unexpected if _is_copy_of_quantized_weight(model, key)}
+    for name, module in model.named_modules() if unexpected else ():
+        if isinstance(module, Experts) and any(key.startswith(f"{name}.") for key in unexpected):
+            refuse_experts(name.removeprefix(PREFIX))
     # After a resize, PEFT writes a saved module a second time under this name.
     if unexpected := [key for key in unexpected if key not in copies and ".modules_to_save." not in key]:
         raise ValueError(

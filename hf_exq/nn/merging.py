@@ -50,13 +50,13 @@ def check_mergeable(name: str, layer: Any, adapters: list[str]) -> None:
 
 
 @torch.no_grad()
-def dense_merge(layer: Any, adapters: list[str]) -> nn.Linear:
+def dense_merge(layer: Any, adapters: list[str], *args: Any, **kwargs: Any) -> nn.Linear:
     """What PEFT's own merge, which knows every variant, makes of an fp32 copy of the base. `layer` stays as it is."""
     base, merged = layer.base_layer, layer.merged_adapters
     dense = base.to_dense(torch.float32).requires_grad_(False)
     layer.base_layer, layer.merged_adapters = dense, []
     try:
-        layer.merge(adapter_names=adapters)
+        layer.merge(False, adapters, *args, **kwargs)
     finally:
         layer.base_layer, layer.merged_adapters = base, merged
     return dense
@@ -70,12 +70,12 @@ def move_to(base: QuantLinear, dense: nn.Linear) -> Survival:
 
 
 @torch.inference_mode(False)  # or the layer could never be trained through again
-def merge_layer(layer: Any, adapters: list[str]) -> Survival:
+def merge_layer(layer: Any, adapters: list[str], *args: Any, **kwargs: Any) -> Survival:
     """Those merged earlier are merged again with them, so that the weight is rounded only once."""
     base, adapters = layer.base_layer, layer.merged_adapters + adapters
     unmerge_layer(layer)
     original = Original(base.kernel_weight.to("cpu"), None if base.bias is None else base.bias.detach().cpu())
-    survival = move_to(base, dense_merge(layer, adapters))
+    survival = move_to(base, dense_merge(layer, adapters, *args, **kwargs))
     layer.exq_original, layer.merged_adapters = original, adapters
     return survival
 

@@ -56,7 +56,7 @@ def _whole_model(stock: Callable[..., Any]) -> Callable[..., Any]:
     def merge(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not has_quantized_layers(self):
             return stock(self, *args, **kwargs)
-        adapters = signature.bind(self, *args, **kwargs).arguments.get("adapter_names")
+        adapters = (signature.bind_partial(self, *args).arguments | kwargs).get("adapter_names")
         if isinstance(adapters, str) or not set(adapters or ()) <= self.peft_config.keys():
             raise ValueError(f"adapter_names must be a list of some of {list(self.peft_config)}, not {adapters!r}.")
         if is_sharded(self):
@@ -78,19 +78,22 @@ def install(patch: Patcher) -> None:
     stock_merge, stock_unmerge = Linear.merge, Linear.unmerge
 
     @functools.wraps(stock_merge)
-    def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+    def merge(
+        self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
         if not wraps_quantized(self):
-            stock_merge(self, safe_merge, adapter_names)
-        elif adapters := [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]:
+            return stock_merge(self, safe_merge, adapter_names, *args, **kwargs)
+        if adapters := [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]:
             check_mergeable("this layer", self, adapters)
             with _one_report() as survivals:
-                survivals.append(merge_layer(self, adapters))
+                survivals.append(merge_layer(self, adapters, *args, **kwargs))
+        return None
 
     @functools.wraps(stock_unmerge)
-    def unmerge(self: Any) -> None:
-        unmerge_layer(self) if getattr(self, "exq_original", None) else stock_unmerge(self)
+    def unmerge(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return unmerge_layer(self) if getattr(self, "exq_original", None) else stock_unmerge(self, *args, **kwargs)
 
     patch(Linear, "merge", merge)
     patch(Linear, "unmerge", unmerge)
-    patch(LoraModel, "merge_and_unload", _whole_model(LoraModel.merge_and_unload))
-    patch(LoraModel, "merge_adapter", _whole_model(LoraModel.merge_adapter))
+    patch(LoraModel, "merge_and_unload", _whole_model(LoraModel.merge_and_unload), reads=["adapter_names"])
+    patch(LoraModel, "merge_adapter", _whole_model(LoraModel.merge_adapter), reads=["adapter_names"])

@@ -1,15 +1,16 @@
 """Add an adapter to a model that is offloaded or sharded, or refuse to.
 
 PEFT makes an adapter's tensors where its layer's weight is, and an offloaded weight is nowhere until it runs. Under
-tensor parallelism it shards only a plain LoRA's factors, and computes wrongly with the rest. So `inject_adapter` is
-wrapped. To unload an adapter PEFT would bring in all offloaded layers at once and write them to disk again, so
-`onload_layer` is wrapped too.
+tensor parallelism it shards only a plain LoRA's factors, and computes wrongly with the rest. To unload an adapter it
+would bring in all offloaded layers at once and write them to disk again, so `onload_layer` is wrapped.
 """
 
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import peft
 from accelerate.utils import align_module_device
@@ -37,31 +38,31 @@ def _check_shardable(config: Any) -> None:
             refuse_when_sharded(f"an adapter with {option}", "Merge it first, with `hf-exq merge`.")
 
 
+@contextlib.contextmanager
+def placing(tuner: Any, model: Any, config: Any) -> Iterator[None]:
+    """For as long as PEFT adds an adapter's layers."""
+    if is_sharded(model):
+        _check_shardable(config)
+        ranks.meet()  # PEFT broadcasts each layer's new factors
+    if not is_offloaded(model):
+        yield
+        return
+    stock = tuner._create_and_replace
+
+    def create_and_replace(config: Any, name: str, target: Any, *args: Any, **kwargs: Any) -> Any:
+        with align_module_device(target.get_base_layer() if isinstance(target, BaseTunerLayer) else target):
+            return stock(config, name, target, *args, **kwargs)
+
+    with mock.patch.object(tuner, "_create_and_replace", create_and_replace):
+        yield
+
+
 def install(patch: Patcher) -> None:
-    stock_inject, stock_onload = BaseTuner.inject_adapter, tuners_utils.onload_layer
+    stock = tuners_utils.onload_layer
 
-    @functools.wraps(stock_inject)
-    def inject_adapter(self: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> None:
-        if is_sharded(model):
-            _check_shardable(self.peft_config[adapter_name])
-            ranks.meet()  # PEFT broadcasts each layer's new factors
-        if not (is_distributed(model) and is_offloaded(model)):
-            return stock_inject(self, model, adapter_name, *args, **kwargs)
+    @functools.wraps(stock)
+    def onload_layer(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        return contextlib.nullcontext() if any(map(is_distributed, layer.modules())) else stock(layer, *args, **kwargs)
 
-        def create_and_replace(config: Any, name: str, target: Any, *args: Any, **kwargs: Any) -> None:
-            base = target.get_base_layer() if isinstance(target, BaseTunerLayer) else target
-            with align_module_device(base):
-                type(self)._create_and_replace(self, config, name, target, *args, **kwargs)
-
-        self._create_and_replace = create_and_replace
-        try:
-            return stock_inject(self, model, adapter_name, *args, **kwargs)
-        finally:
-            del self._create_and_replace
-
-    @functools.wraps(stock_onload)
-    def onload_layer(layer: Any) -> Any:
-        return contextlib.nullcontext() if any(map(is_distributed, layer.modules())) else stock_onload(layer)
-
-    patch(BaseTuner, "inject_adapter", inject_adapter)
+    patch.needs(BaseTuner, "_create_and_replace")
     patch(tuners_utils, "onload_layer", onload_layer)

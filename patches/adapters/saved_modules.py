@@ -49,11 +49,11 @@ def install(patch: Patcher) -> None:
     stock_name = save_and_load.get_embedding_layer_name
 
     @functools.wraps(stock_update)
-    def update(self: Any, adapter_name: str, tied_module: Any = None, **kwargs: Any) -> None:
+    def update(self: Any, adapter_name: str, tied_module: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_copied = adapter_name not in self.modules_to_save and tied_module is None
         if is_copied and (replacements := _replacements(self.original_module)):
             self.modules_to_save[adapter_name] = copy.deepcopy(self.original_module, replacements)
-        stock_update(self, adapter_name, tied_module, **kwargs)
+        return stock_update(self, adapter_name, tied_module, *args, **kwargs)
 
     @functools.wraps(stock_name)
     def get_embedding_layer_name(model: Any, layer: Any, *args: Any, **kwargs: Any) -> str | None:

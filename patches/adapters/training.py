@@ -30,13 +30,13 @@ def install(patch: Patcher) -> None:
     stock = DoraLinearLayer.forward
 
     @functools.wraps(stock)
-    def forward(self: Any, x: torch.Tensor, *, base_layer: Any, base_result: Any = None, **kwargs: Any) -> Any:
+    def forward(self: Any, x: torch.Tensor, *args: Any, base_layer: Any, base_result: Any = None, **kwargs: Any) -> Any:
         if not isinstance(base_layer, QuantLinear):
-            return stock(self, x, base_layer=base_layer, base_result=base_result, **kwargs)
+            return stock(self, x, *args, base_layer=base_layer, base_result=base_result, **kwargs)
         if base_result is None:
             base_result = base_layer(x.to(base_layer.compute_dtype))
         with align_module_device(base_layer):  # DoRA reads the weight, which may be offloaded
-            return stock(self, x, base_layer=base_layer, base_result=base_result, **kwargs)
+            return stock(self, x, *args, base_layer=base_layer, base_result=base_result, **kwargs)
 
     patch(DoraLinearLayer, "forward", forward)
     patch(PreTrainedModel, "hqq_quantized", _TrueIfQuantized())

@@ -1,11 +1,22 @@
 """Adapters on disk, and the ways to load them."""
 
+import pytest
 from peft import AutoPeftModelForCausalLM, PeftModel
+from peft.utils import hotswap
+from safetensors.torch import load_file, save_file
 from transformers import pipeline
 
 from hf_exq import ExqConfig
 from tests.adapters.cases import add
 from tests.models import dense_twin, load, logits
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+def first_is_quick(names):
+    """Parameters of which the quick check takes only the first."""
+    first, *others = names
+    return [first, *(pytest.param(name, marks=pytest.mark.slow) for name in others)]
 
 
 def save_adapter(base, folder, build=add, **options):
@@ -16,8 +27,19 @@ def save_adapter(base, folder, build=add, **options):
     return logits(adapted)
 
 
-def with_load_adapter(model, folder):
-    model.load_adapter(folder)
+def rename_keys(folder, rename):
+    """Drops the tensors for which `rename` gives None."""
+    tensors = {rename(key): tensor.clone() for key, tensor in load_file(folder / WEIGHTS).items()}
+    save_file({key: tensor for key, tensor in tensors.items() if key}, folder / WEIGHTS)
+
+
+def with_load_adapter(model, folder, *arguments, **options):
+    model.load_adapter(folder, *arguments, **options)
+    return model
+
+
+def with_hot_swap(model, folder):
+    hotswap.hotswap_adapter(model, str(folder), "default")
     return model
 
 

@@ -80,6 +80,7 @@ def test_a_merge_repeats_and_leaves_the_global_seed_alone(base_folder):
 @pytest.mark.parametrize(
     "name", ["gptq_v1_asym_actorder_g32", "gptq_v1_8bit_g128", "gptq_v1_ragged_actorder_g128", "autoround_sym_g128"]
 )
+@pytest.mark.slow
 def test_producers_checkpoints_keep_their_format(shared, tmp_path, name):
     def settings(model, folder):
         model.save_pretrained(folder)

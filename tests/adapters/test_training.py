@@ -84,6 +84,7 @@ def test_no_dense_weight_is_kept_for_backward(base_folder, device, kind):
 
 
 @pytest.mark.parametrize("through", ["get_peft_model", "add_adapter"])
+@pytest.mark.slow
 def test_trainer_learns_resumes_and_saves_an_adapter_that_reloads(base_folder, tmp_path, through):
     def train(resume=None):
         model, config = load(base_folder), LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")

@@ -15,6 +15,8 @@ from tests.parallel import jobs
 from tests.parallel.checkpoints import save_dense
 from tests.parallel.ranks import TIMEOUT, needs_sharded_adapters
 
+pytestmark = pytest.mark.slow  # the ranks are processes
+
 GREEDY = {"do_sample": False}
 
 

@@ -15,6 +15,8 @@ from tests.parallel import jobs
 from tests.parallel.checkpoints import save_act_order, save_dense
 from tests.parallel.ranks import needs_sharded_adapters
 
+pytestmark = pytest.mark.slow  # the ranks are processes
+
 
 def rounding(**options):
     return {"options": ExqConfig(calibration=None, **options)}

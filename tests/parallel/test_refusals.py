@@ -14,6 +14,8 @@ from tests.models import dense_model, load, logits, relative_error, token_ids
 from tests.parallel import jobs
 from tests.parallel.ranks import needs_sharded_adapters
 
+pytestmark = pytest.mark.slow  # the ranks are processes
+
 
 @pytest.mark.parametrize(("size", "heads", "sizes"), [(4, (4, 2), "1, 2."), (2, (9, 3), "1, 3.")])
 def test_heads_that_cannot_be_split(groups, tmp_path, size, heads, sizes):

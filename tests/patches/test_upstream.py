@@ -5,14 +5,13 @@ import inspect
 import pytest
 from peft.tuners import tuners_utils
 from peft.tuners.tuners_utils import BaseTuner
-from peft.utils import transformers_weight_conversion
 from transformers import AutoConfig, GenerationMixin, PreTrainedModel, modeling_utils
 from transformers.quantizers import HfQuantizer
 
 from hf_exq import ExqConfig
 from hf_exq.patches import groups
 
-groups.prepare(*groups.GROUPS)
+groups.prepare(*(name for name in groups.GROUPS if name not in ("peft_guard", "serving")))
 
 
 HOOKS = {
@@ -34,10 +33,6 @@ HOOKS = {
         ["cls", "pretrained_model_name_or_path"], {"cache_dir", "local_files_only", "revision", "token"},
     ),
     "save_state": (PreTrainedModel.save_pretrained, None, ["self", "save_directory"], {"state_dict"}),
-    "experts": (
-        transformers_weight_conversion.convert_peft_config_for_transformers, BaseTuner.inject_adapter,
-        ["peft_config", "model"], set(),
-    ),
     "device_maps planning": (
         modeling_utils._get_device_map, PreTrainedModel.from_pretrained,
         ["model", "device_map", "max_memory", "hf_quantizer"], set(),
@@ -57,8 +52,9 @@ HOOKS = {
     "tensor_parallel sampling": (
         GenerationMixin._get_stopping_criteria, GenerationMixin.generate, ["self", "generation_config"], set(),
     ),
-    "placement": (BaseTuner.inject_adapter, BaseTuner.__init__, ["self", "model", "adapter_name"], set()),
-    "placement unloading": (
+    "injection": (BaseTuner.inject_adapter, BaseTuner.__init__, ["self", "model", "adapter_name"], set()),
+    "parameters": (BaseTuner._inject_parameters, BaseTuner.inject_adapter, ["self", "peft_config"], set()),
+    "placement": (
         tuners_utils.onload_layer, BaseTuner._unload_and_optionally_merge, ["layer"], set(),
     ),
 }  # fmt: skip

@@ -1,0 +1,119 @@
+"""Rename an adapter's tensors, and refuse an adapter that was made for another model.
+
+PEFT at most warns of tensors that are left over or missing, and then answers with what did load. So it is wrapped
+where it has read the file, and again where the final names are known and nothing is written yet.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate.utils import has_offloaded_params
+from peft import PeftType, peft_model
+from peft.utils import save_and_load
+
+from hf_exq.log import warn_once
+from hf_exq.nn.adapter_fit import PREFIX, check_applied, check_names, check_shapes, lora_layers
+from hf_exq.patches.adapters.current import Load, current_load
+from hf_exq.patches.adapters.files import blame
+from hf_exq.patches.adapters.names import renamed
+from hf_exq.patches.groups import Patcher
+
+
+def fill(stock: Callable[..., Any], model: Any, state: dict[str, Any], load: Load, *args: Any, **kwargs: Any) -> Any:
+    """`stock` is PEFT's `set_peft_model_state_dict`."""
+    try:
+        state = renamed(model, load.name, state, load.transforms)
+        if not hasattr(model, "get_base_model"):  # PEFT then finds the factors by their saved names, the rest by these
+            state = {key if ".lora_" in key else key.removeprefix(PREFIX): each for key, each in state.items()}
+        return stock(model, state, *args, **kwargs)
+    except KeyError as error:  # PEFT looks up each tensor of modules_to_save, and a prompt's
+        lack = ValueError(f"The adapter lacks {error}, which its config calls for. It was saved incompletely.")
+        raise blame(lack, load.files.weights) from error
+    except ValueError as error:
+        blame(error, load.files.weights)
+        raise
+
+
+def _check_state(
+    model: Any, load: Load, state: dict[str, torch.Tensor], takes_what_fits: bool
+) -> dict[str, torch.Tensor]:
+    """Returns what to load in place of the tensors that a flag lets it pass over."""
+    config, places = model.peft_config[load.name], model.state_dict(keep_vars=True)
+    common = state.keys() & places.keys()
+    fitting = {key for key in common if state[key].shape == places[key].shape}
+    if not takes_what_fits:
+        check_shapes((key, state[key].shape, places[key].shape) for key in common - fitting)
+    if config.peft_type != PeftType.LORA:  # other kinds of adapter share and rename tensors in ways of their own
+        if not config.is_prompt_learning:
+            check_applied([key for key in fitting if ".base_layer." not in key], state)
+        return {}
+
+    filled = {id(places[key]) for key in fitting}  # tied factors are saved once
+    layers = lora_layers(places, load.name)
+    missing = [key for keys in layers for key in keys if id(places[key]) not in filled]
+    if load.is_strict and not takes_what_fits and fitting:
+        check_names(model, state.keys() - common, missing)
+    partial = [keys for keys in layers if any(id(places[key]) not in filled for key in keys)]
+    if layers:
+        check_applied([keys[0] for keys in layers if keys not in partial], state)
+    if not takes_what_fits:  # an unchecked load may mean to update only some layers
+        partial = [keys for keys in partial if not fitting.isdisjoint(keys)]
+    elif partial or state.keys() - fitting:
+        warn_once(
+            f"{len(layers) - len(partial)} of the {len(layers)} layers that the adapter targets were loaded, and "
+            f"{len(state.keys() - fitting)} of its tensors fit nowhere, which ignore_mismatched_sizes allows."
+        )
+    return _neutral(partial, state, places, fitting)
+
+
+def _neutral(
+    partial: list[list[str]], state: dict[str, Any], places: dict[str, Any], fitting: set[str]
+) -> dict[str, torch.Tensor]:
+    """Takes these layers out of `state`, and gives the zeros that switch them off.
+
+    One trained factor with another that is random, or an earlier adapter's, would add noise.
+    """
+    keys = [key for layer in partial for key in layer]
+    for key in fitting.intersection(keys):
+        del state[key]
+    zeroed = (key for key in keys if ".lora_B." in key or ".lora_embedding_A." in key)  # as PEFT starts a layer
+    return {key: torch.zeros(places[key].shape, dtype=places[key].dtype) for key in zeroed}
+
+
+def _drop_offloaded(model: Any, state: dict[str, torch.Tensor]) -> None:
+    """PEFT saves a targeted embedding or head whole. Written to an offloaded one, a changed weight would be lost."""
+    for name, module in model.named_modules():
+        if has_offloaded_params(module) and "weight" in module._parameters and (key := f"{name}.weight") in state:
+            own = module._hf_hook.weights_map["weight"]
+            if not torch.equal(state.pop(key).to(own), own):
+                raise ValueError(
+                    f"The adapter replaces {key}, which is offloaded. Keep that module on the GPU, in the device_map."
+                )
+
+
+def install(patch: Patcher) -> None:
+    stock_set, stock_find = peft_model.set_peft_model_state_dict, save_and_load._find_mismatched_keys
+
+    @functools.wraps(stock_set)
+    def set_state(model: Any, peft_model_state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if load := current_load.get():
+            return fill(stock_set, model, peft_model_state_dict, load, *args, **kwargs)
+        return stock_set(model, peft_model_state_dict, *args, **kwargs)
+
+    @functools.wraps(stock_find)
+    def find_mismatched_keys(
+        model: Any, peft_model_state_dict: Any, ignore_mismatched_sizes: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        state, load = peft_model_state_dict, current_load.get()
+        if load is None:
+            return stock_find(model, state, ignore_mismatched_sizes, *args, **kwargs)
+        zeros = _check_state(model, load, state, ignore_mismatched_sizes)
+        _drop_offloaded(model, state)
+        load.was_checked = True
+        state, *rest = stock_find(model, state, ignore_mismatched_sizes, *args, **kwargs)
+        return (state | zeros, *rest)
+
+    patch(peft_model, "set_peft_model_state_dict", set_state)
+    patch(save_and_load, "_find_mismatched_keys", find_mismatched_keys)

@@ -1,0 +1,61 @@
+"""Give an adapter's keys the renamings that transformers gives a checkpoint's.
+
+An adapter may have been trained under an earlier release, or on another class of the same model, such as the one with
+the vision tower. transformers' `load_adapter` renames its keys; PEFT's calls do so for only some tensors and models.
+"""
+
+import copy
+import re
+from typing import Any
+
+from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+from hf_exq.log import warn_once
+from hf_exq.nn.adapter_fit import PREFIX
+
+_WRAPPED = re.compile(r"\.(base_layer|original_module)(?=\.|$)")
+
+
+def _module_of(key: str, tuner_prefix: str) -> str:
+    """The module of the base model that a tensor adapts, or belongs to."""
+    adapted, found, _ = key.partition(f".{tuner_prefix}")
+    return _WRAPPED.sub("", adapted if found else key.rpartition(".")[0])
+
+
+def renamed(model: Any, adapter: str, state: dict[str, Any], transforms: list[Any] | None = None) -> dict[str, Any]:
+    """`state` under the names of `model`, which has the adapter's layers by now. A key with no place is kept."""
+    config = model.peft_config[adapter]
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if config.is_prompt_learning or not isinstance(base, PreTrainedModel):
+        return state
+    tuner_prefix = PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]
+    modules = {_WRAPPED.sub("", name) for name, _ in base.named_modules(remove_duplicate=False) if name}
+
+    def has_place(name: str) -> bool:
+        return _module_of(name, tuner_prefix) in modules
+
+    names = {key: key.removeprefix(PREFIX) for key in state}
+    # An adapter that fits is left alone, as some renamings give one of the model's modules the name of another.
+    if not all(map(has_place, names.values())):
+        transforms = transforms or get_model_conversion_mapping(base)
+        # A renaming notes that it was used, and saving the base would then undo it.
+        renamings = copy.deepcopy([each for each in transforms if isinstance(each, WeightRenaming)])
+        inner = f"{base.base_model_prefix}."
+        for key, name in names.items():
+            new = rename_source_key(name, renamings, [])[0]
+            names[key] = next(filter(has_place, (new, new.removeprefix(inner), inner + new)), name)
+
+    result, unused = {}, base._keys_to_ignore_on_load_unexpected or ()
+    for key, name in names.items():
+        if has_place(name):
+            if PREFIX + name in result:
+                raise ValueError(f"The adapter holds {name} twice, once under an earlier name. Save it again.")
+            result[PREFIX + name] = state[key]
+        elif part := next((pattern for pattern in unused if re.search(pattern, name)), None):
+            warn_once(f"the adapter's tensors for {part} are not used: {type(base).__name__} is built without that.")
+        else:
+            result[key] = state[key]
+    return result

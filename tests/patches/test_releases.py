@@ -1,0 +1,77 @@
+"""When upstream moves, only what needs the moved name is refused, and other models are left alone."""
+
+import json
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+import torch
+
+from tests.adapters.cases import add
+from tests.models import dense_model, logits
+from tests.patches.releases import NEW_ARGUMENTS, TOKENS, features
+
+pytestmark = pytest.mark.slow
+
+LOADS = {"PeftModel", "load_adapter", "hot-swap"}
+ADAPTERS = LOADS | {"train", "target_parameters", "merge"}
+# the name that is gone: the group that needs it, and the features that are refused
+MOVES = {
+    "transformers.modeling_utils:_get_resolved_checkpoint_files": ("loading", set(features(None))),
+    "transformers.modeling_utils:_get_device_map": ("loading.device_maps", {"device map"}),
+    "transformers.distributed.utils:_ensure_torch_distributed": ("tensor_parallel", set()),
+    "transformers:PreTrainedModel.save_pretrained": ("saving", {"save"}),
+    "transformers:GenerationMixin._sample": ("generation", set()),
+    "transformers:PreTrainedModel._load_pretrained_model": ("adapters.reading", {"load_adapter"}),
+    "peft.utils.save_and_load:get_embedding_layer_name": ("adapters", ADAPTERS),
+    "peft.utils.hotswap:hotswap_adapter": ("adapters.entry_points", ADAPTERS),
+    "peft.utils.save_and_load:_find_mismatched_keys": ("adapters.filling", LOADS),
+    "peft.tuners.tuners_utils:BaseTuner._inject_parameters": ("adapters.parameters", {"target_parameters"}),
+    "peft.tuners.tuners_utils:check_adapters_to_merge": ("adapters.merging", {"merge"}),
+    "peft.tuners.lora.dora:DoraLinearLayer": ("adapters.training", set()),
+    "peft.tuners.lora.layer:Linear": ("adapters.lora_forward", set()),
+}
+LOGGED = ("generation", "adapters.training", "adapters.lora_forward")
+
+
+def write_models(folder):
+    """4 bits hold these weights exactly, so the dense model's logits are ours too."""
+    model = dense_model()
+    for weight in model.model.layers.parameters():
+        if weight.ndim == 2:
+            weight.data = torch.randint(-8, 8, weight.shape) / 64
+            weight.data[:, 0::32], weight.data[:, 1::32] = -8 / 64, 7 / 64
+    model.save_pretrained(folder / "base")
+    expected = {"base": logits(model, TOKENS)}
+    adapted = add(model, target_modules=["q_proj", "v_proj"])
+    adapted.peft_config["default"].base_model_name_or_path = str(folder / "base")
+    adapted.save_pretrained(folder / "adapter")
+    torch.save(expected | {"adapter": logits(adapted, TOKENS)}, folder / "expected.pt")
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, pytestconfig):
+    folder = tmp_path_factory.mktemp("releases")
+    write_models(folder)
+    command = [sys.executable, "-m", "tests.patches.releases", folder, NEW_ARGUMENTS, *MOVES]
+    subprocess.run(command, cwd=pytestconfig.rootpath, check=True, timeout=600)
+    return json.loads((folder / "results.json").read_text())
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_a_renamed_name(results, name):
+    (group, refused), result = MOVES[name], results[name]
+    assert result["dense"] == {}
+    assert result["ours"].keys() == refused
+    assert all(error.startswith("PatchError: hf-exq refuses") for error in result["ours"].values())
+    logged = [line for line in result["log"] if "patches" in line]
+    assert len(logged) == (group in LOGGED)
+    facts = (repr(group), name.replace(":", ".").rpartition(".")[2], version("transformers"), version("peft"))
+    for message in (*result["ours"].values(), *logged):
+        assert all(fact in message for fact in facts), message
+
+
+def test_new_arguments_are_passed_on(results):
+    result = results[NEW_ARGUMENTS]
+    assert (result["dense"], result["ours"], result["lost arguments"]) == ({}, {}, [])
