@@ -5,23 +5,20 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-_AUTO_CLASSES = (
-    "AutoModelForMultimodalLM",
-    "AutoModelForImageTextToText",
-    "AutoModelForCausalLM",
-    "AutoModelForSeq2SeqLM",
-)
+from hf_exq.log import warn_once
 
-
-def _generators(config: Any) -> dict[type, type]:
-    """The classes that generate text from this config, the fullest first, each with the Auto class that gives it."""
-    mappings = ((auto, auto._model_mapping) for auto in (getattr(transformers, name) for name in _AUTO_CLASSES))
-    return {mapping[type(config)]: auto for auto, mapping in mappings if type(config) in mapping}
+_GENERATORS = {
+    transformers.AutoModelForMultimodalLM: modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    transformers.AutoModelForImageTextToText: modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    transformers.AutoModelForCausalLM: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING,
+    transformers.AutoModelForSeq2SeqLM: modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+}
 
 
 def choose_class(name: str, config: Any, generating: bool) -> tuple[Any, Any]:
     """The model's class, and the class to call `from_pretrained` on. Only an Auto class takes a part of a config."""
-    generators = _generators(config)
+    # The classes that generate text from this config, the fullest first, each with the Auto class that gives it.
+    generators = {classes[type(config)]: auto for auto, classes in _GENERATORS.items() if type(config) in classes}
     for architecture in config.architectures or ():
         declared = getattr(transformers, str(architecture), None)
         if declared in generators:
@@ -32,9 +29,13 @@ def choose_class(name: str, config: Any, generating: bool) -> tuple[Any, Any]:
         if generating and generators and is_headless and getattr(config, "tie_word_embeddings", False):
             break  # its embedding is its head
         return declared, declared
-    if not generators:
-        raise ValueError(
+    else:
+        problem = (
             f"{name}: transformers {transformers.__version__} has no {config.model_type} class among the "
-            f"`architectures` of config.json, {config.architectures}. Correct them, or update transformers."
+            f"`architectures` of config.json, {config.architectures}"
         )
+        if not generators:
+            raise ValueError(f"{problem}. Correct them, or update transformers.")
+        if config.architectures:
+            warn_once(f"{problem}. It loads as {next(iter(generators)).__name__}, without any weights that this lacks.")
     return next(iter(generators.items()))

@@ -1,5 +1,6 @@
 """How every command loads a model: quantized, on the devices at hand, and with no code from its repository."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from peft import PeftModel
@@ -12,21 +13,16 @@ from hf_exq.formats.index import index_checkpoint
 _PREFIX = "base_model.model."  # of an adapter's keys
 
 
-def _name_of(model: Any, module: Any) -> str:
-    return next(name for name, each in model.named_modules() if each is module)
-
-
-def _renaming(model: Any, keys: list[str]) -> dict[str, str]:
-    """For an adapter that was trained on a vision model's language part alone, as AutoModelForCausalLM loads some."""
-    decoder = _name_of(model, model.get_decoder())
-    is_on_part = decoder == "model.language_model" and any(key.startswith(f"{_PREFIX}model.layers.") for key in keys)
-    return {r"^model\.": f"{decoder}."} if is_on_part else {}
+def _is_on_language_part(model: Any, keys: Iterable[str]) -> bool:
+    """Whether an adapter was trained on what AutoModelForCausalLM loads of some vision models."""
+    has_part = hasattr(getattr(model, "model", None), "language_model")
+    return has_part and any(key.startswith(f"{_PREFIX}model.layers.") for key in keys)
 
 
 def _add_tokens(model: Any, index: dict[str, Any], is_renamed: bool) -> None:
     """An adapter that was trained with more tokens holds the whole embedding."""
     embedding = model.get_input_embeddings()
-    name = _name_of(model, embedding)
+    name = next(name for name, module in model.named_modules() if module is embedding)
     name = name.replace(".language_model", "") if is_renamed else name
     keys = (f"{_PREFIX}{name}.weight", f"{_PREFIX}{name}.base_layer.weight")
     tokens = max((index[key].shape[0] for key in keys if key in index), default=0)
@@ -48,6 +44,8 @@ def load_model(inputs: Inputs, options: ExqConfig | None = None, **placement: An
     if inputs.adapter is None:
         return model
     index = index_checkpoint(cached_file(inputs.adapter, adapter_weights_name(inputs.adapter)))
-    renaming = _renaming(model, list(index))
-    _add_tokens(model, index, bool(renaming))
-    return PeftModel.from_pretrained(model, inputs.adapter, key_mapping=renaming or None)
+    is_renamed = _is_on_language_part(model, index)
+    if inputs.tokenizer is not None:
+        _add_tokens(model, index, is_renamed)
+    renaming = {r"^model\.": "model.language_model."} if is_renamed else None
+    return PeftModel.from_pretrained(model, inputs.adapter, key_mapping=renaming)

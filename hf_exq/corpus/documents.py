@@ -1,5 +1,6 @@
 """What counts as a text or a chat, in whatever container a user has them."""
 
+import json
 from collections.abc import Iterable, Mapping, Set, Sized
 from typing import Any
 
@@ -52,6 +53,14 @@ def _message(message: Any, where: str) -> dict[str, Any]:
     return {key: value for key, value in message.items() if value is not None} | {"content": _text(content, where)}
 
 
+def _parse_chat(text: str, where: str) -> Any:
+    """A table holds a chat as JSON."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{where} has messages that are not JSON ({error}). Export them as lists in .jsonl.") from None
+
+
 def matching_columns(names: Iterable[object], column: str | None) -> list[Any]:
     """Those of `names` that could hold the documents. Case and the space around a name do not count."""
     wanted = COLUMNS if column is None else (column.strip().casefold(),)
@@ -71,10 +80,12 @@ def to_document(value: Any, where: str, remedy: str, column: str | None = None) 
         value = value.as_py()
     if isinstance(value, Mapping):
         names = matching_columns(value, column)
-        filled = [value[name] for name in names if not _is_missing(value[name])]
+        filled = [name for name in names if not _is_missing(value[name])]
         if not names or len(filled) > 1:
             raise column_error(where, value, column, remedy)
-        value = filled[0] if filled else None
+        value = value[filled[0]] if filled else None
+        if isinstance(value, str) and value.strip() and matching_columns(filled, "messages"):
+            value = _parse_chat(value, where)
     if _is_missing(value):
         return ""
     if isinstance(value, str):

@@ -3,7 +3,6 @@
 import csv
 import io
 import itertools
-import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -43,13 +42,6 @@ def _find_header(text: str, path: str, column: str | None) -> _Header:
     raise column_error(f"The header of {path}", first.names, column, REMEDY)
 
 
-def _chat(cell: str, where: str) -> Any:
-    try:
-        return json.loads(cell)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where} has messages that are not JSON ({error}). Export the chats as .jsonl.") from None
-
-
 def table_cells(text: str, path: str, column: str | None) -> Iterator[tuple[str, Any]]:
     """The column's values, each with its place in the file."""
     if not text.strip():
@@ -85,5 +77,4 @@ def table_cells(text: str, path: str, column: str | None) -> Iterator[tuple[str,
                 f"{where} has {len(row)} cells, and the header has {len(names)}. "
                 f"Quote each cell that holds {delimiter!r} or a line break."
             )
-        if cell := row[index]:
-            yield where, _chat(cell, where) if name.strip().casefold() == "messages" else cell
+        yield where, {name: row[index]} if matching_columns([name], column) else row[index]

@@ -120,10 +120,11 @@ def test_an_encoder_decoder_is_quantized_and_answers(command, tmp_path):
 
 
 @pytest.mark.parametrize("declared", [None, ["LLaMAForCausalLM"], ["MistralForCausalLM"], ["pipeline"]])
-def test_without_a_usable_declaration_the_model_type_decides(folder, declared):
+def test_without_a_usable_declaration_the_model_type_decides(folder, caplog, declared):
     with editing_config(folder) as config:
         config["architectures"] = declared
     assert read_inputs(str(folder)).model_class is transformers.LlamaForCausalLM
+    assert ("It loads as LlamaForCausalLM" in caplog.text) == bool(declared)
 
 
 def test_a_bare_model_generates_only_if_its_embedding_is_its_head(command, tmp_path):
@@ -131,6 +132,15 @@ def test_a_bare_model_generates_only_if_its_embedding_is_its_head(command, tmp_p
         "generate", save(tmp_path / "a", auto=AutoModel, tie_word_embeddings=True), "w5", "--max-new-tokens", 2
     )
     assert "is a LlamaModel" in command("generate", save(tmp_path / "b", auto=AutoModel), "w5", status=1).err
+
+
+def test_a_model_that_reads_no_text_needs_no_tokenizer(command, tmp_path):
+    config = AutoConfig.for_model("vit", **{key: size for key, size in SIGLIP.items() if key != "model_type"})
+    dense_model(config, auto=transformers.AutoModelForImageClassification).save_pretrained(dense := tmp_path / "dense")
+    command("quantize", dense, tmp_path / "out")
+    assert "classifier.weight" in load_file(tmp_path / "out/model.safetensors")
+    error = command("quantize", dense, tmp_path / "other", "--calibration", dense / "config.json", status=1).err
+    assert "--calibration needs a model that reads text" in error
 
 
 def test_a_class_that_transformers_lacks_gets_a_short_refusal(command, tmp_path):

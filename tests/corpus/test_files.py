@@ -69,6 +69,10 @@ def test_chats_are_read_from_either_format(read):
     assert read("one.jsonl", lines(CHAT)) == read("a.csv", table(["messages"], [json.dumps(CHAT)])) == [CHAT]
 
 
+def test_a_chat_that_was_stored_as_a_string_is_not_taken_for_text(read):
+    assert read("a.jsonl", lines({"messages": json.dumps(CHAT)})) == [CHAT]
+
+
 def test_a_column_can_be_named(read):
     assert read("a.csv", "q,text,answer\n1,2,3\n", "Answer") == read("a.jsonl", '{"answer": "3"}', "answer") == ["3"]
 
