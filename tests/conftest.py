@@ -8,6 +8,7 @@ import torch
 from hf_exq.log import warn_once
 from hf_exq.ops import cpu
 from tests.models import dense_model, save_tokenizer
+from tests.quick import mark_slow
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -45,6 +46,17 @@ def dense_folder(tmp_path_factory):
     return folder
 
 
-def pytest_configure():
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    mark_slow(items)
+
+
+def pytest_configure(config):
+    if config.getoption("dist", None) == "load":
+        config.option.dist = "loadfile"  # a file's tests share models, ranks or a server, and some go in order
+    if hasattr(config, "workerinput"):
+        threads = max(1, torch.get_num_threads() // config.workerinput["workercount"])
+        torch.set_num_threads(threads)
+        os.environ["OMP_NUM_THREADS"] = str(threads)  # for the processes that tests start
     # A background job ignores SIGINT, and so would the processes that tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -16,6 +16,7 @@ def needs_a_compiler(sources):
     (sources / "second.cu").unlink()
 
 
+@pytest.mark.slow
 def test_the_library_opens_without_a_gpu_and_exports_only_what_is_marked(sources):
     (sources / "common.cuh").write_text('#define EXPORT extern "C" __attribute__((visibility("default")))\n')
     (sources / "first.cu").write_text(

@@ -227,6 +227,7 @@ def test_generation_settings_survive_a_byte_order_mark_and_transformers_scruples
 
 
 @pytest.mark.parametrize(("flag", "dtype"), [("float16", torch.float16), ("bf16", torch.bfloat16)])
+@pytest.mark.slow
 def test_dtype_reaches_what_is_run_and_what_is_saved(command, folder, tmp_path, monkeypatch, flag, dtype):
     get_peft_model(dense_model(), LoraConfig(**LORA)).save_pretrained(tmp_path / "lora")
     command("quantize", folder, tmp_path / "a", "--no-calibration", "--dtype", flag)

@@ -47,6 +47,7 @@ def test_it_saves_what_merge_and_unload_gives(merge, base, adapter, tmp_path, ca
     assert AutoTokenizer.from_pretrained(tmp_path / "new" / "out")("w5 w7").input_ids == [5, 7]
 
 
+@pytest.mark.slow
 def test_calibration_loses_less_on_unseen_text_of_its_kind(merge, base, adapter, tmp_path):
     seen, unseen = torch.randint(3, 9, (2, 4, 256), generator=torch.Generator().manual_seed(0))
     (tmp_path / "text").write_text(" ".join(f"w{token}" for token in seen.flatten()))

@@ -89,6 +89,7 @@ def test_a_quantized_source_is_refused(quantize, folder, tmp_path):
     assert "must be an object, not 'gptq'" in quantize(tmp_path / "once", tmp_path / "twice", status=1).err
 
 
+@pytest.mark.slow
 def test_data_files_calibrate_and_score_as_their_texts_do(quantize, folder, tmp_path):
     chatty, rows = shutil.copytree(folder, tmp_path / "chatty"), texts(600)
     (chatty / "chat_template.jinja").write_text("{% for turn in messages %}w3 {{ turn.content }} {% endfor %}")
@@ -107,6 +108,7 @@ def test_data_files_calibrate_and_score_as_their_texts_do(quantize, folder, tmp_
     assert len(results) == 1
 
 
+@pytest.mark.slow
 def test_eval_reads_only_the_start_of_a_file(quantize, folder, tmp_path):
     (tmp_path / "long.jsonl").write_text(f"{json.dumps({'text': TEXT})}\n" * 100 + "broken")
     assert (

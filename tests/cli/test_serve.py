@@ -74,6 +74,7 @@ def test_a_wrong_model_or_adapter_is_refused(refusal, dense_folder):
 
 
 @needs_extra
+@pytest.mark.slow
 def test_damaged_weights_stop_the_start_with_one_line(refusal, dense_folder, tmp_path):
     weights = shutil.copytree(dense_folder, tmp_path / "cut") / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-1000])

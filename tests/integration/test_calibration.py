@@ -103,6 +103,7 @@ def test_only_a_layer_that_adds_straight_into_the_stream_closes_its_block(tmp_pa
     assert blocks.closing == expected
 
 
+@pytest.mark.slow
 def test_later_layers_undo_the_error_of_earlier_ones(uneven, monkeypatch):
     expected = logits(LlamaForCausalLM.from_pretrained(uneven), UNSEEN)
     matched = relative_error(logits(calibrated(uneven, texts(4200)), UNSEEN), expected)
@@ -155,6 +156,7 @@ def test_a_config_that_asks_for_hidden_states_gets_each_once(uneven):
     assert len(model(token_ids(model)).hidden_states) == 3
 
 
+@pytest.mark.slow
 def test_pickled_weights_are_calibrated_alike(uneven, tmp_path):
     dense = LlamaForCausalLM.from_pretrained(uneven)
     dense.config.save_pretrained(tmp_path)
@@ -209,6 +211,7 @@ def test_blocks_that_share_hidden_state_are_refused(uneven, monkeypatch):
         calibrated(uneven, texts())
 
 
+@pytest.mark.slow
 def test_little_text_and_unused_experts_are_named_and_do_no_harm(tmp_path, caplog):
     expected = logits(save_uneven(tmp_path, "mixtral", num_local_experts=8, num_experts_per_tok=2), UNSEEN)
     plain, model = (calibrated(tmp_path, each) for each in (None, ["w5 " * 20]))
@@ -255,6 +258,7 @@ def test_every_token_lands_in_one_window_after_the_start_token(start):
 
 
 @pytest.mark.parametrize("name", ["gptq_v1_ragged_actorder_g128", "autoround_sym_g128", "gptq_v1_dynamic_lm_head"])
+@pytest.mark.slow
 def test_a_producers_checkpoint_moves_towards_new_targets(shared, name):
     folder = shared / "checkpoints" / name / "model"
     model, goal = load(folder, dtype=torch.float32), load(folder, dtype=torch.float32).dequantize()

@@ -132,6 +132,7 @@ def test_completions_and_responses(server):
     assert response.output_text == server.expected([3, 9, 4])
 
 
+@pytest.mark.slow
 def test_concurrent_requests_each_get_their_own_answer(server):
     prompts = [list(range(10 + n, 11 + 2 * n)) for n in range(6)]
 
@@ -204,6 +205,7 @@ def test_the_routes_that_load_and_drop_models_are_gone(server, dense_folder, pat
         server.client.post(str(server.client.base_url.join(path)), body={"model": str(dense_folder)}, cast_to=object)
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_it_in_the_middle_of_an_answer(server):
     calls, [scratch] = len(server.lines("fused")), server.root.glob("hf-exq-*")
     with ThreadPoolExecutor() as pool:
