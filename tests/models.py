@@ -57,7 +57,7 @@ def dense_twin(model):
     twin = type(model)(config).float()
     state = model.state_dict()
     for name, layer in quant_layers(model).items():
-        del state[f"{name}.qweight"]
+        del state[f"{name}.qweight"], state[f"{name}._extra_state"]
         state.pop(f"{name}.order", None)
         weight = layer.dequantize(torch.float32)
         is_conv1d = ".experts." not in name and not isinstance(twin.get_submodule(name), torch.nn.Linear)

@@ -7,8 +7,9 @@
 from collections.abc import Mapping
 
 import torch
+from torch.nn.functional import pad
 
-from hf_exq.formats.bitstream import unpack, word_count
+from hf_exq.formats.bitstream import pack, unpack, word_count
 from hf_exq.formats.errors import unsupported
 from hf_exq.formats.module import SCALE_DTYPES, Headers, PackedModule
 from hf_exq.formats.packed import PackedWeight
@@ -47,6 +48,12 @@ def _by_output(words: torch.Tensor, out_features: int) -> torch.Tensor:
     """[rows, outputs / 8] words as [outputs, rows] codes. Nibble 4a + b of a word is its output 2b + a."""
     nibbles = unpack(words, 4, words.shape[1] * 8).unflatten(1, (-1, 2, 4))
     return nibbles.permute(1, 3, 2, 0).flatten(0, 2)[:out_features]
+
+
+def to_words(values: torch.Tensor) -> torch.Tensor:
+    """The inverse of `_by_output`."""
+    rows = pad(values.T, (0, -len(values) % 8))
+    return pack(rows.unflatten(1, (-1, 4, 2)).transpose(2, 3).flatten(1), 4)
 
 
 def read(module: PackedModule, tensors: Mapping[str, torch.Tensor]) -> PackedWeight:

@@ -35,10 +35,18 @@ def _weight_scheme(group: Entries, default_format: str) -> Entries:
     return weights
 
 
+def is_quantized(entries: Entries) -> bool:
+    """A pruned model has these settings too. Weights that are stored with their zeros need no more than reading."""
+    for key in ("sparsity_config", "moe_sparsity_config"):
+        if entries.values.get(key) and (layout := entries.section(key).text("format")) != "dense":
+            raise unsupported(entries.source, f"compressed-tensors with a `{key}` of format {layout!r}, only 'dense'")
+    if entries.values.get("transform_config"):
+        raise unsupported(entries.source, "compressed-tensors with a `transform_config`")
+    return bool(entries.values.get("config_groups") or not entries.values.get("sparsity_config"))
+
+
 def parse(entries: Entries) -> Settings:
-    for key in ("sparsity_config", "moe_sparsity_config", "transform_config"):
-        if entries.values.get(key):
-            raise unsupported(entries.source, f"compressed-tensors with a `{key}`")
+    is_quantized(entries)
     default_format = entries.text("format", "pack-quantized")
     schemes = [_weight_scheme(group, default_format) for group in entries.sections("config_groups").values()]
     if not schemes:

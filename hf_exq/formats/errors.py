@@ -10,5 +10,9 @@ class CheckpointError(ValueError):
     """A checkpoint is damaged, ambiguous, or in a format that is not read."""
 
 
+class ShapeError(CheckpointError):
+    """A tensor does not have the shape that the model's config implies."""
+
+
 def unsupported(source: str, what: str, remedy: str = REQUANTIZE) -> CheckpointError:
     return CheckpointError(f"{source}: hf-exq does not read {what}. {remedy}.")

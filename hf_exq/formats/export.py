@@ -1,4 +1,4 @@
-"""Packed weights as a standard GPTQ checkpoint: each module's tensors, and the whole model's settings."""
+"""Packed weights as a standard GPTQ or AWQ checkpoint: each module's tensors, and the whole model's settings."""
 
 import re
 from collections import Counter
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hf_exq.formats.awq import to_words
 from hf_exq.formats.bitstream import pack
 from hf_exq.formats.packed import PackedWeight, consecutive_groups
 
@@ -38,19 +39,36 @@ def summarize(weight: PackedWeight) -> Summary:
 
 
 def write(weight: PackedWeight, checkpoint_format: str) -> dict[str, torch.Tensor]:
-    """A module's GPTQ tensors by suffix, on the weight's device. `checkpoint_format` is the one in the settings."""
+    """A module's tensors by suffix, on the weight's device, as "gptq", "gptq_v2" or AWQ's "gemm"."""
+    half = weight.scales.half()  # what other readers expect, but never at the cost of rounding
+    scales = half if torch.equal(half.float(), weight.scales.float()) else weight.scales
     zeros = weight.zeros
+    if checkpoint_format == "gemm":
+        return {"qweight": to_words(weight.codes), "qzeros": to_words(zeros), "scales": scales.T.contiguous()}
     if checkpoint_format != "gptq_v2":
         if not zeros.all():
             raise ValueError("GPTQ v1 cannot store a zero point of 0: write this weight as gptq_v2.")
         zeros = zeros - 1
-    half = weight.scales.half()  # what other readers expect, but never at the cost of rounding
-    scales = half if torch.equal(half.float(), weight.scales.float()) else weight.scales
     return {
         "qweight": pack(weight.codes, weight.bits).T.contiguous(),
         "qzeros": pack(zeros.T, weight.bits),
         "scales": scales.T.contiguous(),
         "g_idx": weight.group_map.to(torch.int32, copy=True),
+    }
+
+
+def awq_config(packed: Mapping[str, Summary], dense: Iterable[str], head: str = "lm_head") -> dict[str, Any] | None:
+    """Like `quantization_config`, or None if AWQ cannot describe these layers."""
+    schemes = {(layer.bits, layer.desc_act, layer.group_size) for layer in packed.values()}
+    if len(schemes) != 1 or (scheme := schemes.pop())[:2] != (4, False) or head in packed:
+        return None
+    return {
+        "quant_method": "awq",
+        "version": "gemm",
+        "bits": 4,
+        "group_size": scheme[2],
+        "zero_point": True,
+        "modules_to_not_convert": [name for name in dense if name != head] or None,
     }
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from hf_exq.formats.errors import CheckpointError
+from hf_exq.formats.errors import CheckpointError, ShapeError
 from hf_exq.formats.packed import PackedWeight, consecutive_groups
 from hf_exq.formats.settings import Settings
 from hf_exq.log import warn_once
@@ -42,9 +42,9 @@ class Headers:
     out_features: int
     tensors: Mapping[str, TensorInfo]  # by suffix, such as "qweight"
 
-    def error(self, suffix: str, problem: str) -> CheckpointError:
+    def error(self, suffix: str, problem: str, kind: type[CheckpointError] = CheckpointError) -> CheckpointError:
         file = self.tensors.get(suffix, next(iter(self.tensors.values()))).file
-        return CheckpointError(
+        return kind(
             f"{file}: tensor {self.name}.{suffix} {problem}. The checkpoint is damaged or does not belong "
             "with its config.json: download or export it again."
         )
@@ -65,6 +65,7 @@ class Headers:
             suffix,
             f"has shape {list(self.tensors[suffix].shape)}, but a {self.settings.family} layer with "
             f"{self.in_features} inputs and {self.out_features} outputs needs {expected}",
+            ShapeError,
         )
 
     def require_shape(self, suffix: str, dtypes: Collection[torch.dtype], *shape: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 
-from hf_exq.formats import gptq
+from hf_exq.formats import compressed_tensors, gptq
 from hf_exq.formats.dialects import parse_settings, quant_method
 from hf_exq.formats.errors import CheckpointError, unsupported
 from hf_exq.formats.export import PRODUCER
@@ -13,6 +13,7 @@ from hf_exq.formats.index import read_json
 from hf_exq.formats.settings import Entries, Settings
 
 SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+UNFINISHED_SAVE = "hf_exq_unfinished_save"  # the key that config.json has while a save renames its files
 
 # In transformers' order of preference.
 _STANDARD_WEIGHTS = (
@@ -23,6 +24,12 @@ _SHARD = re.compile(r"-\d+-of-\d+$")
 _NOT_WEIGHTS = re.compile(r"adapter_model|training_args|optimizer|scheduler|scaler|rng_state|tokenizer|openvino_")
 
 
+def refuse_unfinished_save(config: object) -> None:
+    """`config` is the contents of a config.json or an adapter_config.json."""
+    if isinstance(config, Mapping) and (notice := config.get(UNFINISHED_SAVE)):
+        raise CheckpointError(notice["message"])
+
+
 def embedded_settings(config: Mapping) -> object | None:
     """The raw quantization settings inside the contents of a config.json, if there are any."""
     for section in (config, config.get("text_config")):
@@ -31,6 +38,16 @@ def embedded_settings(config: Mapping) -> object | None:
                 if section.get(key):
                     return section[key]
     return None
+
+
+def side_settings(path: Path) -> Entries | None:
+    """ONNX exports and others use the same file names for something else."""
+    raw = read_json(path) if path.is_file() else None
+    return entries if isinstance(raw, Mapping) and quant_method(entries := Entries(raw, str(path))) else None
+
+
+def is_weight_file(name: str) -> bool:
+    return bool(_WEIGHT_NAME.fullmatch(name)) and not _NOT_WEIGHTS.match(name)
 
 
 def _gptq_version(entries: Entries) -> str:
@@ -46,17 +63,15 @@ def find_settings(config: Mapping, side_files: Iterable[str | PathLike] = ()) ->
     found = [] if embedded is None else [Entries(embedded, "config.json")]
     if found and gptq.producers(found[0])[:1] == [PRODUCER]:
         side_files = ()  # we write none, so any is left from an earlier checkpoint
-    for path in map(Path, side_files):
-        raw = read_json(path) if path.is_file() else None
-        # ONNX exports and others use the same file names for something else.
-        if isinstance(raw, Mapping) and quant_method(entries := Entries(raw, str(path))):
-            found.append(entries)
+    found += filter(None, (side_settings(Path(path)) for path in side_files))
     if not found:
         return None
     method = next(filter(None, map(quant_method, found)), None)
     agreeing = [entries for entries in found if quant_method(entries) in (method, None)]
     merged = {key: value for entries in reversed(agreeing) for key, value in entries.values.items()}
     source = " and ".join(entries.source for entries in agreeing)
+    if method == "compressed-tensors" and not compressed_tensors.is_quantized(Entries(merged, source)):
+        return None
     settings = parse_settings(merged, source)
     if method == "gptq" and not settings.symmetric and {"gptq", "gptq_v2"} <= set(map(_gptq_version, agreeing)):
         raise CheckpointError(
@@ -69,7 +84,7 @@ def find_settings(config: Mapping, side_files: Iterable[str | PathLike] = ()) ->
 def choose_weights(names: Iterable[str], settings: Settings | None, source: str) -> str:
     """The weight file or shard index among the file names of the folder or repository `source`."""
     names = sorted(names)
-    matches = [match for name in names if (match := _WEIGHT_NAME.fullmatch(name)) and not _NOT_WEIGHTS.match(name)]
+    matches = [match for name in filter(is_weight_file, names) if (match := _WEIGHT_NAME.fullmatch(name))]
     whole = [match for match in matches if match["index"] or not _SHARD.search(match["base"])]
     if not whole:
         if matches:
@@ -86,7 +101,8 @@ def choose_weights(names: Iterable[str], settings: Settings | None, source: str)
         return by_base[settings.base_name]
     # A standard name wins, as in transformers, unless it may be the dense original of the file beside it.
     standard = [name for name in _STANDARD_WEIGHTS if name in names]
-    if standard and not any(base.startswith("gptq_model") for base in by_base):
+    is_ours = settings is not None and settings.producer == PRODUCER
+    if standard and (is_ours or not any(base.startswith("gptq_model") for base in by_base)):
         return standard[0]
     if len(by_base) > 1:
         raise CheckpointError(

@@ -2,12 +2,9 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from accelerate.hooks import add_hook_to_module
-from torch import nn
-from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from hf_exq.calibration.on_samples import calibrate_on_samples
@@ -15,26 +12,43 @@ from hf_exq.calibration.on_text import calibrate_on_text
 from hf_exq.calibration.texts import read_tokenizer, tokenize_texts
 from hf_exq.engine.switch import set_fusing
 from hf_exq.integration.config import METHOD, ExqConfig
-from hf_exq.integration.saving import gptq_checkpoint
+from hf_exq.integration.dequantizing import dequantize_model
+from hf_exq.integration.saving import standard_checkpoint
+from hf_exq.loading.dtype import dtype_for_bf16
 from hf_exq.loading.loader import Loader
 from hf_exq.loading.placement import is_offloaded
 from hf_exq.loading.plan import Plan, plan_load
 from hf_exq.loading.repository import Checkpoint
-from hf_exq.nn.linear import QuantLinear
-from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
+from hf_exq.log import warn_once
+from hf_exq.nn.sharded import is_sharded
 from hf_exq.nn.stock import mark_distributed
 from hf_exq.ops import library
 from hf_exq.parallel import ranks
 from hf_exq.patches import groups
 
+_DEQUANTIZED = "_exq_dequantized"
+
+
+class Keywords(NamedTuple):
+    """What else `from_pretrained` was told."""
+
+    leaves_dtype_open: bool = False
+    ignore_mismatched_sizes: bool = False
+    max_memory: Mapping[Any, Any] | None = None
+
 
 @register_quantizer(METHOD)
 class ExqQuantizer(HfQuantizer):
     quantization_config: ExqConfig
+    # Defaults, also for a quantizer that an earlier release pickled.
+    keywords = Keywords()
+    extra_biases: tuple[str, ...] = ()
 
     def __init__(self, quantization_config: ExqConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         groups.prepare(*groups.FOR_LAYERS)
+        self.config: Any = None
+        self.device_map: Any = None
         # These five live only while the model loads.
         self.checkpoint: Checkpoint | None = None
         self.skeleton: Any = None
@@ -47,11 +61,17 @@ class ExqQuantizer(HfQuantizer):
 
     def validate_environment(self, device_map: Any = None, **kwargs: Any) -> None:
         """Called with the device map as given, and again once "auto" is resolved."""
+        self.device_map = device_map
         places = set(device_map.values()) if isinstance(device_map, dict) else set()
         if isinstance(device_map, str) or "disk" in places:
             groups.require("loading.device_maps")
         for place in places - {"disk"}:
             library.find(torch.device(place))  # a missing compiler is reported before the weights are read
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype == torch.bfloat16 and self.keywords.leaves_dtype_open:
+            return dtype_for_bf16(self.config, self.device_map, self.keywords.max_memory)
+        return dtype
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         self.skeleton = model
@@ -63,7 +83,8 @@ class ExqQuantizer(HfQuantizer):
             return weight_conversions
         if self.checkpoint is None:
             raise ValueError("ExqConfig loads weights from files: pass a folder or a Hub id, not a state_dict.")
-        self.plan = plan_load(self.skeleton, self.checkpoint, self.quantization_config, weight_conversions)
+        options, may_differ = self.quantization_config, self.keywords.ignore_mismatched_sizes
+        self.plan = plan_load(self.skeleton, self.checkpoint, options, weight_conversions, may_differ)
         self.transforms, self.transposed = self.plan.transforms, self.plan.transposed
         if isinstance(texts := self.quantization_config.calibration, list):
             self.batches = tokenize_texts(texts, read_tokenizer(self.checkpoint), self.skeleton.config)
@@ -81,6 +102,9 @@ class ExqQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         loader, self.loader = self.loader, None
+        if loader:
+            biased = loader.plan.extra_biases
+            self.extra_biases = tuple(name for name in biased if model.get_submodule(name).bias is not None)
         ranks.meet()  # calibration runs the model
         if loader and loader.plan.is_from_dense and self.quantization_config.calibration is not None:
             self._calibrate(model, loader)
@@ -95,31 +119,22 @@ class ExqQuantizer(HfQuantizer):
         if model._hf_peft_config_loaded:  # transformers then saves the adapter alone
             return self.state_to_save, {}
         state = model.state_dict() if self.state_to_save is None else self.state_to_save
-        tensors, self.quantization_config._saved_as = gptq_checkpoint(model, state, self.transforms)
+        tensors, self.quantization_config._saved_as = standard_checkpoint(model, state, self.transforms)
         model.config.quantization_config = self.quantization_config
         # Many GPTQ repositories say -1 for "no pad token", which transformers 5.17 loads but refuses to save.
         if model.can_generate() and model.generation_config.pad_token_id == -1:
             model.generation_config.pad_token_id = None
         return tensors, {}
 
-    def _dequantize(self, model: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
-        if is_sharded(model):
-            refuse_when_sharded("dequantize()")
-        names = [name for name, module in model.named_modules() if isinstance(module, QuantLinear)]
-        if any(parameter.is_meta for parameter in model.parameters()):
-            raise ValueError('An offloaded model cannot be dequantized. Load it with device_map="cpu" for that.')
-        for name in names:
-            layer: Any = model.get_submodule(name)
-            dense = layer.to_dense(dtype)
-            if name in self.transposed:
-                with torch.device("meta"):
-                    conv = Conv1D(*dense.weight.shape)
-                conv.weight, conv.bias = nn.Parameter(dense.weight.detach().T.contiguous()), dense.bias
-                dense = conv
-            if hasattr(layer, "_hf_hook"):
-                add_hook_to_module(dense, layer._hf_hook)
-            model.set_submodule(name, dense.train(layer.training))
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        dequantize_model(model, dtype or model.dtype, self.transposed)
+        if self.extra_biases:
+            warn_once(
+                f"{self.extra_biases[0]} has a bias that the model's config lacks. The dequantized model keeps such "
+                "biases, but transformers will leave them out when it loads that model's saved files."
+            )
         set_fusing(model, False)
+        setattr(model, _DEQUANTIZED, True)
         return model
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
@@ -141,6 +156,10 @@ class ExqQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def was_dequantized(model: Any) -> bool:
+    return _DEQUANTIZED in vars(model)
 
 
 def loading_quantizer(model: Any) -> Any:

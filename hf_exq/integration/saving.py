@@ -1,4 +1,4 @@
-"""A quantized model's state as the tensors and settings of a GPTQ checkpoint."""
+"""A quantized model's state as the tensors and settings of a standard checkpoint."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,24 +10,37 @@ from hf_exq.formats import export
 from hf_exq.formats.packed import PackedWeight
 from hf_exq.loading.names import saved_names
 from hf_exq.loading.selection import is_plain_linear
+from hf_exq.log import warn_once
+from hf_exq.nn.activation import scaled_inputs
 from hf_exq.nn.linear import QuantLinear
-from hf_exq.ops.layout import KernelWeight, from_kernel
+from hf_exq.nn.state import LAYOUT_KEY, stored_weight
+from hf_exq.ops.layout import from_kernel
 
 
 def _packed_weight(name: str, layer: QuantLinear, state: Mapping[str, torch.Tensor]) -> PackedWeight:
-    records, order = state[f"{name}.qweight"], state.get(f"{name}.order")
-    if records.is_meta:  # offloaded
+    weight = stored_weight(state, f"{name}.", layer.kernel_weight) or layer.kernel_weight
+    if weight.records.is_meta:  # offloaded
         with align_module_device(layer):
             return from_kernel(layer.kernel_weight)
-    if (records.shape, records.dtype, order is None) != (layer.layout.shape, torch.int32, layer.order is None):
-        raise ValueError(f"state_dict does not hold the packed tensors of {name}. Pass this model's own state_dict().")
-    return from_kernel(KernelWeight(records, order, layer.layout))
+    return from_kernel(weight)
 
 
-def gptq_checkpoint(
+def _settings(model: Any, packed: dict[str, export.Summary], dense: list[str], head: str) -> dict[str, Any]:
+    """GPTQ, unless the model has scaled activations, which other programs look for only in AWQ."""
+    if scaled_inputs(model):
+        if settings := export.awq_config(packed, dense, head):
+            return settings
+        warn_once(
+            "AWQ cannot hold this model's mix of layers, so it is saved as GPTQ with AWQ's activation scales. "
+            "Other programs ignore those: load it only with hf-exq."
+        )
+    return export.quantization_config(packed, dense, head)
+
+
+def standard_checkpoint(
     model: Any, state: Mapping[str, torch.Tensor], transforms: list[Any]
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """`state` with GPTQ tensors in place of the kernels' layout, and the `quantization_config` that describes them."""
+    """`state` with standard tensors in place of the kernels' layout, and the `quantization_config` for them."""
     linears = {
         name: each for name, each in model.named_modules() if isinstance(each, QuantLinear) or is_plain_linear(each)
     }
@@ -37,14 +50,17 @@ def gptq_checkpoint(
     saved = saved_names(linears, transforms)
     head = model.get_output_embeddings()
     # The version depends on every layer's zero points. Unpacking twice keeps one layer in memory, not all.
-    settings = export.quantization_config(
+    settings = _settings(
+        model,
         {saved[name]: export.summarize(_packed_weight(name, layer, state)) for name, layer in layers.items()},
         dense=[saved[name] for name in linears if name not in layers],
         head=next((saved[name] for name, module in linears.items() if module is head), "lm_head"),
     )
     tensors = dict(state)
+    for name in linears:
+        tensors.pop(f"{name}.{LAYOUT_KEY}", None)
     for name, layer in layers.items():
         tensors.pop(f"{name}.order", None)
-        written = export.write(_packed_weight(name, layer, state), settings["checkpoint_format"])
+        written = export.write(_packed_weight(name, layer, state), settings.get("version") or settings["format"])
         tensors |= {f"{name}.{suffix}": tensor.cpu() for suffix, tensor in written.items()}
     return tensors, settings

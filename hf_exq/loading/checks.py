@@ -1,28 +1,33 @@
 """Compare a model's skeleton with a checkpoint's headers, before any memory is allocated."""
 
+import copy
 import re
 from collections.abc import Collection
 from typing import Any
 
+import torch
+import transformers
 from torch import nn
 
-from hf_exq.formats.errors import CheckpointError, unsupported
+from hf_exq.formats.errors import CheckpointError, ShapeError, unsupported
 from hf_exq.formats.module import PackedModule
 from hf_exq.integration.config import ExqConfig
 from hf_exq.loading.names import Names
 from hf_exq.loading.repository import Checkpoint
 from hf_exq.log import warn_once
 
-_REMEDY = "The checkpoint is damaged or does not belong with its config.json: download or export it again."
+_MOST_SHARED_LAYERS = 1024  # as in ALBERT, many layers may run on one layer's tensors
+# Parts that a class has only for some tasks or options, so that sound checkpoints lack them.
+_OPTIONAL_PARTS = ("pooler", "crossattention", "ln_cross_attn", "mask_token", "masked_spec_embed")
 
 
 def check_depth(config: Any, checkpoint: Checkpoint) -> None:
     """Even without weights, an absurd number of layers would take hours to build."""
     layers = getattr(config, "num_hidden_layers", None)
-    if isinstance(layers, int) and layers > len(checkpoint.index):
+    if isinstance(layers, int) and layers > max(len(checkpoint.index), _MOST_SHARED_LAYERS):
         raise CheckpointError(
             f"{checkpoint.name}: config.json has num_hidden_layers = {layers}, but the weights have only "
-            f"{len(checkpoint.index)} tensors. {_REMEDY}"
+            f"{len(checkpoint.index)} tensors. Correct config.json."
         )
     for name in config.sub_configs:
         if (part := getattr(config, name, None)) is not None:
@@ -49,32 +54,68 @@ def report_unused_layers(model: Any, checkpoint: Checkpoint, sources: Names) -> 
             )
 
 
-def check_parameters(model: Any, checkpoint: Checkpoint, sources: Names, planned: Collection[str]) -> None:
-    """Every parameter that is not `planned` must be in the checkpoint, with its shape, unless it is a task head's."""
+def mismatched_parameters(model: Any, checkpoint: Checkpoint, sources: Names, are_allowed: bool) -> list[str]:
+    """Those whose dense tensor has another shape. If they are allowed, transformers initialises and reports them."""
+    mismatched = []
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        key = sources.renamed.get(name, "")
+        if name in sources.converted or (info := checkpoint.index.get(key)) is None:
+            continue
+        if info.shape != parameter.shape:
+            if not are_allowed:
+                raise ShapeError(
+                    f"{info.file}: tensor {key} has shape {list(info.shape)}, but the model's config needs "
+                    f"{list(parameter.shape)}. To initialise it anew, pass ignore_mismatched_sizes=True. "
+                    "Otherwise correct the config, or download the checkpoint again."
+                )
+            mismatched.append(name)
+        elif parameter.is_floating_point() and not (info.dtype.is_floating_point and info.dtype.itemsize > 1):
+            raise unsupported(str(info.file), f"weights stored as {info.dtype}, as tensor {key} is")
+    return mismatched
+
+
+def _not_new(model: Any, names: list[str]) -> list[str]:
+    """Of missing parameters, all but those that the class which saved the checkpoint is known to lack."""
+    saved = getattr(transformers, (model.config.architectures or [""])[0], None)
+    if saved is type(model) or type(model.config) is not getattr(saved, "config_class", None):
+        return names
+    with torch.device("meta"):
+        parameters = saved(copy.deepcopy(model.config)).named_parameters(remove_duplicate=False)  # type: ignore[misc]
+    prefix, head = f"{model.base_model_prefix}.", getattr(model.get_output_embeddings(), "weight", None)
+    known = {name.removeprefix(prefix) for name, _ in parameters}
+    # A random head would still generate, and blocks that seem new are there under names that this class does not read.
+    return [
+        name
+        for name in names
+        if name.removeprefix(prefix) in known or model.get_parameter(name) is head or re.search(r"\.\d+\.", name)
+    ]
+
+
+def check_missing(model: Any, checkpoint: Checkpoint, sources: Names, planned: Collection[str]) -> None:
+    """Every parameter that is not `planned` must be in the checkpoint, unless it is new for the task."""
     backbone = "" if model.can_generate() or model.base_model is model else f"{model.base_model_prefix}."
     tied = model.all_tied_weights_keys
     tied_present = {source for target, source in tied.items() if target in sources or source in sources}
-    optional = model._keys_to_ignore_on_load_missing or ()
-    missing = []
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if name in planned or name in sources.converted or not name.startswith(backbone):
-            continue
-        key = sources.renamed.get(name, "")
-        if info := checkpoint.index.get(key):
-            if info.shape != parameter.shape:
-                raise CheckpointError(
-                    f"{info.file}: tensor {key} has shape {list(info.shape)}, but the model in config.json needs "
-                    f"{list(parameter.shape)}. {_REMEDY}"
-                )
-            if parameter.is_floating_point() and not (info.dtype.is_floating_point and info.dtype.itemsize > 1):
-                raise unsupported(str(info.file), f"weights stored as {info.dtype}, as tensor {key} is")
-        elif tied.get(name, name) not in tied_present and not any(re.search(each, name) for each in optional):
-            missing.append(name)
-    if missing:
+    absent_parts = [part for part in _OPTIONAL_PARTS if not any(part in name for name in sources.renamed)]
+    computed = [f"^{re.escape(name)}\\." for name, each in model.named_modules() if "Sinusoidal" in type(each).__name__]
+    optional = [*(model._keys_to_ignore_on_load_missing or ()), *absent_parts, *computed]
+    missing = [
+        name
+        for name, _ in model.named_parameters(remove_duplicate=False)
+        if name.startswith(backbone)
+        and not (name in planned or name in sources.converted or sources.renamed.get(name) in checkpoint.index)
+        and tied.get(name, name) not in tied_present
+        and not any(re.search(each, name) for each in optional)
+    ]
+    if missing and (missing := _not_new(model, missing)):
         files = sorted({str(info.file) for info in checkpoint.index.values()})
         where = files[0] if len(files) == 1 else checkpoint.name
         others = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-        raise CheckpointError(f"{where}: no tensor for {', '.join(missing[:5])}{others}: it is missing. {_REMEDY}")
+        raise CheckpointError(
+            f"{where}: no tensor for {', '.join(missing[:5])}{others}. {type(model).__name__} would run with random "
+            "values for what is missing. Load the class and the config that the checkpoint was saved with, or "
+            "download it again."
+        )
 
 
 def check_agreement(options: ExqConfig, name: str, packed: dict[str, PackedModule], excluded: set[str]) -> None:

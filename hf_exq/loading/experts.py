@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers.core_model_loading import WeightConverter
 
+from hf_exq.formats.dialects import SUFFIXES
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.loading.names import Names
 from hf_exq.loading.repository import Checkpoint
+from hf_exq.loading.selection import excluded_modules
 from hf_exq.log import warn_once
 from hf_exq.nn.experts import Expert, Experts
 
@@ -31,7 +33,9 @@ def _is_plain(stack: Any) -> bool:
     return (
         getattr(gating, "__module__", None) == "transformers.integrations.moe"
         and {name for name, _ in stack.named_parameters()} == set(STACKS)
+        and stack.is_concatenated
         and not stack.is_transposed
+        and not getattr(stack, "has_post_expert_norm", False)
     )
 
 
@@ -64,9 +68,12 @@ def _stacks_experts(transform: Any) -> bool:
 
 
 def unstack_experts(
-    model: Any, checkpoint: Checkpoint, transforms: list[Any]
+    model: Any, checkpoint: Checkpoint, transforms: list[Any], skipped: list[str] | None
 ) -> tuple[list[Any], dict[str, TensorSlice]]:
-    """Returns the transforms that still apply, and each new layer's weight if the checkpoint is stacked too."""
+    """Returns the transforms that still apply, and each new layer's weight if the checkpoint is stacked too.
+
+    Experts of which none will be quantized are left as transformers has them.
+    """
     stacks = {
         name: module
         for name, module in model.named_modules()
@@ -75,15 +82,24 @@ def unstack_experts(
     if not stacks:
         return transforms, {}
     per_expert = next(filter(None, map(_PER_EXPERT.search, checkpoint.index)), None)
-    sources = Names(() if per_expert else checkpoint.index, transforms, model.state_dict(), model.base_model_prefix)
+    sources = Names(checkpoint.index, transforms, model.state_dict(), model.base_model_prefix)
+    packed = [key for key in checkpoint.index if key.rpartition(".")[2] in SUFFIXES] if checkpoint.settings else []
+    if packed:
+        if not any(".experts." in key for key in packed):
+            return transforms, {}
+    else:
+        # A pattern that names one expert in the checkpoint does not name its stack.
+        whole = {name: re.sub(r"(?<=\.experts\.).*", "", key) for name, key in sources.converted.items()}
+        if stacks.keys() <= excluded_modules(model, skipped, whole | sources.renamed)[0]:
+            return transforms, {}
 
     def is_stored_as_it_is(name: str) -> bool:
         key = sources.renamed.get(name)
         return key is not None and checkpoint.index[key].shape == model.get_parameter(name).shape
 
-    if not all(map(_is_plain, stacks.values())) or not (
-        per_expert or all(is_stored_as_it_is(f"{name}.{suffix}") for name in stacks for suffix in STACKS)
-    ):
+    is_divided = any(len(each.target_patterns) > 1 for each in transforms if _stacks_experts(each))  # among mixtures
+    is_readable = per_expert or all(is_stored_as_it_is(f"{name}.{suffix}") for name in stacks for suffix in STACKS)
+    if is_divided or not is_readable or not all(map(_is_plain, stacks.values())):
         warn_once(f"the experts of {type(model).__name__} have a layout that is not quantized, so they stay dense.")
         return transforms, {}
 

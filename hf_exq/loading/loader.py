@@ -19,10 +19,12 @@ from hf_exq.formats.packed import PackedWeight
 from hf_exq.loading.experts import TensorSlice
 from hf_exq.loading.placement import DiskIndex
 from hf_exq.loading.plan import Plan
+from hf_exq.loading.unused import unused_tensor
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.nn.sharded import ShardedLinear
+from hf_exq.nn.state import LAYOUT_KEY
 from hf_exq.ops.layout import KernelWeight, arrange, to_kernel
-from hf_exq.parallel.sharding import install_share, own_part, share_orders
+from hf_exq.parallel.sharding import install_share, own_part, share_activation_scales, share_orders
 from hf_exq.quantize.rounding import round_to_nearest
 
 
@@ -76,16 +78,14 @@ class Loader(ExitStack):
 
     def other_tensors(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """What is left for transformers to load."""
-        ours = set(self.plan.extra_biases.values())
-        for source in (self.plan.quantized | self.plan.dense).values():
-            ours.update(
-                [source.key] if isinstance(source, TensorSlice) else (f"{source.name}.{end}" for end in source.tensors)
-            )
+        ours = self.plan.keys.union(self.plan.unused_biases)
         return {key: value for key, value in state.items() if key in self.plan.checkpoint.index and key not in ours}
 
     def fill(self, model: Any, device_map: dict[str, Any] | None, disk: DiskIndex | None) -> list[str]:
-        """Load the planned layers. Returns the names of their parameters."""
-        devices, keys = places(self.plan, device_map), []
+        """Load the planned layers. Returns the names of their state."""
+        self._check_values()
+        devices = places(self.plan, device_map)
+        keys = [f"{name}.{LAYOUT_KEY}" for name in self.plan.quantized]
         for name in [*self.plan.dense, *packing_order(model, self.plan, devices)]:
             module, device = model.get_submodule(name), "cpu" if devices[name] == "disk" else devices[name]
             (self._fill_layer if name in self.plan.quantized else self._fill_dense)(name, module, device)
@@ -93,7 +93,17 @@ class Loader(ExitStack):
             if disk is not None and devices[name] == "disk":
                 disk.take(name, module)
         share_orders(model)
+        share_activation_scales(model)
         return keys + [f"{name}.bias" for name in self.plan.extra_biases]
+
+    def _check_values(self) -> None:
+        for key in self.plan.unused_biases:
+            if self.read(key).any():
+                raise unused_tensor(self.plan.checkpoint, key)
+        for key in self.plan.activation_scales:
+            if not ((scales := self.read(key)).isfinite() & (scales != 0)).all():
+                file = self.plan.checkpoint.index[key].file
+                raise CheckpointError(f"{file}: tensor {key} has divisors that are 0 or not finite. Download it again.")
 
     def _fill_dense(self, name: str, module: Any, device: Any) -> None:
         source = self.plan.dense[name]

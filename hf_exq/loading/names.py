@@ -15,10 +15,12 @@ class Names:
         targets = {pattern: each.target_patterns for each in converters for pattern in each.source_patterns}
         self.renamed: dict[str, str] = {}  # the model's name to the checkpoint's, for tensors loaded as they are
         self.converted: dict[str, str] = {}  # likewise, for those that transformers splits, merges or permutes
+        self.targets: dict[str, str] = {}  # each key's name, whether or not the model has it
         for key in sorted(keys, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, prefix, state)
             if name not in state and key in state:
                 name, pattern = key, None
+            self.targets[key] = name
             if pattern is None:
                 self.renamed[name] = key
             else:

@@ -7,14 +7,16 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from hf_exq.formats.dialects import SUFFIXES, describe
-from hf_exq.formats.errors import unsupported
+from hf_exq.formats.errors import ShapeError, unsupported
 from hf_exq.formats.module import SCALE_DTYPES, PackedModule
 from hf_exq.integration.config import ExqConfig
-from hf_exq.loading.checks import check_agreement, check_parameters, report_unused_layers
+from hf_exq.loading.activations import scale_activations
+from hf_exq.loading.checks import check_agreement, check_missing, mismatched_parameters, report_unused_layers
 from hf_exq.loading.experts import TensorSlice, unstack_experts
 from hf_exq.loading.names import Names
 from hf_exq.loading.repository import Checkpoint
-from hf_exq.loading.selection import excluded_modules, is_plain_linear, text_block_linears
+from hf_exq.loading.selection import block_linears, excluded_modules, features, is_plain_linear, is_written_to
+from hf_exq.loading.unused import check_unused
 from hf_exq.log import warn_once
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.ops.layout import KernelWeight, Layout
@@ -30,6 +32,8 @@ class Plan:
     quantized: dict[str, PackedModule | TensorSlice] = field(default_factory=dict)
     dense: dict[str, PackedModule | TensorSlice] = field(default_factory=dict)
     extra_biases: dict[str, str] = field(default_factory=dict)  # the checkpoint's key, for a layer built without one
+    unused_biases: list[str] = field(default_factory=list)  # keys that are harmless only if all zero
+    activation_scales: list[str] = field(default_factory=list)  # keys too
     transposed: set[str] = field(default_factory=set)  # GPT-2's Conv1D, whose dense weight is [in, out]
     packed_on_host: set[str] = field(default_factory=set)  # as their GPU has room for the result, but not for the work
 
@@ -37,62 +41,94 @@ class Plan:
     def is_from_dense(self) -> bool:
         return all(isinstance(source, TensorSlice) for source in self.quantized.values())
 
+    @property
+    def keys(self) -> set[str]:
+        """The checkpoint's tensors that the plan's weights are made of."""
+        keys = set(self.extra_biases.values())
+        for source in (self.quantized | self.dense).values():
+            if isinstance(source, TensorSlice):
+                keys.add(source.key)
+            else:
+                keys.update(f"{source.name}.{suffix}" for suffix in source.tensors)
+        return keys
 
-def plan_load(model: Any, checkpoint: Checkpoint, options: ExqConfig, transforms: list[Any]) -> Plan:
-    transforms, expert_parts = unstack_experts(model, checkpoint, transforms)
+
+def plan_load(
+    model: Any, checkpoint: Checkpoint, options: ExqConfig, transforms: list[Any], ignore_mismatched_sizes: bool
+) -> Plan:
+    transforms, expert_parts = unstack_experts(model, checkpoint, transforms, options.modules_to_not_convert)
+    plan = Plan(checkpoint, transforms, dense=dict(expert_parts))
+    if checkpoint.settings:
+        plan.activation_scales = scale_activations(model, checkpoint, transforms)
     # A packed module goes where a dense `weight` of its name would.
     packed_names = (key.rpartition(".") for key in checkpoint.index)
     keys = checkpoint.index.keys() | {f"{name}.weight" for name, _, suffix in packed_names if suffix in SUFFIXES}
-    sources = Names(keys, transforms, model.state_dict(), model.base_model_prefix)
-    packed = _packed_modules(model, checkpoint, sources)
-    check_parameters(model, checkpoint, sources, {f"{name}.weight" for name in packed.keys() | expert_parts.keys()})
+    state = model.state_dict()
+    sources = Names(keys, transforms, state, model.base_model_prefix)
+    packed, renewed = _packed_modules(model, checkpoint, sources, ignore_mismatched_sizes)
+    mismatched = mismatched_parameters(model, checkpoint, sources, ignore_mismatched_sizes)
+    check_missing(model, checkpoint, sources, {f"{name}.weight" for name in [*packed, *renewed, *expert_parts]})
     report_unused_layers(model, checkpoint, sources)
 
-    plan = Plan(checkpoint, transforms, dense=dict(expert_parts))
-    excluded = excluded_modules(model, options.modules_to_not_convert)
+    weights = {f"{name}.weight": part.key for name, part in expert_parts.items()}
+    excluded, unmatched = excluded_modules(
+        model, options.modules_to_not_convert, sources.converted | sources.renamed | weights
+    )
+    for pattern in unmatched:
+        warn_once(f"modules_to_not_convert lists {pattern!r}, which matches no module of {type(model).__name__}.")
+    for name in mismatched:
+        del sources.renamed[name]  # nothing is quantized from it
     if packed:
         check_agreement(options, checkpoint.name, packed, excluded)
         _plan_reading(plan, model, packed)
+        dropped = tuple(f"{module}." for module in renewed.values())
+        used = {key for key in checkpoint.index if sources.targets[key] in state or key.startswith(dropped)}
+        plan.unused_biases = check_unused(model, checkpoint, sources, used | plan.keys)
     else:
         _plan_rounding(plan, model, sources, excluded)
     head = _plan_head(plan, model, sources, options, excluded) if options.head_bits else None
     if not plan.quantized:
+        remedy = "Shorten modules_to_not_convert, or load" if excluded else "Load"
         raise ValueError(
-            f"{type(model).__name__} from {checkpoint.name} has no linear layer left to quantize. "
-            "Shorten modules_to_not_convert, or load it without ExqConfig."
+            f"{type(model).__name__} from {checkpoint.name} has no linear layer left to quantize in a stack of "
+            f"blocks. {remedy} it without ExqConfig."
         )
     for name, source in plan.quantized.items():
         _install_placeholder(plan, model, name, source, options, name == head)
     return plan
 
 
-def _features(module: Any) -> tuple[int, int]:
-    rows, columns = module.weight.shape
-    return (rows, columns) if isinstance(module, Conv1D) else (columns, rows)
-
-
-def _packed_modules(model: Any, checkpoint: Checkpoint, sources: Names) -> dict[str, PackedModule]:
+def _packed_modules(
+    model: Any, checkpoint: Checkpoint, sources: Names, ignore_mismatched_sizes: bool
+) -> tuple[dict[str, PackedModule], dict[str, str]]:
+    """Those that fit the model, and the checkpoint's names for those that are initialised anew as they do not."""
     settings, index = checkpoint.settings, checkpoint.index
     for name, key in sources.converted.items():
         if key not in index:
             module = key.removesuffix(".weight")
             raise unsupported(checkpoint.name, f"packed modules such as {module}, which transformers turns into {name}")
-    packed = {}
+    packed, renewed = {}, {}
     for name, module in model.named_modules():
         if getattr(getattr(module, "weight", None), "ndim", None) != 2:
             continue
         key = sources.renamed.get(f"{name}.weight", f"{name}.weight")
-        if isinstance(module, nn.Embedding) and key not in index and f"{name}.weight" in sources:
+        if isinstance(module, nn.Embedding) and key not in index and f"{name}.weight" in sources.renamed:
             raise unsupported(checkpoint.name, f"quantized embeddings, such as {name}")
-        if described := describe(settings, key.removesuffix(".weight"), index, *_features(module)):
-            packed[name] = described
-    return packed
+        try:
+            if described := describe(settings, key.removesuffix(".weight"), index, *features(module)):
+                packed[name] = described
+        except ShapeError:
+            if not ignore_mismatched_sizes:
+                raise
+            warn_once(f"the packed weight of {name} has another size than the model's, so it is initialised anew.")
+            renewed[name] = key.removesuffix(".weight")
+    return packed, renewed
 
 
 def _plan_reading(plan: Plan, model: Any, packed: dict[str, PackedModule]) -> None:
     for name, source in packed.items():
         module = model.get_submodule(name)
-        if not is_plain_linear(module):
+        if not is_plain_linear(module) or is_written_to(model, name):
             warn_once(f"{type(module).__name__} is more than a linear layer, so its packed weight is loaded dense.")
             plan.dense[name] = source
             continue
@@ -130,7 +166,7 @@ def _plan_head(plan: Plan, model: Any, sources: Names, options: ExqConfig, exclu
         raise refusal(f"the head of {type(model).__name__} cannot be untied from the model's other weights")
     partner = _untie(model, name)
     key = sources.renamed.get(own) or sources.renamed.get(partner or own)
-    if key is None:
+    if key not in plan.checkpoint.index:
         raise refusal(f"{plan.checkpoint.name} has no tensor that is {name} as it is")
     plan.quantized[name] = TensorSlice(key)
     if partner and sources.renamed.get(partner, key) == key:  # one tensor for both, and transformers will not see it
@@ -141,15 +177,18 @@ def _plan_head(plan: Plan, model: Any, sources: Names, options: ExqConfig, exclu
 def _plan_rounding(plan: Plan, model: Any, sources: Names, excluded: set[str]) -> None:
     if plan.checkpoint.settings:
         warn_once(f"{plan.checkpoint.name} has quantization settings but only dense weights, which are now quantized.")
-    for name in text_block_linears(model):
+    for name in block_linears(model):
         if name in excluded:
             continue
+        key, kind = sources.renamed.get(f"{name}.weight"), name.rpartition(".")[2]
         if name in plan.dense:
             plan.quantized[name] = plan.dense.pop(name)
-        elif key := sources.renamed.get(f"{name}.weight"):
+        elif is_written_to(model, name):
+            warn_once(f"{kind} layers stay dense: {type(model).__name__} changes their weights as it runs.")
+        elif key and key.endswith(".weight"):  # packed tensors need a module's name to be saved under
             plan.quantized[name] = TensorSlice(key)
-        else:
-            warn_once(f"{name.rpartition('.')[2]} layers stay dense: transformers derives them from other tensors.")
+        elif key or f"{name}.weight" in sources.converted:
+            warn_once(f"{kind} layers stay dense: transformers derives them from other tensors.")
 
 
 def _install_placeholder(
@@ -157,7 +196,7 @@ def _install_placeholder(
 ) -> None:
     """A layer without storage, of the size that the headers suggest."""
     module = model.get_submodule(name)
-    in_features, out_features = _features(module)
+    in_features, out_features = features(module)
     if isinstance(source, PackedModule):
         scheme = source.bits, source.group_size, source.settings.symmetric
     else:

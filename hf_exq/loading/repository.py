@@ -12,7 +12,13 @@ from transformers.utils.hub import get_checkpoint_shard_files, hf_api
 from hf_exq.formats.dialects import is_readable_method
 from hf_exq.formats.index import index_checkpoint, read_json
 from hf_exq.formats.module import TensorInfo
-from hf_exq.formats.repository import SIDE_FILES, choose_weights, embedded_settings, find_settings
+from hf_exq.formats.repository import (
+    SIDE_FILES,
+    choose_weights,
+    embedded_settings,
+    find_settings,
+    refuse_unfinished_save,
+)
 from hf_exq.formats.settings import Settings
 from hf_exq.log import logger
 
@@ -37,7 +43,8 @@ class Repository:
 
     def settings(self, embedded: object | None) -> Settings | None:
         """`embedded` is what the model's config object holds, which the caller may have replaced or edited."""
-        config = {"quantization_config": embedded or self._embedded_settings()}
+        stored = self._embedded_settings()
+        config = {"quantization_config": embedded or stored}
         return find_settings(config, filter(None, map(self.fetch, SIDE_FILES)))
 
     def has_only_side_settings(self) -> bool:
@@ -48,7 +55,9 @@ class Repository:
 
     def _embedded_settings(self) -> object | None:
         path = self.fetch("config.json")
-        return embedded_settings(read_json(path)) if path else None
+        config = read_json(path) if path else {}
+        refuse_unfinished_save(config)
+        return embedded_settings(config)
 
     def weights(self, settings: Settings | None, safetensors_only: bool) -> dict[str, TensorInfo]:
         """Choose the weight files, download them and read their headers."""

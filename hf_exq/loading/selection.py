@@ -1,16 +1,15 @@
 """Which layers of a dense model get quantized."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from hf_exq.log import warn_once
-
 # Rounding a router changes which experts run, and saves next to nothing.
 _ROUTERS = frozenset({"gate", "router", "shared_expert_gate"})
+_RESCALED_BY_RWKV = (".attention.output", ".feed_forward.value")
 
 
 def is_plain_linear(module: nn.Module) -> bool:
@@ -19,41 +18,64 @@ def is_plain_linear(module: nn.Module) -> bool:
     return kind.forward is nn.Linear.forward or kind is Conv1D or kind.__name__ == "FalconLinear"
 
 
-def text_block_linears(model: Any) -> list[str]:
-    """The linear layers in the repeated blocks of the language model: no head, router, projector or tower."""
+def features(module: Any) -> tuple[int, int]:
+    """The inputs and the outputs of a module with a 2-D weight."""
+    rows, columns = module.weight.shape
+    return (rows, columns) if isinstance(module, Conv1D) else (columns, rows)
+
+
+def is_written_to(model: Any, name: str) -> bool:
+    """Whether the model's forward changes this layer's weight."""
+    return name.endswith(_RESCALED_BY_RWKV) and getattr(model.config, "rescale_every", 0) > 0
+
+
+def block_linears(model: Any) -> list[str]:
+    """The linear layers in the repeated blocks of the language model: no head, router, projector or tower.
+
+    A model whose blocks are all in other parts, as a speech encoder's are, gives the layers of those.
+    """
     text_config = type(model.config.get_text_config())
     tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
 
-    def walk(parent: nn.Module, prefix: str, in_text: bool, in_block: bool) -> Iterator[str]:
+    def walk(parent: nn.Module, prefix: str, wanted: bool, in_block: bool, anywhere: bool) -> Iterator[str]:
         if hasattr(getattr(parent, "config", None), "model_type"):
-            in_text = type(parent.config) is text_config
-        in_block = in_text and (in_block or isinstance(parent, nn.ModuleList))
+            wanted = anywhere or type(parent.config) is text_config
+        in_block = wanted and (in_block or isinstance(parent, nn.ModuleList))
         for name, child in parent.named_children():
             if name in _ROUTERS:
                 continue
             if not is_plain_linear(child):
-                yield from walk(child, f"{prefix}{name}.", in_text, in_block)
-            elif in_block and f"{prefix}{name}.weight" not in tied:
+                yield from walk(child, f"{prefix}{name}.", wanted, in_block, anywhere)
+            elif in_block and f"{prefix}{name}.weight" not in tied and all(features(child)):
                 yield prefix + name
 
-    names = list(walk(model, "", False, False))
+    names = list(walk(model, "", False, False, False)) or list(walk(model, "", False, False, True))
     fp32 = list(model._keep_in_fp32_modules or ())
     return [name for name in names if should_convert_module(name, fp32)]
 
 
-def excluded_modules(model: nn.Module, patterns: list[str] | None) -> set[str]:
-    """The modules that `modules_to_not_convert` names, and those inside them."""
+def excluded_modules(
+    model: nn.Module, patterns: list[str] | None, keys: Mapping[str, str]
+) -> tuple[set[str], list[str]]:
+    """The modules that `patterns` name, with those inside them, and the patterns that name none.
+
+    A module also goes by its name in the checkpoint, which `keys` has for each parameter.
+    """
     if not patterns:
-        return set()
-    modules = dict(model.named_modules())
-    excluded: set[str] = set()
-    for pattern in patterns:
-        matches = [pattern] if "." in pattern and pattern in modules else _matches(modules, pattern)
-        if not matches:
-            warn_once(f"modules_to_not_convert lists {pattern!r}, which matches no module of {type(model).__name__}.")
-        excluded.update(name for match in matches for name, _ in modules[match].named_modules(prefix=match))
-    return excluded
+        return set(), []
+    members: dict[str, set[str]] = {}
+    for name, module in model.named_modules():
+        own = (f"{name}.{parameter}" for parameter, _ in module.named_parameters(recurse=False))
+        for alias in (name, *(keys[each].rpartition(".")[0] for each in own if each in keys)):
+            parts = alias.split(".")
+            for end in range(len(parts)):
+                members.setdefault(".".join(parts[: end + 1]), set()).add(name)
+    matches = {pattern: _matches(members, pattern) for pattern in patterns}
+    excluded = {name for each in matches.values() for match in each for name in members[match]}
+    return excluded, [pattern for pattern, each in matches.items() if not each]
 
 
-def _matches(names: dict[str, nn.Module], pattern: str) -> list[str]:
+def _matches(names: Collection[str], pattern: str) -> list[str]:
+    if "." in pattern and pattern in names:
+        return [pattern]
     return [name for name in names if name and not should_convert_module(name, [pattern])]

@@ -1,7 +1,11 @@
 """The experts of a mixture as separate linear layers, where transformers stacks them in 3-D parameters."""
 
+from typing import Any
+
 import torch
 from torch import nn
+
+from hf_exq.nn.weight import ReadOnlyWeight
 
 
 class Expert(nn.Module):
@@ -20,6 +24,23 @@ class Expert(nn.Module):
 
 
 class Experts(nn.ModuleList):
+    """It shows transformers' two stacks as read-only weights, since some models' initialisation reaches for them."""
+
+    @property
+    def gate_up_proj(self) -> ReadOnlyWeight:
+        return self._stack(slice(2))
+
+    @property
+    def down_proj(self) -> ReadOnlyWeight:
+        return self._stack(slice(2, 3))
+
+    def _stack(self, roles: slice) -> ReadOnlyWeight:
+        experts: Any = self
+        weights = [getattr(expert, name).weight for expert in experts for name in expert.names[roles]]
+        first = weights[0]
+        shape = (len(self), len(weights) // len(self) * first.shape[0], first.shape[1])
+        return ReadOnlyWeight(lambda: torch.cat(weights).detach().view(shape), shape, first.dtype, first.device)
+
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:

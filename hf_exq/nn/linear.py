@@ -1,12 +1,13 @@
 """The quantized linear layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import nn
 
 from hf_exq.formats.packed import PackedWeight
+from hf_exq.nn.state import LAYOUT_KEY, layout_entry, stored_weight
 from hf_exq.nn.weight import ReadOnlyWeight, refuse_write
 from hf_exq.ops.layout import KernelWeight, Layout, to_kernel
 from hf_exq.ops.linear import dequantize, linear
@@ -50,7 +51,10 @@ class QuantLinear(nn.Linear):
 
     def set_kernel_weight(self, weight: KernelWeight) -> None:
         for name, tensor in (("qweight", weight.records), ("order", weight.order)):
-            self.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
+            parameter: Any = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
+            if parameter is not None:
+                parameter._is_hf_initialized = True  # some models initialise every parameter below them
+            self.register_parameter(name, parameter)
         self.layout = weight.layout
         self.in_features, self.out_features = weight.layout.in_features, weight.layout.out_features
 
@@ -86,12 +90,47 @@ class QuantLinear(nn.Linear):
         self.compute_dtype = fn(self.qweight.new_empty(0, dtype=self.compute_dtype)).dtype
         return super()._apply(fn, recurse)
 
+    def get_extra_state(self) -> torch.Tensor:
+        return layout_entry(self.kernel_weight)
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        """It was applied together with the tensors that it describes."""
+
+    def weight_to_load(self, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any]) -> KernelWeight | None:
+        """What `load_state_dict` would give this layer. Raises if the result would be wrong."""
+        weight = stored_weight(state, prefix, self.kernel_weight)
+        if weight and (self.qweight.is_meta or weight.records.is_meta) and not metadata.get("assign_to_params_buffers"):
+            raise ValueError(
+                f"{prefix}qweight is offloaded, in the model or in the state_dict, so it cannot be copied. "
+                'Load both models with device_map="cpu" for that.'
+            )
+        return weight
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any) -> None:
+        """The layer takes the stored weight's layout, as that may differ even where the shapes agree."""
+        weight = self.weight_to_load(state_dict, prefix, local_metadata)
+        if weight is None:
+            if f"{prefix}qweight" in state_dict:  # the layer's own, from a release that stored no layout
+                state_dict = {**state_dict, prefix + LAYOUT_KEY: self.get_extra_state()}
+        elif weight.layout != self.layout or (weight.order is None) != (self.order is None):
+            records = self.qweight.new_empty(weight.layout.shape)
+            order = None if weight.order is None else records.new_empty(weight.order.shape)
+            self.set_kernel_weight(KernelWeight(records, order, weight.layout))
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bits={self.layout.bits}, group_size={self.layout.group_size}"
 
 
 def has_quantized_layers(model: nn.Module) -> bool:
     return any(isinstance(module, QuantLinear) for module in model.modules())
+
+
+def uncounted_weights(model: nn.Module) -> int:
+    """What a sum over the model's parameters lacks, as it takes each word of a packed tensor for one weight."""
+    layers = [module for module in model.modules() if isinstance(module, QuantLinear)]
+    packed = {tensor for layer in layers for tensor in (layer.qweight, layer.order) if tensor is not None}
+    return sum(layer.in_features * layer.out_features for layer in layers) - sum(each.numel() for each in packed)
 
 
 def change_stamp(tensor: torch.Tensor) -> tuple[int, int]:

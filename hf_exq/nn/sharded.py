@@ -1,7 +1,7 @@
 """One rank's share of a quantized layer under tensor parallelism."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -132,6 +132,11 @@ class ShardedLinear(QuantLinear):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         refuse_when_sharded("reading a layer's dense weight, as dequantize() does,")
+
+    def weight_to_load(self, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any]) -> KernelWeight | None:
+        if super().weight_to_load(state, prefix, metadata):  # nothing in it says which rank's share it is
+            refuse_when_sharded("load_state_dict with packed weights", "Load them with from_pretrained.")
+        return None
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, share={self.layout.in_features} -> {self.layout.out_features}"

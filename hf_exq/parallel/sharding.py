@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
 from hf_exq.formats.packed import PackedWeight
+from hf_exq.nn.activation import scaled_inputs
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.nn.sharded import ShardedLinear, Share, refuse_when_sharded
 from hf_exq.ops.layout import KernelWeight, to_kernel
@@ -104,6 +105,14 @@ def share_orders(model: nn.Module) -> None:
                 known = first.setdefault(layer.in_features, layer.order)
                 if torch.equal(known, layer.order):
                     layer.order = known
+
+
+def share_activation_scales(model: Any) -> None:
+    """Keep the scales of the activations that this rank computes."""
+    for reader, name in scaled_inputs(model).items():
+        layer, activation = model.get_submodule(reader), model.get_submodule(name)
+        if isinstance(layer, ShardedLinear) and layer.share.split_input:
+            activation.scales.data = activation.scales.data[layer.share.own(layer.in_features)].clone()
 
 
 def own_part(whole: torch.Tensor, like: torch.Tensor, device: Any) -> torch.Tensor:

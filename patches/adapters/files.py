@@ -13,6 +13,7 @@ from transformers.utils import find_adapter_config_file
 
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.index import index_tensors
+from hf_exq.formats.repository import refuse_unfinished_save
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
@@ -30,6 +31,7 @@ def read_config(path: Path) -> Any:
         raise CheckpointError(
             f"{path} is not valid JSON ({error}). Correct it, and save it as UTF-8 without a byte-order mark."
         ) from error
+    refuse_unfinished_save(settings)
     if not isinstance(settings, dict) or settings.get("peft_type") not in list(PeftType):
         raise CheckpointError(
             f'{path} has no peft_type that PEFT knows, such as "LORA". Correct it, or upgrade peft if it is newer.'

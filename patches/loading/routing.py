@@ -15,9 +15,10 @@ from transformers import modeling_utils
 from hf_exq.formats.dialects import is_readable_method
 from hf_exq.formats.errors import unsupported
 from hf_exq.integration.config import METHOD, ExqConfig
-from hf_exq.integration.quantizer import ExqQuantizer
+from hf_exq.integration.quantizer import ExqQuantizer, Keywords
 from hf_exq.parallel.sharding import check_parallelism
 from hf_exq.patches.groups import Patcher, require
+from hf_exq.patches.loading.keywords import current_keywords
 
 _KEYS = ("quantization_config", "compression_config")
 
@@ -72,6 +73,7 @@ def install(patch: Patcher) -> None:
         options = copy.deepcopy(options)
         options._saved_as = None
         quantizer, config, device_map = stock(config, options, *args, **kwargs)
+        quantizer.config, quantizer.keywords = config, current_keywords.get() or Keywords()
         current_load.set(Load(quantizer, config, embedded.to_dict() if hasattr(embedded, "to_dict") else embedded))
         return quantizer, config, device_map
 

@@ -1,1 +1,1 @@
-"""What `save_pretrained` needs."""
+"""What `save_pretrained`, and other calls on a loaded model's state, need."""

@@ -1,52 +1,67 @@
-"""Let `save_pretrained(state_dict=...)` reach the quantizer.
+"""Let `save_pretrained` replace a folder's model safely, and let its `state_dict=` reach the quantizer.
 
-transformers replaces that argument with whatever the quantizer returns, without showing it to the quantizer. It also
-leaves an earlier model.safetensors beside new shards, where it would be loaded in their place, with their settings.
+transformers writes config.json first and the weights in place, and leaves files of the old model that would be loaded
+instead of the new ones. It replaces `state_dict` with whatever the quantizer returns, without showing it that argument.
 """
 
 import functools
 import inspect
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
-from hf_exq.integration.quantizer import ExqQuantizer
-from hf_exq.nn.linear import QuantLinear
+from hf_exq.integration.quantizer import ExqQuantizer, was_dequantized
+from hf_exq.integration.staging import replacing_model
+from hf_exq.nn.linear import has_quantized_layers
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.patches.groups import Patcher
 
-
-def _modified(path: Path) -> int | None:
-    return path.stat().st_mtime_ns if path.is_file() else None
+_READS = ("save_directory", "is_main_process", "state_dict", "push_to_hub", "variant")
 
 
 def install(patch: Patcher) -> None:
     stock = PreTrainedModel.save_pretrained
     signature = inspect.signature(stock)
 
-    @functools.wraps(stock)
-    def save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def write(call: inspect.BoundArguments, **changes: Any) -> None:
+        model, state = call.args[0], call.arguments["state_dict"]
         quantizer = getattr(model, "hf_quantizer", None)
+        call.arguments.update(changes)
+        if quantizer:
+            quantizer.state_to_save = state
+        try:
+            call.arguments["state_dict"] = state and dict(state)  # transformers empties it
+            stock(*call.args, **call.kwargs)
+        finally:
+            call.arguments["state_dict"] = state
+            if quantizer:
+                quantizer.state_to_save = None
+
+    @functools.wraps(stock)
+    def save_pretrained(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        quantizer = getattr(self, "hf_quantizer", None)
         if not isinstance(quantizer, ExqQuantizer):
-            if not model._hf_peft_config_loaded and any(isinstance(each, QuantLinear) for each in model.modules()):
+            if not self._hf_peft_config_loaded and has_quantized_layers(self):
                 raise ValueError(
-                    f"This {type(model).__name__} has QuantLinear layers but was not itself loaded with ExqConfig, so "
+                    f"This {type(self).__name__} has QuantLinear layers but was not itself loaded with ExqConfig, so "
                     "its files could not be read back. Save the model that from_pretrained returned."
                 )
-            return stock(model, *args, **kwargs)
-        if is_sharded(model):  # an adapter too, which transformers would gather on one rank alone
+            if not was_dequantized(self):
+                return stock(self, *args, **kwargs)
+        if is_sharded(self):  # an adapter too, which transformers would gather on one rank alone
             refuse_when_sharded("save_pretrained", "Save from one process, or with `hf-exq quantize`.")
-        arguments = signature.bind(model, *args, **kwargs).arguments
-        index = Path(arguments["save_directory"], SAFE_WEIGHTS_INDEX_NAME)
-        earlier_index = _modified(index)
-        quantizer.state_to_save = arguments.get("state_dict")
-        try:
-            stock(model, *args, **kwargs)
-        finally:
-            quantizer.state_to_save = None
-        if _modified(index) != earlier_index:
-            index.with_name(SAFE_WEIGHTS_NAME).unlink(missing_ok=True)
+        call = signature.bind(self, *args, **kwargs)
+        call.apply_defaults()
+        if not call.arguments["is_main_process"]:
+            return write(call)
+        folder, pushes = Path(call.arguments["save_directory"]).absolute(), call.arguments["push_to_hub"]
+        with replacing_model(folder, call.arguments["variant"]) as staging:
+            write(call, save_directory=staging, push_to_hub=False)
+        if pushes:  # transformers uploads only what it has just written, and a failed upload must not undo the save
+            with tempfile.TemporaryDirectory() as scratch:
+                write(call, save_directory=Path(scratch, folder.name), push_to_hub=True)
+        return None
 
-    patch(PreTrainedModel, "save_pretrained", save_pretrained, reads=("save_directory", "state_dict"))
+    patch(PreTrainedModel, "save_pretrained", save_pretrained, reads=_READS)

@@ -10,6 +10,7 @@ from hf_exq import ExqConfig
 from hf_exq.formats import CheckpointError
 from tests.adapters.files import save_adapter
 from tests.integration.files import editing_config, editing_tensors
+from tests.integration.packing import as_awq, as_gptq
 from tests.models import dense_model, dense_twin, load, logits, quant_layers, quantized_model, relative_error
 
 MIXTURES = {
@@ -22,22 +23,6 @@ LAYERS = 2 * (4 + 3 * 3)
 @pytest.fixture(params=MIXTURES)
 def dense(request):
     return dense_model(request.param, **MIXTURES[request.param])
-
-
-def pack_words(values):
-    """Eight 4-bit values along the last axis into one int32, lowest first."""
-    return (values.unflatten(-1, (-1, 8)).long() << torch.arange(0, 32, 4)).sum(-1).int()
-
-
-def as_gptq(codes, zeros, scales):
-    return {"qweight": pack_words(codes).T, "qzeros": pack_words(zeros.T - 1), "scales": scales.T}
-
-
-def as_awq(codes, zeros, scales):
-    def interleaved(values):
-        return pack_words(values.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1))
-
-    return {"qweight": interleaved(codes), "qzeros": interleaved(zeros), "scales": scales.T}
 
 
 def write_packed(dense, folder, method, also=()):

@@ -83,7 +83,7 @@ def deep(tmp_path_factory):
 
 def held_by(model, device_map):
     held = Counter()
-    for name, place in expand_device_map(device_map, list(model.state_dict())).items():
+    for name, place in expand_device_map(device_map, [name for name, _ in model.named_parameters()]).items():
         held[place] += model.get_parameter(name).nbytes
     return held
 

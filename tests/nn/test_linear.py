@@ -60,7 +60,7 @@ def test_weight_reads_as_the_dense_weight(mode):
         assert torch.equal(copy.deepcopy(layer.weight), weight)
         assert layer.weight[0].tolist() == weight[0].tolist()
         torch.testing.assert_close(nn.functional.linear(x, layer.weight), x @ weight.T)
-    assert set(layer.state_dict()) == {"qweight", "order", "bias"}
+    assert set(layer.state_dict()) == {"qweight", "order", "bias", "_extra_state"}
 
 
 @pytest.mark.parametrize(

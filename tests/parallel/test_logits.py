@@ -10,9 +10,10 @@ from tests.adapters.cases import CASES, add
 from tests.adapters.files import save_adapter
 from tests.integration.files import editing_tensors
 from tests.integration.test_calibration import MODES
+from tests.integration.test_extra_tensors import save_scaled
 from tests.models import dense_twin, load, logits, relative_error
 from tests.parallel import jobs
-from tests.parallel.checkpoints import save_act_order, save_dense
+from tests.parallel.checkpoints import WIDE, save_act_order, save_dense
 from tests.parallel.ranks import needs_sharded_adapters
 
 pytestmark = pytest.mark.slow  # the ranks are processes
@@ -187,3 +188,7 @@ def test_a_peft_model_saves_its_adapter_whole(pair, wide, tmp_path):
     pair.run(jobs.use, wide, _save_adapter, saved, adapter=given)
     expected, actual = (load_file(folder / "adapter_model.safetensors") for folder in (given, saved[0]))
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def test_activation_scales(pair, tmp_path):
+    check(pair, tmp_path, logits(save_scaled(tmp_path, "llama", **WIDE)))

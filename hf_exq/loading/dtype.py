@@ -1,0 +1,53 @@
+"""The dtype for a bf16 checkpoint when the caller names none."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from hf_exq.log import warn_once
+from hf_exq.ops import library
+
+# The starts of model types whose activations are known to pass fp16's 65504.
+_OVERFLOW_IN_FP16 = ("gemma2", "gemma3", "gemma4", "t5", "mt5", "umt5", "longt5", "glm4", "gpt_oss", "plamo2")
+
+
+def _model_types(config: Any) -> Iterator[str]:
+    yield config.model_type
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            yield from _model_types(part)
+
+
+def _card_without_bf16(device_map: Any, max_memory: Mapping[Any, Any] | None) -> torch.device | None:
+    """Among those that the model may run on."""
+    places: list[Any]
+    if isinstance(device_map, str):
+        places = [index for index in range(torch.cuda.device_count()) if not max_memory or max_memory.get(index)]
+    else:
+        places = list(set((device_map or {}).values()) - {"disk"})
+    # Without a map, pipeline() or .cuda() moves the model later. As it might not, no kernels are built to ask them.
+    if device_map is None and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0):
+        return torch.device("cuda")
+    devices = (
+        torch.device("cuda", place) if isinstance(place, int) else torch.device(place) for place in places or ["cpu"]
+    )
+    return next(
+        (each.device for each in map(library.find, devices) if each and torch.bfloat16 not in each.dtypes), None
+    )
+
+
+def dtype_for_bf16(config: Any, device_map: Any, max_memory: Mapping[Any, Any] | None) -> torch.dtype:
+    """fp16 if some card's kernels lack bf16, as a T4's do, unless the model would overflow."""
+    device = _card_without_bf16(device_map, max_memory)
+    if device is None:
+        return torch.bfloat16
+    fact = f"the checkpoint is bfloat16, which the kernels on {device} do not run"
+    if kind := next((each for each in _model_types(config) if each.startswith(_OVERFLOW_IN_FP16)), None):
+        warn_once(
+            f"{fact}. It stays bfloat16, on a slow path, because {kind} models overflow in float16. "
+            "Pass dtype=torch.float16 to try that anyway."
+        )
+        return torch.bfloat16
+    warn_once(f"{fact}, so it is loaded as float16. If its output overflows, pass dtype=torch.bfloat16, which is slow.")
+    return torch.float16

@@ -1,0 +1,56 @@
+"""Refuse a packed checkpoint whose blocks or packed head hold a tensor that nothing would read.
+
+Quantizers add tensors that the weights are wrong without: smoothing factors, rotations, outliers, low-rank corrections.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from hf_exq.formats.dialects import SUFFIXES
+from hf_exq.formats.errors import CheckpointError, unsupported
+from hf_exq.loading.names import Names
+from hf_exq.loading.repository import Checkpoint
+
+_BLOCK = re.compile(r".*?(^|\.)\d+\.")
+_HARMLESS = (
+    # Constants that older releases of transformers stored.
+    r"\.(inv_freq|cos_cached|sin_cached|embed_positions|masked_bias|causal_mask|position_ids)$",
+    # For a quantized cache, where ours keeps the model's dtype.
+    r"(attn|attention)\.(q|k|v|kv|prob)_(scale|zero_point)$|\.[kv]_proj\.([kv]_|output_)(scale|zero_point)$",
+    r"\._extra_state$",  # Transformer Engine's FP8 statistics
+)
+
+
+def unused_tensor(checkpoint: Checkpoint, key: str, others: int = 0) -> CheckpointError:
+    more = f" and {others} more" if others else ""
+    what = f"tensor {key}{more}, for which the model has no place, and without which its output may be wrong"
+    remedy = "Use another release of this model or, if that tensor is known to do nothing, remove it from the file"
+    return unsupported(str(checkpoint.index[key].file), what, remedy)
+
+
+def check_unused(model: Any, checkpoint: Checkpoint, sources: Names, used: Collection[str]) -> list[str]:
+    """Blocks that the model does not build at all are not checked. Returns the biases that must turn out to be zero."""
+
+    def block_of(key: str) -> str | None:
+        return match[0] if (match := _BLOCK.match(key)) else None
+
+    patterns = [*_HARMLESS, *(model._keys_to_ignore_on_load_unexpected or ())]
+    computed = {_BLOCK.sub("", name, count=1) for name, _ in model.named_buffers() if block_of(name)}
+
+    def is_harmless(key: str) -> bool:
+        if _BLOCK.sub("", key, count=1) in computed or (
+            key.endswith(".bias") and len(checkpoint.index[key].shape) == 4
+        ):
+            return True  # the second is the causal mask of GPT-2 and its kin
+        as_dense = f"{key.rpartition('.')[0]}.weight"
+        names = (key, sources.targets[key], sources.targets.get(as_dense, as_dense))
+        return any(re.search(pattern, name) for pattern in patterns for name in names)
+
+    blocks = set(map(block_of, used)) - {None}
+    heads = tuple(f"{key.rpartition('.')[0]}." for key in used if key.endswith(SUFFIXES) and not block_of(key))
+    inside = (key for key in checkpoint.index if block_of(key) in blocks or key.startswith(heads))
+    unused = [key for key in inside if key not in used and not is_harmless(key)]
+    if refused := sorted(key for key in unused if not key.endswith(".bias")):
+        raise unused_tensor(checkpoint, refused[0], len(refused) - 1)
+    return unused

@@ -1,0 +1,26 @@
+"""AWQ's scaled activation."""
+
+import torch
+from torch import nn
+
+
+class ScaledActivation(nn.Module):
+    """Divides an activation's output by the factors that AWQ multiplied the next layer's columns by.
+
+    A gated MLP has them folded into its up projection. Without a gate there is no layer to take them.
+    """
+
+    def __init__(self, act: nn.Module, scales: torch.Tensor, reader: str) -> None:
+        super().__init__()
+        self.act = act
+        self.scales = nn.Parameter(scales)
+        self.reader = reader  # the next layer's name in the module that holds both
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self.act(input) / self.scales
+
+
+def scaled_inputs(model: nn.Module) -> dict[str, str]:
+    """The name of each layer that reads a scaled activation, and the name of that activation."""
+    scaled = ((name, each) for name, each in model.named_modules() if isinstance(each, ScaledActivation))
+    return {f"{name.rpartition('.')[0]}.{each.reader}": name for name, each in scaled}

@@ -1,0 +1,52 @@
+"""A packed weight in a state dict. Its words mean nothing without their layout, which is stored beside them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from hf_exq.ops.layout import KernelWeight, Layout
+
+LAYOUT_KEY = "_extra_state"  # torch's name for what is neither a parameter nor a buffer
+_VERSION = 1  # of the records' format
+
+
+def layout_entry(weight: KernelWeight) -> torch.Tensor:
+    return torch.tensor([_VERSION, weight.order is not None, *weight.layout], dtype=torch.int32, device="cpu")
+
+
+def _is_same(given: Any, own: torch.Tensor | None) -> bool:
+    if given is None or own is None:
+        return given is own
+    return given.dtype == own.dtype and not (given.is_meta or own.is_meta) and torch.equal(given.to(own.device), own)
+
+
+def stored_weight(state: Mapping[str, Any], prefix: str, own: KernelWeight) -> KernelWeight | None:
+    """What `state` holds for the layer at `prefix`, whose weight is `own`. None if it holds nothing new."""
+
+    def refusal(problem: str) -> ValueError:
+        layer = prefix.removesuffix(".") or "this QuantLinear"
+        return ValueError(f"state_dict does not hold the packed tensors of {layer}: {problem}.")
+
+    records, order, entry = (state.get(prefix + key) for key in ("qweight", "order", LAYOUT_KEY))
+    if records is None:
+        if order is not None and not _is_same(order, own.order):
+            raise refusal("it has `order` without `qweight`. Pass a whole state_dict()")
+        return None
+    if entry is None:
+        if _is_same(records, own.records) and _is_same(order, own.order):
+            return None
+        raise refusal(
+            f"it has no `{LAYOUT_KEY}` to say how `qweight` is laid out. Pass a whole state_dict(), and read files "
+            "with from_pretrained. If an earlier hf-exq made the dict, load it there and call save_pretrained"
+        )
+    if entry.dtype != torch.int32 or entry.shape != (2 + len(Layout._fields),) or entry[0] != _VERSION:
+        raise refusal("it was cast, or made by another release of hf-exq. Exchange models with save_pretrained")
+    _, has_order, *sizes = entry.tolist()
+    layout = Layout(*sizes)
+    if layout[:2] != own.layout[:2]:
+        raise refusal("its layer is {} -> {}, and the model's is {} -> {}".format(*layout[:2], *own.layout[:2]))
+    expected = [(torch.int32, layout.shape), (torch.int32, (2, layout.columns)) if has_order else None]
+    if [None if each is None else (each.dtype, each.shape) for each in (records, order)] != expected:
+        raise refusal("`qweight` or `order` was cast, reshaped or left out. Pass state_dict() as it is")
+    return KernelWeight(records, order, layout)

@@ -1,0 +1,26 @@
+"""Let `load_state_dict` refuse packed tensors before it has changed any of the model.
+
+torch copies module by module, so a QuantLinear's own refusal would come after the embedding was replaced. The model's
+`_load_from_state_dict` runs first, and sees the whole dict.
+"""
+
+import functools
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from hf_exq.nn.linear import QuantLinear
+from hf_exq.patches.groups import Patcher
+
+
+def install(patch: Patcher) -> None:
+    stock = PreTrainedModel._load_from_state_dict
+
+    @functools.wraps(stock)
+    def load(self: Any, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any) -> Any:
+        for name, module in self.named_modules():
+            if isinstance(module, QuantLinear):
+                module.weight_to_load(state_dict, f"{prefix}{name}.", local_metadata)
+        return stock(self, state_dict, prefix, local_metadata, *args, **kwargs)
+
+    patch(PreTrainedModel, "_load_from_state_dict", load)

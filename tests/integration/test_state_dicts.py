@@ -1,0 +1,136 @@
+"""`load_state_dict` and pickles are right, or raise and change nothing."""
+
+import copy
+import io
+import itertools
+import pickle
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load as from_bytes
+from safetensors.torch import load_file
+from safetensors.torch import save as to_bytes
+
+from hf_exq import QuantLinear
+from tests.integration.packing import pack, save_exact
+from tests.models import dense_model, load, logits, quantized_model, relative_error
+from tests.weights import random_weight
+
+UP = "model.layers.1.mlp.up_proj"
+# Several of these have records of one shape.
+SCHEMES = [
+    {},
+    {"scale_dtype": torch.bfloat16},
+    {"scale_dtype": torch.float32, "symmetric": True},
+    {"group_size": 64, "symmetric": True},
+    {"group_size": -1},
+    {"act_order": True},
+    {"bits": 8},
+]
+
+
+def without_layouts(state):
+    """As earlier releases gave it."""
+    return {key: tensor.clone() for key, tensor in state.items() if not key.endswith("_extra_state")}
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_layer_takes_a_weight_of_any_layout(assign):
+    for own, other in itertools.product(SCHEMES, repeat=2):
+        layer, packed = QuantLinear.from_packed(random_weight(256, 32, **own)), random_weight(256, 32, seed=1, **other)
+        source = QuantLinear.from_packed(packed)
+        layer.load_state_dict(from_bytes(to_bytes(source.state_dict())), assign=assign)
+        source.qweight.zero_()
+        assert torch.equal(layer.dequantize(), packed.dequantize()) and layer.layout == source.layout
+
+
+@pytest.fixture
+def two_scale_types(tmp_path):
+    """A dense model, and models with bf16 and fp16 scales, of which the first has its weights."""
+    dense = save_exact(tmp_path / "bf16")
+    pack(tmp_path / "bf16", "compressed-tensors")
+    save_exact(tmp_path / "fp16", seed=1)
+    pack(tmp_path / "fp16")
+    return dense, load(tmp_path / "bf16"), load(tmp_path / "fp16")
+
+
+def test_a_model_takes_and_saves_scales_of_another_type(two_scale_types, tmp_path):
+    dense, source, model = two_scale_types
+    model.save_pretrained(tmp_path / "saved", state_dict=source.state_dict())
+    assert relative_error(logits(load(tmp_path / "saved")), logits(dense)) < 1e-5
+    model.load_state_dict(source.state_dict())
+    assert relative_error(logits(model), logits(dense)) < 1e-5
+
+
+def without(suffix):
+    return lambda state: {key: tensor for key, tensor in state.items() if key != f"{UP}.{suffix}"}
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        without_layouts,
+        without("_extra_state"),
+        lambda state: {key: tensor.half() for key, tensor in state.items()},
+        lambda state: state | {f"{UP}.qweight": state[f"{UP}.qweight"][1:]},
+        lambda state: state | {f"{UP}.qweight": state[f"{UP}.qweight"].to("meta")},
+        without("order"),
+        lambda state: state | {f"{UP}._extra_state": state[f"{UP}._extra_state"] + 1},
+        lambda state: quantized_model(intermediate_size=96).state_dict(),
+    ],
+)
+@pytest.mark.parametrize("through_peft", [False, True])
+def test_a_refused_dict_changes_nothing(two_scale_types, spoil, through_peft):
+    _, source, model = two_scale_types
+    state = spoil(source.state_dict())
+    if through_peft:
+        model = get_peft_model(model, LoraConfig(target_modules=["q_proj"]))
+        state = {f"base_model.model.{key}": tensor for key, tensor in state.items()}
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=r"model\.layers\.\d\.\w+\.\w+_proj"):
+        model.load_state_dict(state, strict=False)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_checkpoints_tensors_are_not_a_state_dict(gptq_folder):
+    with pytest.raises(ValueError, match="from_pretrained"):
+        load(gptq_folder).load_state_dict(load_file(gptq_folder / "model.safetensors"), strict=False)
+
+
+def test_a_dict_without_layouts_loads_where_its_packed_weights_are_the_models(gptq_folder):
+    source, model = load(gptq_folder), load(gptq_folder)
+    source.model.norm.weight.data *= 2
+    model.load_state_dict(without_layouts(source.state_dict()))
+    assert torch.equal(logits(model), logits(source))
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("hf_exq", "QuantLinear"), ("hf_exq.integration.config", "ExqConfig"), ("hf_exq.nn.experts", "Expert"),
+        ("hf_exq.nn.experts", "Experts"), ("hf_exq.integration.quantizer", "ExqQuantizer"),
+        ("hf_exq.ops.layout", "Layout"), ("hf_exq.ops.repeat", "Repeat"), ("hf_exq.ops.repeat", "Launch"),
+    ],
+)  # fmt: skip
+def test_the_classes_that_released_pickles_name_are_found(module, name):
+    assert pickle.Unpickler(io.BytesIO()).find_class(module, name).__name__ == name
+
+
+def test_a_pickled_model_whose_quantizer_has_only_the_released_attributes(tmp_path):
+    model = quantized_model("mixtral", num_local_experts=2)
+    released = ("quantization_config", "pre_quantized", "transforms", "transposed", "state_to_save", "plan", "loader")
+    model.hf_quantizer.__dict__ = {name: getattr(model.hf_quantizer, name) for name in released}
+    restored = pickle.loads(pickle.dumps(model))
+    restored.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+    assert relative_error(logits(restored.dequantize()), logits(model)) < 1e-5
+
+
+@pytest.mark.parametrize("options", [{}, {"exclude_embeddings": True}])
+def test_num_parameters_counts_weights(gptq_folder, options):
+    model, dense = load(gptq_folder), dense_model()
+    model.set_submodule(UP, QuantLinear.from_packed(random_weight(64, 128, 32, act_order=True)))
+    assert model.num_parameters(**options) == dense.num_parameters(**options)
+    assert model.model.num_parameters(**options) == dense.model.num_parameters(**options)
+    assert model.num_parameters(only_trainable=True) == 2 * 96 * 64 + 5 * 64
