@@ -68,6 +68,7 @@ def awq_config(packed: Mapping[str, Summary], dense: Iterable[str], head: str = 
         "bits": 4,
         "group_size": scheme[2],
         "zero_point": True,
+        "provider": PRODUCER,
         "modules_to_not_convert": [name for name in dense if name != head] or None,
     }
 

@@ -21,20 +21,19 @@ def _model_types(config: Any) -> Iterator[str]:
 
 def _card_without_bf16(device_map: Any, max_memory: Mapping[Any, Any] | None) -> torch.device | None:
     """Among those that the model may run on."""
-    places: list[Any]
-    if isinstance(device_map, str):
-        places = [index for index in range(torch.cuda.device_count()) if not max_memory or max_memory.get(index)]
-    else:
-        places = list(set((device_map or {}).values()) - {"disk"})
     # Without a map, pipeline() or .cuda() moves the model later. As it might not, no kernels are built to ask them.
     if device_map is None and torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0):
         return torch.device("cuda")
-    devices = (
-        torch.device("cuda", place) if isinstance(place, int) else torch.device(place) for place in places or ["cpu"]
-    )
-    return next(
-        (each.device for each in map(library.find, devices) if each and torch.bfloat16 not in each.dtypes), None
-    )
+    places: set[Any]
+    if isinstance(device_map, str):
+        places = {index for index in range(torch.cuda.device_count()) if not max_memory or max_memory.get(index)}
+    else:
+        places = set((device_map or {}).values()) - {"disk"}
+    for place in places or {"cpu"}:
+        kernels = library.find(torch.device("cuda", place) if isinstance(place, int) else torch.device(place))
+        if kernels and torch.bfloat16 not in kernels.dtypes:
+            return kernels.device
+    return None
 
 
 def dtype_for_bf16(config: Any, device_map: Any, max_memory: Mapping[Any, Any] | None) -> torch.dtype:

@@ -100,6 +100,16 @@ def test_a_dequantized_mixture_saves_as_a_stock_checkpoint(dense, tmp_path):
     assert relative_error(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "dense")), expected) < 1e-4
 
 
+def test_an_expert_with_a_bias_is_not_stacked(tmp_path):
+    write_packed(dense_model("mixtral", **MIXTURES["mixtral"]), tmp_path, "gptq")
+    with editing_tensors(tmp_path) as tensors:
+        tensors["model.layers.1.block_sparse_moe.experts.0.w2.bias"] = torch.rand(64)
+    model = load(tmp_path)
+    with pytest.raises(ValueError, match=r"experts\.0\.w2 has a bias"):
+        model.dequantize()
+    assert len(quant_layers(model)) == LAYERS
+
+
 def test_experts_of_another_kind_stay_dense_and_say_so(caplog):
     model = quantized_model("gpt_oss", num_local_experts=3, num_experts_per_tok=2)
     assert len(quant_layers(model)) == 8 and "they stay dense" in caplog.text

@@ -55,6 +55,7 @@ def test_activation_scales_are_applied_and_survive_both_kinds_of_save(tmp_path, 
     assert saved_settings(tmp_path / "saved")["quant_method"] == "awq"
     given, saved = (load_file(each / "model.safetensors") for each in (tmp_path, tmp_path / "saved"))
     torch.testing.assert_close(saved, given, rtol=0, atol=0, check_dtype=False)
+    (tmp_path / "saved/gptq_model-4bit-32g.bin").touch()  # of some other model
     assert torch.equal(logits(load(tmp_path / "saved")), logits(model))
 
     model.dequantize().save_pretrained(tmp_path / "dense")
@@ -128,6 +129,15 @@ def test_harmless_tensors(gptq_copy, gptq_logits):
         tensors[f"{BLOCK}.input_layernorm.bias"] = torch.zeros(64)
         tensors |= {f"{unbuilt}.0.norm.weight": torch.rand(8) for unbuilt in ("visual.blocks", "mtp.layers")}
     assert torch.equal(logits(load(gptq_copy)), gptq_logits)
+
+
+def test_dequantizing_says_that_an_extra_bias_will_not_reload(gptq_copy, caplog):
+    with editing_tensors(gptq_copy) as tensors:
+        tensors[f"{BLOCK}.mlp.up_proj.bias"] = torch.rand(128)
+    model = load(gptq_copy)
+    expected = logits(model)
+    assert relative_error(logits(model.dequantize()), expected) < 1e-5
+    assert f"{BLOCK}.mlp.up_proj has a bias that the model's config lacks" in caplog.text
 
 
 def test_a_dense_checkpoints_extra_tensor_is_reported_as_by_transformers(dense_copy):

@@ -191,6 +191,7 @@ def test_links_into_a_cache_are_replaced_not_written_through(gptq_logits, gptq_c
     assert torch.equal(logits(load(gptq_copy)), gptq_logits)
 
 
+@pytest.mark.slow
 def test_variants(gptq_copy, gptq_logits, new_model, tmp_path):
     with pytest.raises(ValueError, match="model.safetensors, which would share config.json"):
         new_model.save_pretrained(gptq_copy, variant="b")
@@ -208,6 +209,7 @@ def test_saves_to_one_folder_take_turns(gptq_folder, new_model, tmp_path):
     assert any(torch.equal(logits(load(tmp_path)), logits(model)) for model in models)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_replaced_as_safely(gptq_folder, tmp_path):
     def adapted(alpha):
         model = load(gptq_folder)
@@ -237,6 +239,17 @@ def test_a_failed_upload_leaves_the_save(new_model, tmp_path):
             new_model.save_pretrained(tmp_path / "mine", push_to_hub=True, private=True)
     hub().create_repo.assert_called_once_with("mine", exist_ok=True, private=True)
     assert torch.equal(logits(load(tmp_path / "mine")), logits(new_model))
+
+
+def test_an_upload_gets_the_saved_files(new_model, tmp_path, monkeypatch):
+    def upload(self, folder, repo_id, *args, **kwargs):
+        shutil.copytree(folder, tmp_path / "hub")
+
+    monkeypatch.setattr(modeling_utils, "hf_api", mock.Mock())
+    monkeypatch.setattr(modeling_utils, "create_and_tag_model_card", mock.Mock())
+    monkeypatch.setattr(LlamaForCausalLM, "_upload_modified_files", upload)
+    new_model.save_pretrained(tmp_path / "mine", push_to_hub=True, state_dict=new_model.state_dict())
+    assert torch.equal(logits(load(tmp_path / "hub")), logits(new_model))
 
 
 def test_other_ranks_and_a_file_in_place_of_the_folder(new_model, tmp_path):

@@ -40,6 +40,7 @@ def test_a_new_pooler(tmp_path, model_type, auto, declared):
     assert any("pooler" in key for key in check_like_dense(tmp_path, auto)["missing_keys"])
 
 
+@pytest.mark.slow
 def test_parts_that_the_saved_class_lacks_are_new(tmp_path):
     save_exact(tmp_path, "bert", tf.AutoModel, tie_word_embeddings=True)
     assert check_like_dense(tmp_path, tf.AutoModelForCausalLM, is_decoder=True)["missing_keys"]
@@ -57,17 +58,20 @@ def test_half_a_pooler_and_a_missing_language_head_are_refused(tmp_path):
         load(tmp_path / "llama")
 
 
+@pytest.mark.slow
 def test_positions_that_are_computed_may_be_missing(tmp_path):
     tiny_model("marian").save_pretrained(tmp_path)
     assert check_like_dense(tmp_path, tf.AutoModel)["missing_keys"]
 
 
+@pytest.mark.slow
 def test_blocks_under_names_that_the_class_does_not_read_are_missing(tmp_path):
     tiny_model("blip").save_pretrained(tmp_path)
     with pytest.raises(CheckpointError, match="BlipModel would run with random values"):
         load(tmp_path, auto=tf.AutoModel)
 
 
+@pytest.mark.slow
 def test_more_shared_layers_than_tensors(tmp_path):
     save_exact(tmp_path, "albert", tf.AutoModel, num_hidden_layers=48)
     check_like_dense(tmp_path, tf.AutoModel)
@@ -129,6 +133,7 @@ def test_a_skip_list_in_the_checkpoints_names(tmp_path, caplog, pattern, part):
     assert "matches no module" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_skip_list_with_the_checkpoints_prefix(tmp_path):
     tiny_model("llava").save_pretrained(tmp_path / "llava")
     names = quantized_names(tmp_path / "llava", ["language_model.model.layers.0"], tf.AutoModelForImageTextToText)
