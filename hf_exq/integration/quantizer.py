@@ -101,6 +101,8 @@ class ExqQuantizer(HfQuantizer):
                 calibrate_on_samples(model, targets)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self.plan or self.skeleton is not None:  # the quantized layers would be left unfilled
+            raise groups.refusal("loading", "the weights no longer pass through them")
         loader, self.loader = self.loader, None
         if loader:
             biased = loader.plan.extra_biases

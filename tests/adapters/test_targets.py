@@ -6,6 +6,7 @@ import pytest
 import torch
 from peft import PeftModel
 
+from hf_exq import ExqConfig
 from tests.adapters.cases import LINEARS, add
 from tests.adapters.files import first_is_quick, rename_keys, save_adapter, with_load_adapter
 from tests.models import dense_model, dense_twin, load, logits, quant_layers, quantized_model, relative_error
@@ -102,6 +103,14 @@ def test_training_beside_the_experts_trains_what_the_dense_model_would(mixtures)
         {name: each.grad for name, each in model.named_parameters() if each.requires_grad} for model in models
     )
     torch.testing.assert_close(gradients, expected, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("loader", first_is_quick(LOADERS))
+def test_an_adapter_on_experts_that_stay_dense(mixtures, tmp_path, loader, model_type):
+    base = load(mixtures(model_type), options=ExqConfig(calibration=None, modules_to_not_convert=["experts"]))
+    expected = save_adapter(base, tmp_path, functools.partial(add, target_modules="all-linear"))
+    assert relative_error(logits(LOADERS[loader](base, tmp_path)), expected) < 1e-4
 
 
 @pytest.mark.parametrize(

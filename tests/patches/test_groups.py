@@ -1,6 +1,7 @@
 """How a group is installed, on made-up patches of a made-up library."""
 
 import functools
+import inspect
 import pickle
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 from peft import PeftModel
 from peft.utils import save_and_load
-from transformers import AutoConfig
+from transformers import AutoConfig, modeling_utils
 from transformers.distributed import DistributedConfig
 
 from hf_exq import ExqConfig
@@ -153,6 +154,14 @@ def test_only_an_offloaded_model_needs_the_group_that_places_adapters(dense_fold
     places |= {f"model.{name}": "cpu" for name in ("embed_tokens", "norm", "rotary_emb")}
     with pytest.raises(groups.PatchError, match="refuses an adapter on an offloaded"):
         add(load(dense_folder, device_map=places, offload_folder=tmp_path))
+
+
+def test_a_model_is_refused_if_transformers_goes_around_the_loader(dense_folder, monkeypatch):
+    groups.require("loading")
+    name = "convert_and_load_state_dict_in_model"
+    monkeypatch.setattr(modeling_utils, name, inspect.unwrap(getattr(modeling_utils, name)))
+    with pytest.raises(groups.PatchError, match=r"refuses loading a model.*no longer pass through"):
+        load(dense_folder)
 
 
 SCRIPT = """
