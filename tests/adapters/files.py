@@ -1,6 +1,5 @@
 """Adapters on disk, and the ways to load them."""
 
-import pytest
 from peft import AutoPeftModelForCausalLM, PeftModel
 from peft.utils import hotswap
 from safetensors.torch import load_file, save_file
@@ -11,12 +10,6 @@ from tests.adapters.cases import add
 from tests.models import dense_twin, load, logits
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-
-
-def first_is_quick(names):
-    """Parameters of which the quick check takes only the first."""
-    first, *others = names
-    return [first, *(pytest.param(name, marks=pytest.mark.slow) for name in others)]
 
 
 def save_adapter(base, folder, build=add, **options):

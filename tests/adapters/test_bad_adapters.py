@@ -11,7 +11,7 @@ from peft.utils.hotswap import hotswap_adapter
 from safetensors.torch import save_file
 
 from tests.adapters.cases import LINEARS, add
-from tests.adapters.files import CONFIG, WEIGHTS, first_is_quick, rename_keys, with_hot_swap, with_load_adapter
+from tests.adapters.files import CONFIG, WEIGHTS, rename_keys, with_hot_swap, with_load_adapter
 from tests.models import dense_model, dense_twin, load, logits, relative_error
 
 # name: what the model is before, and a call that loads a folder into it
@@ -59,7 +59,7 @@ def refusal(base_folder, adapter):
 
 
 @pytest.mark.parametrize("other", OTHER_MODELS)
-@pytest.mark.parametrize("way", first_is_quick(WAYS))
+@pytest.mark.parametrize("way", WAYS)
 def test_an_adapter_for_another_model(refusal, tmp_path, way, other):
     settings, message = OTHER_MODELS[other]
     add(dense_model(**settings), strength=0.05).save_pretrained(tmp_path)
@@ -70,13 +70,13 @@ def test_an_adapter_for_another_model(refusal, tmp_path, way, other):
     ("targets", "message"),
     [(["qkv_proj"], f"{CONFIG}: .*qkv_proj.*not found"), (["qkv_proj", "o_proj"], "no place for.*qkv_proj")],
 )
-@pytest.mark.parametrize("way", first_is_quick(["PeftModel", "load_adapter", "second in PEFT"]))
+@pytest.mark.parametrize("way", ["PeftModel", "load_adapter", "second in PEFT"])
 def test_modules_that_do_not_exist(refusal, tmp_path, way, targets, message):
     add(dense_model("phi3"), target_modules=targets).save_pretrained(tmp_path)
     refusal(way, tmp_path, ValueError, message)
 
 
-@pytest.mark.parametrize("way", first_is_quick(ALL_WAYS))
+@pytest.mark.parametrize("way", ALL_WAYS)
 def test_an_empty_or_truncated_file(refusal, adapter, tmp_path, way):
     folder = shutil.copytree(adapter[0], tmp_path / "adapter")
     (folder / WEIGHTS).write_bytes((adapter[0] / WEIGHTS).read_bytes()[:-100])
@@ -85,14 +85,14 @@ def test_an_empty_or_truncated_file(refusal, adapter, tmp_path, way):
     refusal(way, folder, ValueError, "saved incompletely")
 
 
-@pytest.mark.parametrize("way", first_is_quick(["PeftModel", "load_adapter"]))
+@pytest.mark.parametrize("way", ["PeftModel", "load_adapter"])
 def test_a_saved_module_that_the_file_lacks(refusal, tmp_path, way):
     add(dense_model(), modules_to_save=["lm_head"]).save_pretrained(tmp_path)
     rename_keys(tmp_path, lambda key: key if "lora" in key else None)
     refusal(way, tmp_path, ValueError, f"{WEIGHTS}: .* lacks .*lm_head")
 
 
-@pytest.mark.parametrize("way", first_is_quick(["PeftModel", "load_adapter", "second in PEFT"]))
+@pytest.mark.parametrize("way", ["PeftModel", "load_adapter", "second in PEFT"])
 def test_running_out_of_memory_halfway(refusal, adapter, monkeypatch, way):
     factors, stock = itertools.count(-28 if way == "second in PEFT" else 0), torch.nn.Linear.__init__
 
@@ -137,7 +137,7 @@ FLAGS = {
 
 
 @pytest.mark.parametrize("fault", NOTHING_FITS)
-@pytest.mark.parametrize("flag", first_is_quick(FLAGS))
+@pytest.mark.parametrize("flag", FLAGS)
 def test_no_flag_lets_an_adapter_go_unapplied(base_folder, tmp_path, flag, fault):
     add(dense_model(), target_modules=["q_proj", "embed_tokens"]).save_pretrained(tmp_path)
     rename_keys(tmp_path, NOTHING_FITS[fault])
@@ -153,14 +153,14 @@ def test_no_flag_lets_an_adapter_go_unapplied(base_folder, tmp_path, flag, fault
     [LoraConfig(target_modules=["k_proj"]), IA3Config(target_modules=["k_proj"], feedforward_modules=[])],
     ids=["LoRA", "IA3"],
 )
-@pytest.mark.parametrize("flag", first_is_quick(["PeftModel", "load_adapter"]))
+@pytest.mark.parametrize("flag", ["PeftModel", "load_adapter"])
 def test_nor_one_of_which_no_shape_fits(base_folder, tmp_path, flag, config):
     get_peft_model(dense_model(num_key_value_heads=4), config).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="None of the adapter's layers fits"):
         FLAGS[flag](load(base_folder), tmp_path)
 
 
-@pytest.mark.parametrize("way", first_is_quick(ALL_WAYS))
+@pytest.mark.parametrize("way", ALL_WAYS)
 def test_half_of_a_layer(refusal, adapter, tmp_path, way):
     folder = shutil.copytree(adapter[0], tmp_path / "adapter")
     rename_keys(folder, lambda key: None if "1.mlp.up_proj.lora_A" in key else key)

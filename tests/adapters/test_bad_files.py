@@ -9,7 +9,7 @@ import torch
 from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM, LlamaForCausalLM
 
-from tests.adapters.files import CONFIG, WEIGHTS, first_is_quick, with_hot_swap, with_load_adapter
+from tests.adapters.files import CONFIG, WEIGHTS, with_hot_swap, with_load_adapter
 from tests.models import dense_model, load, logits, relative_error
 
 # name: a function of the base's folder, a good adapter's folder, and the adapter to load
@@ -56,7 +56,7 @@ def folder(adapter, tmp_path):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("entry", first_is_quick(ENTRIES))
+@pytest.mark.parametrize("entry", ENTRIES)
 def test_a_damaged_file(base_folder, adapter, folder, entry, fault):
     name, change, message = FAULTS[fault]
     spoil(folder, name, change)
@@ -65,7 +65,7 @@ def test_a_damaged_file(base_folder, adapter, folder, entry, fault):
 
 
 @pytest.mark.parametrize("change", [{"r": 0}, {"target_modules": "("}, {"target_modules": ["c_attn"]}], ids=str)
-@pytest.mark.parametrize("entry", first_is_quick(["Auto", "PeftModel", "second"]))
+@pytest.mark.parametrize("entry", ["Auto", "PeftModel", "second"])
 def test_a_setting_that_fails_on_the_model(base_folder, adapter, folder, entry, change):
     spoil(folder, CONFIG, setting(**change))
     with pytest.raises((ValueError, re.error), match=f"^{folder / CONFIG}: "):
@@ -109,7 +109,7 @@ def test_a_damaged_file_in_the_hubs_cache(base_folder, adapter, tmp_path, fault)
         load(base_folder).load_adapter("someone/adapter", adapter_kwargs=options)
 
 
-@pytest.mark.parametrize("entry", first_is_quick(FOLDER_ENTRIES))
+@pytest.mark.parametrize("entry", FOLDER_ENTRIES)
 def test_the_base_that_it_names(folder, tmp_path, entry):
     def refusal(base, message):
         spoil(folder, CONFIG, setting(base_model_name_or_path=base and str(base)))

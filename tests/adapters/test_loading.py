@@ -11,14 +11,14 @@ from safetensors.torch import load_file
 
 from hf_exq import QuantLinear
 from tests.adapters.cases import CASES, LINEARS, add, resized_vocabulary
-from tests.adapters.files import ENTRY_POINTS, first_is_quick, save_adapter, with_load_adapter
+from tests.adapters.files import ENTRY_POINTS, save_adapter, with_load_adapter
 from tests.models import dense_model, load, logits, quant_layers, relative_error
 
 LOADERS = {"PeftModel": PeftModel.from_pretrained, "load_adapter": with_load_adapter}
 
 
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)], ids=str)
-@pytest.mark.parametrize("entry", first_is_quick(ENTRY_POINTS))
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
 def test_every_entry_point(base_folder, adapter, device, entry, dtype, limit):
     folder, expected = adapter
     model = ENTRY_POINTS[entry](base_folder, folder, dtype=dtype, device_map=device)
@@ -26,7 +26,7 @@ def test_every_entry_point(base_folder, adapter, device, entry, dtype, limit):
     assert relative_error(logits(model), expected) < limit
 
 
-@pytest.mark.parametrize("entry", first_is_quick(ENTRY_POINTS))
+@pytest.mark.parametrize("entry", ENTRY_POINTS)
 def test_a_bin_file_with_a_config_from_2023(base_folder, tmp_path, entry):
     expected = save_adapter(load(base_folder), tmp_path, CASES["q_proj and v_proj"], safe_serialization=False)
     config = {
@@ -45,14 +45,14 @@ def test_a_bin_file_with_a_config_from_2023(base_folder, tmp_path, entry):
         "trainable tokens", "block-diagonal",
     ],
 )  # fmt: skip
-@pytest.mark.parametrize("loader", first_is_quick(LOADERS))
+@pytest.mark.parametrize("loader", LOADERS)
 def test_each_kind_of_file(base_folder, tmp_path, device, case, loader):
     base = load(base_folder, device_map=device)
     expected = save_adapter(base, tmp_path, CASES[case])
     assert relative_error(logits(LOADERS[loader](base, tmp_path)), expected) < 1e-3
 
 
-@pytest.mark.parametrize("loader", first_is_quick(LOADERS))
+@pytest.mark.parametrize("loader", LOADERS)
 def test_tied_embedding_and_head_adapters(tmp_path, loader):
     dense_model(tie_word_embeddings=True).save_pretrained(tmp_path / "base")
     base = load(tmp_path / "base")
@@ -61,7 +61,7 @@ def test_tied_embedding_and_head_adapters(tmp_path, loader):
     assert relative_error(logits(LOADERS[loader](base, tmp_path / "adapter")), expected) < 1e-4
 
 
-@pytest.mark.parametrize("loader", first_is_quick(LOADERS))
+@pytest.mark.parametrize("loader", LOADERS)
 def test_a_resized_vocabulary(base_folder, tmp_path, loader):
     base = load(base_folder)
     expected = save_adapter(base, tmp_path, resized_vocabulary)
@@ -72,7 +72,7 @@ def test_a_resized_vocabulary(base_folder, tmp_path, loader):
 
 
 @pytest.mark.parametrize("settings", [{"target_modules": ["lm_head", *LINEARS]}, {"modules_to_save": ["lm_head"]}])
-@pytest.mark.parametrize("loader", first_is_quick(LOADERS))
+@pytest.mark.parametrize("loader", LOADERS)
 def test_a_quantized_head_under_an_adapter(base_folder, tmp_path, loader, settings):
     base = load(base_folder)
     base.lm_head = QuantLinear.from_linear(base.lm_head, 32)

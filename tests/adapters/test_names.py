@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.adapters.cases import add, randomize
-from tests.adapters.files import WEIGHTS, first_is_quick, rename_keys, save_adapter, with_hot_swap, with_load_adapter
+from tests.adapters.files import WEIGHTS, rename_keys, save_adapter, with_hot_swap, with_load_adapter
 from tests.models import SIZES, dense_model, dense_twin, load, logits, relative_error
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]
@@ -64,7 +64,7 @@ def lora(**settings):
     return lambda model: add(model, **{"target_modules": TARGETS} | settings)
 
 
-@pytest.mark.parametrize("loader", first_is_quick(LOADERS | SWAPS))
+@pytest.mark.parametrize("loader", LOADERS | SWAPS)
 def test_trained_with_the_vision_tower_and_loaded_without(qwen3_5, tmp_path, loader):
     expected = save_adapter(qwen3_5[1], tmp_path, lora())
     assert all(".language_model." in key for key in load_file(tmp_path / WEIGHTS))
@@ -100,7 +100,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("loader", first_is_quick(["PeftModel", "load_adapter"]))
+@pytest.mark.parametrize("loader", ["PeftModel", "load_adapter"])
 def test_the_names_of_transformers_4(qwen2_5_vl, tmp_path, loader, kind):
     expected = save_adapter(qwen2_5_vl[1], tmp_path, KINDS[kind])
     rename_keys(tmp_path, lambda key: key.replace("language_model.", ""))
@@ -109,7 +109,7 @@ def test_the_names_of_transformers_4(qwen2_5_vl, tmp_path, loader, kind):
 
 
 @pytest.mark.parametrize("prefix", ["base_model.model.", "model.", ""])
-@pytest.mark.parametrize("loader", first_is_quick(LOADERS | SWAPS))
+@pytest.mark.parametrize("loader", LOADERS | SWAPS)
 def test_trained_without_the_head_or_saved_without_pefts_prefix(base_folder, tmp_path, loader, prefix):
     expected = save_adapter(load(base_folder), tmp_path, lora())
     rename_keys(tmp_path, lambda key: key.replace("base_model.model.model.", prefix))

@@ -8,7 +8,7 @@ from peft import PeftModel
 
 from hf_exq import ExqConfig
 from tests.adapters.cases import LINEARS, add
-from tests.adapters.files import first_is_quick, rename_keys, save_adapter, with_load_adapter
+from tests.adapters.files import rename_keys, save_adapter, with_load_adapter
 from tests.models import dense_model, dense_twin, load, logits, quant_layers, quantized_model, relative_error
 
 LOADERS = {"PeftModel": PeftModel.from_pretrained, "load_adapter": with_load_adapter}
@@ -25,7 +25,7 @@ PARAMETERS = {
 
 @pytest.mark.filterwarnings("ignore:The following alpha_pattern")
 @pytest.mark.parametrize("case", PARAMETERS)
-@pytest.mark.parametrize("loader", first_is_quick(LOADERS))
+@pytest.mark.parametrize("loader", LOADERS)
 def test_target_parameters(base_folder, tmp_path, loader, case):
     expected = save_adapter(load(base_folder), tmp_path, functools.partial(add, **PARAMETERS[case]))
     model = LOADERS[loader](load(base_folder), tmp_path)
@@ -84,7 +84,7 @@ def mixtures(tmp_path_factory):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("loader", first_is_quick(LOADERS))
+@pytest.mark.parametrize("loader", LOADERS)
 def test_an_adapter_beside_the_experts(mixtures, tmp_path, loader, model_type, targets):
     base = load(mixtures(model_type))
     layers = quant_layers(base).values()
@@ -106,7 +106,7 @@ def test_training_beside_the_experts_trains_what_the_dense_model_would(mixtures)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral"])
-@pytest.mark.parametrize("loader", first_is_quick(LOADERS))
+@pytest.mark.parametrize("loader", LOADERS)
 def test_an_adapter_on_experts_that_stay_dense(mixtures, tmp_path, loader, model_type):
     base = load(mixtures(model_type), options=ExqConfig(calibration=None, modules_to_not_convert=["experts"]))
     expected = save_adapter(base, tmp_path, functools.partial(add, target_modules="all-linear"))
