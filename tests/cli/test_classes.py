@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import LocalEntryNotFoundError
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
@@ -119,10 +120,11 @@ def test_an_encoder_decoder_is_quantized_and_answers(command, tmp_path):
 
 
 @pytest.mark.parametrize("declared", [None, ["LLaMAForCausalLM"], ["MistralForCausalLM"], ["pipeline"]])
-def test_without_a_usable_declaration_the_model_type_decides(folder, declared):
+def test_without_a_usable_declaration_the_model_type_decides(folder, caplog, declared):
     with editing_config(folder) as config:
         config["architectures"] = declared
     assert read_inputs(str(folder)).model_class is transformers.LlamaForCausalLM
+    assert ("It loads as LlamaForCausalLM" in caplog.text) == bool(declared)
 
 
 def test_a_bare_model_generates_only_if_its_embedding_is_its_head(command, tmp_path):
@@ -130,6 +132,15 @@ def test_a_bare_model_generates_only_if_its_embedding_is_its_head(command, tmp_p
         "generate", save(tmp_path / "a", auto=AutoModel, tie_word_embeddings=True), "w5", "--max-new-tokens", 2
     )
     assert "is a LlamaModel" in command("generate", save(tmp_path / "b", auto=AutoModel), "w5", status=1).err
+
+
+def test_a_model_that_reads_no_text_needs_no_tokenizer(command, tmp_path):
+    config = AutoConfig.for_model("vit", **{key: size for key, size in SIGLIP.items() if key != "model_type"})
+    dense_model(config, auto=transformers.AutoModelForImageClassification).save_pretrained(dense := tmp_path / "dense")
+    command("quantize", dense, tmp_path / "out")
+    assert "classifier.weight" in load_file(tmp_path / "out/model.safetensors")
+    error = command("quantize", dense, tmp_path / "other", "--calibration", dense / "config.json", status=1).err
+    assert "--calibration needs a model that reads text" in error
 
 
 def test_a_class_that_transformers_lacks_gets_a_short_refusal(command, tmp_path):
@@ -158,6 +169,16 @@ def test_data_files_are_kept_but_no_code_or_other_weights(command, folder, tmp_p
     after = files(tmp_path / "out")
     assert KEPT.items() <= after.items() and not after.keys() & set(LEFT) and b"auto_map" not in after["config.json"]
     assert files(folder) == before and not (tmp_path / "out/LICENSE").is_symlink()
+
+
+def test_offline_the_cached_side_files_are_kept_with_a_warning(folder, monkeypatch, caplog):
+    def unreachable(name, allow_patterns):
+        error = LocalEntryNotFoundError("The snapshot is incomplete.")
+        error.snapshot_path = str(folder)
+        raise error
+
+    monkeypatch.setattr(side_files, "snapshot_download", unreachable)
+    assert "tokenizer.json" in dict(side_files._data_files("owner/name")) and "cannot be reached" in caplog.text
 
 
 def test_an_adapters_tokenizer_and_processor_replace_the_models(command, folder, tmp_path):
@@ -206,6 +227,7 @@ def test_generation_settings_survive_a_byte_order_mark_and_transformers_scruples
 
 
 @pytest.mark.parametrize(("flag", "dtype"), [("float16", torch.float16), ("bf16", torch.bfloat16)])
+@pytest.mark.slow
 def test_dtype_reaches_what_is_run_and_what_is_saved(command, folder, tmp_path, monkeypatch, flag, dtype):
     get_peft_model(dense_model(), LoraConfig(**LORA)).save_pretrained(tmp_path / "lora")
     command("quantize", folder, tmp_path / "a", "--no-calibration", "--dtype", flag)

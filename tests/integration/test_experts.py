@@ -10,6 +10,7 @@ from hf_exq import ExqConfig
 from hf_exq.formats import CheckpointError
 from tests.adapters.files import save_adapter
 from tests.integration.files import editing_config, editing_tensors
+from tests.integration.packing import as_awq, as_gptq
 from tests.models import dense_model, dense_twin, load, logits, quant_layers, quantized_model, relative_error
 
 MIXTURES = {
@@ -22,22 +23,6 @@ LAYERS = 2 * (4 + 3 * 3)
 @pytest.fixture(params=MIXTURES)
 def dense(request):
     return dense_model(request.param, **MIXTURES[request.param])
-
-
-def pack_words(values):
-    """Eight 4-bit values along the last axis into one int32, lowest first."""
-    return (values.unflatten(-1, (-1, 8)).long() << torch.arange(0, 32, 4)).sum(-1).int()
-
-
-def as_gptq(codes, zeros, scales):
-    return {"qweight": pack_words(codes).T, "qzeros": pack_words(zeros.T - 1), "scales": scales.T}
-
-
-def as_awq(codes, zeros, scales):
-    def interleaved(values):
-        return pack_words(values.T.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1))
-
-    return {"qweight": interleaved(codes), "qzeros": interleaved(zeros), "scales": scales.T}
 
 
 def write_packed(dense, folder, method, also=()):
@@ -113,6 +98,16 @@ def test_a_dequantized_mixture_saves_as_a_stock_checkpoint(dense, tmp_path):
     expected = write_packed(dense, tmp_path, "gptq")
     load(tmp_path).dequantize().save_pretrained(tmp_path / "dense")
     assert relative_error(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "dense")), expected) < 1e-4
+
+
+def test_an_expert_with_a_bias_is_not_stacked(tmp_path):
+    write_packed(dense_model("mixtral", **MIXTURES["mixtral"]), tmp_path, "gptq")
+    with editing_tensors(tmp_path) as tensors:
+        tensors["model.layers.1.block_sparse_moe.experts.0.w2.bias"] = torch.rand(64)
+    model = load(tmp_path)
+    with pytest.raises(ValueError, match=r"experts\.0\.w2 has a bias"):
+        model.dequantize()
+    assert len(quant_layers(model)) == LAYERS
 
 
 def test_experts_of_another_kind_stay_dense_and_say_so(caplog):
