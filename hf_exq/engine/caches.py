@@ -81,7 +81,8 @@ class CacheView:
         return layer.keys, layer.values
 
     def _check_tensors(self) -> None:
-        format, held = self._format, {}
+        format = self._format
+        held: dict[int, int] = {}  # columns, by group
         dtype = format.dtype if format.bits == UNQUANTIZED else torch.uint8
         for layer, place in zip(self._layers, format.layers, strict=True):
             if not layer.is_initialized or not (self._is_static or layer.get_seq_length() == self.length):

@@ -94,7 +94,7 @@ class Reordered(History):
 
     def __init__(self, history: History, rows: torch.Tensor) -> None:
         self.format, self.starts, self.length, self._derived = history.format, history.starts, history.length, None
-        self._choice = [history.sequences, rows.clone()]
+        self._choice: list[Any] = [history.sequences, rows.clone()]
 
     @functools.cached_property
     def sequences(self) -> tuple[Sequence, ...]:  # type: ignore[override]

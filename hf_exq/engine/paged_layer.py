@@ -28,7 +28,7 @@ class PagedLayer(DynamicLayer):
     keys, values = _stock_attribute("keys"), _stock_attribute("values")
 
     def unpage(self) -> Any:
-        history, attributes = self.history, vars(self)
+        history, attributes = self.history, self.__dict__
         keys, values = history.tensors(self.index, history.starts[history.format.layers[self.index].group])
         self.__class__ = stock_class(self)
         attributes.update(keys=keys, values=values)
@@ -82,7 +82,7 @@ class PagedLayer(DynamicLayer):
         history, twin = self.history, object.__new__(type(self))
         if id(history) not in memo:
             memo[id(history)] = History(history.format, history.sequences, history.starts)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -21,9 +21,8 @@ from hf_exq.ops.plan import plan_tiles
 from hf_exq.ops.queue import Queue
 
 # A step is padded to the next of these token counts. Beyond the last, the device is slower than the host's launches.
-DECODE_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+DECODE_BUCKETS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 PROMPT_BUCKETS = (8, 16, 32, 64, 128, 192, 256, 384, 512)
-ADAPTED_PROMPT_BUCKETS = PROMPT_BUCKETS[:5]  # beyond them cuBLAS beats LoRA's own kernels
 MAX_GRAPHS = 48
 FIRST_BATCH_BYTES = 256 << 10
 
@@ -87,7 +86,7 @@ class Runner:
         """
         batch = Batch(spans, model.format)
         decodes = model.decoder.can_decode(model.format) and all(span.decodes for span in spans)
-        buckets = DECODE_BUCKETS if decodes else ADAPTED_PROMPT_BUCKETS if model.adapters.linears else PROMPT_BUCKETS
+        buckets = DECODE_BUCKETS if decodes else PROMPT_BUCKETS
         blocks = plan_tiles(self.kernels.limits, model.decoder.heads[0].kv_heads)
         if batch.rows > buckets[-1] or layer_inputs is not None:
             return self._launch(model, batch, embedded, decodes, blocks, last_only, layer_inputs)

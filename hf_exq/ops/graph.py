@@ -56,7 +56,7 @@ class Graph(Queue):
             if index == len(self._arena):
                 self._arena.append(super().empty((1 << (size - 1).bit_length(),), torch.uint8).untyped_storage())
             # Not a view, so that its own views keep it alive.
-            tensor = self._holders[index] = super().empty((0,), dtype).set_(self._arena[index], 0, shape)
+            tensor = self._holders[index] = super().empty((0,), dtype).set_(self._arena[index], 0, shape)  # type: ignore[call-overload]
         return tensor
 
     def counters(self, count: int) -> torch.Tensor:

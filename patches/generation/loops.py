@@ -91,7 +91,7 @@ def _wrap_other(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def other_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_ours(self):
-            cache = kwargs.get(CACHE)
+            cache: Any = kwargs.get(CACHE)
             try:
                 family_of(self.config)
             except Unsupported as reason:

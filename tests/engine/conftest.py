@@ -39,7 +39,6 @@ def small_steps(monkeypatch):
     """Brings the edges of pages, graphs, chunks and torch's kernels within a tiny model's reach."""
     monkeypatch.setattr(pages, "PAGE_TOKENS", 16)
     monkeypatch.setattr(runner, "PROMPT_BUCKETS", (8, 16))
-    monkeypatch.setattr(runner, "ADAPTED_PROMPT_BUCKETS", (8, 16))
     monkeypatch.setattr(long_attention, "CHUNK_TOKENS", 32)
     monkeypatch.setattr(long_attention, "PAST_BLOCKS", (128, 32))
     monkeypatch.setattr(long_attention, "FEWEST_TOKENS", 12)

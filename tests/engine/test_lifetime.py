@@ -41,14 +41,14 @@ def kept_runner(model):
 
 def test_lengths_share_a_graph_and_graphs_are_bounded(model, built, monkeypatch):
     monkeypatch.setattr(runner, "MAX_GRAPHS", 3)
-    for lengths in ([3], [7], [9], [2, 3], [1], [5] * 5, [3] * 6, [9]):
+    for lengths in ([3], [7], [9], [2, 3], [1], [2] * 9, [3] * 10, [9]):
         run(model, lengths)
-    assert built == [8, 1, 16, 2, 32, 6, 16, 1]
+    assert built == [8, 1, 16, 2, 32, 12, 16, 1]
 
 
 def test_the_model_is_described_once(model, monkeypatch):
     expected = run(model)
-    monkeypatch.setattr(switch, "Decoder", None)
+    monkeypatch.setattr(switch, "watch_body", None)
     assert torch.equal(run(model), expected)
 
 

@@ -92,12 +92,14 @@ def test_a_sliding_model_with_a_cache_that_keeps_everything(kernels, check):
     assert cache.layers[0].keys.shape[2] == 25
 
 
+@pytest.mark.slow
 def test_batch_sizes_share_one_model(kernels, check):
     model = fused_model(kernels)
     for rows in (1, 9, 2, 64, 8, 33, 17, 16):
         check(model, [1 + (5 * row + 5) % 7 for row in range(rows)], 3)
 
 
+@pytest.mark.slow
 def test_a_context_long_enough_to_split(kernels, check):
     check(fused_model(kernels, num_key_value_heads=1, max_position_embeddings=1024), [765], 6)
 

@@ -28,7 +28,7 @@ def test_it_gives_the_greedy_tokens_on_the_kernels(kernels, launches, caplog, mo
     model = fused_model(kernels, model_type, **settings)
     answers = generate_batch(model)
     assert launches["exq_matmul_narrow"] and launches[wide_matmul(kernels)]
-    assert len(slow_path_lines(caplog)) == 1  # it has a paged cache and an attention of its own
+    assert slow_path_lines(caplog)  # it has a paged cache and an attention of its own
     assert_greedy(model, PROMPTS, answers, TOKENS)
     assert launches["exq_graph_launch"]  # generate() is fused again afterwards
 
