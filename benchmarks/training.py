@@ -23,7 +23,7 @@ from hf_exq import QuantLinear
 from hf_exq.ops.layout import to_kernel
 
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-TOKENS = 2048
+TOKENS, LIGER_TOKENS = 2048, 8192
 TRAINED_RANK = 16
 LOADED_RANK = 64
 WARM_STEPS, TIMED_STEPS = 3, 9
@@ -94,12 +94,12 @@ def report_loads(shape: str) -> None:
     print(f"| {shape} | {size / 1e6:,.0f} MB | {through_peft:.2f} s | {through_transformers:.2f} s |", flush=True)
 
 
-def report_step(label: str, base: Any) -> None:
+def report_step(label: str, base: Any, tokens: int = TOKENS) -> None:
     """Forward, backward and AdamW, under bf16 autocast."""
     config = LoraConfig(r=TRAINED_RANK, target_modules=LINEARS, task_type="CAUSAL_LM")
     model = get_peft_model(base, config).train()
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=2e-4, fused=True)
-    ids = torch.randint(base.config.vocab_size, (1, TOKENS), device="cuda")
+    ids = torch.randint(base.config.vocab_size, (1, tokens), device="cuda")
     losses = []
 
     def step() -> None:
@@ -131,20 +131,35 @@ def report_steps() -> None:
     report_step("bitsandbytes, after `prepare_model_for_kbit_training`", base)
 
 
+def report_liger() -> None:
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    print(f"\nThe same step with {LIGER_TOKENS:,} tokens\n\n| Base | Step | Peak memory | Loss |\n|---|---|---|---|")
+    base = build("llama-3-8b", exq_linear)
+    prepare_model_for_kbit_training(base, gradient_checkpointing_kwargs={"use_reentrant": False})
+    report_step("hf-exq", base, LIGER_TOKENS)
+    apply_liger_kernel_to_llama(model=base)
+    report_step("hf-exq and Liger", base, LIGER_TOKENS)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["loads", "steps"], help="the steps need bitsandbytes")
+    parser.add_argument(
+        "--only", choices=["loads", "steps", "liger"], help="the steps need bitsandbytes; liger runs only if named"
+    )
     only = parser.parse_args().only
     print(machine())
     # PEFT imports bitsandbytes, where installed, on its first use. That is no part of a load.
     get_peft_model(nn.Sequential(nn.Linear(1, 1)), LoraConfig(target_modules=["0"]))
-    if only != "steps":
+    if only in (None, "loads"):
         print(f"\nLoading a rank-{LOADED_RANK} bf16 adapter on all linears\n")
         print("| Shape | File | `PeftModel.from_pretrained` | `model.load_adapter` |\n|---|---|---|---|")
         for shape in ("llama-3-8b", "llama-2-70b"):
             report_loads(shape)
-    if only != "loads":
+    if only in (None, "steps"):
         report_steps()
+    if only == "liger":
+        report_liger()
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ struct ExqMatmul {
   int32_t dtype;
   int32_t gated;  // out = silu(first part) * second part
   float norm_eps;
-  int32_t block_rows, blocks, warps, depth, splits, shared_bytes, grid;  // see hf_exq/ops/plan.py
+  int32_t block_rows, blocks, warps, depth, splits, shared_bytes, grid;  // see hf_exq/ops/launch_shapes.py
   ExqWeights weights;
   float* partials;  // [splits, rows, 32 * tiles]: for `expand`, or between a matmul's splits
   ExqLowRank low_rank;
@@ -148,7 +148,7 @@ struct ExqToken {
   int32_t position;  // for RoPE
 };
 
-// One layer's part of each page: [kv_heads, keys or values, page_tokens] heads or quantized records.
+// One layer's part of each page: [kv_heads, keys or values, page_tokens] heads or quantized entries.
 struct ExqPages {
   const uint64_t* table;  // addresses; an entry is read only if the step needs that page
   int64_t offset;         // in bytes

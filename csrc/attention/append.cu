@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(32 * kWarps) append(const __grid_constant__ Ex
       rotate_head(values, values, size, cached < 0 ? heads.query_norm : heads.key_norm, heads.norm_eps, cos, sin);
     if (cached < 0) continue;
     __syncwarp();
-    const PagedHead paged(args.pages, token.table, cached - is_value * heads.kv_heads, record_bytes(bits, size));
+    const PagedHead paged(args.pages, token.table, cached - is_value * heads.kv_heads, entry_bytes(bits, size));
     store_head(paged.key(token.slot) + is_value * paged.to_values(), values, bits, size);
   }
 }

@@ -1,6 +1,6 @@
 // Attention for one new token a row, on an 8- or 4-bit cache.
 //
-// Cached heads are spread, so queries are spread too and the result is spread back. A record is aligned to only
+// Cached heads are spread, so queries are spread too and the result is spread back. An entry is aligned to only
 // 4 bytes but a tile to 16, so each warp stages its tiles in shared memory. The new token is attended to unrounded.
 #include "attention/decode.cuh"
 
@@ -12,15 +12,15 @@ constexpr int kPrefetchedTiles = 3;
 // A warp's tiles, and afterwards its sums.
 template <int Width>
 union alignas(16) WarpMemory {
-  char tiles[2][kTokens * KvRecord<8>::bytes(Width)];
+  char tiles[2][kTokens * KvEntry<8>::bytes(Width)];
   float partials[kHeads][partial_floats(Width)];
 };
 
-// One warp's sums over heads of up to `Width` dimensions. Past a head's size it reads codes of the next record, which
+// One warp's sums over heads of up to `Width` dimensions. Past a head's size it reads codes of the next entry, which
 // meet zeros in the query and sums that are never stored.
 template <class T, int Bits, int Width>
 struct RunningSums {
-  using Record = KvRecord<Bits>;
+  using Entry = KvEntry<Bits>;
   static constexpr int kKeyQuads = Width / 16, kValueQuads = Width / 32;
 
   // Lane 4q + t has a quarter of query q, and sums an eighth of heads 2t and 2t + 1.
@@ -34,14 +34,14 @@ struct RunningSums {
     float products[2][4] = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const char* record = keys + (8 * half + q) * Record::bytes(size);
-      const uint32_t range = Record::template range<T>(record, size);
+      const char* entry = keys + (8 * half + q) * Entry::bytes(size);
+      const uint32_t range = Entry::template range<T>(entry, size);
 #pragma unroll
       for (int i = 0; i < kKeyQuads; ++i) {
-        const uint32_t codes = Record::codes(record, t * kKeyQuads + i);
+        const uint32_t codes = Entry::codes(entry, t * kKeyQuads + i);
         T::mma(products[half], {query.at[2 * i], 0, query.at[2 * i + 1], 0},
-               Record::template values<T>(codes, 0, twice(range, false), twice(range, true)),
-               Record::template values<T>(codes, 1, twice(range, false), twice(range, true)));
+               Entry::template values<T>(codes, 0, twice(range, false), twice(range, true)),
+               Entry::template values<T>(codes, 1, twice(range, false), twice(range, true)));
       }
     }
     return softmax.weigh<T>(products, scale, present);
@@ -50,27 +50,27 @@ struct RunningSums {
   // Values are the A operand, transposed: a register pairs two tokens at one dimension.
   template <class Present>
   __device__ __forceinline__ void add(const char* values, int size, const TileWeights& weights, Present present) {
-    const char* records[4];
+    const char* entries[4];
     uint32_t ranges[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      records[i] = values + summed_token(i) * Record::bytes(size);
-      ranges[i] = present(summed_token(i)) ? Record::template range<T>(records[i], size) : 0;
+      entries[i] = values + summed_token(i) * Entry::bytes(size);
+      ranges[i] = present(summed_token(i)) ? Entry::template range<T>(entries[i], size) : 0;
     }
     auto halves = [](const uint32_t* two, bool high) { return __byte_perm(two[0], two[1], high ? 0x7632 : 0x5410); };
 #pragma unroll
     for (int quad = 0; quad < kValueQuads; ++quad) {
       uint32_t codes[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) codes[i] = Record::codes(records[i], lane_index() / 4 * kValueQuads + quad);
+      for (int i = 0; i < 4; ++i) codes[i] = Entry::codes(entries[i], lane_index() / 4 * kValueQuads + quad);
 #pragma unroll
       for (int high = 0; high < 2; ++high) {
         uint32_t transposed[4];
 #pragma unroll
         for (int r = 0; r < 4; ++r) {
           const int token = r / 2 * 2;
-          transposed[r] = Record::template values<T>(halves(codes + token, high), r % 2, halves(ranges + token, false),
-                                                     halves(ranges + token, true));
+          transposed[r] = Entry::template values<T>(halves(codes + token, high), r % 2, halves(ranges + token, false),
+                                                    halves(ranges + token, true));
           sums[2 * quad + high][r] *= weights.kept[r % 2];
         }
         T::mma(sums[2 * quad + high], transposed, weights.early, weights.late);
@@ -96,7 +96,7 @@ struct RunningSums {
 
 template <class T, int Bits, int Width>
 __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__ ExqAttention args) {
-  using Record = KvRecord<Bits>;
+  using Entry = KvEntry<Bits>;
   let_next_kernel_start();
   const ExqHeads& shape = args.heads;
   const int split = blockIdx.z, row = blockIdx.y, size = shape.head_size, warp = warp_index();
@@ -112,8 +112,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const int cached_end = min(context.end_after(split_first), newest.slot);
 
   __shared__ WarpMemory<Width> of_warp[kWarps];
-  const PagedHead paged(args.pages, newest.table, heads.kv, Record::bytes(size));
-  const int tile_bytes = kTokens * Record::bytes(size), to_values = paged.to_values();
+  const PagedHead paged(args.pages, newest.table, heads.kv, Entry::bytes(size));
+  const int tile_bytes = kTokens * Entry::bytes(size), to_values = paged.to_values();
   TileWalk walk(paged, warp_first, cached_end);
   char* const new_key = paged.key(newest.slot);
   auto stage_tile = [&](bool value, int number) {
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
                                                                                      T::narrow(quad.at[1], quad.at[3])};
     } else {
       new_token[value][lane_index()] = quad;
-      Record::write(new_key + value * to_values, quad, size);
+      Entry::write(new_key + value * to_values, quad, size);
     }
   }
   __syncthreads();

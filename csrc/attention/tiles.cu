@@ -52,7 +52,7 @@ __device__ __forceinline__ void fetch(Stage<T, Width>& stage, const Queries& que
   const ExqAttention& args = queries.args;
   const ExqQueryTile& tile = queries.tile;
   const int size = args.heads.head_size, bits = args.pages.bits, key = threadIdx.x / 4, slot = first + key;
-  const PagedHead paged(args.pages, tile.table, queries.kv, record_bytes(bits, size));
+  const PagedHead paged(args.pages, tile.table, queries.kv, entry_bytes(bits, size));
   const bool is_past = slot < min(end, tile.past), is_packed = is_past && bits != 16;
   const T* from = head_at<T>(args.heads, tile.row + (slot < end && !is_past ? slot - tile.slot : 0),
                              args.heads.query_heads + queries.kv);
@@ -69,9 +69,9 @@ __device__ __forceinline__ void fetch(Stage<T, Width>& stage, const Queries& que
   if (bits == 16) return;
 #pragma unroll 2
   for (int i = warp_index(); i < min(kKeys, min(end, tile.past) - first); i += kWarps) {
-    const char* record = paged.key(first + i);
-    load_head(stage.keys[i].at, record, bits, size);
-    load_head(stage.values[i].at, record + paged.to_values(), bits, size);
+    const char* entry = paged.key(first + i);
+    load_head(stage.keys[i].at, entry, bits, size);
+    load_head(stage.values[i].at, entry + paged.to_values(), bits, size);
   }
 }
 

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(32 * kWarps) transfer(const __grid_constant__ 
   const ExqToken sequence = args.sequences[row];
   const int bits = args.pages.bits, size = args.head_size;
   const bool unpacks = args.direction == EXQ_UNPACKED_FROM_PAGES && bits != 16, stored = slot >= sequence.first;
-  const PagedHead paged(args.pages, sequence.table, head, record_bytes(bits, size));
+  const PagedHead paged(args.pages, sequence.table, head, entry_bytes(bits, size));
   char* const key = stored ? paged.key(slot) : nullptr;
   const int64_t offset = row * args.row_bytes + head * args.head_bytes + column * args.column_bytes;
   char *const outside_key = static_cast<char*>(args.keys) + offset, *const outside_value =
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(32 * kWarps) transfer(const __grid_constant__ 
   }
 
   auto word = [](char* first, int byte) -> uint32_t& { return *reinterpret_cast<uint32_t*>(first + byte); };
-  for (int byte = 4 * lane_index(); byte < record_bytes(unpacks ? 16 : bits, size); byte += 128) {
+  for (int byte = 4 * lane_index(); byte < entry_bytes(unpacks ? 16 : bits, size); byte += 128) {
     if (args.direction != EXQ_TO_PAGES) {
       const uint2 pair = stored ? uint2{word(key, byte), word(key, paged.to_values() + byte)} : uint2{};
       word(outside_key, byte) = pair.x, word(outside_value, byte) = pair.y;

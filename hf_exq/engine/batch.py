@@ -7,7 +7,7 @@ from typing import NamedTuple
 from hf_exq.engine.pages import PageFormat, Sequence
 from hf_exq.ops import lora
 from hf_exq.ops.attention import Tokens
-from hf_exq.ops.plan import MOST_SPLITS
+from hf_exq.ops.launch_shapes import MOST_SPLITS
 
 FEWEST_SPLIT_KEYS = 256
 TOKEN_BYTES, TILE_BYTES = 16, 40  # abi.Token and abi.QueryTile

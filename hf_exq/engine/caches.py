@@ -10,7 +10,7 @@ from hf_exq.engine.paged_layer import PagedLayer, page, stock_class
 from hf_exq.engine.pages import PageFormat, Sequence
 from hf_exq.nn.kv_cache import QuantizedKVCache, QuantizedLayer, QuantizedSlidingLayer
 from hf_exq.nn.stock import Unsupported
-from hf_exq.ops.attention import UNQUANTIZED, record_bytes
+from hf_exq.ops.attention import UNQUANTIZED, entry_bytes
 
 # The caches that the engine can stand in for, with their full and their sliding layers.
 _LAYERS = {
@@ -90,7 +90,7 @@ class CacheView:
             keys, values = self._tensors(layer)
             columns = held.setdefault(place.group, keys.shape[-2])
             needed = min(self.length, (format.windows[place.group] or self.length + 1) - 1)
-            shape = (self._rows, place.kv_heads, columns, record_bytes(place.head_size, format.bits) // dtype.itemsize)
+            shape = (self._rows, place.kv_heads, columns, entry_bytes(place.head_size, format.bits) // dtype.itemsize)
             expected = (shape, dtype, format.kernels.device)
             if not needed <= columns <= self.length or any(
                 (t.shape, t.dtype, t.device) != expected for t in (keys, values)

@@ -41,7 +41,7 @@ class History:
         format, place = self.format, self.format.layers[layer]
         size, dtype = place.head_size, format.dtype
         if format.bits != attention.UNQUANTIZED:
-            size, dtype = attention.record_bytes(size, format.bits), torch.uint8
+            size, dtype = attention.entry_bytes(size, format.bits), torch.uint8
         shape = (len(self.sequences), place.kv_heads, self.length - first, size)
         keys, values = (torch.empty(shape, dtype=dtype, device=format.kernels.device) for _ in range(2))
         self._transfer(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops import abi
-from hf_exq.ops.attention import Heads, record_bytes
+from hf_exq.ops.attention import Heads, entry_bytes
 from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.library import Library
 
@@ -50,7 +50,7 @@ class PageFormat(NamedTuple):
         for heads in layers:
             group = windows.index(heads.window)
             places.append(LayerPlace(group, sizes[group], heads.kv_heads, heads.size))
-            sizes[group] += 2 * heads.kv_heads * PAGE_TOKENS * record_bytes(heads.size, bits)
+            sizes[group] += 2 * heads.kv_heads * PAGE_TOKENS * entry_bytes(heads.size, bits)
         return cls(kernels, dtype, bits, PAGE_TOKENS, windows, tuple(sizes), tuple(places))
 
     def describe(self, layer: int, table: int) -> Any:

@@ -16,8 +16,8 @@ from hf_exq.engine.step import Step, Tiles
 from hf_exq.ops import long_attention, lora
 from hf_exq.ops.attention import MAX_HEAD_SIZE
 from hf_exq.ops.graph import Graph
+from hf_exq.ops.launch_shapes import tile_blocks
 from hf_exq.ops.library import Library
-from hf_exq.ops.plan import plan_tiles
 from hf_exq.ops.queue import Queue
 
 # A step is padded to the next of these token counts. Beyond the last, the device is slower than the host's launches.
@@ -35,7 +35,7 @@ class Model(NamedTuple):
     format: PageFormat
 
 
-class Recorded(NamedTuple):
+class BuiltStep(NamedTuple):
     graph: Graph
     embedded: torch.Tensor
     normed: torch.Tensor
@@ -47,7 +47,7 @@ class Runner:
     def __init__(self, kernels: Library) -> None:
         self._stream = kernels.current_stream()
         self.kernels, self.side_stream = kernels, kernels.new_stream()
-        self._graphs: dict[Any, Recorded] = {}  # the most recently used last
+        self._graphs: dict[Any, BuiltStep] = {}  # the most recently used last
         self._arena: list[torch.UntypedStorage] = []
         self._batch = self._allocate(FIRST_BATCH_BYTES, torch.uint8)
         self._frequencies, self._rope_scale = self._allocate(MAX_HEAD_SIZE // 2, torch.float32), 1.0
@@ -87,7 +87,7 @@ class Runner:
         batch = Batch(spans, model.format)
         decodes = model.decoder.can_decode(model.format) and all(span.decodes for span in spans)
         buckets = DECODE_BUCKETS if decodes else PROMPT_BUCKETS
-        blocks = plan_tiles(self.kernels.limits, model.decoder.heads[0].kv_heads)
+        blocks = tile_blocks(self.kernels.limits, model.decoder.heads[0].kv_heads)
         if batch.rows > buckets[-1] or layer_inputs is not None:
             return self._launch(model, batch, embedded, decodes, blocks, last_only, layer_inputs)
 
@@ -104,16 +104,16 @@ class Runner:
             self._batch = self._allocate(2 * len(data), torch.uint8)
 
         key = (model.decoder.signature, model.adapters.signature, model.format.bits, self._rope_scale, rows, decodes)
-        recorded = self._graphs.pop(key, None)
-        recorded = self._graphs[key] = recorded or self._record(model, rows, offsets, decodes, blocks)
+        built = self._graphs.pop(key, None)
+        built = self._graphs[key] = built or self._build(model, rows, offsets, decodes, blocks)
         stream = self.side_stream if aside else None
         self.kernels.upload(data, self._batch, stream)  # aside, it overlaps the head and the sampler
         is_full = batch.rows == rows
-        (recorded.embedded if is_full else recorded.embedded[: batch.rows]).copy_(embedded)
-        recorded.graph.replay(stream)
+        (built.embedded if is_full else built.embedded[: batch.rows]).copy_(embedded)
+        built.graph.replay(stream)
         if last_only:
-            return recorded.normed.index_select(0, self._last_rows(batch))
-        return recorded.normed if is_full else recorded.normed[: batch.rows]
+            return built.normed.index_select(0, self._last_rows(batch))
+        return built.normed if is_full else built.normed[: batch.rows]
 
     def _last_rows(self, batch: Batch) -> torch.Tensor:
         ends = itertools.accumulate(len(span.positions) for span in batch.spans)
@@ -125,16 +125,16 @@ class Runner:
             queue, model.format, tokens, data.data_ptr() + offsets.table, adapters=model.adapters.linears, **more
         )
 
-    def _record(self, model: Model, rows: int, offsets: Offsets, decodes: bool, blocks: int) -> Recorded:
+    def _build(self, model: Model, rows: int, offsets: Offsets, decodes: bool, blocks: int) -> BuiltStep:
         if len(self._graphs) >= MAX_GRAPHS:
             self.drain()
             del self._graphs[next(iter(self._graphs))]
         graph, slices = Graph(self.kernels, self._arena), model.adapters.mix_slices(rows)
         mix = lora.Mix(self._batch.data_ptr() + offsets.mix, slices, model.adapters.is_named) if slices else None
         step = self._describe(graph, model, self._batch, offsets, decodes=decodes, tiles=Tiles(blocks, blocks), mix=mix)
-        with graph.recording():
+        with graph.building():
             embedded = graph.empty((rows, model.decoder.hidden_size), model.decoder.dtype)
-            return Recorded(graph, embedded, model.decoder.run(step, embedded))
+            return BuiltStep(graph, embedded, model.decoder.run(step, embedded))
 
     def _launch(
         self,

@@ -6,11 +6,11 @@ import torch
 from transformers import Cache, DynamicCache, PreTrainedConfig
 from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
-from hf_exq.ops import kv_record
+from hf_exq.ops import kv_entry
 
 
 class QuantizedLayer(DynamicLayer):
-    """`keys` and `values` hold a record of bytes in place of each head, so the stock code crops and reorders them."""
+    """`keys` and `values` hold an entry of bytes in place of each head, so the stock code crops and reorders them."""
 
     bits: int
 
@@ -24,11 +24,11 @@ class QuantizedLayer(DynamicLayer):
         if key_states.shape[-1] % 4 or value_states.shape[-1] % 4:
             sizes = f"{key_states.shape[-1]} and {value_states.shape[-1]}"
             raise ValueError(f"QuantizedKVCache needs head sizes divisible by 4, not {sizes}. Use the default cache.")
-        keys, values = self.append(kv_record.pack(key_states, self.bits), kv_record.pack(value_states, self.bits))
+        keys, values = self.append(kv_entry.pack(key_states, self.bits), kv_entry.pack(value_states, self.bits))
         return self._with_past(keys, key_states), self._with_past(values, value_states)
 
     def append(self, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """`update` for records."""
+        """`update` for entries."""
         return super().update(keys, values)
 
     def reset(self) -> None:
@@ -37,9 +37,9 @@ class QuantizedLayer(DynamicLayer):
         self.is_initialized = False
         super().reset()
 
-    def _with_past(self, records: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-        past = records.shape[2] - new.shape[2]
-        return torch.cat([kv_record.unpack(records[:, :, :past], self.bits).to(new.dtype), new], dim=2) if past else new
+    def _with_past(self, entries: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        past = entries.shape[2] - new.shape[2]
+        return torch.cat([kv_entry.unpack(entries[:, :, :past], self.bits).to(new.dtype), new], dim=2) if past else new
 
 
 class QuantizedSlidingLayer(QuantizedLayer, DynamicSlidingWindowLayer):
@@ -52,7 +52,7 @@ class QuantizedKVCache(Cache):
     def __init__(self, config: PreTrainedConfig, bits: int = 8, *, offloading: bool = False) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"QuantizedKVCache takes model.config, not a {type(config).__name__}.")
-        if not isinstance(bits, int) or bits not in kv_record.BITS:
+        if not isinstance(bits, int) or bits not in kv_entry.BITS:
             raise ValueError(f"QuantizedKVCache has bits=8 or bits=4, not {bits!r}.")
         if config.is_encoder_decoder:
             raise ValueError(f"QuantizedKVCache is for decoder-only models. Use the default for {config.model_type}.")

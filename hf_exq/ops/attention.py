@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_exq.ops import abi, kv_record
+from hf_exq.ops import abi, kv_entry
+from hf_exq.ops.launch_shapes import decode_splits
 from hf_exq.ops.layout import ceil_div
-from hf_exq.ops.plan import plan_decode
 from hf_exq.ops.queue import Queue
 
 UNQUANTIZED = 16
@@ -46,9 +46,9 @@ class Tokens(NamedTuple):
     tiles: int = 0  # abi.QueryTile
 
 
-def record_bytes(size: int, bits: int) -> int:
+def entry_bytes(size: int, bits: int) -> int:
     """Of one head of one token."""
-    return size * bits // 8 + (0 if bits == UNQUANTIZED else kv_record.RANGE_BYTES)
+    return size * bits // 8 + (0 if bits == UNQUANTIZED else kv_entry.RANGE_BYTES)
 
 
 def can_decode(heads: Heads, bits: int) -> bool:
@@ -85,7 +85,7 @@ def decode(
     Idle blocks prefetch a part of the two `upcoming` weights.
     """
     rows = len(qkv)
-    splits = plan_decode(
+    splits = decode_splits(
         queue.library.limits, rows * heads.kv_heads * ceil_div(heads.group, abi.CONSTANTS["DECODE_HEADS"])
     )
     out = queue.empty((rows, heads.query_heads * heads.size), qkv.dtype)
@@ -125,7 +125,7 @@ def attend_tiles(
 def transfer(
     queue: Queue, direction: int, pages: Any, sequences: int, slot: int, keys: torch.Tensor, values: torch.Tensor
 ) -> None:
-    """Between the slots from `slot` on and two tensors of [rows, kv_heads, columns, a head or its record].
+    """Between the slots from `slot` on and two tensors of [rows, kv_heads, columns, a head or its entry].
 
     They are strided alike, with adjacent last values. `sequences` is the address of an abi.Token for each row.
     """
@@ -133,8 +133,8 @@ def transfer(
     if not keys.numel():
         return
     if keys.dtype == torch.uint8:
-        size = (size - kv_record.RANGE_BYTES) * 8 // pages.bits
+        size = (size - kv_entry.RANGE_BYTES) * 8 // pages.bits
     strides = [stride * keys.itemsize for stride in keys.stride()[:3]]
-    dtype = abi.DTYPE_CODES.get(keys.dtype, 0)  # records are only copied
+    dtype = abi.DTYPE_CODES.get(keys.dtype, 0)  # entries are only copied
     sizes = (rows, slot, columns, kv_heads, size, dtype, direction)
     queue.run("exq_transfer", abi.Transfer(pages, sequences, keys.data_ptr(), values.data_ptr(), *strides, *sizes))

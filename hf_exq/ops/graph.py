@@ -1,4 +1,4 @@
-"""A queue that records kernels, each overlapping the last, to replay them as one CUDA graph."""
+"""A queue that collects kernels, each overlapping the last, to replay them as one CUDA graph."""
 
 import contextlib
 import ctypes
@@ -18,7 +18,7 @@ from hf_exq.ops.queue import Queue
 class _NoTorchKernels(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not func.is_view:
-            raise RuntimeError(f"{func} was called while a graph was recorded. It would run now, and never again.")
+            raise RuntimeError(f"{func} was called while a graph was built. It would run now, and never again.")
         return func(*args, **(kwargs or {}))
 
 
@@ -42,13 +42,13 @@ class Graph(Queue):
         self._last_tag = 0
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
+    def building(self) -> Iterator[None]:
         """Within it, a torch operator that computes anything is an error."""
         with torch.inference_mode(False), torch.no_grad(), _NoTorchKernels():
             yield
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        """Kernels run in the order of their recording, so a block can be reused once nothing refers to its tensor."""
+        """Kernels run in the order of their queueing, so a block can be reused once nothing refers to its tensor."""
         size = math.prod(shape) * dtype.itemsize
         free = [(block.nbytes(), index) for index, block in enumerate(self._arena) if index not in self._holders]
         with _allocating():

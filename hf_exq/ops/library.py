@@ -9,7 +9,7 @@ import torch
 
 from hf_exq.build import cuda_build
 from hf_exq.ops import abi
-from hf_exq.ops.plan import Limits
+from hf_exq.ops.launch_shapes import Limits
 
 TURING_SHARED_BYTES = 64 << 10
 

@@ -9,7 +9,7 @@ from hf_exq.ops import cpu, library, matmul, reference
 from hf_exq.ops.checks import check_arguments, check_weight
 from hf_exq.ops.layout import DTYPES, KernelWeight, Layout
 from hf_exq.ops.queue import Queue
-from hf_exq.ops.repeat import Recorder
+from hf_exq.ops.repeat import LaunchLog
 
 _LAST_CALL = "_exq_last_call"
 
@@ -83,9 +83,9 @@ def _linear_on_cuda(
     rows = x.reshape(-1, layout.in_features)
     rows = rows if rows.stride(1) == 1 else rows.contiguous()
     repeats = x.is_contiguous() and bias is given_bias and len(rows) < kernels.limits.cublas_rows
-    queue = Recorder(kernels, rows, out) if repeats else Queue(kernels)
+    queue = LaunchLog(kernels, rows, out) if repeats else Queue(kernels)
     matmul.matmul(queue, rows, (matmul.Part(weight, bias),), out.view(-1, layout.out_features))
-    if isinstance(queue, Recorder):
+    if isinstance(queue, LaunchLog):
         setattr(records, _LAST_CALL, queue.finish(key))
     return out
 

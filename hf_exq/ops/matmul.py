@@ -9,9 +9,9 @@ import torch
 
 from hf_exq.ops import abi, rowwise
 from hf_exq.ops.graph import Graph
+from hf_exq.ops.launch_shapes import NARROW_ROWS, Limits, MatmulShape, hopper_shape, narrow_shape, tiled_shape
 from hf_exq.ops.layout import STAGE, TILE, KernelWeight, Layout, ceil_div, input_columns
 from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, LowRank, Mix
-from hf_exq.ops.plan import NARROW_ROWS, Limits, MatmulPlan, plan_hopper, plan_narrow, plan_tiled
 from hf_exq.ops.queue import Queue
 from hf_exq.ops.rowwise import Norm
 
@@ -115,21 +115,21 @@ def _prepare(
     """The kernel and its arguments, less the pointers."""
     tiles, first = sum(layout.tiles for layout in layouts), layouts[0]
     if first.bits == DENSE_BITS:
-        kernel, plan = "exq_matmul_dense", MatmulPlan(0, tiles, 1, 1, 1, 0)
+        kernel, launch_shape = "exq_matmul_dense", MatmulShape(0, tiles, 1, 1, 1, 0)
     elif rows <= NARROW_ROWS:
         steps = first.stages * first.bits // 4
-        kernel, plan = "exq_matmul_narrow", plan_narrow(limits, rows, tiles, gated, steps, 2 * inputs * norm)
+        kernel, launch_shape = "exq_matmul_narrow", narrow_shape(limits, rows, tiles, gated, steps, 2 * inputs * norm)
     elif limits.hopper:
-        kernel, plan = "exq_matmul_hopper", plan_hopper(limits, rows, tiles, first.stages, first.stage_bytes)
+        kernel, launch_shape = "exq_matmul_hopper", hopper_shape(limits, rows, tiles, first.stages, first.stage_bytes)
     else:
-        kernel, plan = "exq_matmul_tiled", plan_tiled(limits, rows, tiles, first.stages, first.stage_bytes)
+        kernel, launch_shape = "exq_matmul_tiled", tiled_shape(limits, rows, tiles, first.stages, first.stage_bytes)
     arguments = abi.Matmul(
         weights=_describe(layouts),
         rows=rows,
         inputs=inputs,
         dtype=abi.DTYPE_CODES[dtype],
         gated=gated,
-        **plan._asdict(),
+        **launch_shape._asdict(),
     )
     return kernel, bytes(arguments)
 

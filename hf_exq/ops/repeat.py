@@ -39,7 +39,7 @@ class Repeat(NamedTuple):
         return tensors[1]
 
 
-class Recorder(Queue):
+class LaunchLog(Queue):
     """Launches and notes what it launched. What it notes is whole only if no torch operator took part."""
 
     def __init__(self, library: Library, x: torch.Tensor, out: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ from hf_exq.engine.batch import Batch, Offsets, Span
 from hf_exq.engine.history import History
 from hf_exq.engine.pages import PageFormat, Sequence
 from hf_exq.engine.step import Step, Tiles
-from hf_exq.ops import attention, kv_record, long_attention
+from hf_exq.ops import attention, kv_entry, long_attention
 from hf_exq.ops.attention import UNQUANTIZED, Heads
 from hf_exq.ops.queue import Queue
 from tests.kernels import LIMITS, error, randn
@@ -43,7 +43,7 @@ class Bench:
         return randn(*shape, seed=self.seed, dtype=self.dtype, device=self.kernels.device)
 
     def unpacked(self, stored):
-        return (stored if self.bits == UNQUANTIZED else kv_record.unpack(stored, self.bits)).double()
+        return (stored if self.bits == UNQUANTIZED else kv_entry.unpack(stored, self.bits)).double()
 
     def stored(self, sequence, layer):
         return torch.stack(History(self.format, [sequence]).tensors(layer, 0))[:, 0]
@@ -51,7 +51,7 @@ class Bench:
     def filled(self, length, first=0):
         """Its padding is NaNs."""
         past = [self.random(2, 1, heads.kv_heads, length, heads.size) for heads in self.layers]
-        past = past if self.bits == UNQUANTIZED else [kv_record.pack(each, self.bits) for each in past]
+        past = past if self.bits == UNQUANTIZED else [kv_entry.pack(each, self.bits) for each in past]
         for each in past:
             each[:, :, :, :first].view(torch.uint8).fill_(255)
         (sequence,) = History.of_tensors(self.format, length, [tuple(each) for each in past]).sequences
@@ -112,7 +112,7 @@ class Bench:
                 written = self.unpacked(
                     torch.stack(History(self.format, [span.sequence]).tensors(layer, span.past))[:, 0]
                 )
-                rounding = 0 if self.bits == UNQUANTIZED else error(self.unpacked(kv_record.pack(new, self.bits)), new)
+                rounding = 0 if self.bits == UNQUANTIZED else error(self.unpacked(kv_entry.pack(new, self.bits)), new)
                 assert error(written, new) <= LIMITS[self.dtype] + 1.2 * rounding
                 grown[index].append(torch.cat([past, written], dim=2))
         return [Twins(span.sequence, tuple(dense), span.first) for span, dense in zip(spans, grown, strict=True)]

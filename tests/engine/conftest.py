@@ -29,8 +29,8 @@ def steps(monkeypatch):
 @pytest.fixture
 def built(monkeypatch):
     """The token count of each graph that was built."""
-    sizes, real = [], runner.Runner._record
-    monkeypatch.setattr(runner.Runner, "_record", lambda *arguments: sizes.append(arguments[2]) or real(*arguments))
+    sizes, real = [], runner.Runner._build
+    monkeypatch.setattr(runner.Runner, "_build", lambda *arguments: sizes.append(arguments[2]) or real(*arguments))
     return sizes
 
 

@@ -6,7 +6,7 @@ import torch
 from hf_exq.engine.batch import Batch, Offsets, Span
 from hf_exq.engine.pages import Sequence
 from hf_exq.engine.step import Step, Tiles
-from hf_exq.ops import kv_record
+from hf_exq.ops import kv_entry
 from hf_exq.ops.attention import UNQUANTIZED
 from hf_exq.ops.queue import Queue
 from tests.engine.attending import Bench, make_heads
@@ -99,7 +99,7 @@ def test_real_sizes(gpu, past, new):
 
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("decodes", [True, False])
-def test_the_kernels_write_the_records_that_torch_does(kernels, dtype, bits, decodes):
+def test_the_kernels_write_the_entries_that_torch_does(kernels, dtype, bits, decodes):
     """At position 0 nothing is rotated, and small integers at size 64 spread without rounding."""
     qkv = (4 * randn(9, 3 * 64)).round().to(kernels.device, dtype)
     qkv[0] = 0
@@ -111,4 +111,4 @@ def test_the_kernels_write_the_records_that_torch_does(kernels, dtype, bits, dec
     step = Step(Queue(kernels), bench.format, tokens, data.data_ptr() + offsets.table, decodes, Tiles(1, 1), ())
     step.attend(0, qkv, bench.layers[0], ())
     stored = torch.stack([bench.stored(span.sequence, 0)[:, 0, 0] for span in spans])
-    assert torch.equal(stored, kv_record.pack(qkv.view(9, 3, 64)[:, 1:], bits))
+    assert torch.equal(stored, kv_entry.pack(qkv.view(9, 3, 64)[:, 1:], bits))

@@ -24,7 +24,7 @@ def held_bytes(cache):
 
 @torch.no_grad()
 def replayed(model, inputs, output):
-    """Each step's logits on the stock path, given the very records that `output`'s cache held before that step."""
+    """Each step's logits on the stock path, given the very entries that `output`'s cache held before that step."""
     steps, length = len(output.logits), inputs["input_ids"].shape[1]
     mask = torch.nn.functional.pad(inputs["attention_mask"], (0, steps), value=1)
     logits = [output.logits[0]]

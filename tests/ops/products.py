@@ -52,10 +52,10 @@ def expected_output(x, weight, bias, adapters, runs=None):
     return y * (1 if adapters.output_scale is None else adapters.output_scale) + bias
 
 
-def hopper_shared_bytes(plan, stage_bytes):
+def hopper_shared_bytes(shape, stage_bytes):
     """What that kernel needs: its ring, each warpgroup's outputs unless they are partial sums, and the barriers."""
-    ring = plan.depth * (2 * plan.block_rows * STAGE + plan.warps // 2 * stage_bytes)
-    return ring + (plan.splits == 1) * plan.warps // 4 * plan.block_rows * 2 * 72 + 128
+    ring = shape.depth * (2 * shape.block_rows * STAGE + shape.warps // 2 * stage_bytes)
+    return ring + (shape.splits == 1) * shape.warps // 4 * shape.block_rows * 2 * 72 + 128
 
 
 def check(x, weight, bias=None):

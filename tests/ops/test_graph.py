@@ -1,4 +1,4 @@
-"""A graph's scratch lives as long as its tensor, and nothing can run beside its recording unnoticed."""
+"""A graph's scratch lives as long as its tensor, and nothing can run beside its building unnoticed."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ def test_two_norms_in_a_row_have_their_own_outputs(kernels):
         randn(*shape, seed=seed).to(kernels.device).half() for seed, shape in enumerate([(3, 64), [64], [64]])
     )
     graph = Graph(kernels)
-    with graph.recording():
+    with graph.building():
         outputs = [rms_norm(graph, x, Norm(weight, 0.1)) for weight in weights]
     graph.replay()
     for output, weight in zip(outputs, weights, strict=True):
@@ -24,7 +24,7 @@ def test_two_norms_in_a_row_have_their_own_outputs(kernels):
 def test_scratch_is_reused_only_when_no_view_of_it_is_left(kernels):
     arena = []
     graph = Graph(kernels, arena)
-    with torch.inference_mode(), graph.recording():
+    with torch.inference_mode(), graph.building():
         view = graph.empty((4, 8), torch.float16)[1:]
         first = view.data_ptr() - 16
         assert graph.empty((4, 8), torch.float16).data_ptr() != first
@@ -36,5 +36,5 @@ def test_scratch_is_reused_only_when_no_view_of_it_is_left(kernels):
 
 def test_a_torch_operator_is_an_error(kernels):
     graph = Graph(kernels)
-    with pytest.raises(RuntimeError, match="add_.*never again"), graph.recording():
+    with pytest.raises(RuntimeError, match="add_.*never again"), graph.building():
         graph.empty((4,), torch.float32).add_(1)

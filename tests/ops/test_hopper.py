@@ -9,10 +9,10 @@ from torch.nn.functional import silu
 
 from hf_exq.ops import matmul
 from hf_exq.ops.graph import Graph
+from hf_exq.ops.launch_shapes import MOST_SLOTS, WARPGROUP_TILES, MatmulShape
 from hf_exq.ops.layout import DTYPES, STAGE, ceil_div, to_kernel
 from hf_exq.ops.linear import linear
 from hf_exq.ops.lora import Adapters
-from hf_exq.ops.plan import MOST_SLOTS, WARPGROUP_TILES, MatmulPlan
 from hf_exq.ops.queue import Queue
 from tests.kernels import LIMITS, error, on_hopper, randn
 from tests.ops.products import expected_output, hopper_shared_bytes, random_term, weight_of_any_format
@@ -23,7 +23,7 @@ UNTOUCHED = 77
 
 
 @pytest.fixture
-def force_plan(kernels, monkeypatch):
+def force_shape(kernels, monkeypatch):
     """`depth` is cut to what fits. `spare_blocks` narrows output tiles, so that some have idle warpgroups."""
     if not kernels.limits.hopper:
         pytest.skip("needs the kernels for sm_90a")
@@ -33,14 +33,14 @@ def force_plan(kernels, monkeypatch):
             columns = ceil_div(tiles, WARPGROUP_TILES)
             blocks = min(columns, ceil_div(columns, warpgroups) + spare_blocks)
             output_tiles = blocks * ceil_div(rows, block_rows) * splits
-            shape = MatmulPlan(
+            shape = MatmulShape(
                 block_rows, blocks, 4 * warpgroups, depth, splits, 0, min(grid or output_tiles, output_tiles)
             )
             while hopper_shared_bytes(shape, stage_bytes) > limits.shared_bytes:
                 shape = shape._replace(depth=shape.depth - 1)
             return shape._replace(shared_bytes=hopper_shared_bytes(shape, stage_bytes))
 
-        monkeypatch.setattr(matmul, "plan_hopper", plan)
+        monkeypatch.setattr(matmul, "hopper_shape", plan)
 
     monkeypatch.setattr(matmul, "_prepare", matmul._prepare.__wrapped__)  # its cache must not keep these plans
     return force
@@ -110,10 +110,10 @@ def check_any_matmul(kernels, seed, rows, stages, outputs):
 @pytest.mark.parametrize(("splits", "stages"), [(1, 1), (1, 10), (2, 3), (3, 7), (8, 11)])
 @pytest.mark.parametrize("warpgroups", WARPGROUPS)
 @pytest.mark.parametrize("block_rows", BLOCK_ROWS)
-def test_a_block_for_each_output_tile(kernels, force_plan, block_rows, warpgroups, splits, stages):
+def test_a_block_for_each_output_tile(kernels, force_shape, block_rows, warpgroups, splits, stages):
     seed = 1000 * block_rows + 100 * warpgroups + stages
     rng = random.Random(f"size {seed}")
-    force_plan(block_rows, warpgroups, rng.randint(2, MOST_SLOTS), splits)
+    force_shape(block_rows, warpgroups, rng.randint(2, MOST_SLOTS), splits)
     rows = rng.choice([17, block_rows - 1, block_rows, block_rows + 3])
     check_any_matmul(
         kernels, seed, rows, stages, rng.choice([24, 64 * warpgroups - 32, 64 * warpgroups, 64 * warpgroups + 24])
@@ -124,19 +124,19 @@ def test_a_block_for_each_output_tile(kernels, force_plan, block_rows, warpgroup
 @pytest.mark.parametrize(("splits", "stages"), [(1, 1), (1, 2), (1, 5), (2, 3)])
 @pytest.mark.parametrize("warpgroups", WARPGROUPS)
 @pytest.mark.parametrize("block_rows", BLOCK_ROWS)
-def test_blocks_that_take_several_output_tiles(kernels, force_plan, block_rows, warpgroups, splits, stages):
+def test_blocks_that_take_several_output_tiles(kernels, force_shape, block_rows, warpgroups, splits, stages):
     """Output tiles differ in width, so a warpgroup is idle in one and has work in the next."""
     seed = 1_000_000 + 1000 * block_rows + 100 * warpgroups + stages
     rng = random.Random(f"size {seed}")
-    force_plan(block_rows, warpgroups, rng.randint(2, MOST_SLOTS), splits, rng.randint(1, 3), rng.choice([0, 0, 1]))
+    force_shape(block_rows, warpgroups, rng.randint(2, MOST_SLOTS), splits, rng.randint(1, 3), rng.choice([0, 0, 1]))
     tiles = 4 * warpgroups - rng.choice([1, 2, 3])
     check_any_matmul(kernels, seed, rng.randint(block_rows + 1, 2 * block_rows), stages, 32 * tiles - 8)
 
 
 @on_hopper
 @pytest.mark.parametrize("depth", range(2, MOST_SLOTS + 1))
-def test_a_ring_of_any_depth_wraps_within_output_tiles_and_between_them(kernels, force_plan, depth):
-    force_plan(32, 2, depth, grid=1)
+def test_a_ring_of_any_depth_wraps_within_output_tiles_and_between_them(kernels, force_shape, depth):
+    force_shape(32, 2, depth, grid=1)
     check_any_matmul(kernels, depth, rows=40, stages=depth + 1, outputs=150)
 
 
@@ -144,8 +144,8 @@ def test_a_ring_of_any_depth_wraps_within_output_tiles_and_between_them(kernels,
 @pytest.mark.parametrize(
     ("block_rows", "rows", "splits", "grid"), [(32, 2049, 1, 7), (64, 2150, 2, None), (128, 4400, 1, 5)]
 )
-def test_several_bands_of_rows(kernels, force_plan, block_rows, rows, splits, grid):
-    force_plan(block_rows, 2, 3, splits, grid)
+def test_several_bands_of_rows(kernels, force_shape, block_rows, rows, splits, grid):
+    force_shape(block_rows, 2, 3, splits, grid)
     check_any_matmul(kernels, rows, rows, stages=splits, outputs=150)
 
 
@@ -160,12 +160,12 @@ def check_each_output(kernels, weight, dtype, rows):
 @pytest.mark.parametrize("scale_dtype", DTYPES, ids=["fp16 scales", "bf16 scales", "fp32 scales"])
 @pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "zero points"])
 @pytest.mark.parametrize("bits", [4, 8])
-def test_every_format_at_every_span(kernels, force_plan, dtype, bits, symmetric, scale_dtype):
+def test_every_format_at_every_span(kernels, force_shape, dtype, bits, symmetric, scale_dtype):
     options = {"bits": bits, "symmetric": symmetric, "scale_dtype": scale_dtype, "device": kernels.device}
     for block_rows, span in zip(
         BLOCK_ROWS, random.Random(f"{bits} {symmetric} {scale_dtype}").sample([32, 64, 128], 3), strict=True
     ):
-        force_plan(block_rows, 2, 2)
+        force_shape(block_rows, 2, 2)
         check_each_output(kernels, random_weight(256, 64, span, **options), dtype, block_rows)
 
 
@@ -173,9 +173,9 @@ def test_every_format_at_every_span(kernels, force_plan, dtype, bits, symmetric,
 @pytest.mark.parametrize("scale_dtype", DTYPES, ids=["fp16 scales", "bf16 scales", "fp32 scales"])
 @pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "zero points"])
 @pytest.mark.parametrize("splits", [1, 2])
-def test_bf16_takes_scales_of_any_size(kernels, force_plan, splits, symmetric, scale_dtype):
+def test_bf16_takes_scales_of_any_size(kernels, force_shape, splits, symmetric, scale_dtype):
     """Codes are read as subnormals and lifted by a power of two, which must leave room on both sides."""
-    force_plan(32, 2, 2, splits)
+    force_shape(32, 2, 2, splits)
     weight = random_weight(256, 64, 64, symmetric=symmetric, scale_dtype=torch.float32, device=kernels.device)
     scales = weight.scales / weight.scales.mean() * torch.logspace(-6, 3, 64, device=kernels.device)[:, None]
     check_each_output(kernels, dataclasses.replace(weight, scales=scales.to(scale_dtype)), torch.bfloat16, 32)
@@ -184,9 +184,9 @@ def test_bf16_takes_scales_of_any_size(kernels, force_plan, splits, symmetric, s
 @on_hopper
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("symmetric", [True, False], ids=["symmetric", "zero points"])
-def test_fp16_takes_the_scales_of_any_weights_that_it_holds(kernels, force_plan, bits, symmetric):
+def test_fp16_takes_the_scales_of_any_weights_that_it_holds(kernels, force_shape, bits, symmetric):
     """The smallest scales are subnormal in fp16, though their weights are not."""
-    force_plan(32, 2, 2)
+    force_shape(32, 2, 2)
     options = {"bits": bits, "symmetric": symmetric, "scale_dtype": torch.float32, "device": kernels.device}
     weight = random_weight(256, 64, 64, **options)
     largest = torch.logspace(-3.5, 2, 64, device=kernels.device)[:, None]

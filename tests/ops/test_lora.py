@@ -53,7 +53,7 @@ def check_any_terms(kernels, seed, rows, dense=False):
 
     graph, out = Graph(kernels), torch.empty((rows, sum(widths) // (1 + gated)), **options)
     mixed = slots and Mixed(kernels, [part.adapters for part in parts], rows, rng.random() < 0.5)
-    with graph.recording():
+    with graph.building():
         matmul(graph, x, parts, out, norm, gated, mix=mixed.mix if mixed else None)
     for share in (0.8, 0.3):  # the second replay must not find the first one's values
         x.copy_(x.roll(1, 1))

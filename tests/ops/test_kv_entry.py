@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hf_exq.ops.kv_record import pack, unpack
+from hf_exq.ops.kv_entry import pack, unpack
 from tests.kernels import error, randn
 
 # Uniform steps over the range of some 100 normal values.
@@ -16,9 +16,9 @@ pytestmark = pytest.mark.parametrize("bits", ROUNDING)
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e15])
 def test_any_size_and_scale(device, bits, size, scale):
     heads = scale * randn(3, 50, size, device=device)
-    records = pack(heads, bits)
-    assert (records.dtype, records.shape) == (torch.uint8, (3, 50, size * bits // 8 + 4))
-    assert error(unpack(records, bits), heads) <= 1.1 * ROUNDING[bits]
+    entries = pack(heads, bits)
+    assert (entries.dtype, entries.shape) == (torch.uint8, (3, 50, size * bits // 8 + 4))
+    assert error(unpack(entries, bits), heads) <= 1.1 * ROUNDING[bits]
 
 
 @pytest.mark.parametrize("size", [64, 80, 96, 128])

@@ -34,7 +34,7 @@ class Limits(NamedTuple):
         return 225 if self.architecture >= 90 else 769
 
 
-class MatmulPlan(NamedTuple):
+class MatmulShape(NamedTuple):
     block_rows: int
     blocks: int  # along the outputs
     warps: int
@@ -44,7 +44,7 @@ class MatmulPlan(NamedTuple):
     grid: int = 0  # of the Hopper matmul, whose blocks take output tile after output tile
 
 
-def plan_narrow(limits: Limits, rows: int, tiles: int, gated: bool, steps: int, staged_bytes: int) -> MatmulPlan:
+def narrow_shape(limits: Limits, rows: int, tiles: int, gated: bool, steps: int, staged_bytes: int) -> MatmulShape:
     """Shares a multiprocessor's warps among its tiles. Up to 8 rows its registers allow 32 warps, and then 16."""
     per_unit = 2 if gated else 1
     block_rows, blocks = 8 if rows <= 8 else 16, tiles // per_unit
@@ -52,10 +52,10 @@ def plan_narrow(limits: Limits, rows: int, tiles: int, gated: bool, steps: int, 
     if block_rows == 8:
         most = WAVE_BLOCK_WARPS // per_unit if per_unit * most < FEWEST_BLOCK_WARPS else min(most, MOST_TILE_WARPS)
     warps = per_unit * ceil_div(steps, ceil_div(steps, max(most, 2)))  # every warp has a step, and none waits for long
-    return MatmulPlan(block_rows, blocks, warps, 1, 1, 4 * rows * warps * TILE + staged_bytes)
+    return MatmulShape(block_rows, blocks, warps, 1, 1, 4 * rows * warps * TILE + staged_bytes)
 
 
-def plan_tiled(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulPlan:
+def tiled_shape(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulShape:
     """Splits the inputs until every multiprocessor has all the blocks that its registers allow."""
     block_rows = 32 if rows <= 32 else 64
     slot_bytes = 2 * block_rows * STAGE + TILED_WARPS * stage_bytes
@@ -67,7 +67,7 @@ def plan_tiled(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: 
     splits = resident * limits.multiprocessors // (blocks * ceil_div(rows, block_rows))
     splits = max(1, min(splits, stages // FEWEST_SPLIT_STAGES))
     sums_bytes = 4 * block_rows * (warps * TILE + 4)
-    return MatmulPlan(block_rows, blocks, warps, depth, splits, max(depth * slot_bytes, sums_bytes))
+    return MatmulShape(block_rows, blocks, warps, depth, splits, max(depth * slot_bytes, sums_bytes))
 
 
 class Cut(NamedTuple):
@@ -98,7 +98,7 @@ def _cuts(multiprocessors: int, rows: int, tiles: int, stages: int) -> Iterator[
         yield Cut(cycles, block_rows, warpgroups, splits, blocks, blocks * copies)
 
 
-def plan_hopper(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulPlan:
+def hopper_shape(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulShape:
     """Takes the cut that should end first, and gives its ring all the shared memory that is left."""
     _, block_rows, warpgroups, splits, blocks, output_tiles = min(_cuts(limits.multiprocessors, rows, tiles, stages))
     slot_bytes = 2 * block_rows * STAGE + warpgroups * WARPGROUP_TILES * stage_bytes
@@ -107,14 +107,14 @@ def plan_hopper(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes:
     )  # staged outputs
     depth = min(MOST_SLOTS, (limits.shared_bytes - other_bytes) // slot_bytes)
     grid = min(output_tiles, limits.multiprocessors)
-    return MatmulPlan(block_rows, blocks, 4 * warpgroups, depth, splits, depth * slot_bytes + other_bytes, grid)
+    return MatmulShape(block_rows, blocks, 4 * warpgroups, depth, splits, depth * slot_bytes + other_bytes, grid)
 
 
-def plan_decode(limits: Limits, head_blocks: int) -> int:
+def decode_splits(limits: Limits, head_blocks: int) -> int:
     """The most blocks that share a context."""
     return max(1, min(MOST_SPLITS, limits.multiprocessors // head_blocks))
 
 
-def plan_tiles(limits: Limits, kv_heads: int) -> int:
+def tile_blocks(limits: Limits, kv_heads: int) -> int:
     """How many tiles of queries, or splits of them, run at once."""
     return max(1, RESIDENT_TILE_BLOCKS * limits.multiprocessors // kv_heads)

@@ -1,4 +1,4 @@
-// One head of one token in a quantized cache. hf_exq/ops/kv_record.py defines the format and mirrors this file.
+// One head of one token in a quantized cache. hf_exq/ops/kv_entry.py defines the format and mirrors this file.
 // A warp holds a head as "quads": lane i has dimensions 4i..4i+3, and zeros past the head's size.
 #pragma once
 
@@ -51,14 +51,14 @@ __device__ inline float round_to_bf16(float value) {
 }
 
 template <int Bits>
-struct KvRecord {
+struct KvEntry {
   using Codes = std::conditional_t<Bits == 8, uint32_t, uint16_t>;  // of a quad
   static constexpr float kLevels = 1 << Bits;
 
   static __host__ __device__ constexpr int bytes(int size) { return size * Bits / 8 + 4; }
 
   // By one warp.
-  static __device__ void write(char* record, Quad x, int size) {
+  static __device__ void write(char* entry, Quad x, int size) {
     const bool inside = 4 * lane_index() < size;
     const float own_high = fmaxf(fmaxf(x.at[0], x.at[1]), fmaxf(x.at[2], x.at[3]));
     const float own_low = fminf(fminf(x.at[0], x.at[1]), fminf(x.at[2], x.at[3]));
@@ -72,17 +72,17 @@ struct KvRecord {
       const float level = floorf(((x.at[i] - centre) / radius + 1) * (kLevels / 2));
       codes |= uint32_t(fminf(fmaxf(level, 0.0f), kLevels - 1)) << Bits * i;
     }
-    if (inside) reinterpret_cast<Codes*>(record)[lane_index()] = codes;
+    if (inside) reinterpret_cast<Codes*>(entry)[lane_index()] = codes;
     const uint32_t range = __float_as_uint(centre) >> 16 | (__float_as_uint(radius) & 0xffff0000);
-    if (lane_index() == 0) *reinterpret_cast<uint32_t*>(record + bytes(size) - 4) = range;
+    if (lane_index() == 0) *reinterpret_cast<uint32_t*>(entry + bytes(size) - 4) = range;
   }
 
   // By one warp. The head is still spread.
-  static __device__ Quad read(const char* record, int size) {
+  static __device__ Quad read(const char* entry, int size) {
     Quad x = {};
     if (4 * lane_index() >= size) return x;
-    const uint32_t codes = reinterpret_cast<const Codes*>(record)[lane_index()];
-    const float2 range = BF16::widen(*reinterpret_cast<const uint32_t*>(record + bytes(size) - 4));
+    const uint32_t codes = reinterpret_cast<const Codes*>(entry)[lane_index()];
+    const float2 range = BF16::widen(*reinterpret_cast<const uint32_t*>(entry + bytes(size) - 4));
     const float step = range.y * (2 / kLevels), lowest = range.x - range.y + step / 2;
 #pragma unroll
     for (int i = 0; i < 4; ++i) x.at[i] = lowest + (codes >> Bits * i & (1 << Bits) - 1) * step;
@@ -91,15 +91,15 @@ struct KvRecord {
 
   // The centre and the radius, as a pair.
   template <class T>
-  static __device__ uint32_t range(const char* record, int size) {
-    const uint32_t stored = *reinterpret_cast<const uint32_t*>(record + bytes(size) - 4);
+  static __device__ uint32_t range(const char* entry, int size) {
+    const uint32_t stored = *reinterpret_cast<const uint32_t*>(entry + bytes(size) - 4);
     if constexpr (std::is_same_v<T, BF16>) return stored;
     else return T::narrow(BF16::widen(stored).x, BF16::widen(stored).y);
   }
 
   // A quad's first two codes in the low half of a word, and the others in the high half.
-  static __device__ uint32_t codes(const char* record, int quad) {
-    const uint32_t stored = reinterpret_cast<const Codes*>(record)[quad];
+  static __device__ uint32_t codes(const char* entry, int quad) {
+    const uint32_t stored = reinterpret_cast<const Codes*>(entry)[quad];
     return Bits == 8 ? stored : __byte_perm(stored, 0, 0x4140);
   }
 

@@ -1,6 +1,6 @@
-"""One head of one token in a quantized KV cache, as bytes. csrc/attention/kv_record.cuh mirrors this file.
+"""One head of one token in a quantized KV cache, as bytes. csrc/attention/kv_entry.cuh mirrors this file.
 
-A head is first spread by an orthogonal map, so that a few large channels do not set the step for all. Its record
+A head is first spread by an orthogonal map, so that a few large channels do not set the step for all. Its entry
 holds the codes, low bits first, then a bf16 centre and radius. Codes name equal parts of centre ± radius.
 """
 
@@ -40,10 +40,10 @@ def pack(heads: torch.Tensor, bits: int) -> torch.Tensor:
     return torch.cat([codes, torch.cat([centre, radius], dim=-1).view(torch.uint8)], dim=-1)
 
 
-def unpack(records: torch.Tensor, bits: int) -> torch.Tensor:
+def unpack(entries: torch.Tensor, bits: int) -> torch.Tensor:
     """In fp32."""
-    levels, codes = 1 << bits, records[..., :-RANGE_BYTES]
-    centre, radius = records[..., -RANGE_BYTES:].contiguous().view(torch.bfloat16).float().split(1, dim=-1)
+    levels, codes = 1 << bits, entries[..., :-RANGE_BYTES]
+    centre, radius = entries[..., -RANGE_BYTES:].contiguous().view(torch.bfloat16).float().split(1, dim=-1)
     if bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2)
     step = radius * (2 / levels)
