@@ -14,11 +14,12 @@ template <class T>
 __global__ void __launch_bounds__(32 * kWarps) append(const __grid_constant__ ExqAttention args) {
   let_next_kernel_start();
   const ExqHeads& heads = args.heads;
+  const float frequency = read_frequency(args);
   const ExqToken token = args.tokens[blockIdx.x];
   if (token.slot < 0) return;
   const int size = heads.head_size, bits = args.pages.bits;
   __shared__ T cos[kMaxHeadSize / 2], sin[kMaxHeadSize / 2];
-  compute_angles(cos, sin, size, args, token.position);
+  compute_angles(cos, sin, args, frequency, token.position);
   __syncthreads();
   wait_for_previous_kernel();
 

@@ -82,6 +82,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const BlockHeads heads(shape);
 
   // Everything read before the wait was written before this step's first kernel started.
+  const float frequency = read_frequency(args);
+  prefetch_table(args.pages);
   const ExqToken newest = args.tokens[row];
   if (newest.slot < 0) return;
   const Context context(args, newest);
@@ -97,12 +99,12 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
     if (warp_first + number * kStep >= split_end || lane_index() * 64 >= kTokens * Size) return;
     prefetch_to_l2(line), prefetch_to_l2(line + to_values);
   };
-  for (int i = 0; i < kPrefetchedTiles; ++i) prefetch_tile(i);
 
   __shared__ T cos[Size / 2], sin[Size / 2];
   __shared__ Vector<T, Size + 32> queries[kHeads];  // padded against bank conflicts
   __shared__ __align__(16) float of_warp[kWarps][kHeads][partial_floats(Size)];
-  compute_angles(cos, sin, Size, args, newest.position);
+  compute_angles(cos, sin, args, frequency, newest.position);
+  for (int i = 0; i < kPrefetchedTiles; ++i) prefetch_tile(i);
   __syncthreads();
   wait_for_previous_kernel();
 

@@ -65,6 +65,12 @@ __device__ inline void prefetch_upcoming(const ExqAttention& args, const Context
   }
 }
 
+// Each layer's weights push the page table out of L2, and where a row's part starts is known only once its token has
+// come. A small batch has all of it in the first lines.
+__device__ inline void prefetch_table(const ExqPages& pages) {
+  if (threadIdx.x < 32) prefetch_to_l2(pages.table + 4 * threadIdx.x);
+}
+
 // The addresses of a warp's tiles, which are kStep tokens apart. A lane looks one up, so the loop never waits for the
 // page table.
 class TileWalk {

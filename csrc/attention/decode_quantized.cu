@@ -103,6 +103,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const BlockHeads heads(shape);
 
   // Everything read before the wait was written before this step's first kernel started.
+  const float frequency = read_frequency(args);
+  prefetch_table(args.pages);
   const ExqToken newest = args.tokens[row];
   if (newest.slot < 0) return;
   const Context context(args, newest);
@@ -128,13 +130,13 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
     const char* line = walk.keys(number) + min(128 * lane_index(), tile_bytes - 1);
     prefetch_to_l2(line), prefetch_to_l2(line + to_values);
   };
-  stage_tile(false, 0), stage_tile(true, 0);
-  for (int i = 1; i < kPrefetchedTiles; ++i) prefetch_tiles(i);
 
   __shared__ T cos[Width / 2], sin[Width / 2];
   __shared__ Vector<T, kMaxHeadSize + 8> rotated[kHeads + 1];  // the queries, then the key; padded against conflicts
   __shared__ Quad new_token[2][32];
-  compute_angles(cos, sin, size, args, newest.position);
+  compute_angles(cos, sin, args, frequency, newest.position);
+  stage_tile(false, 0), stage_tile(true, 0);
+  for (int i = 1; i < kPrefetchedTiles; ++i) prefetch_tiles(i);
   __syncthreads();
   wait_for_previous_kernel();
 

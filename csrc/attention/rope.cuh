@@ -13,12 +13,16 @@ __device__ T* head_at(const ExqHeads& heads, int64_t row, int head) {
   return static_cast<T*>(heads.qkv) + (row * (heads.query_heads + 2 * heads.kv_heads) + head) * heads.head_size;
 }
 
-// By the block's first threads.
+// The block's first threads have one each. A kernel reads it first, so that it arrives with the token.
+__device__ inline float read_frequency(const ExqAttention& args) {
+  return read_early(args.frequencies + min(int(threadIdx.x), args.heads.head_size / 2 - 1));
+}
+
 template <class T>
-__device__ void compute_angles(T* cos, T* sin, int size, const ExqAttention& args, int position) {
-  if (threadIdx.x < size / 2) {
+__device__ void compute_angles(T* cos, T* sin, const ExqAttention& args, float frequency, int position) {
+  if (threadIdx.x < args.heads.head_size / 2) {
     float s, c;
-    sincosf(position * args.frequencies[threadIdx.x], &s, &c);
+    sincosf(position * frequency, &s, &c);
     cos[threadIdx.x] = from_float<T>(c * args.rope_scale), sin[threadIdx.x] = from_float<T>(s * args.rope_scale);
   }
 }

@@ -132,6 +132,13 @@ __device__ inline void prefetch_and_pause(const void* first, int bytes, int cycl
 #endif
 }
 
+// The compiler would sink a plain read to its use, behind others that the kernel has to wait for.
+__device__ inline float read_early(const float* from) {
+  float value;
+  asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(from));
+  return value;
+}
+
 // For weights: they leave L1 to the activations.
 __device__ inline void read_once(uint32_t (&words)[4], const void* from) {
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"

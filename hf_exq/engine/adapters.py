@@ -20,10 +20,12 @@ class AdapterTable(NamedTuple):
 
     def mix_slices(self, rows: int) -> int:
         """The most that a block of rows can use, whatever they choose; 0 where the kernels need no mix."""
+        if not self.linears:
+            return 0
         counts = sorted(map(len, self.first_ranks), reverse=True)
         if self.is_named:
             return sum(counts[: min(rows, lora.MIX_ROWS)])
-        return sum(counts) if len(counts) > 1 or (counts and self.first_ranks[0][-1] < 0) else 0
+        return sum(counts) if len(counts) > 1 or self.first_ranks[0][-1] < 0 else 0
 
 
 class Choice(NamedTuple):

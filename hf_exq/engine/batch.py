@@ -1,5 +1,6 @@
 """A step as the bytes that kernels read: its tokens, tiles of queries, mix of adapters and page table."""
 
+import functools
 from array import array
 from collections.abc import Sequence as Items
 from typing import NamedTuple
@@ -47,11 +48,12 @@ class Offsets(NamedTuple):
     mix: int
     table: int
 
-    @classmethod
-    def of(cls, rows: int, tiles: int, mix_slices: int) -> "Offsets":
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def of(rows: int, tiles: int, mix_slices: int) -> "Offsets":
         first_tile = _HEADER_BYTES + rows * TOKEN_BYTES
         mix = first_tile + tiles * TILE_BYTES
-        return cls(first_tile, mix, mix + (lora.mix_bytes(rows, mix_slices) if mix_slices else 0))
+        return Offsets(first_tile, mix, mix + (lora.mix_bytes(rows, mix_slices) if mix_slices else 0))
 
     def tokens(self, address: int, frequencies: int, rope_scale: float) -> Tokens:
         return Tokens(address + _HEADER_BYTES, frequencies, rope_scale, address, address + self.tiles)
@@ -61,9 +63,8 @@ class Batch:
     def __init__(self, spans: Items[Span], format: PageFormat) -> None:
         self.spans, self._format = spans, format
         self.rows, self._tokens, self._tables = 0, array("i"), []
-        runs: list[tuple[int, range]] = []
         table, groups = 0, len(format.windows)
-        for sequence, positions, first, _, adapters in spans:
+        for sequence, positions, first, _, _ in spans:
             count = len(positions)
             if count == 1:
                 self._tokens.extend((table, sequence.length - 1, first, positions[0]))
@@ -72,12 +73,18 @@ class Batch:
                 tokens[1::4] = array("i", range(sequence.length - count, sequence.length))
                 tokens[3::4] = array("i", positions)
                 self._tokens += tokens
-            runs += [(slot, range(self.rows, self.rows + count)) for slot in adapters]
             self._tables.append(table)
             self.rows, table = self.rows + count, table + len(sequence.pages) // groups
-        self.adapter_runs = lora.joined(runs)
         self.long_runs: list[LongRun] = []
         self._tiles = array("i")
+
+    def adapter_runs(self, last_only: bool = False) -> lora.Runs:
+        """Among all rows, or among the spans' last ones."""
+        runs, row = [], 0
+        for span in self.spans:
+            rows = range(row, row := row + (1 if last_only else len(span.positions)))
+            runs += [(slot, rows) for slot in span.adapters]
+        return lora.joined(runs)
 
     @property
     def tile_count(self) -> int:

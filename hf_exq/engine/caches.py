@@ -37,7 +37,7 @@ class CacheView:
             raise Unsupported(f"the cache is a {type(cache).__name__}")
         self._layers = [] if cache is None else cache.layers
         self._is_static = type(cache) is stock.StaticCache
-        self._slides = self._check_layers() if cache is not None else (True,) * len(format.windows)
+        self._slides = self._check_layers() if cache is not None else tuple(map(bool, format.windows))
         self.length = 0 if cache is None else int(cache.get_seq_length())
         self._paged = self._shared_history()
         if self._paged is None and self.length:

@@ -14,6 +14,7 @@ from hf_exq.engine.watch import Watch, detach
 from hf_exq.nn.lora import is_lora_layer
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
 from hf_exq.ops import attention, library
+from hf_exq.ops.launch_shapes import tile_blocks
 from hf_exq.ops.rowwise import rms_norm
 
 
@@ -53,6 +54,7 @@ class Decoder:
             raise Unsupported("the rotary embedding does not cover whole heads")
         self.lora_layers = LoraLayers(read.lora_layers)
         self.tile_tokens = attention.QUERY_TILE // max(heads.group for heads in self.heads)
+        self.tile_blocks = tile_blocks(kernels.limits, max(heads.kv_heads for heads in self.heads))
         self._formats: dict[int, tuple[PageFormat, bool]] = {}
 
     def page_format(self, bits: int) -> PageFormat:

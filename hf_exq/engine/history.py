@@ -67,6 +67,8 @@ class History:
 
     def starts_at(self, length: int, sliding: tuple[bool, ...]) -> tuple[int, ...]:
         """What `starts` become at that length, if the groups that are `sliding` keep only their window."""
+        if not any(sliding):
+            return self.starts
         groups = zip(self.starts, self.format.windows, sliding, strict=True)
         return tuple(
             [max(start, length + 1 - window) if window and slides else start for start, window, slides in groups]

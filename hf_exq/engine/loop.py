@@ -28,7 +28,6 @@ class _Stepper:
     def __init__(self, call: Call, runner: Runner, request: Request) -> None:
         self._call, self._runner, self._request = call, runner, request
         self._embedding, self._head = request.model.model.embed_tokens, request.model.lm_head
-        self._stream = runner.kernels.current_stream()
         self._history = call.cache.read()
         self._started: tuple[torch.Tensor, History] | None = None
 
@@ -38,7 +37,7 @@ class _Stepper:
         for chunk in embedded.split(self._request.config.prefill_chunk_size or embedded.shape[1], dim=1):
             (hidden,), self._history = self._call.run(self._runner, self._history, chunk, last_only=True)
             logits = self._head(hidden)
-        self._runner.side_stream.wait_stream(self._stream)  # or its first upload could overwrite the prompt's batch
+        self._runner.side.wait_for_caller()  # or its first upload could overwrite the prompt's batch
         self.hand_back()
         return logits
 
@@ -52,7 +51,7 @@ class _Stepper:
 
     def finish(self) -> torch.Tensor:
         """The logits. The host does not wait for them."""
-        self._stream.wait_stream(self._runner.side_stream)
+        self._runner.side.make_caller_wait()
         (hidden, self._history), self._started = self._started, None  # type: ignore[misc]
         return self._head(hidden[:, None])
 

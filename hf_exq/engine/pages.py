@@ -77,6 +77,13 @@ class Page:
         self.address = slab.address + index * pool.page_bytes
         self.claimed = claimed  # the length of the longest sequence that has written to it
 
+    def claim(self, length: int, new_length: int) -> "Page | None":
+        """Itself, if a sequence of that length may go on in it."""
+        if self.claimed != length:
+            return None
+        self.claimed = new_length
+        return self
+
     @property
     def memory(self) -> torch.Tensor:
         return self._slab.memory[self._index]
@@ -124,19 +131,14 @@ class Sequence(NamedTuple):
         groups, size, length = len(format.windows), format.page_tokens, self.length + count
         first, end = self.length // size * groups, ceil_div(length, size) * groups
         with _claiming:
-            tail = [page if page and page.claimed == self.length else None for page in self.pages[first:]]
-            for page in filter(None, tail):
-                page.claimed = length
-            if len(self.pages) == end and all(tail):
+            tail = [page and page.claim(self.length, length) for page in self.pages[first:]]
+            if len(self.pages) == end and None not in tail:
                 return Sequence(self.start, length, self.pages, self.addresses)
             tail += [None] * (end - first - len(tail))
-            stream = format.kernels.stream_handle()
+            pools = [_pool(format.kernels.device, format.kernels.stream_handle(), each) for each in format.page_bytes]
             for at in range(first, end):
-                group = at % groups
-                if tail[at - first] is None and (starts is None or (at // groups + 1) * size > starts[group]):
-                    page = tail[at - first] = _pool(format.kernels.device, stream, format.page_bytes[group]).take(
-                        length
-                    )
+                if tail[at - first] is None and (starts is None or (at // groups + 1) * size > starts[at % groups]):
+                    page = tail[at - first] = pools[at % groups].take(length)
                     if at < len(self.pages) and (shared := self.pages[at]):
                         page.memory.copy_(shared.memory)
         head = self.pages[:first]

@@ -16,9 +16,8 @@ from hf_exq.engine.step import Step, Tiles
 from hf_exq.ops import long_attention, lora
 from hf_exq.ops.attention import MAX_HEAD_SIZE
 from hf_exq.ops.graph import Graph
-from hf_exq.ops.launch_shapes import tile_blocks
 from hf_exq.ops.library import Library
-from hf_exq.ops.queue import Queue
+from hf_exq.ops.queue import Queue, SideStream
 
 # A step is padded to the next of these token counts. Beyond the last, the device is slower than the host's launches.
 DECODE_BUCKETS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -45,8 +44,7 @@ class Runner:
     """Graphs, and the memory that they share. One call has it at a time."""
 
     def __init__(self, kernels: Library) -> None:
-        self._stream = kernels.current_stream()
-        self.kernels, self.side_stream = kernels, kernels.new_stream()
+        self.kernels, self.side = kernels, SideStream(kernels)
         self._graphs: dict[Any, BuiltStep] = {}  # the most recently used last
         self._arena: list[torch.UntypedStorage] = []
         self._batch = self._allocate(FIRST_BATCH_BYTES, torch.uint8)
@@ -58,13 +56,13 @@ class Runner:
 
     def follow_current_stream(self) -> None:
         """Its last caller may have used another, and its kernels may still be running."""
-        if self.kernels.stream_handle() != self._stream.cuda_stream:
-            self._stream.synchronize()
-            self._stream = self.kernels.current_stream()
+        if self.kernels.stream_handle() != self.side.caller.cuda_stream:
+            self.side.caller.synchronize()
+            self.side.caller = self.kernels.current_stream()
 
     def drain(self) -> None:
-        self.side_stream.synchronize()
-        self._stream.synchronize()
+        self.side.stream.synchronize()
+        self.side.caller.synchronize()
 
     def set_rope(self, frequencies: torch.Tensor, scale: float) -> None:
         self._frequencies[: len(frequencies)] = frequencies
@@ -87,7 +85,7 @@ class Runner:
         batch = Batch(spans, model.format)
         decodes = model.decoder.can_decode(model.format) and all(span.decodes for span in spans)
         buckets = DECODE_BUCKETS if decodes else PROMPT_BUCKETS
-        blocks = tile_blocks(self.kernels.limits, model.decoder.heads[0].kv_heads)
+        blocks = model.decoder.tile_blocks
         if batch.rows > buckets[-1] or layer_inputs is not None:
             return self._launch(model, batch, embedded, decodes, blocks, last_only, layer_inputs)
 
@@ -96,7 +94,7 @@ class Runner:
             batch.cut(model.decoder.tile_tokens, blocks, torch.inf)
         slices = model.adapters.mix_slices(rows)
         offsets = Offsets.of(rows, 0 if decodes else rows + blocks, slices)
-        mix = lora.pack_mix(batch.adapter_runs, model.adapters.first_ranks, rows, slices) if slices else b""
+        mix = lora.pack_mix(batch.adapter_runs(), model.adapters.first_ranks, rows, slices) if slices else b""
         data = batch.pack(offsets, mix)
         if len(data) > len(self._batch):
             self.drain()
@@ -106,11 +104,12 @@ class Runner:
         key = (model.decoder.signature, model.adapters.signature, model.format.bits, self._rope_scale, rows, decodes)
         built = self._graphs.pop(key, None)
         built = self._graphs[key] = built or self._build(model, rows, offsets, decodes, blocks)
-        stream = self.side_stream if aside else None
-        self.kernels.upload(data, self._batch, stream)  # aside, it overlaps the head and the sampler
+        self.kernels.upload(
+            data, self._batch, self.side.stream if aside else None
+        )  # aside, it overlaps the head and the sampler
         is_full = batch.rows == rows
         (built.embedded if is_full else built.embedded[: batch.rows]).copy_(embedded)
-        built.graph.replay(stream)
+        built.graph.replay(self.side if aside else None)
         if last_only:
             return built.normed.index_select(0, self._last_rows(batch))
         return built.normed if is_full else built.normed[: batch.rows]
@@ -155,10 +154,9 @@ class Runner:
             embedded = embedded.clone(memory_format=torch.contiguous_format)
         data = self.kernels.upload(batch.pack(offsets))
         tiles = Tiles(batch.tile_count, blocks) if batch.tile_count else None
-        runs = {"adapter_runs": batch.adapter_runs, "long_runs": batch.long_runs}
+        runs = {"adapter_runs": batch.adapter_runs(), "long_runs": batch.long_runs}
         step = self._describe(queue, model, data, offsets, decodes=decodes, tiles=tiles, **runs)
         wanted = None
         if last_only:
-            last_runs = [(slot, range(row, row + 1)) for row, span in enumerate(batch.spans) for slot in span.adapters]
-            wanted = step._replace(adapter_runs=lora.joined(last_runs)), self._last_rows(batch)
+            wanted = step._replace(adapter_runs=batch.adapter_runs(last_only=True)), self._last_rows(batch)
         return model.decoder.run(step, embedded, layer_inputs, wanted)

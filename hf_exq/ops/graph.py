@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from hf_exq.ops import abi
 from hf_exq.ops.library import Library
-from hf_exq.ops.queue import Queue
+from hf_exq.ops.queue import Queue, SideStream
 
 
 class _NoTorchKernels(TorchDispatchMode):
@@ -79,13 +79,13 @@ class Graph(Queue):
         self._last_tag += 1
         return self._tagged[count], self._last_tag
 
-    def replay(self, stream: torch.cuda.Stream | None = None) -> None:
-        """On the current stream, or on another that first waits for it."""
+    def replay(self, side: SideStream | None = None) -> None:
+        """On the current stream, or on a side stream that first waits for it."""
         if self._tagged:
             torch._foreach_zero_(list(self._tagged.values()))
-        if stream is not None:
-            stream.wait_stream(self.library.current_stream())
-        handle = self.library.stream_handle() if stream is None else stream.cuda_stream
+        if side is not None:
+            side.wait_for_caller()
+        handle = self.library.stream_handle() if side is None else side.stream.cuda_stream
         self.library.call("exq_graph_launch", self._handle, handle)
 
 

@@ -64,6 +64,9 @@ class Library:
     def new_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device)
 
+    def new_event(self) -> torch.cuda.Event:
+        return torch.cuda.Event()
+
 
 _opened: dict[torch.device, Library] = {}
 

@@ -28,3 +28,19 @@ class Queue:
     def counters(self, count: int) -> torch.Tensor:
         """Zeros that the kernel leaves as zeros."""
         return torch.zeros(count, dtype=torch.int32, device=self.library.device)
+
+
+class SideStream:
+    """A stream that takes turns with the caller's. One event serves every turn, as making one is slow."""
+
+    def __init__(self, library: Library) -> None:
+        self.stream, self._event = library.new_stream(), library.new_event()
+        self.caller = library.current_stream()
+
+    def wait_for_caller(self) -> None:
+        self._event.record(self.caller)
+        self._event.wait(self.stream)
+
+    def make_caller_wait(self) -> None:
+        self._event.record(self.stream)
+        self._event.wait(self.caller)

@@ -26,10 +26,14 @@ RUNTIME_FLAGS = ["-O3", "-mfma"]
 
 
 class ImmediateStream:
+    """It is its own event, too."""
+
     cuda_stream = None
 
-    def wait_stream(self, other):
+    def wait(self, stream):
         pass
+
+    record = wait
 
     def synchronize(self):
         pass
@@ -45,7 +49,7 @@ class EmulatedLibrary(library.Library):
     def current_stream(self):
         return ImmediateStream()
 
-    new_stream = current_stream
+    new_stream = new_event = current_stream
 
 
 def compiled():

@@ -202,6 +202,7 @@ inline void read_once(uint32_t (&words)[4], const void* from) {
   memcpy(words, &read, 16);
 }
 inline void read_once(uint2& words, const void* from) { words = *static_cast<const uint2*>(from); }
+inline float read_early(const float* from) { return *from; }
 inline void prefetch_to_l2(const void*) {}
 inline void prefetch_and_pause(const void* first, int bytes, int) {
   for (int at : {0, bytes - 16}) static_cast<const volatile uint4*>(first)[at / 16].x;
