@@ -30,11 +30,11 @@ class Sampler:
         # The kernel writes no scores, and draws from the device's generator.
         if self._samples and not config.output_scores and request.input_ids.device == kernels.device:
             processors, self._filters = _split_off_filters(processors)
-        self._processors = LogitsProcessorList(processors)
+        self._processors, self._is_first = processors, True
 
     def __call__(self, input_ids: torch.Tensor, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The tokens, and the scores that the processors gave."""
-        scores = self._processors(input_ids, logits)
+        scores = self._process(input_ids, logits)
         if self._filters is not None:
             return sample(Queue(self._kernels), self._for_kernel(scores), self._filters, self._failed), scores
         if self._samples:
@@ -42,6 +42,15 @@ class Sampler:
         if (scores.device, scores.dtype) != (self._kernels.device, torch.float32):
             return scores.argmax(dim=-1), scores
         return argmax(Queue(self._kernels), self._for_kernel(scores)), scores
+
+    def _process(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """transformers' list checks each processor's signature at every call, which takes 0.4 ms for a function."""
+        if self._is_first:
+            self._is_first = False
+            return LogitsProcessorList(self._processors)(input_ids, scores)
+        for processor in self._processors:
+            scores = processor(input_ids, scores)
+        return scores
 
     def _for_kernel(self, scores: torch.Tensor) -> torch.Tensor:
         if scores.ndim != 2 or not scores.numel():
