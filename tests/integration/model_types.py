@@ -94,12 +94,13 @@ def _tiny_settings(config, keeps_heads):
 
 
 def make_exact(model):
-    """Any four neighbours in a row or column of a matrix span the 16 steps."""
+    """Any four neighbours in a row or column of a matrix span the 16 steps. Shorter rows hold only the two ends."""
     for weight in model.parameters():
         if weight.is_floating_point() and weight.ndim in (2, 3):
             codes = torch.randint(16, weight.shape)
             diagonal = (torch.arange(weight.shape[-2])[:, None] + torch.arange(weight.shape[-1])) % 4
-            weight.data = (codes.masked_fill(diagonal == 0, 0).masked_fill(diagonal == 1, 15) - 8) / 128
+            steps = codes.masked_fill(diagonal == 0, 0).masked_fill(diagonal == 1, 15) - 8
+            weight.data = (steps if weight.shape[-1] >= 4 else codes % 2 * 15) / 128
         elif weight.is_floating_point() and weight.ndim == 1:
             weight.data = weight.data + 0.1 * torch.randn(weight.shape)
     return model.eval()
