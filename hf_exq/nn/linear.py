@@ -28,10 +28,10 @@ class QuantLinear(nn.Linear):
 
     def __init__(self, weight: KernelWeight, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
-        self.set_kernel_weight(weight)
         if bias is not None and not isinstance(bias, nn.Parameter):
             bias = nn.Parameter(bias, requires_grad=False)
-        self.register_parameter("bias", bias)
+        self.register_parameter("bias", bias)  # first, as Swin V2 takes its dtype from its first parameter
+        self.set_kernel_weight(weight)
         self.compute_dtype = dtype  # of `weight`; the output has the dtype of the input
 
     @classmethod

@@ -35,7 +35,7 @@ def test_from_linear_rounds_and_leaves_the_original():
 def test_casting_changes_the_dtype_but_not_the_scales():
     layer, weight = layer_and_weight()
     layer.to(torch.bfloat16)
-    assert layer.weight.dtype == layer.bias.dtype == torch.bfloat16
+    assert layer.weight.dtype == layer.bias.dtype == next(layer.parameters()).dtype == torch.bfloat16
     assert torch.equal(layer.float().dequantize(), weight)
 
 
