@@ -19,8 +19,9 @@ WINDOWS, LENGTH = 16, 512
 
 
 @torch.no_grad()
-def by_forward(model: Any, windows: torch.Tensor) -> torch.Tensor:
-    return torch.stack([cross_entropy(model(ids[None]).logits[0, :-1].float(), ids[1:]) for ids in windows]).mean()
+def by_forward(model: Any, windows: torch.Tensor, rows: int = 1) -> torch.Tensor:
+    losses = [cross_entropy(model(ids).logits[:, :-1].float().mT, ids[:, 1:]) for ids in windows.split(rows)]
+    return torch.stack(losses).mean()
 
 
 def read_windows(model: str, text: Path) -> torch.Tensor:
@@ -60,9 +61,10 @@ def main(arguments: list[str] | None = None) -> None:
     fused, stock = load(True), load(False)
     print(f"{machine()}; {fused.dtype}\n\n| Path | Perplexity |\n|---|---|")
     for path, loss in {
-        "Fused step, batch 8": lambda: by_decoding(fused, windows, 8),
-        "Fused step, batch 16": lambda: by_decoding(fused, windows, 16),
-        "Fused prefill": lambda: by_forward(fused, windows),
+        "Decode steps, batch 8": lambda: by_decoding(fused, windows, 8),
+        "Decode steps, batch 16": lambda: by_decoding(fused, windows, 16),
+        "One forward of 512 tokens, as a graph": lambda: by_forward(fused, windows),
+        "Four windows in one forward": lambda: by_forward(fused, windows, 4),
         "`fast_decode=False`": lambda: by_forward(stock, windows),
         "Dense fp32": lambda: by_forward(stock.dequantize(torch.float32), windows),
     }.items():

@@ -11,6 +11,7 @@ from hf_exq.engine.pages import PageFormat
 from hf_exq.engine.reader import Reader
 from hf_exq.engine.step import Step
 from hf_exq.engine.watch import Watch, detach
+from hf_exq.nn.linear import QuantLinear
 from hf_exq.nn.lora import is_lora_layer
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
 from hf_exq.ops import attention, library
@@ -24,6 +25,9 @@ def watch_body(body: Any, watch: Watch) -> None:
     watch.attributes(body.config)
     for name in ("layers", "norm", "rotary_emb"):
         watch.module(watch.member(body._modules, name), stops_at=is_lora_layer)
+    for module in body.layers.modules():
+        if isinstance(module, QuantLinear) and module.order is not None:
+            watch.contents(module.order)  # linears run together only while their orders are equal
     watch.start()
 
 

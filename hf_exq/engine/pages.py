@@ -18,7 +18,7 @@ from hf_exq.ops.attention import Heads, entry_bytes
 from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.library import Library
 
-PAGE_TOKENS = 64  # a power of two, from 16 on
+PAGE_TOKENS = 32  # a power of two, from 16 on
 SLAB_BYTES = 64 << 20
 SLAB_PAGES = 16
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from hf_exq.nn.linear import change_stamp
 from hf_exq.ops.layout import Layout
 
 Description = TypeVar("Description")
@@ -38,6 +39,7 @@ class Watch:
         self._classes: set[Any] = set()
         self._member_references: list[Callable[[], Any]] = []
         self._tensors: list[Callable[[], Any]] = []
+        self._written: list[Callable[[], Any]] = []
         self._others: list[Callable[[], Any]] = []
         self._addresses: list[int] = []
         self._seen: list[list[Any]] = []
@@ -64,6 +66,10 @@ class Watch:
             self._tensors.append(self._member_references[-1])
             self.lifetime(member.untyped_storage())
         return member
+
+    def contents(self, tensor: torch.Tensor) -> None:
+        """For one whose values shape the description. It must be a member too."""
+        self._written.append(weakref.ref(tensor))
 
     def lifetime(self, thing: Any) -> None:
         self._others.append(weakref.ref(thing, self._expire))
@@ -109,6 +115,7 @@ class Watch:
             list(map(len, self._sized)),
             list(map(dict.get, *self._values)),
             [kind.forward for kind in self._classes],
+            [change_stamp(reference()) for reference in self._written],
         ]
 
     def _expire(self, _: Any) -> None:

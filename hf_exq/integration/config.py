@@ -28,7 +28,7 @@ class ExqConfig(QuantizationConfigMixin):
         calibration: How a dense checkpoint is quantized. "self" weighs each layer's inputs on text that the model
             samples itself. None rounds to nearest, which is fastest. A sequence of texts or chats, such as a
             column of a dataset, is the most accurate.
-        fast_decode: Whether `generate` may use the fused decode step. It is not saved with the model.
+        fast_decode: Whether `generate` and other inference may run on the engine. It is not saved with the model.
         quantize_head: True or 8 to quantize a dense output head to 8 bits, or 4 for 4 bits.
     """
 

@@ -27,7 +27,7 @@ def _has_flash() -> bool:
 
 
 def _has_quick_cudnn(queue: Queue) -> bool:
-    return queue.library.limits.hopper and torch.backends.cuda.cudnn_sdp_enabled()
+    return queue.library.limits.hopper and torch.backends.cudnn.enabled and torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def _causal(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: Heads) -> tuple[torch.Tensor, ...]:

@@ -1,4 +1,4 @@
-"""Tiny models that the fused step covers, and ways to compare it with the stock path."""
+"""Tiny models that the engine covers, and ways to compare it with the stock path."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""LoRA in the fused step, against PEFT on the dense fp32 model."""
+"""LoRA on the engine, against PEFT on the dense fp32 model."""
 
 import pytest
 import torch

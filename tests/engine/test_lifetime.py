@@ -13,7 +13,7 @@ from transformers import LogitsProcessorList
 import hf_exq
 from hf_exq.engine import pages, runner, switch
 from hf_exq.engine.switch import engine_of
-from tests.engine.models import LIMITS, fused_model, prompts, teacher_forced, traced, worst_error
+from tests.engine.models import LIMITS, fused_model, prompts, teacher_forced, traced, use_act_order, worst_error
 from tests.kernels import error
 from tests.models import dense_twin
 
@@ -162,6 +162,16 @@ def test_a_change_between_two_forwards_shows_and_leaves_the_cache_whole(model):
         results.append(torch.cat([each(token, past_key_values=cache).logits for token in ids[:, 7:].split(1, 1)]))
         assert cache.get_seq_length() == 9
     assert error(results[1], results[0]) <= LIMITS[model.dtype]
+
+
+def test_orders_that_stop_being_shared_in_place(kernels, model):
+    other = fused_model(kernels, num_hidden_layers=1)
+    use_act_order(model, shared=True), use_act_order(other, shared=False)
+    run(model)
+    with torch.no_grad():
+        for parameter, new in zip(model.parameters(), other.parameters(), strict=True):
+            parameter.copy_(new)
+    assert torch.equal(run(model), run(other))
 
 
 def test_release_memory(model, no_collection):
