@@ -16,6 +16,8 @@ CHUNK_TOKENS = 4096  # the most in a step, and the queries of cuDNN's shapes
 PAST_BLOCKS = (4 * CHUNK_TOKENS, CHUNK_TOKENS)
 FEWEST_TOKENS = 512  # fewer are left to our own kernel
 
+_aten = torch.ops.aten  # the public functions give no log-sum-exp, or choose the kernel themselves
+
 
 def is_available(queue: Queue) -> bool:
     return queue.library.limits.architecture >= 80 and _has_flash()
@@ -34,7 +36,7 @@ def _causal(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, hea
     """All are [1, tokens, heads, size], and end at one token. It also gives log-sum-exps, [1, heads, tokens]."""
     window = {} if heads.window is None else {"window_size_left": heads.window - 1, "window_size_right": 0}
     lengths = (queries.shape[1], keys.shape[1])
-    return torch.ops.aten._flash_attention_forward(
+    return _aten._flash_attention_forward(
         queries, keys, values, None, None, *lengths, 0.0, True, False, scale=heads.score_scale, **window
     )[:2]
 
@@ -43,7 +45,7 @@ def _fixed(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, heads: Heads, causal: bool = False
 ) -> tuple[torch.Tensor, ...]:
     by_head = [tensor.transpose(1, 2) for tensor in (queries, keys, values)]
-    out, totals, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
+    out, totals, *_ = _aten._scaled_dot_product_cudnn_attention(
         *by_head, None, True, is_causal=causal, scale=heads.score_scale
     )
     return out.transpose(1, 2), totals.view(out.shape[:3])

@@ -91,5 +91,4 @@ def install(monkeypatch, multiprocessors=6, shared_bytes=227 << 10, hopper=False
 
     monkeypatch.setattr(torch, "mm", mm)
     monkeypatch.setattr(long_attention, "_has_flash", lambda: True)
-    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", attention.flash)
-    monkeypatch.setattr(torch.ops.aten, "_scaled_dot_product_cudnn_attention", attention.cudnn)
+    monkeypatch.setattr(long_attention, "_aten", attention)

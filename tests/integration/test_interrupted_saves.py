@@ -1,6 +1,7 @@
 """However a save ends, the folder holds the old model or the new one, or says how to finish."""
 
 import errno
+import gc
 import itertools
 import multiprocessing
 import os
@@ -59,6 +60,8 @@ def is_stopped(save, step, stop):
 
     def child():
         torch.set_num_threads(1)  # a fork has no thread pool
+        gc.disable()  # removing the parent's temporary folders would count as steps, as would these files
+        sys.dont_write_bytecode = True
         steps, write = itertools.count(), modeling_utils.safe_save_file
 
         def on_event(event, args):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_exq.ops import rowwise
-from hf_exq.ops.queue import Graph
+from hf_exq.ops.graph import Graph
 from tests.kernels import error, randn
 
 
@@ -14,7 +14,7 @@ def test_a_graph_asks_a_driver_only_for_the_edges_that_it_has(kernels, monkeypat
     graph = Graph(kernels)
     rowwise.gate(graph, x, middle)
     rowwise.gate(graph, middle, out)
-    graph.replay(kernels.current_stream(), after=kernels.current_stream())
+    graph.replay()
     for _ in range(2):
         left, right = x.double().chunk(2, dim=1)
         x = torch.nn.functional.silu(left) * right
