@@ -36,6 +36,8 @@ GROUPS = {
     "adapters.placement": Group("an adapter on an offloaded or sharded model"),
     "adapters.merging": Group("changing a quantized weight, as merging a LoRA does"),
     "adapters.training": Group("training an adapter", without="takes more time and memory"),
+    "adapters.saving": Group("PeftModel's save over an adapter", without="is not safe against a failure midway"),
+    "adapters.parameter_count": Group("print_trainable_parameters", without="counts packed words"),
     "adapters.lora_forward": Group("inference with a LoRA", without="is slower"),
     "serving": Group("serving"),
     "peft_guard": Group("refusing adapters"),
@@ -43,7 +45,10 @@ GROUPS = {
 # Python looks `from_pretrained` up before it evaluates the arguments, so these cannot wait for `ExqConfig()`.
 BEFORE_LOADING = ("loading", "adapters.entry_points", "adapters.folders", "tensor_parallel")
 # Upstream gives no sign before it saves, runs or adapts a model, so these come with its layers.
-FOR_LAYERS = ("saving", "generation", "adapters", "adapters.merging", "adapters.training", "adapters.lora_forward")
+FOR_LAYERS = (
+    "saving", "generation", "adapters", "adapters.merging", "adapters.training", "adapters.lora_forward",
+    "adapters.saving", "adapters.parameter_count",
+)  # fmt: skip
 
 
 class Misfit(NamedTuple):

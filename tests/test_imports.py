@@ -19,9 +19,10 @@ _BELOW_THE_PLUGIN = _BELOW_THE_ENGINE | {"engine", "parallel", "loading", "calib
 MAY_IMPORT = {
     "log": set(),
     "scratch": set(),
+    "folder_lock": set(),
     "corpus": set(),
     "formats": set(),
-    "build": {"scratch"},
+    "build": {"scratch", "folder_lock"},
     "quantize": {"formats"},
     "ops": {"formats", "build"},
     "nn": {"formats", "quantize", "ops"},
@@ -29,8 +30,8 @@ MAY_IMPORT = {
     "parallel": _BELOW_THE_ENGINE,
     "loading": _BELOW_THE_ENGINE | {"parallel", "integration.config"},  # the options, which it only reads
     "calibration": _BELOW_THE_ENGINE | {"engine", "loading"},
-    "integration": _BELOW_THE_PLUGIN,
-    "patches": _BELOW_THE_PLUGIN | {"integration"},
+    "integration": _BELOW_THE_PLUGIN | {"folder_lock"},
+    "patches": _BELOW_THE_PLUGIN | {"integration", "scratch"},
     PUBLIC: _BELOW_THE_PLUGIN | {"integration", "patches"},
     "serve": {"scratch", "patches.serving"},
     # doctor reports on the build, and there is no public name for a repository's files or merging on a text

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hf_exq.build.toolchain import BuildError
+from hf_exq.folder_lock import alone_in
 from hf_exq.log import logger
 from hf_exq.scratch import scratch_folder
 
@@ -91,7 +92,9 @@ def check_buildable(path: Path, kind: str, find_recipe: Callable[[], Recipe]) ->
 def build_once(path: Path, kind: str, sources: Sources, find_recipe: Callable[[], Recipe]) -> Path:
     """Returns `path`. A library that is already there needs no compiler, and no write to the cache."""
     if not is_whole(path):
-        with _naming_the_folders(path, kind), _locked(path.parent, kind):
+        waiting = f"waiting for another build of the {kind} kernels"
+        # Without locks, two first uses both build, and either result is whole.
+        with _naming_the_folders(path, kind), alone_in(path.parent, lambda: _report(waiting)):
             if not is_whole(path):
                 _build(path, kind, sources, check_buildable(path, kind, find_recipe))
     return path
@@ -99,28 +102,6 @@ def build_once(path: Path, kind: str, sources: Sources, find_recipe: Callable[[]
 
 def _report(message: str) -> None:
     print(f"hf-exq: {message}", file=sys.stderr, flush=True)
-
-
-@contextlib.contextmanager
-def _locked(folder: Path, kind: str) -> Iterator[None]:
-    """Locks the folder itself, against threads and processes alike, so there is no lock file to go stale."""
-    import fcntl  # Windows lacks it, and still imports this module
-
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        # Where a file system has no locks, two first uses both build, and either result is whole.
-        with contextlib.suppress(OSError):
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                _report(f"waiting for another build of the {kind} kernels")
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing is not enough if a fork shares the descriptor
-        os.close(descriptor)
 
 
 def _build(destination: Path, kind: str, sources: Sources, recipe: Recipe) -> None:

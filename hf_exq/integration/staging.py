@@ -15,8 +15,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import (
+    ADAPTER_CONFIG_NAME,
+    ADAPTER_SAFE_WEIGHTS_NAME,
+    ADAPTER_WEIGHTS_NAME,
+    CONFIG_NAME,
+    SAFE_WEIGHTS_INDEX_NAME,
+    SAFE_WEIGHTS_NAME,
+)
 
+from hf_exq.folder_lock import alone_in
 from hf_exq.formats.dialects import SUFFIXES
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.index import index_checkpoint, read_json
@@ -57,6 +65,9 @@ def _packed_files(folder: Path) -> set[str]:
 def _superseded(folder: Path, new: set[str], variant: str | None) -> list[str]:
     """The old model's files that no new one overwrites. Some reader would take each in place of the new ones."""
     names = set(os.listdir(folder))
+    if CONFIG_NAME not in new:  # an adapter
+        forms = {ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME}
+        return sorted(forms & names - new) if forms & new else []
     if variant:
         own = {f"model.{variant}.safetensors", f"model.safetensors.index.{variant}.json"}
         return sorted(name for name in names - new if _SHARD.sub("", name) in own)
@@ -112,7 +123,7 @@ def _sync(path: Path) -> None:
 def _commit(folder: Path, staging: Path, variant: str | None) -> None:
     new = set(os.listdir(staging))
     config = CONFIG_NAME if CONFIG_NAME in new else ADAPTER_CONFIG_NAME
-    superseded = _superseded(folder, new, variant) if config == CONFIG_NAME else []
+    superseded = _superseded(folder, new, variant)
     if variant and config == CONFIG_NAME:
         _check_variant(folder, staging, new.union(superseded))
     notice = _notice(folder, staging, config, superseded)
@@ -146,26 +157,11 @@ def _remove_leftovers(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Saves to one folder take turns, where its system has locks."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share the descriptor
-        yield
-
-
-@contextlib.contextmanager
 def replacing_model(folder: Path, variant: str | None = None) -> Iterator[Path]:
     """Yields an empty folder for a model's or an adapter's files, which go into `folder` once the block ends well."""
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file. Give save_pretrained a folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    with _alone_in(folder):
+    with alone_in(folder):
         _remove_leftovers(folder)
         staging = folder / f"{_STAGING}{uuid.uuid4().hex[:8]}"
         try:

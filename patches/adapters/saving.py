@@ -1,0 +1,48 @@
+"""Let `PeftModel.save_pretrained` replace a folder's adapter safely.
+
+PEFT writes the weights in place and the config after them, so a failure leaves new factors under the old alpha. It also
+leaves an old .safetensors file, which would be loaded instead of a new .bin.
+"""
+
+import functools
+import shutil
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from peft.utils import CONFIG_NAME
+
+from hf_exq.integration.staging import replacing_model
+from hf_exq.nn.linear import has_quantized_layers
+from hf_exq.patches.groups import Patcher
+from hf_exq.scratch import scratch_folder
+
+_CARD = "README.md"
+
+
+def _move_in(written: Path, folder: Path) -> None:
+    """Each adapter but "default" has a subfolder, and is replaced on its own."""
+    for config in sorted(written.rglob(CONFIG_NAME)):
+        with replacing_model(folder / config.parent.relative_to(written)) as staging:
+            for file in filter(Path.is_file, list(config.parent.iterdir())):
+                file.replace(staging / file.name)
+    for file in filter(Path.is_file, list(written.iterdir())):
+        file.replace(folder / file.name)
+
+
+def install(patch: Patcher) -> None:
+    stock = PeftModel.save_pretrained
+
+    @functools.wraps(stock)
+    def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (has_quantized_layers(self) and kwargs.get("is_main_process", True)) or Path(save_directory).is_file():
+            return stock(self, save_directory, *args, **kwargs)
+        (folder := Path(save_directory).absolute()).mkdir(parents=True, exist_ok=True)
+        with scratch_folder(folder) as written:
+            if (folder / _CARD).is_file():  # PEFT adds to it
+                shutil.copyfile(folder / _CARD, written / _CARD)
+            result = stock(self, str(written), *args, **kwargs)
+            _move_in(written, folder)
+        return result
+
+    patch(PeftModel, "save_pretrained", save_pretrained)
