@@ -1,6 +1,5 @@
 """How every command loads a model: quantized, on the devices at hand, and with no code from its repository."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from peft import PeftModel
@@ -13,18 +12,12 @@ from hf_exq.formats.index import index_checkpoint
 _PREFIX = "base_model.model."  # of an adapter's keys
 
 
-def _is_on_language_part(model: Any, keys: Iterable[str]) -> bool:
-    """Whether an adapter was trained on what AutoModelForCausalLM loads of some vision models."""
-    has_part = hasattr(getattr(model, "model", None), "language_model")
-    return has_part and any(key.startswith(f"{_PREFIX}model.layers.") for key in keys)
-
-
-def _add_tokens(model: Any, index: dict[str, Any], is_renamed: bool) -> None:
+def _add_tokens(model: Any, index: dict[str, Any]) -> None:
     """An adapter that was trained with more tokens holds the whole embedding."""
     embedding = model.get_input_embeddings()
     name = next(name for name, module in model.named_modules() if module is embedding)
-    name = name.replace(".language_model", "") if is_renamed else name
-    keys = (f"{_PREFIX}{name}.weight", f"{_PREFIX}{name}.base_layer.weight")
+    names = (name, name.replace(".language_model", ""))  # the second, if it was trained without the vision tower
+    keys = [f"{_PREFIX}{each}.{tensor}" for each in names for tensor in ("weight", "base_layer.weight")]
     tokens = max((index[key].shape[0] for key in keys if key in index), default=0)
     if tokens > len(embedding.weight):
         model.resize_token_embeddings(tokens, mean_resizing=False)
@@ -44,8 +37,6 @@ def load_model(inputs: Inputs, options: ExqConfig | None = None, **placement: An
     if inputs.adapter is None:
         return model
     index = index_checkpoint(cached_file(inputs.adapter, adapter_weights_name(inputs.adapter)))
-    is_renamed = _is_on_language_part(model, index)
     if inputs.tokenizer is not None:
-        _add_tokens(model, index, is_renamed)
-    renaming = {r"^model\.": "model.language_model."} if is_renamed else None
-    return PeftModel.from_pretrained(model, inputs.adapter, key_mapping=renaming)
+        _add_tokens(model, index)
+    return PeftModel.from_pretrained(model, inputs.adapter)

@@ -1,4 +1,4 @@
-"""Merge a LoRA adapter into a model's 4-bit weights, and save the result as GPTQ, with its tokenizer and side files."""
+"""Merge a LoRA adapter into a model's 4-bit weights, and save the result with its tokenizer and side files."""
 
 import argparse
 

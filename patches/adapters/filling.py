@@ -15,6 +15,7 @@ from peft.utils import save_and_load
 
 from hf_exq.log import warn_once
 from hf_exq.nn.adapter_fit import PREFIX, check_applied, check_names, check_shapes, lora_layers
+from hf_exq.nn.linear import has_quantized_layers
 from hf_exq.patches.adapters.current import Load, current_load
 from hf_exq.patches.adapters.files import blame
 from hf_exq.patches.adapters.names import renamed
@@ -107,7 +108,9 @@ def install(patch: Patcher) -> None:
         model: Any, peft_model_state_dict: Any, ignore_mismatched_sizes: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
         state, load = peft_model_state_dict, current_load.get()
-        if load is None:
+        if load is None:  # a direct call of set_peft_model_state_dict, which may mean to update only some layers
+            if (factors := [key for key in state if ".lora_" in key]) and has_quantized_layers(model):
+                check_applied(model.state_dict(keep_vars=True).keys() & factors, factors)
             return stock_find(model, state, ignore_mismatched_sizes, *args, **kwargs)
         zeros = _check_state(model, load, state, ignore_mismatched_sizes)
         _drop_offloaded(model, state)

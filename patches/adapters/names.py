@@ -9,6 +9,8 @@ import re
 from typing import Any
 
 from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+from peft.utils import CONFIG_NAME
+from peft.utils.other import get_pattern_key
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
@@ -23,6 +25,19 @@ def _module_of(key: str, tuner_prefix: str) -> str:
     """The module of the base model that a tensor adapts, or belongs to."""
     adapted, found, _ = key.partition(f".{tuner_prefix}")
     return _WRAPPED.sub("", adapted if found else key.rpartition(".")[0])
+
+
+def _check_patterns(config: Any, old: str, new: str) -> None:
+    """The layers were built from the config as it is, so one that a pattern no longer finds has another scale."""
+    for option, default in (("rank_pattern", "r"), ("alpha_pattern", "lora_alpha")):
+        patterns = getattr(config, option, None) or {}
+        if (pattern := get_pattern_key(patterns, old)) not in patterns:
+            continue
+        if patterns[pattern] != patterns.get(get_pattern_key(patterns, new), getattr(config, default, None)):
+            raise ValueError(
+                f"The adapter's {option} has {pattern!r} for {old}, which this model calls {new}. "
+                f"Use this model's names in the {option} of {CONFIG_NAME}."
+            )
 
 
 def renamed(model: Any, adapter: str, state: dict[str, Any], transforms: list[Any] | None = None) -> dict[str, Any]:
@@ -46,7 +61,9 @@ def renamed(model: Any, adapter: str, state: dict[str, Any], transforms: list[An
         inner = f"{base.base_model_prefix}."
         for key, name in names.items():
             new = rename_source_key(name, renamings, [])[0]
-            names[key] = next(filter(has_place, (new, new.removeprefix(inner), inner + new)), name)
+            beside_tower = f"{inner}language_model.{new.removeprefix(inner)}"
+            names[key] = next(filter(has_place, (new, new.removeprefix(inner), inner + new, beside_tower)), name)
+            _check_patterns(config, _module_of(name, tuner_prefix), _module_of(names[key], tuner_prefix))
 
     result, unused = {}, base._keys_to_ignore_on_load_unexpected or ()
     for key, name in names.items():

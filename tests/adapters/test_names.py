@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM, IA3Config, PeftModel, get_peft_model
+from peft import AutoPeftModelForCausalLM, IA3Config, PeftModel, get_peft_model, set_peft_model_state_dict
 from peft.utils import hotswap
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.adapters.cases import add, randomize
-from tests.adapters.files import WEIGHTS, rename_keys, save_adapter, with_hot_swap, with_load_adapter
+from tests.adapters.files import CONFIG, WEIGHTS, rename_keys, save_adapter, with_hot_swap, with_load_adapter
 from tests.models import SIZES, dense_model, dense_twin, load, logits, relative_error
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]
@@ -81,6 +81,33 @@ def test_factors_for_a_tower_that_the_class_leaves_out_are_logged(qwen3_5, tmp_p
     expected = save_adapter(qwen3_5[1], tmp_path, lora(target_modules=["q_proj", "qkv"]))
     assert relative_error(logits(load(tmp_path)), expected) < 1e-4
     assert "visual" in caplog.text
+
+
+@pytest.mark.parametrize("loader", LOADERS | SWAPS)
+def test_trained_without_the_vision_tower_and_loaded_with(qwen3_5, tmp_path, loader):
+    expected = save_adapter(load(qwen3_5[0]), tmp_path, lora())
+    model = load(qwen3_5[0], auto=AutoModelForImageTextToText)
+    assert relative_error(logits((LOADERS | SWAPS)[loader](model, tmp_path)), expected) < 1e-4
+
+
+@pytest.mark.parametrize("option", ["alpha_pattern", "rank_pattern"])
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_pattern_under_another_name_is_refused_and_the_remedy_works(qwen3_5, tmp_path, loader, option):
+    patterns = {"model.language_model.layers.1.mlp.down_proj": 32, "v_proj": 4}
+    expected = save_adapter(qwen3_5[1], tmp_path, lora(**{option: patterns}))
+    with pytest.raises(ValueError, match=f"{option} has .* calls model.layers.1.mlp.down_proj"):
+        LOADERS[loader](load(qwen3_5[0]), tmp_path)
+    (tmp_path / CONFIG).write_text((tmp_path / CONFIG).read_text().replace("language_model.", ""))
+    assert relative_error(logits(LOADERS[loader](load(qwen3_5[0]), tmp_path)), expected) < 1e-4
+
+
+def test_setting_a_state_dict_of_which_nothing_fits(base_folder, tmp_path):
+    expected, model = save_adapter(load(base_folder), tmp_path, lora()), earlier(load(base_folder))
+    state = load_file(tmp_path / WEIGHTS)
+    with pytest.raises(ValueError, match="None of the adapter's layers fits"):
+        set_peft_model_state_dict(model, {key.replace("layers", "blocks"): each for key, each in state.items()})
+    set_peft_model_state_dict(model, state)
+    assert relative_error(logits(model), expected) < 1e-4
 
 
 def ia3(model):
