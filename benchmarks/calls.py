@@ -99,9 +99,9 @@ MEASURES: dict[str, Callable[[Any], float | str]] = {
     "First token after about 100, ms": lambda model: first_token_ms(model, 100),
     "First token after about 600, ms": lambda model: first_token_ms(model, 600),
     "First token after about 2,000, ms": lambda model: first_token_ms(model, 2000),
+    "Three prompts of about 32,768 tokens": long_prompt,  # the first has cuDNN plan its shapes
     "First token of a 64-token turn after 16,384, ms": turn_ms,
     "16 left-padded prompts of 128 to 2,048 tokens, ms": padded_prompts_ms,
-    "Three prompts of about 32,768 tokens": long_prompt,
     "A user's own loop, tokens/s": lambda model: own_loop(model, waits=False),
     "The same, reading each token": lambda model: own_loop(model, waits=True),
     "Static cache, tokens/s": lambda model: rate(model, cache_implementation="static", disable_compile=True),

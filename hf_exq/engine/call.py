@@ -1,12 +1,12 @@
 """A call in transformers' terms, with rows of one length, a padding mask and a cache, as steps of the engine."""
 
 import itertools
-from collections.abc import Iterator
 from collections.abc import Sequence as Items
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from hf_exq.engine import chunks
 from hf_exq.engine.architectures import family_of
 from hf_exq.engine.batch import Span
 from hf_exq.engine.caches import CacheView, bits_of
@@ -19,13 +19,6 @@ from hf_exq.nn.stock import Unsupported, require_stock
 from hf_exq.ops import long_attention
 
 PADDING_AFTER_A_TOKEN = 'the attention mask has padding after a token; use padding_side="left"'
-
-
-class Piece(NamedTuple):
-    """Columns of one row of the input."""
-
-    row: int
-    columns: range
 
 
 class Call:
@@ -63,12 +56,8 @@ class Call:
         self._rescales_from: float = -torch.inf
 
     def require_embedded(self, embedded: torch.Tensor) -> None:
-        decoder = self.decoder
-        if (embedded.shape[2:], embedded.dtype, embedded.device) != (
-            (decoder.hidden_size,),
-            decoder.dtype,
-            decoder.kernels.device,
-        ):
+        expected = (self.decoder.hidden_size,), self.decoder.dtype, self.decoder.kernels.device
+        if (embedded.shape[2:], embedded.dtype, embedded.device) != expected:
             raise Unsupported("the embeddings differ from the layers in size, dtype or device")
 
     def _confirm(self) -> None:
@@ -137,11 +126,11 @@ class Call:
                 skipped = min(self.firsts[row] - past, columns - 1)
                 sequence = Sequence(past + skipped, past + skipped)
             sequences[row] = sequence
-            pieces.append(Piece(row, range(skipped, columns)))
+            pieces.append(chunks.Piece(row, range(skipped, columns)))
 
         outputs: list[torch.Tensor] = []
         unique, filled = len(sequences), 0
-        for chunk in _chunks(pieces, long_attention.CHUNK_TOKENS):
+        for chunk in chunks.cut(pieces, long_attention.CHUNK_TOKENS):
             spans = [
                 Span(
                     sequences[row].grown(format, len(own)),
@@ -153,8 +142,8 @@ class Call:
                 for row, own in chunk
             ]
             states: list[torch.Tensor] = []
-            options = {"last_only": last_only, "layer_inputs": states if every_layer else None}
-            states.append(runner.step(self.model, spans, _gather(embedded, chunk), **options))  # type: ignore[arg-type]
+            inputs = states if every_layer else None
+            states.append(runner.step(self.model, spans, chunks.gather(embedded, chunk), last_only, inputs))
             self._confirm()
             if last_only and chunk[0].columns.stop < columns:  # a row that goes on has a step to itself
                 states = [states[0][:0]]
@@ -204,26 +193,3 @@ def _read_mask(mask: Any, rows: int, length: int) -> tuple[list[int], list[int]]
         firsts.append(first)
         ends.append(end)
     return firsts, ends
-
-
-def _chunks(pieces: list[Piece], size: int) -> Iterator[list[Piece]]:
-    """Steps of at most `size` tokens. Only a longer row is cut, so the others' results do not depend on their place."""
-    chunk: list[Piece] = []
-    room = size
-    for row, columns in pieces:
-        for first in range(0, len(columns), size):
-            piece = Piece(row, columns[first : first + size])
-            if len(piece.columns) > room:
-                yield chunk
-                chunk, room = [], size
-            chunk.append(piece)
-            room -= len(piece.columns)
-    yield chunk
-
-
-def _gather(embedded: torch.Tensor, chunk: list[Piece]) -> torch.Tensor:
-    rows = range(chunk[0].row, chunk[-1].row + 1)
-    if sum(len(piece.columns) for piece in chunk) == len(rows) * embedded.shape[1]:
-        return embedded[rows.start : rows.stop].flatten(0, 1)
-    parts = [embedded[row, own.start : own.stop] for row, own in chunk]
-    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -73,9 +73,9 @@ class Runner:
         model: Model,
         spans: Sequence[Span],
         embedded: torch.Tensor,
-        aside: bool = False,
         last_only: bool = False,
         layer_inputs: list[torch.Tensor] | None = None,
+        aside: bool = False,
     ) -> torch.Tensor:
         """The last norm's output for the spans' tokens, whose embeddings are the rows of `embedded`.
 
@@ -87,7 +87,7 @@ class Runner:
         buckets = DECODE_BUCKETS if decodes else PROMPT_BUCKETS
         blocks = model.decoder.tile_blocks
         if batch.rows > buckets[-1] or layer_inputs is not None:
-            return self._launch(model, batch, embedded, decodes, blocks, last_only, layer_inputs)
+            return self._launch(model, batch, embedded, decodes, last_only, layer_inputs)
 
         rows = buckets[bisect.bisect_left(buckets, batch.rows)]
         if not decodes:
@@ -103,13 +103,12 @@ class Runner:
 
         key = (model.decoder.signature, model.adapters.signature, model.format.bits, self._rope_scale, rows, decodes)
         built = self._graphs.pop(key, None)
-        built = self._graphs[key] = built or self._build(model, rows, offsets, decodes, blocks)
-        self.kernels.upload(
-            data, self._batch, self.side.stream if aside else None
-        )  # aside, it overlaps the head and the sampler
+        built = self._graphs[key] = built or self._build(model, rows, offsets, decodes)
+        side = self.side if aside else None
+        self.kernels.upload(data, self._batch, side and side.stream)  # aside, it overlaps the head and the sampler
         is_full = batch.rows == rows
         (built.embedded if is_full else built.embedded[: batch.rows]).copy_(embedded)
-        built.graph.replay(self.side if aside else None)
+        built.graph.replay(side)
         if last_only:
             return built.normed.index_select(0, self._last_rows(batch))
         return built.normed if is_full else built.normed[: batch.rows]
@@ -124,13 +123,14 @@ class Runner:
             queue, model.format, tokens, data.data_ptr() + offsets.table, adapters=model.adapters.linears, **more
         )
 
-    def _build(self, model: Model, rows: int, offsets: Offsets, decodes: bool, blocks: int) -> BuiltStep:
+    def _build(self, model: Model, rows: int, offsets: Offsets, decodes: bool) -> BuiltStep:
         if len(self._graphs) >= MAX_GRAPHS:
             self.drain()
             del self._graphs[next(iter(self._graphs))]
         graph, slices = Graph(self.kernels, self._arena), model.adapters.mix_slices(rows)
         mix = lora.Mix(self._batch.data_ptr() + offsets.mix, slices, model.adapters.is_named) if slices else None
-        step = self._describe(graph, model, self._batch, offsets, decodes=decodes, tiles=Tiles(blocks, blocks), mix=mix)
+        tiles = Tiles(model.decoder.tile_blocks, model.decoder.tile_blocks)
+        step = self._describe(graph, model, self._batch, offsets, decodes=decodes, tiles=tiles, mix=mix)
         with graph.building():
             embedded = graph.empty((rows, model.decoder.hidden_size), model.decoder.dtype)
             return BuiltStep(graph, embedded, model.decoder.run(step, embedded))
@@ -141,11 +141,11 @@ class Runner:
         batch: Batch,
         embedded: torch.Tensor,
         decodes: bool,
-        blocks: int,
         last_only: bool,
         layer_inputs: list[torch.Tensor] | None,
     ) -> torch.Tensor:
         queue = Queue(self.kernels, overlap=True)  # the batch's upload waits for all that could write a weight
+        blocks = model.decoder.tile_blocks
         if not decodes:
             long_tokens = long_attention.FEWEST_TOKENS if long_attention.is_available(queue) else torch.inf
             batch.cut(model.decoder.tile_tokens, blocks, long_tokens)
