@@ -120,6 +120,8 @@ class CacheView:
     def write(self, history: History) -> None:
         self._paged = None  # it may be all that keeps pages alive
         if self._is_static and history.length > self.length:
+            # A window that is just full can still be cropped, so it needs its first token, whose page is there.
+            history = History(history.format, history.sequences, tuple(0 if at == 1 else at for at in history.starts))
             tables = history.upload_tables()
             for index, layer in enumerate(self._layers):
                 layer.update(*history.tensors(index, self.length, tables))

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from hf_exq.engine import chunks
-from hf_exq.engine.architectures import family_of
 from hf_exq.engine.batch import Span
 from hf_exq.engine.caches import CacheView, bits_of
+from hf_exq.engine.decoder import require_stock_body
 from hf_exq.engine.history import History
 from hf_exq.engine.pages import Sequence
 from hf_exq.engine.runner import Model, Runner
 from hf_exq.engine.switch import engine_of
 from hf_exq.engine.watch import StaleDescription
-from hf_exq.nn.stock import Unsupported, require_stock
+from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import long_attention
 
 PADDING_AFTER_A_TOKEN = 'the attention mask has padding after a token; use padding_side="left"'
@@ -31,9 +31,7 @@ class Call:
         self, body: Any, cache: Any, rows: int, columns: int, mask: Any, position_ids: torch.Tensor | None
     ) -> None:
         """`columns` are the input's new ones, and the last of `position_ids`."""
-        require_stock(body, f"{family_of(body.config).NAME}Model")
-        if not getattr(body.config, "is_causal", True):
-            raise Unsupported("attention is not causal")
+        require_stock_body(body)
         self.engine = engine_of(body)
         self.decoder, self._pinned, self._unconfirmed = self.engine.describe(body)
         device_type = self.decoder.kernels.device.type
@@ -52,8 +50,16 @@ class Call:
             if position_ids.shape not in ((1, columns), (rows, columns)) or position_ids.is_floating_point():
                 raise Unsupported("position_ids is not an integer for each token")
             self.positions = position_ids.tolist() * (rows // len(position_ids))
+            if "flash" in (body.config._attn_implementation or ""):
+                self.require_unpacked()
         self._sliding = self.cache.sliding
         self._rescales_from: float = -torch.inf
+
+    def require_unpacked(self) -> None:
+        """Where the stock code takes a jump in the positions for the start of another sequence."""
+        for positions, first, end in zip(self.positions, self.firsts, self.ends, strict=True):
+            if (first, end) == (0, self.length) and any(b - a != 1 for a, b in itertools.pairwise(positions)):
+                raise Unsupported("position_ids packs several sequences into a row")
 
     def require_embedded(self, embedded: torch.Tensor) -> None:
         expected = (self.decoder.hidden_size,), self.decoder.dtype, self.decoder.kernels.device

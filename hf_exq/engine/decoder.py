@@ -1,5 +1,6 @@
 """A model between its embedding and its head, as the engine sees it. Those two stay modules, and may be anything."""
 
+import sys
 import weakref
 from typing import Any
 
@@ -12,11 +13,26 @@ from hf_exq.engine.reader import Reader
 from hf_exq.engine.step import Step
 from hf_exq.engine.watch import Watch, detach
 from hf_exq.nn.linear import QuantLinear
-from hf_exq.nn.lora import is_lora_layer
+from hf_exq.nn.lora import in_use, is_lora_layer
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
 from hf_exq.ops import attention, library
 from hf_exq.ops.launch_shapes import tile_blocks
 from hf_exq.ops.rowwise import rms_norm
+
+_EQUIVALENT_CODE = ("transformers.", "liger_kernel.", "kernels.")
+
+
+def require_stock_body(body: Any) -> None:
+    """What a watch does not cover, as it is outside the body's modules."""
+    config = body.config
+    require_stock(body, f"{family_of(config).NAME}Model")
+    source = vars(sys.modules[type(body).forward.__module__])
+    if not getattr(config, "is_causal", True):
+        raise Unsupported("attention is not causal")
+    attend = source["ALL_ATTENTION_FUNCTIONS"].get(config._attn_implementation, source["eager_attention_forward"])
+    for name, function in (("attention", attend), ("RoPE", source["apply_rotary_pos_emb"])):
+        if not getattr(function, "__module__", "").startswith(_EQUIVALENT_CODE):
+            raise Unsupported(f"transformers' function for {name} was replaced")
 
 
 def watch_body(body: Any, watch: Watch) -> None:
@@ -36,11 +52,12 @@ class Decoder:
 
     def __init__(self, body: Any) -> None:
         config, family = body.config, family_of(body.config)
-        first_weight = next(body.layers[0].input_layernorm.parameters())
-        kernels = library.find(first_weight.device)
+        require_stock(in_use(body.norm), f"{family.NAME}RMSNorm", liger="LigerRMSNorm")
+        norm_weight = next(body.norm.parameters())
+        kernels = library.find(norm_weight.device)
         if kernels is None:
             raise Unsupported(NOT_ON_ONE_DEVICE)
-        self.kernels, self.dtype, self.hidden_size = kernels, first_weight.dtype, config.hidden_size
+        self.kernels, self.dtype, self.hidden_size = kernels, norm_weight.dtype, config.hidden_size
         if self.dtype not in kernels.dtypes:
             raise Unsupported(f"the model is {self.dtype}; load it with dtype={kernels.dtypes[-1]}")
 

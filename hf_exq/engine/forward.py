@@ -1,6 +1,5 @@
 """The forward of a model's body, from tokens to the last hidden states, on the engine."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -43,6 +42,7 @@ def forward(body: Any, arguments: dict[str, Any]) -> Any:
         raise Unsupported("a CUDA graph is being captured")
     cache = arguments["cache"] if arguments.get("cache") is not None else arguments.get("past_key_values")
     require_no_others(arguments, _KNOWN, "the model")
+    has_own_cache = cache is not None
     if cache is None and option("use_cache"):
         cache = DynamicCache(config=config)
     elif cache is not None and not option("use_cache"):
@@ -51,10 +51,8 @@ def forward(body: Any, arguments: dict[str, Any]) -> Any:
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     call = Call(body, cache, len(given), given.shape[1], mask, positions)
     call.cache.require_room(call.length)
-    if cache is None and mask is None and positions is not None:
-        steps = {later - earlier for row in call.positions for earlier, later in itertools.pairwise(row)}
-        if steps - {1}:
-            raise Unsupported("position_ids packs several sequences into a row")
+    if mask is None and positions is not None and not has_own_cache:  # training may turn the default cache off
+        call.require_unpacked()
     embedded = body.embed_tokens(ids) if embedded is None else embedded
     call.require_embedded(embedded)
 

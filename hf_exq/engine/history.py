@@ -84,8 +84,11 @@ class History:
     def selected(self, rows: Iterable[int]) -> "History":
         return History(self.format, [self.sequences[row] for row in rows], self.starts)
 
-    def derive(self, operation: str, argument: Any, make: Callable[[], "History"]) -> "History":
-        """A cache tells each of its layers the same change, and they must all get the same result."""
+    def derive(self, operation: Any, argument: Any, make: Callable[[], "History"]) -> "History":
+        """A cache tells each of its layers the same change, and they must all get the same result.
+
+        `operation` is compared by value, and `argument` by identity.
+        """
         if self._derived is None or self._derived[0] != operation or self._derived[1] is not argument:
             self._derived = operation, argument, make()
         return self._derived[2]

@@ -53,7 +53,7 @@ class _Stepper:
         """The logits. The host does not wait for them."""
         self._runner.side.make_caller_wait()
         (hidden, self._history), self._started = self._started, None  # type: ignore[misc]
-        return self._head(hidden[:, None])
+        return self._head(hidden[:, None].clone())  # a hook may keep its input
 
     def hand_back(self) -> None:
         if self._request.cache_is_returned:

@@ -62,7 +62,7 @@ class Reader:
     def _part(self, module: Any, inputs: int, outputs: int) -> Part:
         self.lora_layers.append(module if is_lora_layer(module) else None)
         layer = base_of(module) if is_lora_layer(module) else in_use(module)
-        require_stock(layer, "QuantLinear", "Linear")
+        require_stock(layer, "Linear" if type(layer) is torch.nn.Linear else "QuantLinear")  # PEFT has Linears too
         if isinstance(layer, QuantLinear):
             weight = layer.kernel_weight
             if weight.records.device != self.device:
@@ -74,10 +74,23 @@ class Reader:
             weight = dense_weight(self._tensor(layer.weight, (outputs, inputs), "dense weight"))
         return Part(weight, None if layer.bias is None else self.vector(layer.bias, outputs, "bias"))
 
+    def _require_attention(self, module: Any) -> None:
+        require_stock(module, f"{self.family}Attention")
+        if module.config is not self.config:
+            raise Unsupported("an attention layer has another config than the model")
+
+    def window_by_layer_type(self, module: Any) -> int | None:
+        """Masks follow the config, and FlashAttention the module."""
+        self._require_attention(module)
+        slides = self.config.layer_types[module.layer_idx] == "sliding_attention"
+        if module.sliding_window != (self.config.sliding_window if slides else None):
+            raise Unsupported("an attention layer has another window than the config gives it")
+        return module.sliding_window
+
     def attention(self, module: Any, window: int | None = None, head_norms: bool = False) -> Attention:
         """From `q_proj`, `k_proj`, `v_proj` and `o_proj`, and with `head_norms` from `q_norm` and `k_norm`."""
+        self._require_attention(module)
         config, size = self.config, module.head_dim
-        require_stock(module, f"{self.family}Attention")
         implementation = config._attn_implementation or "eager"
         if not (implementation in ATTENTION_IMPLEMENTATIONS or "flash" in implementation) or "paged" in implementation:
             raise Unsupported(f"attn_implementation is {implementation!r}")

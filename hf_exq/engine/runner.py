@@ -54,11 +54,9 @@ class Runner:
         with torch.inference_mode(False):  # a later call may be outside it
             return torch.empty(size, dtype=dtype, device=self.kernels.device)
 
-    def follow_current_stream(self) -> None:
-        """Its last caller may have used another, and its kernels may still be running."""
-        if self.kernels.stream_handle() != self.side.caller.cuda_stream:
-            self.side.caller.synchronize()
-            self.side.caller = self.kernels.current_stream()
+    def serves(self, kernels: Library) -> bool:
+        """Its memory belongs to the stream that it was made on, where its last kernels may still be running."""
+        return kernels is self.kernels and kernels.stream_handle() == self.side.caller.cuda_stream
 
     def drain(self) -> None:
         self.side.stream.synchronize()
@@ -105,7 +103,7 @@ class Runner:
         built = self._graphs.pop(key, None)
         built = self._graphs[key] = built or self._build(model, rows, offsets, decodes)
         side = self.side if aside else None
-        self.kernels.upload(data, self._batch, side and side.stream)  # aside, it overlaps the head and the sampler
+        self.kernels.upload(data, self._batch, side.stream if side else None)  # it overlaps the head and the sampler
         is_full = batch.rows == rows
         (built.embedded if is_full else built.embedded[: batch.rows]).copy_(embedded)
         built.graph.replay(side)

@@ -1,6 +1,7 @@
 """The mark by which the patches know a model that is ours to run, and what the engine keeps on such a model."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -23,10 +24,14 @@ class Engine:
 
     def __init__(self) -> None:
         self.idle: list[Runner] = []
+        self._lock = threading.Lock()
         self._known: tuple[Watch, Decoder | str] | None = None
+        self._body_has: tuple[Any, Any] = None, None
 
     def describe(self, body: Any) -> tuple[Decoder, Any, list[Watch]]:
         """The decoder, what keeps its tensors alive, and the watch that has yet to confirm it, if any."""
+        if self._body_has[0] is not body._modules or self._body_has[1] is not body.config:  # as after a shallow copy
+            self._known, self._body_has = None, (body._modules, body.config)
         if (known := self._known) and (pinned := known[0].pin()):
             if isinstance(known[1], Decoder):
                 return known[1], pinned, [known[0]]
@@ -49,22 +54,23 @@ class Engine:
     @contextlib.contextmanager
     def borrow(self, decoder: Decoder) -> Iterator[Runner]:
         """An idle runner or a new one, so calls never wait for or disturb each other."""
-        try:
-            runner = self.idle.pop()
-        except IndexError:
-            runner = Runner(decoder.kernels)
-        runner = runner if runner.kernels is decoder.kernels else Runner(decoder.kernels)
-        runner.follow_current_stream()
+        with self._lock:
+            runner = next((each for each in reversed(self.idle) if each.serves(decoder.kernels)), None)
+            self.idle[:] = [each for each in self.idle if each is not runner]
+        runner = runner or Runner(decoder.kernels)
         try:
             yield runner
         except StaleDescription:
-            self.idle.append(runner)
+            self._keep(runner)
             raise
         except BaseException:
             runner.drain()  # its kernels may still read pages that the caller is about to free
             raise
-        if len(self.idle) < MAX_IDLE_RUNNERS:
-            self.idle.append(runner)
+        self._keep(runner)
+
+    def _keep(self, runner: Runner) -> None:
+        with self._lock:
+            self.idle[:] = [*self.idle, runner][-MAX_IDLE_RUNNERS:]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the model makes its own

@@ -114,6 +114,7 @@ class Watch:
         return [
             list(map(len, self._sized)),
             list(map(dict.get, *self._values)),
+            list(map(type, map(operator.call, self._member_references))),
             [kind.forward for kind in self._classes],
             [change_stamp(reference()) for reference in self._written],
         ]

@@ -115,8 +115,8 @@ def adapted_linear(layer: Any, x: torch.Tensor, names: Sequence[str] | None) -> 
 
 def _term(layer: Any, name: str) -> Term:
     down, up, dropout, base = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name], layer.base_layer
-    require_stock(down, "Linear")
-    require_stock(up, "Linear")
+    for factor in (down, up):
+        require_stock(factor, "Linear" if type(factor) is torch.nn.Linear else "torch.nn.Linear")
     require_stock(dropout, "Identity", "Dropout")
     if dropout.training and getattr(dropout, "p", 0):
         raise Unsupported("LoRA dropout is on; call model.eval()")

@@ -15,6 +15,7 @@ import torch
 
 from hf_exq.engine.architectures import FAMILIES
 from hf_exq.engine.forward import forward as fused_forward
+from hf_exq.engine.paged_layer import unpage_for_compiler
 from hf_exq.engine.switch import is_fusing_body, on_engine
 from hf_exq.ops import library
 from hf_exq.ops.linear import is_plain_inference
@@ -26,7 +27,9 @@ def _wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and is_fusing_body(self):
+        if torch.compiler.is_compiling():
+            unpage_for_compiler()
+        elif is_fusing_body(self):
             arguments = dict(zip(names, args, strict=False), **kwargs)
             given = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
             if isinstance(given, torch.Tensor) and is_plain_inference(given) and library.find(given.device):

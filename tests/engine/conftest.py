@@ -1,8 +1,14 @@
 import pytest
 
-from hf_exq.engine import loop, pages, runner
+from hf_exq.engine import loop, paged_layer, pages, runner
 from hf_exq.ops import long_attention
 from tests.kernels import dtype, gpu, kernels  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def caches_stay_paged(monkeypatch):
+    """Even after another test has compiled a model."""
+    monkeypatch.setattr(paged_layer, "_stays_paged", True)
 
 
 @pytest.fixture

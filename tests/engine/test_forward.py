@@ -10,8 +10,10 @@ from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer
 
 from hf_exq import QuantizedKVCache
+from hf_exq.engine.call import Call
 from hf_exq.engine.forward import CACHE
 from hf_exq.engine.history import History
+from hf_exq.nn.stock import Unsupported
 from tests.engine.models import LIMITS, fused_model, prompts, slow_path_lines, stock_path, traced
 from tests.engine.test_logits import ARCHITECTURES
 from tests.kernels import error
@@ -254,3 +256,40 @@ def test_samples_share_their_prompt(model, steps):
     expected = dense_twin(model)(output.sequences[:, :-1], attention_mask=mask, position_ids=positions).logits[:, -5:]
     assert error(torch.stack(output.logits, dim=1), expected) <= LIMITS[model.dtype]
     assert len(set(map(tuple, output.sequences.tolist()))) > 2
+
+
+@pytest.mark.parametrize(
+    ("method", "argument"),
+    [
+        ("batch_select_indices", torch.tensor([False, False])),
+        ("batch_select_indices", torch.tensor([False, True])),
+        ("batch_select_indices", slice(1, None)),
+        ("batch_select_indices", [-1, 0]),
+        ("batch_repeat_interleave", torch.tensor([1, 2])),
+    ],
+)
+def test_any_way_to_choose_rows(model, method, argument):
+    pair = Pair(model)
+    pair.feed(tokens(model, 2, 5))
+    pair.tell(method, argument.to(model.device) if torch.is_tensor(argument) else argument)
+    actual, expected = (cache.layers[1].keys for cache in pair.caches)
+    torch.testing.assert_close(actual.float(), expected, rtol=0.02, atol=0.02)
+
+
+def test_a_static_window_that_is_just_full_holds_its_first_token(model):
+    pair = Pair(model, lambda config: StaticCache(config, max_cache_len=16))
+    pair.feed(tokens(model, 1, 16))
+    assert error(*(cache.layers[1].keys[:, :, 0] for cache in pair.caches)) <= LIMITS[model.dtype]
+
+
+def test_packed_rows_are_left_to_the_stock_code_where_it_may_drop_the_default_cache(kernels, steps):
+    model = fused_model(kernels).train()
+    model.gradient_checkpointing_enable()
+    model(tokens(model, 1, 6), position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]], device=model.device))
+    assert not steps
+
+
+def test_packed_rows_are_left_to_flash_attention_even_with_a_cache(model):
+    model.config._attn_implementation_internal = "flash_attention_2"
+    with pytest.raises(Unsupported, match="packs several"):
+        Call(model.model, DynamicCache(), 1, 4, None, torch.tensor([[0, 1, 0, 1]]))

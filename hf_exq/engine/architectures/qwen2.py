@@ -11,7 +11,7 @@ NAME = "Qwen2"
 def describe(layer: Any, read: Reader) -> Block:
     return Block(
         read.norm(layer.input_layernorm),
-        read.attention(layer.self_attn, window=layer.self_attn.sliding_window),
+        read.attention(layer.self_attn, window=read.window_by_layer_type(layer.self_attn)),
         read.norm(layer.post_attention_layernorm),
         read.gated_mlp(layer.mlp),
     )
