@@ -8,6 +8,7 @@ from accelerate.utils import align_module_device
 
 from hf_exq.formats import export
 from hf_exq.formats.packed import PackedWeight
+from hf_exq.integration.state_fit import check_places
 from hf_exq.loading.names import saved_names
 from hf_exq.loading.selection import is_plain_linear
 from hf_exq.log import warn_once
@@ -56,6 +57,7 @@ def standard_checkpoint(
         dense=[saved[name] for name in linears if name not in layers],
         head=next((saved[name] for name, module in linears.items() if module is head), "lm_head"),
     )
+    check_places(model, state)
     tensors = dict(state)
     for name in linears:
         tensors.pop(f"{name}.{LAYOUT_KEY}", None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from hf_exq.nn.linear import QuantLinear
+from hf_exq.integration.state_fit import check_loadable
 from hf_exq.patches.groups import Patcher
 
 
@@ -18,9 +18,7 @@ def install(patch: Patcher) -> None:
 
     @functools.wraps(stock)
     def load(self: Any, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kwargs: Any) -> Any:
-        for name, module in self.named_modules():
-            if isinstance(module, QuantLinear):
-                module.weight_to_load(state_dict, f"{prefix}{name}.", local_metadata)
+        check_loadable(self, state_dict, prefix, local_metadata)
         return stock(self, state_dict, prefix, local_metadata, *args, **kwargs)
 
     patch(PreTrainedModel, "_load_from_state_dict", load)

@@ -1,5 +1,7 @@
 """A tensor in a packed checkpoint's blocks is used, known to be harmless, or an error."""
 
+import itertools
+
 import pytest
 import torch
 from peft import LoraConfig
@@ -78,6 +80,17 @@ def test_activation_scales_beside_a_layer_that_awq_cannot_hold(tmp_path, caplog)
     model.save_pretrained(tmp_path)
     assert saved_settings(tmp_path)["quant_method"] == "gptq" and "load it only with hf-exq" in caplog.text
     assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+def test_a_state_dict_is_not_taken_without_its_activation_scales(tmp_path):
+    save_scaled(tmp_path / "scaled", "starcoder2")
+    save_exact(tmp_path / "plain", "starcoder2", seed=1)
+    pack(tmp_path / "plain", "awq", r"\.mlp\.\w+\.weight")
+    for model, source in itertools.permutations([load(tmp_path / "scaled"), load(tmp_path / "plain")]):
+        before = logits(model)
+        with pytest.raises(ValueError, match=r"scales for model\.layers\.0\.mlp\.act"):
+            model.load_state_dict(source.state_dict(), strict=False)
+        assert torch.equal(logits(model), before)
 
 
 def test_scales_are_not_folded_past_an_adapter(tmp_path):

@@ -12,7 +12,7 @@ from safetensors.torch import load as from_bytes
 from safetensors.torch import load_file
 from safetensors.torch import save as to_bytes
 
-from hf_exq import QuantLinear
+from hf_exq import ExqConfig, QuantLinear
 from tests.integration.packing import pack, save_exact
 from tests.models import dense_model, load, logits, quantized_model, relative_error
 from tests.weights import random_weight
@@ -61,6 +61,23 @@ def test_a_model_takes_and_saves_scales_of_another_type(two_scale_types, tmp_pat
     assert relative_error(logits(load(tmp_path / "saved")), logits(dense)) < 1e-5
     model.load_state_dict(source.state_dict())
     assert relative_error(logits(model), logits(dense)) < 1e-5
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("options", [{"quantize_head": True}, {"modules_to_not_convert": [UP]}])
+def test_models_that_are_quantized_in_other_places_refuse_each_other(options, strict):
+    models = quantized_model(), quantized_model(seed=1, options=ExqConfig(calibration=None, **options))
+    for model, source in itertools.permutations(models):
+        before = logits(model)
+        with pytest.raises(ValueError, match=f"it has (lm_head|{UP}) "):
+            model.load_state_dict(source.state_dict(), strict=strict)
+        assert torch.equal(logits(model), before)
+
+
+def test_a_save_refuses_words_for_a_dense_layer(tmp_path):
+    state = quantized_model(options=ExqConfig(calibration=None, quantize_head=True)).state_dict()
+    with pytest.raises(ValueError, match="it has lm_head packed"):
+        quantized_model().save_pretrained(tmp_path, state_dict=state)
 
 
 def without(suffix):
