@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "nn": {"formats", "quantize", "ops"},
     "engine": {"ops", "nn"},
     "parallel": _BELOW_THE_ENGINE,
-    "loading": _BELOW_THE_ENGINE | {"parallel", "integration.config"},  # the options, which it only reads
+    "loading": _BELOW_THE_ENGINE | {"parallel", "scratch", "integration.config"},  # the options, which it only reads
     "calibration": _BELOW_THE_ENGINE | {"engine", "loading"},
     "integration": _BELOW_THE_PLUGIN | {"folder_lock"},
     "patches": _BELOW_THE_PLUGIN | {"integration", "scratch"},

@@ -1,6 +1,6 @@
 """Reach a layer wherever accelerate has put it."""
 
-import shutil
+import contextlib
 import tempfile
 import weakref
 from collections.abc import Collection, Mapping
@@ -14,6 +14,7 @@ from torch import nn
 
 from hf_exq.log import warn_once
 from hf_exq.ops.layout import KernelWeight
+from hf_exq.scratch import scratch_folder
 
 
 class DiskIndex(dict[str, dict[str, Any]]):
@@ -32,8 +33,9 @@ class DiskIndex(dict[str, dict[str, Any]]):
         if offload_folder is None:
             warn_once(f"layers are offloaded to disk, in {parent}. Pass offload_folder to choose another place.")
         parent.mkdir(parents=True, exist_ok=True)
-        self.folder = tempfile.mkdtemp(prefix="hf-exq-", dir=parent)
-        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        lifetime = contextlib.ExitStack()
+        self.folder = str(lifetime.enter_context(scratch_folder(parent if offload_folder else None)))
+        weakref.finalize(self, lifetime.close)
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self  # a copy of the model keeps the files too

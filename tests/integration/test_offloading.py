@@ -2,6 +2,9 @@
 
 import copy
 import gc
+import multiprocessing
+import os
+import signal
 from unittest import mock
 
 import pytest
@@ -108,6 +111,21 @@ def test_models_share_an_offload_folder_and_leave_nothing_in_it(dense_folder, gp
     del twin
     gc.collect()
     assert not contents(tmp_path) and contents(gptq_folder) == before
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_layers_of_a_killed_process_are_removed_by_the_next_load(gptq_folder, tmp_path):
+    def die_holding_a_model():
+        torch.set_num_threads(1)  # a fork has no thread pool
+        _model = offloaded(gptq_folder, "cpu", "disk", offload_folder=tmp_path)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    process = multiprocessing.get_context("fork").Process(target=die_holding_a_model)
+    process.start()
+    process.join()
+    left = list(tmp_path.rglob("*.dat"))
+    offloaded(gptq_folder, "cpu", "disk", offload_folder=tmp_path)
+    assert left and not any(path.exists() for path in left)
 
 
 @pytest.mark.parametrize("inside", [".", "offload"])
