@@ -15,7 +15,7 @@ from unittest import mock
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, modeling_utils
 
 from hf_exq import ExqConfig
@@ -233,6 +233,28 @@ def test_an_adapter_is_replaced_as_safely(gptq_folder, tmp_path):
         reloaded()
     follow(str(refusal.value), tmp_path)
     assert relative_error(reloaded(), logits(new)) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_kill_at_each_step_of_pefts_save(gptq_folder, tmp_path):
+    configs = (LoraConfig(target_modules=["q_proj"], lora_alpha=alpha, init_lora_weights=False) for alpha in (8, 32))
+    old, new = (get_peft_model(load(gptq_folder), config) for config in configs)
+    outcomes = []
+    for step in range(100):
+        old.save_pretrained(folder := tmp_path / str(step))
+        stopped = is_stopped(lambda: new.save_pretrained(folder), step, kill)
+        try:
+            found = logits(PeftModel.from_pretrained(load(gptq_folder), folder))
+            outcomes.append("old" if torch.equal(found, logits(old)) else "new")
+        except CheckpointError as error:
+            outcomes.append("notice")
+            follow(str(error), folder)
+            found = logits(PeftModel.from_pretrained(load(gptq_folder), folder))
+        assert outcomes[-1] == "old" or torch.equal(found, logits(new))
+        if not stopped:
+            break
+    assert [outcome for outcome, _ in itertools.groupby(outcomes)] == ["old", "notice", "new"] and not stopped
 
 
 def test_a_failed_upload_leaves_the_save(new_model, tmp_path):
