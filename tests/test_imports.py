@@ -34,8 +34,9 @@ MAY_IMPORT = {
     "patches": _BELOW_THE_PLUGIN | {"integration", "scratch"},
     PUBLIC: _BELOW_THE_PLUGIN | {"integration", "patches"},
     "serve": {"scratch", "patches.serving"},
-    # doctor reports on the build, and there is no public name for a repository's files or merging on a text
-    "cli": {PUBLIC, "scratch", "corpus", "build", "serve", "formats", "loading.repository", "calibration"},
+    # doctor reports on the build, and no public name gives a repository's or an adapter's files, or merges on text
+    "cli": {PUBLIC, "scratch", "corpus", "build", "serve", "formats", "loading.repository", "calibration"}
+    | {"patches.adapters"},
     "__main__": {"cli"},
 }
 MODULES = sorted(

@@ -8,7 +8,7 @@ from typing import Any
 from peft import PeftConfig
 from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
-from transformers.utils import GENERATION_CONFIG_NAME, has_file
+from transformers.utils import ADAPTER_CONFIG_NAME, GENERATION_CONFIG_NAME, has_file
 
 from hf_exq.build.cards import why_unused
 from hf_exq.calibration.texts import open_tokenizer
@@ -16,6 +16,7 @@ from hf_exq.cli.classes import choose_class
 from hf_exq.formats.index import read_json
 from hf_exq.loading.repository import Repository
 from hf_exq.log import warn_once
+from hf_exq.patches.adapters.files import AdapterFiles
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,14 @@ class Inputs:
     def check_reads_text(self, need: str) -> None:
         if self.tokenizer is None:
             raise ValueError(f"{need} needs a model that reads text, and {self.name} is a {self.model_class.__name__}.")
+
+    def check_holds_no_adapter(self) -> None:
+        """transformers would load it with the model, and then save the adapter alone."""
+        if Repository(self.name, {}).fetch(ADAPTER_CONFIG_NAME) is not None:
+            raise ValueError(
+                f"{self.name} holds an adapter beside the model. Move {ADAPTER_CONFIG_NAME} and the adapter's weights "
+                "to a folder of their own, which `hf-exq merge` takes as ADAPTER."
+            )
 
     def check_generates(self, need: str, decoder_only: bool = False) -> None:
         kind = self.model_class
@@ -95,7 +104,8 @@ def adapter_weights_name(adapter: str) -> str:
 
 def read_adapter_config(adapter: str) -> Any:
     _check_name(adapter)
-    config = PeftConfig.from_pretrained(adapter)
+    with AdapterFiles(adapter, {}).checked(has_config=True):
+        config = PeftConfig.from_pretrained(adapter)
     adapter_weights_name(adapter)
     return config
 

@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     if (kind := PeftType(settings.peft_type)) != PeftType.LORA:
         raise ValueError(f"{arguments.adapter} is of the kind {kind.value}, and only a LoRA can be merged.")
     inputs = read_inputs(arguments.base, arguments.adapter, arguments.dtype, settings.task_type == "CAUSAL_LM")
+    inputs.check_holds_no_adapter()
     texts = None
     if arguments.calibration is not None:
         inputs.check_reads_text("--calibration")

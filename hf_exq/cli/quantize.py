@@ -38,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     # All that can be refused without the weights comes before they are read.
     inputs = read_inputs(arguments.model, dtype=arguments.dtype)
+    inputs.check_holds_no_adapter()
     if embedded_settings(inputs.config.to_dict()):
         raise ValueError(f"{inputs.name} is already quantized. Name the dense model that it was made from.")
     calibration: str | list | None = None if arguments.no_calibration else "self"

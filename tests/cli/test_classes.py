@@ -206,8 +206,7 @@ def test_a_processors_template_that_takes_only_parts_still_gets_the_prompt(comma
 
 @pytest.mark.parametrize("content", ['{"eos_token_id": [5, 6],}', "", "[5]", '{"max_new_tokens": -1}'])
 def test_generation_settings_that_cannot_be_read_stop_every_command(command, folder, tmp_path, content):
-    LoraConfig().save_pretrained(tmp_path / "lora")
-    (tmp_path / "lora/adapter_model.safetensors").touch()
+    get_peft_model(dense_model(), LoraConfig()).save_pretrained(tmp_path / "lora")
     (folder / "generation_config.json").write_text(content)
     for name, *rest in [
         ("generate", "w5"),

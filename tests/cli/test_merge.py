@@ -106,3 +106,16 @@ def test_mistakes_are_named_and_leave_nothing(merge, base, adapter, tmp_path):
     ]:
         assert message in merge(*arguments, tmp_path / "out", status=1)
     assert os.listdir(tmp_path) == before
+
+
+@pytest.mark.parametrize("content", ["{", "[]", '{"r": 4}', '{"peft_type": "NEWER"}'])
+def test_a_bad_adapter_config_is_named(merge, base, adapter, tmp_path, content):
+    (config := shutil.copytree(adapter, tmp_path / "bad") / "adapter_config.json").write_text(content)
+    assert str(config) in merge(base, config.parent, tmp_path / "out", status=1)
+
+
+def test_a_folder_with_a_model_and_an_adapter_is_refused(command, adapter, tmp_path):
+    dense_model().save_pretrained(both := shutil.copytree(adapter, tmp_path / "both"))
+    save_tokenizer(both)
+    for arguments in (("quantize", both), ("merge", both, adapter)):
+        assert "holds an adapter beside the model" in command(*arguments, tmp_path / "out", status=1).err
