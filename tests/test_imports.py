@@ -28,14 +28,15 @@ MAY_IMPORT = {
     "nn": {"formats", "quantize", "ops"},
     "engine": {"ops", "nn"},
     "parallel": _BELOW_THE_ENGINE,
-    "loading": _BELOW_THE_ENGINE | {"parallel", "integration.config"},  # the options, which it only reads
+    "loading": _BELOW_THE_ENGINE | {"parallel", "scratch", "integration.config"},  # the options, which it only reads
     "calibration": _BELOW_THE_ENGINE | {"engine", "loading"},
     "integration": _BELOW_THE_PLUGIN | {"folder_lock"},
     "patches": _BELOW_THE_PLUGIN | {"integration", "scratch"},
     PUBLIC: _BELOW_THE_PLUGIN | {"integration", "patches"},
     "serve": {"scratch", "patches.serving"},
-    # doctor reports on the build, and there is no public name for a repository's files or merging on a text
-    "cli": {PUBLIC, "scratch", "corpus", "build", "serve", "formats", "loading.repository", "calibration"},
+    # doctor reports on the build, and no public name gives a repository's or an adapter's files, or merges on text
+    "cli": {PUBLIC, "scratch", "corpus", "build", "serve", "formats", "loading.repository", "calibration"}
+    | {"patches.adapters"},
     "__main__": {"cli"},
 }
 MODULES = sorted(
