@@ -6,9 +6,11 @@ out to have changed. A watch keeps nothing alive that the model lets go of, as i
 tensor or storage dies.
 """
 
+import contextlib
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +23,19 @@ Description = TypeVar("Description")
 _PLAIN = (bool, int, float, str, type(None), list)
 # Every module or linear has these, and they change nothing unless something else changes too.
 _IDLE = {"training", "in_features", "out_features", "_is_full_backward_hook", "_is_hf_initialized"}
+
+
+_confirmed: ContextVar[set["Watch"] | None] = ContextVar("confirmed", default=None)
+
+
+@contextlib.contextmanager
+def confirming_once() -> Iterator[None]:
+    """For a loop that the host limits. As in our own loop, a change within it shows in the next call."""
+    token = _confirmed.set(set())
+    try:
+        yield
+    finally:
+        _confirmed.reset(token)
 
 
 class StaleDescription(Exception):
@@ -104,6 +119,10 @@ class Watch:
 
     def holds(self) -> bool:
         """Whether all else is unchanged too. If not, the watch expires."""
+        if (confirmed := _confirmed.get()) is not None:
+            if self in confirmed:
+                return not self.has_expired
+            confirmed.add(self)
         members = map(dict.get, *self._members), map(operator.call, self._member_references)
         if not all(map(operator.is_, *members)) or self._look() != self._seen:
             self.has_expired = True

@@ -2,6 +2,7 @@
 
 cuDNN's are almost twice as fast as FlashAttention's on Hopper, but plan for about 45 ms at each new shape. So
 cuDNN takes three fixed shapes, a whole chunk and two sizes of block of the past, and FlashAttention all the rest.
+Even that costs about a second in each process, so it starts only after two chunks, where it begins to pay.
 """
 
 import functools
@@ -62,7 +63,7 @@ def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, sequence: 
         transfer(queue, UNPACKED_FROM_PAGES, pages, sequence, slots.start, *both[:, :, : len(slots)].transpose(2, 3))
         return both
 
-    blocks, suits_cudnn = [], heads.window is None and _has_quick_cudnn(queue)
+    blocks, suits_cudnn = [], heads.window is None and len(past) >= 2 * CHUNK_TOKENS and _has_quick_cudnn(queue)
     if heads.window is not None:
         past = past[max(0, len(past) - heads.window + 1) :]
     elif 5 * count > 3 * CHUNK_TOKENS and suits_cudnn:  # or padding the queries would cost more

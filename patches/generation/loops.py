@@ -4,6 +4,7 @@
 captures beam search too. So `GenerationMixin._sample` is wrapped. The other loops reach the engine through bodies.py.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from hf_exq.engine.architectures import family_of
 from hf_exq.engine.forward import CACHE
 from hf_exq.engine.request import Request
 from hf_exq.engine.switch import is_fusing, on_engine
+from hf_exq.engine.watch import confirming_once
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
 from hf_exq.patches.groups import Patcher
@@ -90,21 +92,20 @@ def _wrap_sample(stock: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap_other(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def other_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_ours(self):
-            cache: Any = kwargs.get(CACHE)
-            try:
-                family_of(self.config)
-            except Unsupported as reason:
-                reason.report()
-            else:
-                # For a static cache transformers builds masks of four dimensions, which the engine does not read.
-                if (
-                    type(cache) is StaticCache
-                    and not cache.offloading
-                    and not _is_returned(cache, kwargs["generation_config"])
-                ):
-                    kwargs[CACHE] = DynamicCache(config=self.config)
-        return stock(self, *args, **kwargs)
+        if not _is_ours(self):
+            return stock(self, *args, **kwargs)
+        try:
+            family_of(self.config)
+        except Unsupported as reason:
+            reason.report()
+            return stock(self, *args, **kwargs)
+        # For a static cache transformers builds masks of four dimensions, which the engine does not read.
+        cache: Any = kwargs.get(CACHE)
+        if type(cache) is StaticCache and not cache.offloading and not _is_returned(cache, kwargs["generation_config"]):
+            kwargs[CACHE] = DynamicCache(config=self.config)
+        # Assisted generation may draft with fewer of the model's own layers, so it has to look at each step.
+        with confirming_once() if stock.__name__ == "_beam_search" else contextlib.nullcontext():
+            return stock(self, *args, **kwargs)
 
     return other_loop
 

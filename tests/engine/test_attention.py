@@ -80,6 +80,7 @@ def test_many_new_tokens(kernels, dtype, bits, query_heads, kv_heads, size, wind
     ("size", "window", "trailing", "sequences"),
     [
         (128, None, 0, [(0, 0, 32)]),
+        (128, None, 0, [(96, 0, 32)]),  # whole blocks alone
         (128, None, 0, [(205, 3, 32)]),  # blocks of both sizes, and a rest
         (64, None, 0, [(64, 0, 27)]),  # padded queries
         (80, None, 2, [(70, 0, 14), (0, 5, 20), (9, 0, 3)]),
@@ -91,7 +92,7 @@ def test_long_runs_on_torchs_kernels(kernels, dtype, bits, size, window, trailin
     bench.step([bench.filled(past, first) for past, first, _ in sequences], [new for *_, new in sequences], trailing)
 
 
-@pytest.mark.parametrize(("past", "new"), [(0, 2000), (20480 + 70, 4096), (4096, 3000), (16384, 64)])
+@pytest.mark.parametrize(("past", "new"), [(0, 2000), (20480 + 70, 4096), (8192, 3000), (8192, 4096), (16384, 64)])
 def test_real_sizes(gpu, past, new):
     bench = bench_for(gpu, gpu.dtypes[-1], UNQUANTIZED, 4, 2, 128)
     bench.step([bench.filled(past)], [new], blocks=49)

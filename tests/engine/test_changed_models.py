@@ -101,6 +101,16 @@ def test_other_kinds_of_adapter_on_dense_linears(kernels, caplog, config):
     assert "peft." in slow_path_lines(caplog)[0]
 
 
+def test_a_change_shows_in_beam_search_and_after_it(kernels):
+    model = fused_model(kernels, num_hidden_layers=1)
+    for scaling in (0.125, 0.5, 0.02):
+        model.model.layers[0].self_attn.scaling = scaling
+        actual = traced(model, prompts(model, [9]), 2, num_beams=2).logits[0]
+        with stock_path(model):
+            assert error(actual, traced(model, prompts(model, [9]), 2, num_beams=2).logits[0]) <= LIMITS[model.dtype]
+        traced(model, prompts(model, [9]), 2, num_beams=2)
+
+
 def test_a_hook_may_keep_the_heads_input(kernels):
     model, kept = fused_model(kernels), []
     model.lm_head.register_forward_hook(lambda _, inputs, output: kept.append((inputs[0], inputs[0].clone())))
