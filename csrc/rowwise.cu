@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kMaxThreads) gather(const __grid_constant__ Ex
   wait_for_previous_kernel();
   const T* x = static_cast<const T*>(args.x) + blockIdx.x * args.x_stride;
   Vector<T, 8> values = read(x);
-  if (args.norm) values = normalise(values, inverse_rms(x, args.inputs, args.norm_eps), weights);
+  if (args.norm) values = normalise(values, inverse_rms(x, args.inputs, args.norm_eps), weights, args.norm_offset);
   if (writes) vector_at<8>(static_cast<T*>(args.out) + int64_t(blockIdx.x) * args.columns + column) = values;
 }
 
@@ -58,8 +58,8 @@ __global__ void __launch_bounds__(kMaxThreads) gather_staged(const __grid_consta
     const float scale = inverse_rms(staged, args.inputs, args.norm_eps);  // a thread reads only what it copied
 #pragma unroll 2
     for (int i = 8 * threadIdx.x; i < args.inputs; i += 8 * blockDim.x) {
-      vector_at<8>(staged + i) =
-          normalise(vector_at<8>(staged + i), scale, vector_at<8>(static_cast<const T*>(args.norm) + i));
+      vector_at<8>(staged + i) = normalise(vector_at<8>(staged + i), scale,
+                                           vector_at<8>(static_cast<const T*>(args.norm) + i), args.norm_offset);
     }
   }
   __syncthreads();
@@ -84,7 +84,8 @@ __global__ void __launch_bounds__(kMaxThreads) gate(const __grid_constant__ ExqG
   const Vector<T, 8> gates = vector_at<8>(x), ups = vector_at<8>(x + args.width);
   Vector<T, 8> result;
 #pragma unroll
-  for (int i = 0; i < 8; ++i) result.at[i] = from_float<T>(silu_gate<T>(to_float(gates.at[i]), to_float(ups.at[i])));
+  for (int i = 0; i < 8; ++i)
+    result.at[i] = from_float<T>(apply_gate<T>(args.activation, to_float(gates.at[i]), to_float(ups.at[i])));
   vector_at<8>(static_cast<T*>(args.out) + row_start + column) = result;
 }
 

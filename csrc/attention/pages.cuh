@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/kv_entry.cuh"
-#include "exq.h"
+#include "attention/exq_attention.h"
 
 namespace exq {
 

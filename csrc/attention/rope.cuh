@@ -1,7 +1,7 @@
 // A head's optional RMSNorm and its rotation.
 #pragma once
 
-#include "exq.h"
+#include "attention/exq_attention.h"
 #include "common/numeric.cuh"
 
 namespace exq {

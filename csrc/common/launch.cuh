@@ -4,8 +4,8 @@
 #include <atomic>
 #include <type_traits>
 
-#include "exq.h"
 #include "common/ptx.cuh"
+#include "matmul/exq_matmul.h"
 
 namespace exq {
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/ptx.cuh"
+#include "exq.h"
 
 namespace exq {
 
@@ -49,23 +50,25 @@ __device__ Vector<T, N> vector_at(const T* pointer) {
 }
 
 template <class T>
-__device__ float silu_gate(float gate, float up) {
-  return rounded<T>(__fdividef(gate, 1 + __expf(-gate))) * up;
+__device__ float apply_gate(const ExqActivation& activation, float gate, float up) {
+  const float exponent = gate * (activation.linear + activation.cubic * gate * gate);
+  return rounded<T>(__fdividef(gate, 1 + __expf(-exponent))) * up;
 }
 
 template <class T>
-__device__ float normalise(float value, float inverse_rms, T weight) {
-  return rounded<T>(value * inverse_rms) * to_float(weight);
+__device__ float normalise(float value, float inverse_rms, T weight, int offset = 0) {
+  return rounded<T>(value * inverse_rms) * (to_float(weight) + offset);
 }
 
 template <class T>
-__device__ Vector<T, 8> normalise(Vector<T, 8> values, float inverse_rms, Vector<T, 8> weights) {
+__device__ Vector<T, 8> normalise(Vector<T, 8> values, float inverse_rms, Vector<T, 8> weights, int offset) {
   uint32_t pairs[4], gains[4];
   memcpy(pairs, &values, sizeof pairs), memcpy(gains, &weights, sizeof gains);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float2 pair = T::widen(pairs[i]);
-    pairs[i] = T::fma(T::narrow(pair.x * inverse_rms, pair.y * inverse_rms), gains[i], 0);
+    const uint32_t normed = T::narrow(pair.x * inverse_rms, pair.y * inverse_rms);
+    pairs[i] = T::fma(normed, gains[i], offset ? normed : 0);
   }
   memcpy(&values, pairs, sizeof pairs);
   return values;

@@ -65,7 +65,7 @@ __device__ __forceinline__ void shrink_rows(const ExqShrink& args, const Slice& 
       for (int j = 0; j < Ranks; ++j) {
         weights[j] = a[round][j].widen(slice.dtype);
 #pragma unroll
-        for (int k = 0; k < 8; ++k) weights[j].at[k] *= norm ? to_float(gains[round].at[k]) : 1;
+        for (int k = 0; k < 8; ++k) weights[j].at[k] *= norm ? to_float(gains[round].at[k]) + args.norm_offset : 1;
       }
 #pragma unroll
       for (int i = 0; i < kShrinkRows; ++i) {

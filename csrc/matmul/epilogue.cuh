@@ -76,7 +76,7 @@ class Outputs {
         float value = sums.at[i];
         if constexpr (Adapted) value *= scale_[half].at[i];
         value = rounded<T>(value + to_float(bias_[half].at[i]));
-        values.at[i] = half == 0 ? value : silu_gate<T>(values.at[i], value);
+        values.at[i] = half == 0 ? value : apply_gate<T>(args.activation, values.at[i], value);
       }
     }
     Vector<T, Width> result;

@@ -61,7 +61,7 @@ __device__ __forceinline__ void write_staged(const ExqMatmul& args, const T* sta
   const T* const residual = args.residual ? static_cast<const T*>(args.residual) + offset : nullptr;
   auto finished = [&](int row, int i) {
     const T* from = staged + row * kStagedStride + column + i;
-    return args.gated ? silu_gate<T>(to_float(from[0]), to_float(from[kTile])) : to_float(from[0]);
+    return args.gated ? apply_gate<T>(args.activation, to_float(from[0]), to_float(from[kTile])) : to_float(from[0]);
   };
 
   int row = args.gated ? thread / 4 : thread / 8;
@@ -95,7 +95,8 @@ __device__ __forceinline__ void write_staged(const ExqMatmul& args, const T* sta
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float2 gate = T::widen(values.at[i]), up = T::widen(ups.at[i]);
-          values.at[i] = T::narrow(silu_gate<T>(gate.x, up.x), silu_gate<T>(gate.y, up.y));
+          values.at[i] =
+              T::narrow(apply_gate<T>(args.activation, gate.x, up.x), apply_gate<T>(args.activation, gate.y, up.y));
         }
       }
 #pragma unroll

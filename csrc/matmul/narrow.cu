@@ -78,7 +78,7 @@ __device__ void stage_normalised(const ExqMatmul& args, T* staged) {
   wait_for_copies(0);
 #pragma unroll 1
   for (int i = first; i < args.inputs; i += step)
-    vector_at<8>(staged + i) = normalise(vector_at<8>(x + i), scale, vector_at<8>(staged + i));
+    vector_at<8>(staged + i) = normalise(vector_at<8>(x + i), scale, vector_at<8>(staged + i), args.norm_offset);
   __syncthreads();
 }
 

@@ -119,7 +119,7 @@ class LowRank:
             dtype=abi.DTYPE_CODES[x.dtype],
         )
         if norm is not None:
-            arguments.norm, arguments.norm_eps = norm.weight.data_ptr(), norm.eps
+            norm.add_to(arguments)
         self._graph.run("exq_lora_shrink", arguments)
 
     def add_to(self, matmul: Any) -> None:

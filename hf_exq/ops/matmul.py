@@ -13,7 +13,7 @@ from hf_exq.ops.launch_shapes import NARROW_ROWS, Limits, MatmulShape, hopper_sh
 from hf_exq.ops.layout import STAGE, TILE, KernelWeight, Layout, ceil_div, input_columns
 from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, LowRank, Mix
 from hf_exq.ops.queue import Queue
-from hf_exq.ops.rowwise import Norm
+from hf_exq.ops.rowwise import SILU, Activation, Norm
 
 DENSE_SLICE_BYTES = 256 << 20
 STAGED_NORM_INPUTS = 8192
@@ -49,8 +49,9 @@ def matmul(
     gated: bool = False,
     residual: torch.Tensor | None = None,
     mix: Mix | None = None,
+    activation: Activation = SILU,
 ) -> None:
-    """out = residual + the parts' outputs for norm(x), side by side, or if gated silu(first) * second.
+    """out = residual + the parts' outputs for norm(x), side by side, or if gated activation(first) * second.
 
     All are matrices with adjacent columns. `residual` is strided like `out`, and may be it.
     Adapters count only in a graph, as describing them costs more than a launch, and need aligned rows of x.
@@ -77,7 +78,7 @@ def matmul(
     if low_rank is not None and order is None and not in_matmul:
         low_rank.shrink(x, norm)  # after the gather, which then hides the reading of A
     if (is_dense or rows >= queue.library.limits.cublas_rows) and not isinstance(queue, Graph):
-        _matmul_through_cublas(queue, x, parts, out, gated, residual)
+        _matmul_through_cublas(queue, x, parts, out, activation if gated else None, residual)
         return
 
     layouts = tuple([part.weight.layout for part in parts])
@@ -89,7 +90,9 @@ def matmul(
     if residual is not None:
         arguments.residual = residual.data_ptr()
     if norm is not None:
-        arguments.norm, arguments.norm_eps = norm.weight.data_ptr(), norm.eps
+        norm.add_to(arguments)
+    if gated:
+        arguments.activation = activation
     if low_rank is not None:
         low_rank.add_to(arguments)
     expands = low_rank is not None and not is_narrow
@@ -191,11 +194,16 @@ def dequantize(queue: Queue, weight: KernelWeight, dtype: torch.dtype) -> torch.
 
 
 def _matmul_through_cublas(
-    queue: Queue, x: torch.Tensor, parts: Sequence[Part], out: torch.Tensor, gated: bool, residual: torch.Tensor | None
+    queue: Queue,
+    x: torch.Tensor,
+    parts: Sequence[Part],
+    out: torch.Tensor,
+    gate: Activation | None,
+    residual: torch.Tensor | None,
 ) -> None:
     rows, inputs = x.shape
     widths = [part.weight.layout.out_features for part in parts]
-    direct = not gated and residual is not out
+    direct = gate is None and residual is not out
     product = out if direct else queue.empty((rows, sum(widths)), x.dtype)
     bias = None
     if any(part.bias is not None for part in parts):
@@ -217,7 +225,7 @@ def _matmul_through_cublas(
             torch.addmm(bias[first : first + step], x, dense, out=target)
         del dense
 
-    if gated:
-        rowwise.gate(queue, product, out)
+    if gate is not None:
+        rowwise.gate(queue, product, out, gate)
     elif residual is not None:
         torch.add(product, residual, out=out)

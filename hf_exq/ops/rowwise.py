@@ -1,6 +1,7 @@
 """Passes over activations: gathering, RMSNorm and the gate."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +12,21 @@ from hf_exq.ops.queue import Queue
 class Norm(NamedTuple):
     weight: torch.Tensor  # contiguous and 16-byte aligned, a multiple of 8 long
     eps: float
+    offset: int = 0  # 1 if it multiplies by 1 + weight
+
+    def add_to(self, arguments: Any) -> None:
+        arguments.norm, arguments.norm_eps, arguments.norm_offset = self.weight.data_ptr(), self.eps, self.offset
+
+
+class Activation(NamedTuple):
+    """x * sigmoid(linear * x + cubic * x^3)"""
+
+    linear: float
+    cubic: float = 0.0
+
+
+SILU = Activation(1.0)
+TANH_GELU = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
 def gather(queue: Queue, x: torch.Tensor, columns: int, order: torch.Tensor | None, norm: Norm | None) -> torch.Tensor:
@@ -28,7 +44,7 @@ def gather(queue: Queue, x: torch.Tensor, columns: int, order: torch.Tensor | No
         dtype=abi.DTYPE_CODES[x.dtype],
     )
     if norm is not None:
-        arguments.norm, arguments.norm_eps = norm.weight.data_ptr(), norm.eps
+        norm.add_to(arguments)
     queue.run("exq_gather", arguments)
     return out
 
@@ -37,7 +53,7 @@ def rms_norm(queue: Queue, x: torch.Tensor, norm: Norm) -> torch.Tensor:
     return gather(queue, x, x.shape[1], None, norm)
 
 
-def gate(queue: Queue, x: torch.Tensor, out: torch.Tensor) -> None:
-    """out = silu(the left half of x) * the right half."""
+def gate(queue: Queue, x: torch.Tensor, out: torch.Tensor, activation: Activation = SILU) -> None:
+    """out = activation(the left half of x) * the right half."""
     rows, width = out.shape
-    queue.run("exq_gate", abi.Gate(x.data_ptr(), out.data_ptr(), rows, width, abi.DTYPE_CODES[x.dtype]))
+    queue.run("exq_gate", abi.Gate(x.data_ptr(), out.data_ptr(), rows, width, abi.DTYPE_CODES[x.dtype], activation))

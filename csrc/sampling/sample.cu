@@ -4,6 +4,7 @@
 // the same tokens. Masses are integers, so the order of work cannot matter.
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
+#include "sampling/exq_sampling.h"
 
 namespace exq {
 namespace {

@@ -1,0 +1,84 @@
+// Attention's part of the C ABI.
+#pragma once
+
+#include "exq.h"
+
+enum ExqAttentionSize {
+  EXQ_DECODE_HEADS = 8,  // query heads in a block of the decode kernels
+  EXQ_QUERY_TILE = 64,   // tokens times query heads, in a block of exq_attend_tiles
+  EXQ_MAX_HEAD_SIZE = 128,
+};
+
+// A contiguous projection whose rows hold the query heads, then the key heads, then the value heads.
+struct ExqHeads {
+  void* qkv;
+  const void* query_norm;  // optional per-head RMSNorm weights
+  const void* key_norm;
+  int64_t rows;
+  int32_t query_heads, kv_heads, head_size, dtype;
+  float norm_eps;
+};
+
+// A row of a step. A sequence's tokens have slots 0, 1, ..., which lie in its pages in turn.
+struct ExqToken {
+  int32_t table;     // where its sequence's pages start in the page table
+  int32_t slot;      // -1 for a row that only fills the graph's size
+  int32_t first;     // the first slot that is not padding
+  int32_t position;  // for RoPE
+};
+
+// One layer's part of each page: [kv_heads, keys or values, page_tokens] heads or quantized entries.
+struct ExqPages {
+  const uint64_t* table;  // addresses; an entry is read only if the step needs that page
+  int64_t offset;         // in bytes
+  int32_t table_stride;
+  int32_t page_shift;  // page_tokens = 1 << page_shift, at least 16
+  int32_t bits;        // 16, 8 or 4
+};
+
+// Up to EXQ_QUERY_TILE queries of one sequence, and their share of its keys.
+struct ExqQueryTile {
+  int32_t row, tokens, slot;  // of its first token
+  int32_t table;
+  int32_t first, end;  // the slots that are not padding
+  int32_t past;        // slots from here on are new in this step, and are read unrounded from `qkv`
+  int32_t split, splits;
+  int32_t partial;  // the first split's place in `partials`
+};
+
+// The batch is on the device, so one graph serves any sequences and lengths.
+struct ExqAttention {
+  ExqHeads heads;  // their size is a multiple of 16
+  ExqPages pages;
+  const ExqToken* tokens;
+  const float* frequencies;  // [head_size / 2]
+  void* out;                 // [rows, query_heads * head_size]; zeros for a query that has no key
+  float* partials;           // sums of head_size + 4 floats: [rows, query_heads, splits], or [places, kv_heads, tile]
+  int32_t* arrivals;         // [rows, query_heads], or [places, kv_heads]; zero before and after
+  int32_t window;            // 0 for none
+  int32_t splits;            // the most blocks that share a context, or the blocks that share the tiles
+  float score_scale, rope_scale;
+  const ExqQueryTile* tiles;
+  const int32_t* tile_count;
+  const void* upcoming[2];  // weights that a later kernel reads, 16-byte aligned
+  int64_t upcoming_bytes;   // of each; may be 0
+};
+
+enum ExqDirection { EXQ_TO_PAGES = 0, EXQ_FROM_PAGES = 1, EXQ_UNPACKED_FROM_PAGES = 2 };
+
+// Moves slots [slot, slot + columns) between the pages and tensors. Slots before a row's `first` read as zeros.
+struct ExqTransfer {
+  ExqPages pages;
+  const ExqToken* sequences;  // one for each row; only `table` and `first` count
+  void* keys;                 // aligned to 4 bytes, and to 8 if unpacked
+  void* values;
+  int64_t row_bytes, head_bytes, column_bytes;  // their strides
+  int32_t rows, slot, columns, kv_heads, head_size, dtype, direction;
+};
+
+// These two take one token of each sequence: they rotate it, store it and attend. The first has heads of 64 and 128.
+EXQ_API int exq_decode(const ExqQueue*, const ExqAttention*);
+EXQ_API int exq_decode_quantized(const ExqQueue*, const ExqAttention*);
+EXQ_API int exq_append(const ExqQueue*, const ExqAttention*);        // rotates any tokens in place, and stores them
+EXQ_API int exq_attend_tiles(const ExqQueue*, const ExqAttention*);  // follows it
+EXQ_API int exq_transfer(const ExqQueue*, const ExqTransfer*);

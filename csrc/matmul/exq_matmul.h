@@ -1,0 +1,55 @@
+// The matmul's part of the C ABI.
+#pragma once
+
+#include "lora/exq_lora.h"
+
+enum ExqMatmulSize {
+  EXQ_NARROW_ROWS = 16,     // the most that the narrow matmul takes
+  EXQ_WARPGROUP_TILES = 2,  // of weights, in the Hopper matmul
+  EXQ_RING_SLOTS = 8,       // the most that it has
+};
+
+struct ExqWeight {
+  const void* records;
+  const void* bias;                  // optional, in the activations' dtype
+  int32_t outputs;                   // 0 for an unused slot
+  int32_t first_tile, first_output;  // tiles and outputs in the parts before
+};
+
+// Up to three weights of one format that read the same input. Their outputs lie side by side.
+struct ExqWeights {
+  int32_t tiles, stages, bits, span, scale_dtype, has_zeros, scale_row_bytes, code_bytes, tile_bytes, stage_bytes;
+  ExqWeight parts[3];
+};
+
+struct ExqMatmul {
+  const void* x;     // rows are 16-byte aligned
+  const void* norm;  // optional RMSNorm weight applied to x first; one row only
+  void* out;
+  const void* residual;  // optional; strided like `out`, which it may be
+  int64_t x_stride, out_stride, rows;
+  int32_t inputs;  // a multiple of 8; later columns count as zero
+  int32_t dtype;
+  int32_t gated;  // out = activation(first part) * second part
+  float norm_eps;
+  int32_t block_rows, blocks, warps, depth, splits, shared_bytes, grid;  // see hf_exq/ops/launch_shapes.py
+  ExqWeights weights;
+  float* partials;  // [splits, rows, 32 * tiles]: for `expand`, or between a matmul's splits
+  ExqLowRank low_rank;
+  ExqActivation activation;
+  int32_t norm_offset;
+};
+
+// Writes outputs [first, first + count) as a dense [count, 128 * stages] matrix.
+struct ExqDequantize {
+  ExqWeights weights;
+  void* out;
+  int32_t first, count, dtype;
+};
+
+EXQ_API int exq_matmul_narrow(const ExqQueue*, const ExqMatmul*);
+EXQ_API int exq_matmul_tiled(const ExqQueue*, const ExqMatmul*);
+EXQ_API int exq_matmul_hopper(const ExqQueue*, const ExqMatmul*);  // a library for sm_90a has it in place of the last
+EXQ_API int exq_matmul_dense(const ExqQueue*, const ExqMatmul*);   // records are [outputs, inputs], in x's dtype
+EXQ_API int exq_lora_expand(const ExqQueue*, const ExqMatmul*);    // completes any but the narrow one, with adapters
+EXQ_API int exq_dequantize(const ExqQueue*, const ExqDequantize*);
