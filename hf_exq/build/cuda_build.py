@@ -1,13 +1,13 @@
-"""Builds the CUDA sources of csrc/ into one shared library for each target.
+"""Builds the CUDA sources of csrc/ for a target: the core library, and one more for each folder that few models need.
 
 A target is machine code for one architecture ("sm_90"), or PTX ("compute_80"), which the driver
-compiles for that or any later card. The library links neither torch nor Python.
+compiles for that or any later card. The libraries link neither torch, Python nor each other.
 """
 
 import glob
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from hf_exq.build import cache, toolchain
@@ -28,7 +28,6 @@ from hf_exq.build.toolchain import (
     BuildError,
     Nvcc,
     Release,
-    Toolchain,
     dotted,
     driver_runs,
     find_toolchain,
@@ -36,6 +35,8 @@ from hf_exq.build.toolchain import (
 from hf_exq.log import warn_once
 
 SOURCES = cache.SOURCES
+CORE = "core"
+OPTIONAL_FOLDERS = ("delta", "experts", "floats", "wide_attention")
 OLDEST_ARCHITECTURE = 75
 COMPILE_FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden")
 LINK_FLAGS = ("-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL,--no-undefined")
@@ -93,19 +94,45 @@ def target_for(capability: tuple[int, int]) -> str:
     return nearest
 
 
-def built_libraries() -> dict[str, Path]:
+def _library_of(source: str) -> str:
+    folder = source.split("/")[0]
+    return folder if folder in OPTIONAL_FOLDERS else CORE
+
+
+def library_names(sources: Sources) -> list[str]:
+    """The core comes first."""
+    return [CORE, *sorted({_library_of(source) for source in sources if source.endswith(".cu")} - {CORE})]
+
+
+def units_of(sources: Sources, library: str) -> list[str]:
+    """A kernel is known only to the CUDA runtime that is linked with it, so each library has common/ to launch it."""
+    units = [source for source in sources if source.endswith(".cu")]
+    return [unit for unit in units if _library_of(unit) == library or unit.startswith("common/")]
+
+
+def function_homes(sources: Sources) -> dict[str, str]:
+    """The library of each function that a header declares."""
+    return {
+        name.decode(): _library_of(source)
+        for source, content in sources.items()
+        if source.endswith(".h")
+        for name in re.findall(rb"^EXQ_API [^(]*?(\w+)\(", content, re.MULTILINE)
+    }
+
+
+def built_libraries(library: str = CORE) -> dict[str, Path]:
     """For each target, the cached library of today's sources from the newest compiler that the driver allows."""
-    return {target: path for target, path in _cached_files() if is_whole(path)}
+    return {target: path for target, path in _cached_files(read_sources(SOURCES), library) if is_whole(path)}
 
 
 def _describe(path: Path) -> tuple[Release, str] | None:
     """The compiler's release and the target, from a library's name."""
-    name = re.fullmatch(r"\w+-(\w+)-cuda(\d+)\.(\d+)\.so", path.name)
+    name = re.fullmatch(r"\w+-\w+-(\w+)-cuda(\d+)\.(\d+)\.so", path.name)
     return ((int(name[2]), int(name[3])), name[1]) if name else None
 
 
-def _cached_files() -> list[tuple[str, Path]]:
-    paths = glob.glob(f"{_digest(read_sources(SOURCES))}-*.so", root_dir=cache_folder())
+def _cached_files(sources: Sources, library: str) -> list[tuple[str, Path]]:
+    paths = glob.glob(f"{_digest(sources)}-{library}-*.so", root_dir=cache_folder())
     found = sorted((*build, cache_folder() / name) for name in paths if (build := _describe(Path(name))))
     return [(target, path) for release, target, path in found if driver_runs(release, Target.parse(target).ptx)]
 
@@ -126,33 +153,44 @@ def slowdowns(library: Path) -> list[str]:
     return found
 
 
-def library_path(target: str) -> Path:
-    """The library for a target, built now unless the cache has it. Needs no GPU."""
-    sources = read_sources(SOURCES)
-    path = build_once(_location(sources, target), "CUDA", sources, lambda: _recipe(sources, target, find_toolchain()))
+def library_path(target: str, library: str = CORE, sources: Sources | None = None) -> Path:
+    """A library for a target, built now unless the cache has it. Needs no GPU."""
+    sources = sources or read_sources(SOURCES)
+    path = _location(sources, target, library)
+    build_once(path, _kind(library), sources, lambda: _recipe(sources, target, library))
     for slowdown in slowdowns(path):
         warn_once(slowdown)
     return path
 
 
-def planned_path(target: str) -> Path:
+def planned_path(target: str, library: str = CORE) -> Path:
     """What `library_path` would return. Raises if that is neither built nor can be."""
     sources = read_sources(SOURCES)
-    if not is_whole(path := _location(sources, target)):
-        check_buildable(path, "CUDA", lambda: _recipe(sources, target, find_toolchain()))
+    if not is_whole(path := _location(sources, target, library)):
+        check_buildable(path, _kind(library), lambda: _recipe(sources, target, library))
     return path
 
 
-def _location(sources: Sources, target: str) -> Path:
+def _kind(library: str) -> str:
+    return "CUDA" if library == CORE else f"{library.replace('_', ' ')} CUDA"
+
+
+def _location(sources: Sources, target: str, library: str) -> Path:
     parsed = Target.parse(target)
     try:
         nvcc = find_toolchain().nvcc
-    except BuildError:
-        if built := built_libraries().get(target) or dict(_cached_files()).get(target):  # a damaged one gets named
-            return built
-        raise
+    except BuildError as error:
+        cached = [path for name, path in _cached_files(sources, library) if name == target]
+        if found := list(filter(is_whole, cached)) or cached:  # a damaged one gets named
+            return found[-1]
+        if library == CORE:
+            raise
+        raise BuildError(
+            f"{cache_folder()} lacks the {_kind(library)} kernels for {target}, which only some models need. "
+            f"`hf-exq doctor --build {target}` makes a complete cache, on any machine with a compiler. {error}"
+        ) from error
     _check_compiler(nvcc, parsed)
-    return cache_folder() / f"{_digest(sources)}-{target}-cuda{dotted(nvcc.release)}.so"
+    return cache_folder() / f"{_digest(sources)}-{library}-{target}-cuda{dotted(nvcc.release)}.so"
 
 
 def _check_compiler(nvcc: Nvcc, target: Target) -> None:
@@ -172,12 +210,18 @@ def _digest(sources: Sources) -> str:
     return digest(sources, COMPILE_FLAGS, LINK_FLAGS, implicit_flags)
 
 
-def _recipe(sources: Sources, target: str, tools: Toolchain) -> Recipe:
-    has_wgmma = Target.parse(target).has_wgmma
+def _for_architecture(units: list[str], has_wgmma: bool) -> list[str]:
+    """A folder's hopper.cu is compiled only where there is wgmma, and then in place of its tiled.cu."""
+    hoppers = [PurePosixPath(unit) for unit in units if unit.endswith("/hopper.cu")]
+    unused = {str(hopper.with_name("tiled.cu") if has_wgmma else hopper) for hopper in hoppers}
+    return [unit for unit in units if unit not in unused]
+
+
+def _recipe(sources: Sources, target: str, library: str) -> Recipe:
+    tools = find_toolchain()
+    units = _for_architecture(units_of(sources, library), Target.parse(target).has_wgmma)
     if target == "sm_90":
         target = "sm_90a"  # it runs on the same cards, and has wgmma
-    unused = "matmul/tiled.cu" if has_wgmma else "matmul/hopper.cu"
-    units = [source for source in sources if source.endswith(".cu") and source != unused]
     units.sort(key=lambda unit: not unit.startswith("matmul"))  # they take longest
     code = f"-gencode=arch={target.replace('sm_', 'compute_')},code={target}"
     nvcc = (tools.nvcc.path, f"-ccbin={tools.host_compiler}", code)

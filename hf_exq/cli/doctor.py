@@ -7,7 +7,7 @@ import platform
 from pathlib import Path
 
 from hf_exq.build import cpu_build, cuda_build, toolchain
-from hf_exq.build.cache import cache_folder, is_whole
+from hf_exq.build.cache import cache_folder, is_whole, read_sources
 from hf_exq.build.cards import Card, usable_cards, why_unused
 
 PACKAGES = ("torch", "transformers", "peft", "accelerate", "safetensors")
@@ -84,6 +84,10 @@ def _show_cpu() -> None:
         _show("Will run", f"the slow PyTorch reference path. {error}")
 
 
+def _cuda_libraries() -> list[str]:
+    return cuda_build.library_names(read_sources(cuda_build.SOURCES))
+
+
 def _show_card(card: Card) -> bool:
     label, capability = card
     _show("GPU", f"{label}, sm_{capability[0]}{capability[1]}")
@@ -94,6 +98,12 @@ def _show_card(card: Card) -> bool:
         _show("Will run", f"nothing on this GPU. {error}")
         return False
     _show("Will run", f"the CUDA kernels for {target}, {state}")
+    for name in _cuda_libraries()[1:]:
+        try:
+            state = _state(cuda_build.planned_path(target, name))
+        except toolchain.BuildError as error:
+            state = f"unavailable. {error}"
+        _show("If needed", f"the {name} library, {state}")
     for slowdown in cuda_build.slowdowns(library):
         _show("Note", slowdown)
     return True
@@ -108,3 +118,5 @@ def _build(targets: list[str]) -> None:
         builder.planned_path(target)  # refuses a bad name before the others take their time
     for target, builder in builders.items():
         print(builder.library_path(target), flush=True)
+        for name in _cuda_libraries()[1:] if builder is cuda_build else ():
+            print(cuda_build.library_path(target, name), flush=True)

@@ -1,6 +1,7 @@
 """The built kernels, opened for one device."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from hf_exq.build import cuda_build
+from hf_exq.build.cache import Sources, read_sources
 from hf_exq.ops import abi
 from hf_exq.ops.launch_shapes import Limits
 
@@ -15,12 +17,19 @@ TURING_SHARED_BYTES = 64 << 10
 
 
 class Library:
-    def __init__(self, path: Path, device: torch.device, multiprocessors: int, shared_bytes: int) -> None:
-        self.device, self.name = device, path.name
-        self.functions = ctypes.CDLL(str(path))
-        for name, arguments in abi.KERNELS.items():
-            if kernel := getattr(self.functions, name, None):
-                kernel.argtypes = [ctypes.POINTER(abi.Queue), ctypes.POINTER(arguments)]
+    """Optional libraries add to the core's graphs. Each has a CUDA runtime of its own, as the core has beside torch's,
+    but graphs, streams and the current device belong to the driver."""
+
+    def __init__(
+        self, build: Callable[[str, Sources], Path], device: torch.device, multiprocessors: int, shared_bytes: int
+    ) -> None:
+        # Read once, so that a library that is built later fits the core even if the package is upgraded meanwhile.
+        self._build, self._sources = build, read_sources(cuda_build.SOURCES)
+        self._homes = cuda_build.function_homes(self._sources)
+        self._libraries: dict[str, ctypes.CDLL] = {}
+        self._bound: dict[str, Callable[..., int]] = {}
+        self.functions = self.require(cuda_build.CORE)
+        self.device, self.name = device, Path(self.functions._name).name
         self.functions.exq_graph_launch.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
         self.functions.exq_upload.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p]
         self.functions.exq_error_text.restype = ctypes.c_char_p
@@ -32,8 +41,20 @@ class Library:
             shared_bytes = min(shared_bytes, TURING_SHARED_BYTES)
         self.limits = Limits(multiprocessors, shared_bytes, architecture, hasattr(self.functions, "exq_matmul_hopper"))
 
+    def require(self, library: str) -> ctypes.CDLL:
+        """Build and open one of `cuda_build.OPTIONAL_FOLDERS` now, rather than when it is first called."""
+        if library not in self._libraries:
+            opened = ctypes.CDLL(str(self._build(library, self._sources)))
+            for name, arguments in abi.KERNELS.items():
+                if kernel := getattr(opened, name, None):
+                    kernel.argtypes = [ctypes.POINTER(abi.Queue), ctypes.POINTER(arguments)]
+            self._libraries[library] = opened
+        return self._libraries[library]
+
     def call(self, name: str, *arguments: Any) -> None:
-        if error := self._on_device(getattr(self.functions, name), arguments):
+        if name not in self._bound:
+            self._bound[name] = getattr(self.require(self._homes[name]), name)
+        if error := self._on_device(self._bound[name], arguments):
             text = self.functions.exq_error_text(error).decode()
             kind = torch.OutOfMemoryError if text == "out of memory" else RuntimeError
             raise kind(f"CUDA error in {name} on {self.device}: {text}")
@@ -77,8 +98,8 @@ def load(device: torch.device) -> Library:
         device = torch.device("cuda", torch.cuda.current_device())
     if device not in _opened:
         card: Any = torch.cuda.get_device_properties(device)
-        path = cuda_build.library_path(cuda_build.target_for((card.major, card.minor)))
-        _opened[device] = Library(path, device, card.multi_processor_count, card.shared_memory_per_block_optin)
+        build = functools.partial(cuda_build.library_path, cuda_build.target_for((card.major, card.minor)))
+        _opened[device] = Library(build, device, card.multi_processor_count, card.shared_memory_per_block_optin)
     return _opened[device]
 
 

@@ -1,0 +1,108 @@
+"""Folders of csrc/ that are libraries of their own, which are built only for the models that need them."""
+
+import ctypes
+
+import pytest
+import torch
+
+from hf_exq.build import cuda_build
+from hf_exq.build.cache import SOURCES, read_sources
+from hf_exq.build.cuda_build import CORE, library_path
+from hf_exq.build.toolchain import BuildError
+from hf_exq.cli import main
+from hf_exq.ops import abi
+from hf_exq.ops.graph import Graph
+from tests import emulator
+from tests.build.compilers import content, steps
+from tests.emulator import build
+
+SCALE_AND_ADD_ONE = """
+#include "common/launch.cuh"
+static __global__ void kernel(ExqGate a) {
+  if (int* out = static_cast<int*>(a.out); !threadIdx.x) *out = FACTOR * *out + 1;
+}
+EXQ_API int NAME(const ExqQueue* queue, const ExqGate* a) { return exq::launch<kernel>(*queue, {1, 32}, *a); }
+"""
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+
+
+@pytest.fixture
+def folders(sources):
+    names = ("common/launch", "delta/step", "experts/hopper", "experts/tiled", "floats/tiled", "lora/lora")
+    write(sources, {f"{name}.cu": f"{name}\n" for name in names})
+
+
+@pytest.mark.parametrize(
+    ("target", "library", "units"),
+    [
+        ("sm_80", CORE, {"first", "second", "lora/lora"}),
+        ("sm_80", "delta", {"delta/step"}),
+        ("sm_80", "experts", {"experts/tiled"}),
+        ("sm_90", "experts", {"experts/hopper"}),
+        ("sm_90", "floats", {"floats/tiled"}),
+    ],
+)
+def test_a_library_compiles_its_own_units_and_the_launcher(nvcc, folders, target, library, units):
+    assert set(content(library_path(target, library)).split()) == units | {"common/launch"}
+    assert len(steps(nvcc)) == len(units) + 2
+
+
+def test_a_cache_built_ahead_of_time_has_every_library(nvcc, folders, capsys):
+    assert main(["doctor", "--build", "sm_80"]) == 0
+    nvcc.unlink()
+    paths = [str(library_path("sm_80", name)) for name in (CORE, "delta", "experts", "floats")]
+    assert capsys.readouterr().out.splitlines() == paths and len(set(paths)) == 4
+
+
+def test_a_library_that_is_missing_without_a_compiler_is_named_with_both_remedies(nvcc, folders):
+    library_path("sm_80"), library_path("sm_86", "delta")
+    nvcc.unlink()
+    with pytest.raises(BuildError, match="lacks the delta CUDA kernels for sm_80.*doctor --build sm_80.*needs nvcc"):
+        library_path("sm_80", "delta")
+    assert list(cuda_build.built_libraries()) == ["sm_80"]
+
+
+def test_a_late_library_is_built_from_the_sources_that_the_core_had(nvcc, folders, sources):
+    earlier = read_sources(sources)
+    (sources / "delta/step.cu").write_text("upgraded\n")
+    assert "delta/step" in content(library_path("sm_80", "delta", earlier))
+
+
+def test_a_library_is_opened_by_its_first_call_and_adds_to_the_cores_graph(sources, monkeypatch):
+    real = read_sources(SOURCES)
+    write(sources, {name: text.decode() for name, text in real.items() if name.endswith(".h")})
+    for folder, factor in (("delta", 2), ("experts", 3)):
+        header = f"EXQ_API int exq_{folder}(const ExqQueue*, const ExqGate*);\n"
+        unit = SCALE_AND_ADD_ONE.replace("NAME", f"exq_{folder}").replace("FACTOR", str(factor))
+        write(sources, {f"{folder}/exq_{folder}.h": header, f"{folder}/a.cu": unit})
+        monkeypatch.setitem(abi.KERNELS, f"exq_{folder}", abi.Gate)
+    opened = []
+
+    def compile_library(name, _):
+        opened.append(name)
+        if name == CORE:
+            return build.compiled(CORE)
+        return build.kernel_library(name, [sources / name / "a.cu", SOURCES / "common/launch.cu"])
+
+    emulator.require_compiler()
+    kernels = emulator.EmulatedLibrary(compile_library, torch.device("cpu"), 1, 0)
+    graph, out = Graph(kernels), torch.ones(1, dtype=torch.int32)
+    assert opened == [CORE]
+    for name in ("exq_delta", "exq_experts", "exq_delta"):
+        graph.run(name, abi.Gate(out=out.data_ptr()))
+    assert opened == [CORE, "delta", "experts"] and out.item() == 1
+    graph.replay()
+    assert out.item() == 2 * (3 * (2 * 1 + 1) + 1) + 1
+
+
+def test_every_declared_function_is_in_the_library_of_its_header():
+    emulator.require_compiler()
+    real = read_sources(SOURCES)
+    homes = cuda_build.function_homes(real)
+    assert abi.KERNELS.keys() <= homes.keys()
+    assert [name for name, home in homes.items() if not hasattr(ctypes.CDLL(build.compiled(home)), name)] == []

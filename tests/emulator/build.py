@@ -1,0 +1,69 @@
+"""Compiles the emulator. It has the libraries that a GPU has, on one runtime that plays the driver."""
+
+import fcntl
+import functools
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from hf_exq.build.cache import digest, read_sources
+from hf_exq.build.cuda_build import SOURCES, library_names, units_of
+
+HERE = Path(__file__).parent
+BUILT = HERE / "__pycache__" / "built"
+FLAGS = ["-std=c++17", "-O1", "-mavx2", "-mf16c", "-fPIC", "-fno-plt", "-fno-strict-aliasing", "-w"]
+# A misaligned access, which a GPU would fault on, stops the process.
+FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{SOURCES}"]
+PRELUDE = ("cuda_runtime.h", "hopper.h")
+KERNEL_FLAGS = ["-fvisibility=hidden", "-Wno-psabi", *(word for name in PRELUDE for word in ("-include", name))]
+RUNTIME_FLAGS = ["-O3", "-mfma", "-fno-semantic-interposition"]
+
+
+def _with_includes(files):
+    """The contents of these files, and of all that they include in quotes."""
+    contents, pending = {}, list(files)
+    while pending:
+        if (file := pending.pop()).is_file() and file not in contents:
+            contents[file] = file.read_text()
+            names = re.findall(r'#include "(.+)"', contents[file])
+            pending += [(folder / name).resolve() for name in names for folder in (file.parent, HERE, SOURCES)]
+    return list(contents.values())
+
+
+def _made(name, arguments, *inputs):
+    """What g++ makes of these arguments, named for all that goes into it."""
+    path = BUILT / f"{digest(arguments, inputs)}-{name}"
+    if not path.exists():
+        subprocess.run(["g++", *arguments, "-o", path.with_suffix(".partial")], check=True)
+        path.with_suffix(".partial").rename(path)
+    return path
+
+
+def _object(unit):
+    flags = FLAGS + (KERNEL_FLAGS if unit.suffix == ".cu" else RUNTIME_FLAGS)
+    contents = _with_includes([unit, *(HERE / name for name in PRELUDE)])
+    return _made(f"{unit.stem}.o", [*flags, "-xc++", "-c", unit], contents)
+
+
+def _linked(name, units, *libraries):
+    with ThreadPoolExecutor(2) as pool:
+        objects = list(pool.map(_object, units))
+    return _made(f"{name}.so", ["-shared", "-Wl,--no-undefined", *objects, *libraries])
+
+
+def kernel_library(name, units):
+    """Only the units that changed are compiled again."""
+    BUILT.mkdir(parents=True, exist_ok=True)
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _linked(name, units, _linked("runtime", sorted(HERE.glob("*.cpp"))))
+
+
+@functools.cache
+def compiled(library):
+    return kernel_library(library, [SOURCES / unit for unit in units_of(read_sources(SOURCES), library)])
+
+
+if __name__ == "__main__":
+    print(*map(compiled, library_names(read_sources(SOURCES))), sep="\n")
