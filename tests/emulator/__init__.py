@@ -6,8 +6,9 @@ import shutil
 import pytest
 import torch
 
+from hf_exq.engine import capture_cuda
 from hf_exq.ops import library, long_attention
-from tests.emulator import attention
+from tests.emulator import attention, recorder
 from tests.emulator.build import compiled
 
 
@@ -50,6 +51,7 @@ def install(monkeypatch, multiprocessors=6, shared_bytes=227 << 10, hopper=False
     kernels = EmulatedLibrary(lambda name, _: compiled(name), cpu, multiprocessors, shared_bytes)
     kernels.limits = kernels.limits._replace(hopper=hopper)
     monkeypatch.setitem(library._opened, cpu, kernels)
+    monkeypatch.setattr(capture_cuda, "Recorder", recorder.Recorder)
     real_mm = torch.mm
 
     def mm(a, b, out_dtype=None, **options):  # only CUDA has out_dtype
