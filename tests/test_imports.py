@@ -27,16 +27,17 @@ MAY_IMPORT = {
     "ops": {"formats", "build"},
     "nn": {"formats", "quantize", "ops"},
     "engine": {"ops", "nn"},
+    "scheduler": {"ops", "nn", "engine"},
     "parallel": _BELOW_THE_ENGINE,
     "loading": _BELOW_THE_ENGINE | {"parallel", "scratch", "integration.config"},  # the options, which it only reads
     "calibration": _BELOW_THE_ENGINE | {"engine", "loading"},
     "integration": _BELOW_THE_PLUGIN | {"folder_lock"},
-    "patches": _BELOW_THE_PLUGIN | {"integration", "scratch"},
+    "patches": _BELOW_THE_PLUGIN | {"integration", "scheduler", "scratch"},
     PUBLIC: _BELOW_THE_PLUGIN | {"integration", "patches"},
-    "serve": {"scratch", "patches.serving"},
+    "serve": {"scratch", "corpus", "scheduler", "patches.serving"},
     # doctor reports on the build, and no public name gives a repository's or an adapter's files, or merges on text
     "cli": {PUBLIC, "scratch", "corpus", "build", "serve", "formats", "loading.repository", "calibration"}
-    | {"patches.adapters"},
+    | {"scheduler", "patches.adapters"},
     "__main__": {"cli"},
 }
 MODULES = sorted(
@@ -103,6 +104,7 @@ def test_other_imports_are_declared_dependencies():
     requirements = project["dependencies"] + project["optional-dependencies"]["serve"]
     known = {
         "hf_exq",
+        "PIL",  # pillow
         *sys.stdlib_module_names,
         *(re.match(r"[\w-]+", line)[0].replace("-", "_") for line in requirements),
     }

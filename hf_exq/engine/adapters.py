@@ -80,6 +80,10 @@ class LoraLayers:
         adapters = {name: adapter for name, adapter in adapters.items() if adapter.first_ranks}
         return Choice(self._table(adapters, enabled), [tuple(range(len(adapters)))] * rows, *watched)
 
+    def by_name(self, names: list[str]) -> Choice:
+        """Each row with the adapter of that name, or with none if there is no such adapter."""
+        return self._choose_named([reference and reference() for reference in self._layers], names, len(names))
+
     def _choose_named(self, layers: list[Any], names: list[str], rows: int) -> Choice:
         """The table has every adapter that is loaded, so that another mix of them is only other data."""
         loaded: set[str] = set()
