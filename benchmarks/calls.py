@@ -38,15 +38,15 @@ def call_seconds(model: Any, ids: torch.Tensor, tokens: int, **options: Any) -> 
     return seconds(lambda: model.generate(input_ids=ids, max_new_tokens=tokens, **options))
 
 
-def rate(model: Any, **options: Any) -> float:
-    ids = prompt(1, 128)
+def rate(model: Any, ids: torch.Tensor | None = None, **options: Any) -> float:
+    ids = prompt(1, 128) if ids is None else ids
 
     def best(tokens: int) -> float:
         return min(call_seconds(model, ids, tokens, **options) for _ in range(2))
 
     short = best(4)
     steps = 128 if (best(8) - short) / 4 < 0.012 else 16
-    return steps / (best(4 + steps) - short)
+    return len(ids) * steps / (best(4 + steps) - short)
 
 
 def first_token_ms(model: Any, around: int, calls: int = 5) -> float:

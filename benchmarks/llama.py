@@ -1,6 +1,7 @@
 """Random weights and checkpoints with the shapes of real models."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -23,17 +24,17 @@ def config(shape: str = "llama-3-8b", **changes: int) -> LlamaConfig:
     return LlamaConfig(**(SHAPES[shape] | changes), max_position_embeddings=65536, dtype=torch.bfloat16)
 
 
-def random_weight(inputs: int, outputs: int, kind: str = "symmetric") -> PackedWeight:
+def random_weight(inputs: int, outputs: int, kind: str = "symmetric", device: Any = "cuda") -> PackedWeight:
     """`kind` is symmetric, asymmetric, act-order, 8-bit or "groups of 32". The last three are symmetric too."""
     bits, group = 8 if kind == "8-bit" else 4, 32 if kind == "groups of 32" else GROUP
     per_group = (outputs, inputs // group)
 
     def codes(*shape: int) -> torch.Tensor:
-        return torch.randint(1, 1 << bits, shape, dtype=torch.uint8, device="cuda")
+        return torch.randint(1, 1 << bits, shape, dtype=torch.uint8, device=device)
 
     zeros = codes(*per_group) if kind == "asymmetric" else codes(*per_group).fill_(1 << (bits - 1))
-    scales = (0.5 + torch.rand(per_group, device="cuda")) * 0.064 / (1 << bits)
-    groups = consecutive_groups(inputs, group, "cuda")
+    scales = (0.5 + torch.rand(per_group, device=device)) * 0.064 / (1 << bits)
+    groups = consecutive_groups(inputs, group, device)
     if kind == "act-order":  # linears that read one input share an order, as in real checkpoints
         groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(inputs))]
     weights = codes(outputs, inputs)

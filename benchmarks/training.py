@@ -15,12 +15,10 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from safetensors.torch import save_file
 from torch import nn
-from transformers import AutoModelForCausalLM
 
-from benchmarks import llama
+from benchmarks import llama, shapes
+from benchmarks.shapes import exq_linear
 from benchmarks.timing import machine, seconds
-from hf_exq import QuantLinear
-from hf_exq.ops.layout import to_kernel
 
 LINEARS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TOKENS, LIGER_TOKENS = 2048, 8192
@@ -29,38 +27,22 @@ LOADED_RANK = 64
 WARM_STEPS, TIMED_STEPS = 3, 9
 
 
-def exq_linear(inputs: int, outputs: int) -> nn.Module:
-    return QuantLinear(to_kernel(llama.random_weight(inputs, outputs)), None, torch.bfloat16)
-
-
-def nf4_linear(inputs: int, outputs: int) -> nn.Module:
+def nf4_linear(inputs: int, outputs: int, device: Any) -> nn.Module:
     """QLoRA's settings: NF4 in blocks of 64, with double quantization."""
     import bitsandbytes as bnb
 
     layer = bnb.nn.Linear4bit(inputs, outputs, False, torch.bfloat16, quant_type="nf4", device="meta")
-    dense = 0.02 * torch.randn(outputs, inputs, dtype=torch.bfloat16, device="cuda")
+    dense = 0.02 * torch.randn(outputs, inputs, dtype=torch.bfloat16, device=device)
     layer.weight = bnb.nn.Params4bit(dense, requires_grad=False, quant_type="nf4", module=layer)
-    return layer.to("cuda")
+    return layer.to(device)
 
 
 def projections(model: nn.Module) -> list[tuple[str, Any]]:
     return [(name, module) for name, module in model.named_modules() if name.endswith(tuple(LINEARS))]
 
 
-def build(shape: str, make_linear: Callable[[int, int], nn.Module]) -> Any:
-    gc.collect()
-    torch.cuda.empty_cache()
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(llama.config(shape))
-    sizes = {name: (linear.in_features, linear.out_features) for name, linear in projections(model)}
-    for name in sizes:
-        model.set_submodule(name, nn.Identity())
-    for parameter in model.to_empty(device="cuda").parameters():
-        parameter.data.normal_(mean=float(parameter.ndim == 1), std=0.02)
-    model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to("cuda")
-    for name, size in sizes.items():
-        model.set_submodule(name, make_linear(*size))
-    return model
+def build(shape: str, make_linear: Callable[[int, int, Any], nn.Module]) -> Any:
+    return shapes.build(llama.config(shape), make_linear)
 
 
 def write_adapter(model: nn.Module, folder: Path) -> dict[str, torch.Tensor]:

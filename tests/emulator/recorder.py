@@ -1,4 +1,4 @@
-"""A CUDA graph's behaviour on the CPU: operators and kernels are recorded on fixed tensors, and replayed without Python.
+"""A CUDA graph on the CPU: operators and kernels are recorded on fixed tensors, and replayed without the Python.
 
 A capture runs nothing, so what it wrote is put back. Reading a value on the host, sending one from it and drawing a
 random number are errors, as they are in a real capture.

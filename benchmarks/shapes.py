@@ -1,0 +1,85 @@
+"""Models with the shapes of popular ones and random 4-bit weights, built in seconds, with no checkpoint."""
+
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers as tf
+from torch import nn
+
+from benchmarks import llama
+from hf_exq import QuantLinear
+from hf_exq.engine.switch import set_fusing
+from hf_exq.loading.selection import block_linears, features
+from hf_exq.ops.layout import to_kernel
+
+FEWEST_OUTPUTS = 128  # checkpoints leave narrower linears dense, such as a delta net's gates
+
+
+def sizes(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, int]:
+    return {
+        "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers, "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads, "vocab_size": vocabulary, "pad_token_id": 0,
+    }  # fmt: skip
+
+
+CONFIGS: dict[str, Callable[[], Any]] = {
+    "qwen3.6-27b": lambda: tf.Qwen3_5TextConfig(
+        **sizes(5120, 17408, 64, 24, 4, 248320), head_dim=256, linear_num_value_heads=48
+    ),
+    "gemma-3-12b": lambda: tf.Gemma3TextConfig(
+        **sizes(3840, 15360, 48, 16, 8, 262208), head_dim=256, sliding_window=1024
+    ),
+    "phi-4": lambda: tf.Phi3Config(**sizes(5120, 17920, 40, 40, 10, 100352)),
+    "qwen2.5-vl-7b": lambda: tf.Qwen2_5_VLConfig(
+        text_config=sizes(3584, 18944, 28, 28, 4, 152064)
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}},
+        vision_config={"depth": 2, "out_hidden_size": 3584},
+    ),
+    "gemma-4-31b": lambda: tf.Gemma4TextConfig(
+        **sizes(5376, 21504, 60, 32, 16, 262144),
+        head_dim=256,
+        global_head_dim=512,
+        num_global_key_value_heads=4,
+        attention_k_eq_v=True,
+        sliding_window=1024,
+        hidden_size_per_layer_input=0,
+        final_logit_softcapping=30.0,
+    ),
+    # The engine has no description of these.
+    "aya-8b": lambda: tf.CohereConfig(**sizes(4096, 14336, 32, 32, 8, 256000)),
+    "starcoder2-7b": lambda: tf.Starcoder2Config(**sizes(4608, 18432, 32, 36, 4, 49152), sliding_window=4096),
+    "pythia-6.9b": lambda: tf.GPTNeoXConfig(**sizes(4096, 16384, 32, 32, 32, 50432), max_position_embeddings=4096),
+}
+
+
+def exq_linear(inputs: int, outputs: int, device: Any = "cuda") -> nn.Module:
+    return QuantLinear(to_kernel(llama.random_weight(inputs, outputs, device=device)), None, torch.bfloat16)
+
+
+def build(config: Any, make_linear: Callable[[int, int, Any], Any] = exq_linear, device: Any = "cuda") -> Any:
+    """In bf16, as `from_pretrained` would give it. `make_linear` takes the inputs, the outputs and the device."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    auto = tf.AutoModelForImageTextToText if hasattr(config, "vision_config") else tf.AutoModelForCausalLM
+    with torch.device("meta"):
+        model = auto.from_config(config, dtype=torch.bfloat16)
+    linears = {name: model.get_submodule(name) for name in block_linears(model)}
+    linears = {name: linear for name, linear in linears.items() if features(linear)[1] >= FEWEST_OUTPUTS}
+    for linear in linears.values():
+        linear.sizes, linear.weight = features(linear), nn.Parameter(linear.weight.new_empty(0, 0))
+    for module in model.to_empty(device=device).modules():
+        vars(module).pop("_is_hf_initialized", None)
+    model.init_weights()
+    for name, linear in linears.items():
+        model.set_submodule(name, layer := make_linear(*linear.sizes, device))
+        layer.bias = linear.bias
+    set_fusing(model.eval(), True)
+    return model
+
+
+def weight_bytes(model: Any) -> int:
+    """What a decode step must read: every weight of the language model, but for an embedding that is not the head."""
+    tensors = {*model.get_decoder().parameters()} - {model.get_input_embeddings().weight}
+    return sum(tensor.nbytes for tensor in tensors | {*model.get_output_embeddings().parameters()})
