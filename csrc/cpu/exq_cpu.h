@@ -4,13 +4,15 @@
 #include <stdint.h>
 
 enum ExqCpuDtype { EXQ_CPU_F16, EXQ_CPU_BF16, EXQ_CPU_F32 };
+enum ExqCpuEncoding { EXQ_CPU_INTEGER, EXQ_CPU_TABLE, EXQ_CPU_NVFP4, EXQ_CPU_MXFP4, EXQ_CPU_FP8 };
 
 // GOMP_parallel, which every OpenMP runtime has: runs `body(data)` on a team of threads, the caller among them.
 using ExqCpuParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 
 // As hf_exq/ops/layout.py describes it.
 struct ExqCpuLayout {
-  int64_t inputs, outputs, columns, bits, span, scale_dtype, has_zeros, scale_row_bytes, code_bytes, tile_bytes;
+  int64_t inputs, outputs, columns, bits, span, scale_dtype, has_zeros, scale_row_bytes, code_bytes, tile_bytes,
+      encoding;
 };
 
 // out = x @ weight.T + bias. All tensors are contiguous, and need only their elements' alignment.

@@ -1,6 +1,7 @@
 // The quantized matmul. One thread computes all of an output, in a fixed order, so the threads' number changes no bit.
 #include <stdlib.h>
 
+#include "floats.h"
 #include "record.h"
 #include "team.h"
 
@@ -54,15 +55,15 @@ int64_t spans_in_use(const ExqCpuMatmul& args) {
 }
 
 // Few rows: weights go from memory through registers, and scales multiply each span's sum.
-template <int Bits, int Rows = kNarrowRows>
+template <class Span, int Rows = kNarrowRows>
 void add_narrow(const ExqCpuMatmul& args, const char* tile, const Block& block, Sums* sums) {
   if constexpr (Rows > 1)
-    if (block.rows < Rows) return add_narrow<Bits, Rows - 1>(args, tile, block, sums);
+    if (block.rows < Rows) return add_narrow<Span, Rows - 1>(args, tile, block, sums);
   constexpr int kChains = Rows == 1 ? 2 : 1;  // a lone row would wait for its own last fma
   for (int64_t index = 0, spans = spans_in_use(args); index < spans; ++index) {
     const float* x = block.at(index * args.layout.span);
     for (int strip = 0; strip < kStrips; ++strip) {
-      const Span<Bits> span(args.layout, tile, strip, index);
+      const Span span(args.layout, tile, strip, index);
       Strip unscaled[Rows * kChains] = {};
       span.for_each_column([&](int first, int offset, const Strip& steps) __attribute__((always_inline)) {
 #pragma GCC unroll 16
@@ -105,7 +106,7 @@ void add_dense(const Strip* weights, int columns, const float* x, int rows, Sums
 }
 
 // More rows: a stage's weights are dequantized once, into the first-level cache.
-template <int Bits>
+template <class Span>
 void add_wide(const ExqCpuMatmul& args, const char* tile, const Block& block, Sums* sums) {
   const int width = args.layout.span;
   for (int64_t first_span = 0, spans = spans_in_use(args); first_span < spans; first_span += kStage / width) {
@@ -113,7 +114,7 @@ void add_wide(const ExqCpuMatmul& args, const char* tile, const Block& block, Su
     for (int strip = 0; strip < kStrips; ++strip) {
       Strip weights[kStage];
       for (int i = 0; i < count; ++i) {
-        const Span<Bits> span(args.layout, tile, strip, first_span + i);
+        const Span span(args.layout, tile, strip, first_span + i);
         const Strip scales = span.scales();
         span.for_each_column([&](int first, int offset, const Strip& steps) __attribute__((always_inline)) {
           (weights + i * width + first)[offset] = {steps.even * scales.even, steps.odd * scales.odd};
@@ -124,7 +125,7 @@ void add_wide(const ExqCpuMatmul& args, const char* tile, const Block& block, Su
   }
 }
 
-template <int Bits>
+template <class Span>
 void multiply_tile(const ExqCpuMatmul& args, const Block& block, int64_t tile) {
   const int size = size_of(args.dtype);
   const int64_t outputs = args.layout.outputs, first = tile * kTile;
@@ -139,7 +140,7 @@ void multiply_tile(const ExqCpuMatmul& args, const Block& block, int64_t tile) {
   }
 
   const char* record = args.records + tile * args.layout.tile_bytes;
-  block.rows <= kNarrowRows ? add_narrow<Bits>(args, record, block, sums) : add_wide<Bits>(args, record, block, sums);
+  block.rows <= kNarrowRows ? add_narrow<Span>(args, record, block, sums) : add_wide<Span>(args, record, block, sums);
 
   for (int row = 0; row < block.rows; ++row) {
     char* out = args.out + ((block.first_row + row) * outputs + first) * size;
@@ -156,7 +157,9 @@ void multiply_slab(const ExqCpuMatmul& args, int64_t first_row, int rows, float*
     return Block{scratch + before * columns, first_row + before, std::min(kBlockRows, rows - before)};
   };
   const auto stage = args.dtype == EXQ_CPU_F32 ? stage_row<float> : stage_row<uint16_t>;
-  const auto multiply = args.layout.bits == 4 ? multiply_tile<4> : multiply_tile<8>;
+  const auto multiply = args.layout.encoding == EXQ_CPU_INTEGER
+                            ? (args.layout.bits == 4 ? multiply_tile<Span<4>> : multiply_tile<Span<8>>)
+                            : (args.layout.bits == 4 ? multiply_tile<FloatSpan<4>> : multiply_tile<FloatSpan<8>>);
   share(args, rows, rows * columns < kSmallStaging,
         [&](int64_t row) { stage(args, block(row / kBlockRows), row % kBlockRows); });
   share(args, ceil_div(rows, kBlockRows) * tiles, rows * columns * tiles * kTile < kSmallProduct,

@@ -17,6 +17,34 @@ constexpr int kQuadBytes = 64;
 constexpr int kRunBytes = 512;
 constexpr int kPrefetchBytes = 4096;  // the processor's own prefetching stops at the end of a page
 
+// A quarter of the strip's codes in a chunk.
+template <int Bits>
+EXQ_INLINE void prefetch(const char* codes, int quarter) {
+  for (int run = 0; run < Bits / 4; ++run)
+    for (int quad = 0; quad < kStrip / 4; quad += 4)
+      __builtin_prefetch(codes + run * kRunBytes + (quad + quarter) * kQuadBytes);
+}
+
+// Eight columns, in their order.
+template <int Bits>
+EXQ_INLINE void read_words(const char* codes, Words (&words)[Bits / 2]) {
+  const Words even_quads = load_pieces(codes, 2 * kQuadBytes);
+  const Words odd_quads = load_pieces(codes + kQuadBytes, 2 * kQuadBytes);
+  if constexpr (Bits == 4) {
+    words[0] = alternate<0>(even_quads, odd_quads);
+    words[1] = alternate<1>(even_quads, odd_quads);
+  } else {
+    const Words even_rest = load_pieces(codes + kRunBytes, 2 * kQuadBytes);
+    const Words odd_rest = load_pieces(codes + kRunBytes + kQuadBytes, 2 * kQuadBytes);
+    const Words a = alternate<0>(even_quads, even_rest), b = alternate<0>(odd_quads, odd_rest);
+    const Words c = alternate<1>(even_quads, even_rest), d = alternate<1>(odd_quads, odd_rest);
+    words[0] = alternate<0>(a, b);
+    words[1] = alternate<0>(c, d);
+    words[2] = alternate<1>(a, b);
+    words[3] = alternate<1>(c, d);
+  }
+}
+
 // One strip of a tile, over one span of columns, which share their scales and zero points.
 template <int Bits>
 class Span {
@@ -54,9 +82,9 @@ class Span {
 #pragma GCC unroll 1
       for (int t = 0; t < 4; ++t) {
         const char* codes = codes_ + chunk * kChunkBytes + 16 * t;
-        prefetch(codes_ + chunk * kChunkBytes + kPrefetchBytes, t);
+        prefetch<Bits>(codes_ + chunk * kChunkBytes + kPrefetchBytes, t);
         Words words[Bits / 2];
-        read_words(codes, words);
+        read_words<Bits>(codes, words);
 #pragma GCC unroll 8
         for (int i = 0; i < Bits; ++i) {
           const Words half_word = (i % 2 ? words[i / 2] >> 16 : words[i / 2]) | exponent;
@@ -70,32 +98,6 @@ class Span {
   }
 
  private:
-  // A quarter of the strip's codes in a chunk.
-  static EXQ_INLINE void prefetch(const char* codes, int quarter) {
-    for (int run = 0; run < Bits / 4; ++run)
-      for (int quad = 0; quad < kStrip / 4; quad += 4)
-        __builtin_prefetch(codes + run * kRunBytes + (quad + quarter) * kQuadBytes);
-  }
-
-  // Eight columns, in their order.
-  static EXQ_INLINE void read_words(const char* codes, Words (&words)[Bits / 2]) {
-    const Words even_quads = load_pieces(codes, 2 * kQuadBytes);
-    const Words odd_quads = load_pieces(codes + kQuadBytes, 2 * kQuadBytes);
-    if constexpr (Bits == 4) {
-      words[0] = alternate<0>(even_quads, odd_quads);
-      words[1] = alternate<1>(even_quads, odd_quads);
-    } else {
-      const Words even_rest = load_pieces(codes + kRunBytes, 2 * kQuadBytes);
-      const Words odd_rest = load_pieces(codes + kRunBytes + kQuadBytes, 2 * kQuadBytes);
-      const Words a = alternate<0>(even_quads, even_rest), b = alternate<0>(odd_quads, odd_rest);
-      const Words c = alternate<1>(even_quads, even_rest), d = alternate<1>(odd_quads, odd_rest);
-      words[0] = alternate<0>(a, b);
-      words[1] = alternate<0>(c, d);
-      words[2] = alternate<1>(a, b);
-      words[3] = alternate<1>(c, d);
-    }
-  }
-
   // With all exponent bits set beforehand, one mask leaves base + code, and the zero points hold base + zero.
   EXQ_INLINE Floats steps(Words half_word, int field) const {
     return Floats(half_word & (base(field) | ((1u << Bits) - 1) << field * Bits)) - zeros_[field];

@@ -30,6 +30,7 @@ EXQ_INLINE void store(void* to, T value) {
 //   alternate<i>    in each piece: a[i], a[i + 2], b[i], b[i + 2]
 //   load_shorts     reads 16 bits into each lane
 //   from_fp16, to_fp16    the fp16 value is a lane's low 16 bits, and the others are zero
+//   look_up         one of 16 floats, by each lane's low four bits
 #if EXQ_LANES == 8
 
 constexpr int kRegisters = 16;
@@ -57,6 +58,11 @@ EXQ_INLINE Words to_fp16(Floats values) {
   return Words(_mm256_cvtepu16_epi32(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)));
 }
 
+EXQ_INLINE Floats look_up(const Floats (&table)[2], Words codes) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table[0], __m256i(codes)),
+                          _mm256_permutevar8x32_ps(table[1], __m256i(codes)), __m256(codes << 28));
+}
+
 #elif EXQ_LANES == 16
 
 constexpr int kRegisters = 32;
@@ -82,6 +88,10 @@ EXQ_INLINE Floats from_fp16(Words values) { return _mm512_cvtph_ps(_mm512_cvtepi
 
 EXQ_INLINE Words to_fp16(Floats values) {
   return Words(_mm512_cvtepu16_epi32(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT)));
+}
+
+EXQ_INLINE Floats look_up(const Floats (&table)[1], Words codes) {
+  return _mm512_permutexvar_ps(__m512i(codes), table[0]);
 }
 
 #endif

@@ -1,133 +1,15 @@
-// The matmul for more than 16 rows on sm_90a. Weights go through registers into wgmma, whose other operand is a stage
-// of activations in shared memory. Up to four warpgroups multiply, one more fetches, and the block takes output tile
-// after output tile.
-#include "matmul/epilogue.cuh"
-#include "matmul/hopper_output.cuh"
-
-namespace exq {
-namespace {
-
-struct Arguments {
-  TmaMatrix x;
-  ExqMatmul matmul;
-};
-
-template <int Bits, int Rows>
-__device__ __forceinline__ void fetch(const Arguments& arguments, Ring<Bits, Rows> ring, int warp) {
-  const ExqMatmul& args = arguments.matmul;
-  if (warp == 3 && lane_index() > 0) return;
-  if (warp == 3) prefetch_description(arguments.x);
-#pragma unroll 1
-  for (unsigned number = blockIdx.x; number < OutputTile<Rows>::count(args); number += gridDim.x) {
-    const OutputTile<Rows> output_tile(args, number);
-    if (warp == 3) wait_for_previous_kernel(), ring.fetch_activations(arguments.x, output_tile);
-    else ring.fetch_weights(warp, output_tile);
-  }
-}
-
-template <class T, int Bits, bool Centred, int Rows>
-__device__ __forceinline__ void add_stages(float (&sums)[Rows / 2], WeightReader<T, Bits, Centred>& reader,
-                                           Ring<Bits, Rows>& ring, int tile, int stages) {
-  auto settle = [&] {
-    wait_for_products<0>();
-#pragma unroll
-    for (float& sum : sums) pin(sum);
-  };
-  settle();
-  int last = -1;
-#pragma unroll 1
-  for (; stages > 0; --stages, ring.move_on()) {
-    const int slot = ring.enter();
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      uint32_t fragments[2][4];
-      reader.read(fragments, ring.weights(tile), chunk);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) pin(fragments[i / 4][i % 4]);
-      begin_products();
-#pragma unroll
-      for (int step = 0; step < 2; ++step)
-        add_product<T>(sums, fragments[step], ring.columns(chunk * kChunk + 16 * step));
-      commit_products();
-      wait_for_products<1>();  // the next chunk is unpacked while this one is multiplied
-      if (chunk == 0) ring.leave(last);
-    }
-    last = slot;
-  }
-  settle();
-  ring.leave(last);
-}
-
-template <class T, int Bits, bool Centred, int Rows>
-__device__ __forceinline__ void multiply(const ExqMatmul& args, Ring<Bits, Rows> ring, int warp) {
-  WeightReader<T, Bits, Centred> reader(args.weights, warp);
-  const int warpgroup = warp / 4;
-#pragma unroll 1
-  for (unsigned number = blockIdx.x; number < OutputTile<Rows>::count(args); number += gridDim.x) {
-    const OutputTile<Rows> output_tile(args, number);
-    wait_for_previous_kernel();
-    if (warpgroup * kWarpgroupTiles >= output_tile.tiles) {
-#pragma unroll 1
-      for (int stage = 0; stage < output_tile.stages; ++stage, ring.move_on()) ring.leave(ring.enter());
-      continue;
-    }
-    float sums[Rows / 2] = {};
-    add_stages(sums, reader, ring, warp / 2, output_tile.stages);
-    if (args.partials) {
-      write_partials(args, output_tile, warp, sums, reader.kUnit);
-      continue;
-    }
-    T* const staged = reinterpret_cast<T*>(ring.end()) + warpgroup * Rows * kStagedStride;
-    meet_warpgroup(warpgroup);
-    stage_outputs(args, output_tile, warp, sums, reader.kUnit, staged);
-    meet_warpgroup(warpgroup);
-    write_staged(args, staged, output_tile.first_tile + warpgroup * kWarpgroupTiles, output_tile.row,
-                 min(Rows, int(args.rows) - output_tile.row));
-    __syncwarp();
-  }
-}
-
-template <class T, int Bits, bool Centred, int Rows>
-__global__ void __launch_bounds__(5 * kWarpgroupThreads, 1) matmul_hopper(const __grid_constant__ Arguments arguments) {
-  const ExqMatmul& args = arguments.matmul;
-  let_next_kernel_start();
-  const int warp = uniform_warp_index();
-  const Ring<Bits, Rows> ring(args);
-  ring.reset();
-  __syncthreads();
-  if (warp >= args.warps) {  // 96 registers each are too few for the sums of 128 rows
-    if constexpr (Rows > 64) keep_registers<32>();
-    fetch(arguments, ring, warp - args.warps);
-  } else {
-    if constexpr (Rows > 64) take_registers<112>();
-    multiply<T, Bits, Centred>(args, ring, warp);
-  }
-}
-
-template <class T, int Bits, bool Centred>
-cudaError_t launch_for_format(const ExqQueue& queue, const ExqMatmul& args) {
-  Arguments arguments{{}, args};
-  if (cudaError_t error =
-          describe_tma_tiles(arguments.x, args.x, args.rows, args.inputs, args.x_stride, args.block_rows))
-    return error;
-  const Grid grid{dim3(args.grid), 32 * args.warps + kWarpgroupThreads, args.shared_bytes};
-  const cudaError_t error = with_constant<32, 64, 128>(args.block_rows, [&](auto rows) {
-    return launch<matmul_hopper<T, Bits, Centred, decltype(rows)::value>, kAllShared>(queue, grid, arguments);
-  });
-  return error ? error : finish_partials(queue, args);
-}
-
-}  // namespace
-}  // namespace exq
+// The Hopper matmul, for integers.
+#include "matmul/hopper.cuh"
 
 int exq_matmul_hopper(const ExqQueue* queue, const ExqMatmul* args) {
   using namespace exq;
   const ExqWeights& weights = args->weights;
   if (args->dtype == EXQ_BF16 && weights.bits == 4 && !weights.has_zeros && weights.scale_dtype != EXQ_F32)
-    return launch_for_format<BF16, 4, true>(*queue, *args);
+    return launch_hopper<BF16, WeightReader<BF16, 4, true>>(*queue, *args);
   return with_dtype(args->dtype, [&](auto dtype) {
+    using T = decltype(dtype);
     return with_constant<4, 8>(weights.bits, [&](auto bits) {
-      return launch_for_format<decltype(dtype), decltype(bits)::value, false>(*queue, *args);
+      return launch_hopper<T, WeightReader<T, decltype(bits)::value, false>>(*queue, *args);
     });
   });
 }

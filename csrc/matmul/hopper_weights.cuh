@@ -9,8 +9,6 @@
 
 namespace exq {
 
-constexpr uint32_t kNegativeZeros = 0x80008000;  // added to a product, they change nothing
-
 // The first of a lane's two outputs in its tile.
 __device__ inline int lane_output(int warp) { return warp % 2 * 16 + lane_index() / 4 * 2; }
 
@@ -83,20 +81,31 @@ class Scaler<BF16, 4, true> {
 // Activations lie in their own order, where lane 4q + t meets pair t of every 8 columns. In a record those 8 columns
 // are one piece of 16 bytes, so a lane reads a word from each of its outputs' pieces. The second half of the warp
 // reads neighbouring pieces in the other order, from other banks.
+template <int Bits>
+__device__ uint32_t lane_word(uint32_t output, int pair, int half, int swapped) {
+  return output / 4 * 64 + 16 * swapped + (Bits == 4 ? 8 * half + pair / 2 * 4 : half * kRunBytes + 4 * pair);
+}
+
 template <class T, int Bits, bool Centred>
 class WeightReader {
   static constexpr int kChunkBytes = kTile * kChunk * Bits / 8;
 
  public:
+  static constexpr int kBits = Bits;
   static constexpr float kUnit = Scaler<T, Bits, Centred>::kUnit;
 
   __device__ WeightReader(const ExqWeights& weights, int warp) : weights_(weights), output_(lane_output(warp)) {
     const int pair = lane_index() % 4, half = output_ / 2 % 2, swapped = lane_index() / 16;
-    word_ = output_ / 4 * 64 + 16 * swapped + (Bits == 4 ? 8 * half + pair / 2 * 4 : half * kRunBytes + 4 * pair);
+    word_ = lane_word<Bits>(output_, pair, half, swapped);
     other_word_ = word_ ^ 16;
     bytes_ = (Bits == 4 ? 0x0200 + 0x0101 * (pair % 2) : 0x3210) + 0x4444 * swapped;
     pin(word_), pin(other_word_), pin(bytes_), pin(output_);  // or they are computed anew for every stage
   }
+
+  // Before and after a tile's stages, for formats whose records hold more than those.
+  __device__ void start(const char* /* record */) {}
+  template <int Count>
+  __device__ void finish(float (&)[Count]) const {}
 
   // Chunks must come in order.
   __device__ __forceinline__ void read(uint32_t (&fragments)[2][4], const char* stage, int chunk) {

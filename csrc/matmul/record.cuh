@@ -4,6 +4,8 @@
 // Weights are the A operand of the mma and activations the B operand, so 8 rows cost the same as 1. In a chunk,
 // lane 4q + t holds outputs 4q..4q+3 at columns 8t..8t+7: at 4 bits that is 16 bytes, and each word one A fragment.
 // Its activations are 16 adjacent bytes too.
+//
+// The kernels are templates over a format: `Integers` in step.cuh, or one of floats/formats.cuh.
 #pragma once
 
 #include "common/launch.cuh"
@@ -15,7 +17,8 @@ constexpr int kTile = 32;
 constexpr int kStage = 128;
 constexpr int kChunk = 32;
 constexpr int kChunks = kStage / kChunk;
-constexpr int kRunBytes = 512;  // 16 for each lane: a chunk at 4 bits, half of one at 8
+constexpr int kRunBytes = 512;                   // 16 for each lane: a chunk at 4 bits, half of one at 8
+constexpr uint32_t kNegativeZeros = 0x80008000;  // added to a product, they change nothing
 
 // Where a tile lies among weights that run together.
 struct Tile {
@@ -108,28 +111,22 @@ class Unpacker {
   uint32_t less_zeros_[2];
 };
 
-// A warp's sums for one tile and `RowTiles` times 8 rows.
-template <class T, int Bits, int RowTiles>
-class Sums {
- public:
-  // Adds `Chunks` chunks from `first` on, which share their zero points and scales. The scales multiply the fp32
-  // sum, so neither they nor the weights are ever rounded. `x_at(chunk, row_tile)` gives the lane's 8 activations.
-  template <int Chunks, class RunAt, class XAt, class Scales>
-  __device__ __forceinline__ void add_span(int first, uint32_t zeros, RunAt run_at, XAt x_at, Scales scales_of_span) {
-    const Unpacker<T, Bits> unpack(zeros);
+// A warp's sums for one tile and `RowTiles` times 8 rows. `x_at(chunk, row_tile)` gives the lane's 8 activations.
+template <class T, int RowTiles>
+class TileSums {
+ protected:
+  template <class XAt>
+  __device__ __forceinline__ void add_chunk(int chunk, const Fragments& weights, XAt x_at) {
+    multiply(sums_, chunk, weights, x_at);
+  }
+
+  // Adds `Chunks` chunks from `first` on, which share their scales. Those multiply the fp32 sum, so neither they nor
+  // the weights are ever rounded.
+  template <int Chunks, class WeightsAt, class XAt, class Scales>
+  __device__ __forceinline__ void add_scaled(int first, WeightsAt weights_at, XAt x_at, Scales scales_of_span) {
     float unscaled[RowTiles][2][4] = {};
 #pragma unroll
-    for (int i = 0; i < Chunks; ++i) {
-      const Fragments weights = unpack(first + i, run_at);
-#pragma unroll
-      for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
-        const uint4 x = x_at(first + i, row_tile);
-        T::mma(unscaled[row_tile][0], weights.at[0][0], x.x, x.y);
-        T::mma(unscaled[row_tile][1], weights.at[1][0], x.x, x.y);
-        T::mma(unscaled[row_tile][0], weights.at[0][1], x.z, x.w);
-        T::mma(unscaled[row_tile][1], weights.at[1][1], x.z, x.w);
-      }
-    }
+    for (int i = 0; i < Chunks; ++i) multiply(unscaled, first + i, weights_at(first + i), x_at);
     const Vector<float, 4> scales = scales_of_span();
 #pragma unroll
     for (int i = 0; i < 8 * RowTiles; ++i) {
@@ -138,30 +135,63 @@ class Sums {
     }
   }
 
-  // Writes the first `rows` rows of 32 sums.
-  __device__ __forceinline__ void store(float* to, int stride, int rows) const {
-    constexpr float kUnits = 1 / Unpacker<T, Bits>::kUnit;
+  // Writes the first `rows` rows of 32 sums, times a factor for each of the lane's outputs.
+  __device__ __forceinline__ void store_times(Vector<float, 4> by, float* to, int stride, int rows) const {
 #pragma unroll
     for (int i = 0; i < 2 * RowTiles; ++i) {
       const int odd = i % 2, row = 8 * (i / 2) + 2 * (lane_index() % 4) + odd;
       const auto& halves = sums_[i / 2];
       if (row >= rows) continue;
-      vector_at<4>(to + row * stride + lane_index() / 4 * 4) = {kUnits * halves[0][odd], kUnits * halves[0][2 + odd],
-                                                                kUnits * halves[1][odd], kUnits * halves[1][2 + odd]};
+      vector_at<4>(to + row * stride + lane_index() / 4 * 4) = {
+          by.at[0] * halves[0][odd], by.at[1] * halves[0][2 + odd], by.at[2] * halves[1][odd],
+          by.at[3] * halves[1][2 + odd]};
     }
   }
 
  private:
+  template <class XAt>
+  static __device__ __forceinline__ void multiply(float (&sums)[RowTiles][2][4], int chunk, const Fragments& weights,
+                                                  XAt x_at) {
+#pragma unroll
+    for (int row_tile = 0; row_tile < RowTiles; ++row_tile) {
+      const uint4 x = x_at(chunk, row_tile);
+      T::mma(sums[row_tile][0], weights.at[0][0], x.x, x.y);
+      T::mma(sums[row_tile][1], weights.at[1][0], x.x, x.y);
+      T::mma(sums[row_tile][0], weights.at[0][1], x.z, x.w);
+      T::mma(sums[row_tile][1], weights.at[1][1], x.z, x.w);
+    }
+  }
+
   float sums_[RowTiles][2][4] = {};
 };
 
-template <class Body>
-cudaError_t with_format(const ExqMatmul& args, Body body) {
-  return with_dtype(args.dtype, [&](auto dtype) {
-    return with_constant<4, 8>(args.weights.bits, [&](auto bits) {
-      return with_constant<32, 64, 128>(args.weights.span, [&](auto span) { return body(dtype, bits, span); });
-    });
-  });
-}
+template <class T, int Bits, int RowTiles>
+class Sums : TileSums<T, RowTiles> {
+ public:
+  Sums() = default;
+  __device__ Sums(const ExqWeights&, const char* /* record */) {}
+
+  template <int Chunks, class RunAt, class XAt, class Scales>
+  __device__ __forceinline__ void add_span(int first, uint32_t zeros, RunAt run_at, XAt x_at, Scales scales_of_span) {
+    const Unpacker<T, Bits> unpack(zeros);
+    this->template add_scaled<Chunks>(first, [&](int chunk) { return unpack(chunk, run_at); }, x_at, scales_of_span);
+  }
+
+  // A stage whose scale rows are at hand, as in shared memory. `scale_rows()` gives the first.
+  template <int Span, class ScaleRows, class RunAt, class XAt>
+  __device__ __forceinline__ void add_stage(const ExqWeights& weights, ScaleRows scale_rows, RunAt run_at, XAt x_at) {
+#pragma unroll
+    for (int span = 0; span < kStage / Span; ++span) {
+      const char* row = scale_rows() + span * weights.scale_row_bytes;
+      add_span<Span / kChunk>(span * Span / kChunk, read_zeros<Bits>(weights, row), run_at, x_at,
+                              [&] { return read_scales(weights, row); });
+    }
+  }
+
+  __device__ __forceinline__ void store(float* to, int stride, int rows) const {
+    constexpr float kUnits = 1 / Unpacker<T, Bits>::kUnit;
+    this->store_times({kUnits, kUnits, kUnits, kUnits}, to, stride, rows);
+  }
+};
 
 }  // namespace exq

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from hf_exq.formats.errors import CheckpointError, ShapeError
-from hf_exq.formats.packed import PackedWeight, consecutive_groups
+from hf_exq.formats.packed import Encoding, PackedWeight, consecutive_groups
 from hf_exq.formats.settings import Settings
 from hf_exq.log import warn_once
 
@@ -106,10 +106,15 @@ class PackedModule(Headers):
 
     stored_bits: int
     group_sizes: tuple[int, ...]  # those that fit the shapes; only a stored group map can choose among several
+    encoding: Encoding = Encoding.INTEGER
+    block_rows: int = 1  # the outputs that share a stored scale
 
     @classmethod
-    def of(cls, headers: Headers, bits: int, group_sizes: tuple[int, ...]) -> "PackedModule":
-        return cls(**vars(headers), stored_bits=bits, group_sizes=group_sizes)
+    def of(
+        cls, headers: Headers, bits: int, group_sizes: tuple[int, ...], encoding: Encoding = Encoding.INTEGER,
+        block_rows: int = 1,
+    ) -> "PackedModule":  # fmt: skip
+        return cls(**vars(headers), stored_bits=bits, group_sizes=group_sizes, encoding=encoding, block_rows=block_rows)
 
     @property
     def bits(self) -> int:

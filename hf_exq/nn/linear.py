@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from hf_exq.formats.packed import PackedWeight
+from hf_exq.formats.packed import Encoding, PackedWeight
 from hf_exq.nn.state import LAYOUT_KEY, layout_entry, stored_weight
 from hf_exq.nn.weight import ReadOnlyWeight, refuse_write
 from hf_exq.ops.layout import KernelWeight, Layout, to_kernel
@@ -14,16 +14,25 @@ from hf_exq.ops.linear import dequantize, linear
 from hf_exq.quantize.rounding import round_to_nearest
 
 
-class QuantLinear(nn.Linear):
+class PackedLayer(nn.Module):
+    """A module that holds packed weights: a linear layer, or one projection of all of a mixture's experts."""
+
+    qweight: nn.Parameter
+    order: nn.Parameter | None
+    layout: Layout
+
+    @property
+    def weight_count(self) -> int:
+        return self.layout.in_features * self.layout.out_features
+
+
+class QuantLinear(nn.Linear, PackedLayer):
     """A linear layer with a frozen 4- or 8-bit weight.
 
     The packed tensors are int32 parameters: casting the model cannot round them, and offloading moves them.
     """
 
     __module__ = "hf_exq"  # so that unpickling a layer installs the patches, as any use of a public name does
-    qweight: nn.Parameter
-    order: nn.Parameter | None
-    layout: Layout
     _is_hf_initialized = True  # transformers leaves such a module out of weight initialisation
 
     def __init__(self, weight: KernelWeight, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
@@ -57,6 +66,10 @@ class QuantLinear(nn.Linear):
             self.register_parameter(name, parameter)
         self.layout = weight.layout
         self.in_features, self.out_features = weight.layout.in_features, weight.layout.out_features
+
+    @property
+    def weight_count(self) -> int:
+        return self.in_features * self.out_features  # of the whole layer, where a rank has a share
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return linear(input, self.kernel_weight, self.bias)
@@ -119,18 +132,19 @@ class QuantLinear(nn.Linear):
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, bits={self.layout.bits}, group_size={self.layout.group_size}"
+        codes = f", codes={Encoding(self.layout.encoding).name.lower()}" if self.layout.encoding else ""
+        return f"{super().extra_repr()}, bits={self.layout.bits}, group_size={self.layout.group_size}{codes}"
 
 
 def has_quantized_layers(model: nn.Module) -> bool:
-    return any(isinstance(module, QuantLinear) for module in model.modules())
+    return any(isinstance(module, PackedLayer) for module in model.modules())
 
 
 def uncounted_weights(model: nn.Module) -> int:
     """What a sum over the model's parameters lacks, as it takes each word of a packed tensor for one weight."""
-    layers = [module for module in model.modules() if isinstance(module, QuantLinear)]
+    layers = [module for module in model.modules() if isinstance(module, PackedLayer)]
     packed = {tensor for layer in layers for tensor in (layer.qweight, layer.order) if tensor is not None}
-    return sum(layer.in_features * layer.out_features for layer in layers) - sum(each.numel() for each in packed)
+    return sum(layer.weight_count for layer in layers) - sum(each.numel() for each in packed)
 
 
 def change_stamp(tensor: torch.Tensor) -> tuple[int, int]:

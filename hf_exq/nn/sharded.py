@@ -1,5 +1,6 @@
 """One rank's share of a quantized layer under tensor parallelism."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -60,19 +61,20 @@ class Share(NamedTuple):
         # Where a cut falls inside a group, all groups are divided alike, so that the inputs need no reordering.
         inputs = self.width(whole.in_features)
         group_size = math.gcd(whole.group_size, inputs) if whole.groups > 1 else -1
-        cut = Layout.consecutive(inputs, whole.out_features, whole.bits, group_size)
+        cut = Layout.consecutive(inputs, whole.out_features, whole.bits, group_size, encoding=whole.encoding)
         return cut._replace(scale_type=whole.scale_type, has_zeros=whole.has_zeros)
 
     def take(self, weight: PackedWeight) -> PackedWeight:
         if not self.by_inputs:
-            rows = self.own(self.whole.out_features)
-            parts = weight.codes[rows], weight.scales[rows], weight.zeros[rows], weight.group_map
-            return PackedWeight(*parts, weight.bits, weight.group_size)
+            return weight.rows(self.own(self.whole.out_features))
         inputs, size = self.own(self.whole.in_features), self.layout.group_size
         codes, sources = weight.codes[:, inputs], weight.group_map[inputs].long()
         sources = sources[:1] if size == -1 else sources[::size]
         group_map = consecutive_groups(codes.shape[1], size, codes.device)
-        return PackedWeight(codes, weight.scales[:, sources], weight.zeros[:, sources], group_map, weight.bits, size)
+        scales, zeros = weight.scales[:, sources], weight.zeros[:, sources]
+        return dataclasses.replace(
+            weight, codes=codes, scales=scales, zeros=zeros, group_map=group_map, group_size=size
+        )
 
     def gather(self, piece: torch.Tensor, features: int) -> torch.Tensor:
         """All ranks' pieces, side by side."""

@@ -9,6 +9,7 @@ from hf_exq.ops.layout import KernelWeight, Layout
 
 LAYOUT_KEY = "_extra_state"  # torch's name for what is neither a parameter nor a buffer
 _VERSION = 1  # of the records' format
+_ENTRY_SHAPES = [(2 + len(Layout._fields) - absent,) for absent in range(len(Layout._field_defaults) + 1)]
 
 
 def layout_entry(weight: KernelWeight) -> torch.Tensor:
@@ -40,7 +41,7 @@ def stored_weight(state: Mapping[str, Any], prefix: str, own: KernelWeight) -> K
             f"it has no `{LAYOUT_KEY}` to say how `qweight` is laid out. Pass a whole state_dict(), and read files "
             "with from_pretrained. If an earlier hf-exq made the dict, load it there and call save_pretrained"
         )
-    if entry.dtype != torch.int32 or entry.shape != (2 + len(Layout._fields),) or entry[0] != _VERSION:
+    if entry.dtype != torch.int32 or entry.shape not in _ENTRY_SHAPES or entry[0] != _VERSION:
         raise refusal("it was cast, or made by another release of hf-exq. Exchange models with save_pretrained")
     _, has_order, *sizes = entry.tolist()
     layout = Layout(*sizes)

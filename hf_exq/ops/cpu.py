@@ -15,7 +15,7 @@ from hf_exq.ops.abi import DTYPE_CODES
 from hf_exq.ops.layout import KernelWeight, Layout
 
 # The structs of exq_cpu.h. Packing them costs a fraction of what ctypes takes to convert as many arguments.
-_LAYOUT = struct.Struct("10q")
+_LAYOUT = struct.Struct("11q")
 _MATMUL = struct.Struct(f"{_LAYOUT.size}s6P3q")
 
 
@@ -64,7 +64,7 @@ class Library:
 def _describe(layout: Layout) -> bytes:
     sizes = (layout.in_features, layout.out_features, layout.columns, layout.bits, layout.span)
     scale_rows = (layout.scale_type, layout.has_zeros, layout.scale_row_bytes)
-    return _LAYOUT.pack(*sizes, *scale_rows, layout.code_bytes, layout.stages * layout.stage_bytes)
+    return _LAYOUT.pack(*sizes, *scale_rows, layout.code_bytes, layout.tile_bytes, layout.encoding)
 
 
 @functools.cache

@@ -3,21 +3,35 @@
 A weight is one record for each tile of 32 outputs: its codes in mma fragment order, then a scale row for each
 span of columns. A scale row is 32 scales, then 32 zero points unless all are the middle code. Columns are the
 inputs sorted by group, and padded so that no span holds two groups and all fill whole stages of 128.
+
+Float encodings have no zero points. Their records end in a trailer, if they have a table or a scale for each output.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
-from hf_exq.formats.packed import PackedWeight, consecutive_groups
+from hf_exq.formats.module import PackedModule
+from hf_exq.formats.packed import Encoding, PackedWeight, consecutive_groups, from_e8m0, to_e8m0
 from hf_exq.log import warn_once
 
 TILE = 32
 STAGE = 128
-SPANS = (128, 64, 32)
+TRAILER_BYTES = 128
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of ExqDtype
+SCALE_TYPES = (*DTYPES, torch.float8_e4m3fn, torch.float8_e8m0fnu)  # and of ExqByteScale
+# Those that the kernels are built for, the widest first.
+SPANS: dict[int, tuple[int, ...]] = {
+    Encoding.INTEGER: (128, 64, 32),
+    Encoding.TABLE: (64, 32),
+    Encoding.NVFP4: (16,),
+    Encoding.MXFP4: (32,),
+    Encoding.FP8: (128, 32),
+}
+_BYTE_SCALES = {Encoding.NVFP4: torch.float8_e4m3fn, Encoding.MXFP4: torch.float8_e8m0fnu}
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -34,17 +48,32 @@ class Layout(NamedTuple):
     groups: int
     stages: int
     span: int
-    scale_type: int  # an index into DTYPES
-    has_zeros: int
+    scale_type: int  # an index into SCALE_TYPES
+    has_zeros: int  # the bytes that follow a scale row's scales, for each output
+    encoding: int = 0  # an Encoding. Later fields need defaults too, for pickles and state dicts that lack them
 
     @classmethod
     def consecutive(
-        cls, in_features: int, out_features: int, bits: int, group_size: int, symmetric: bool = False
-    ) -> "Layout":
-        """The layout of a weight with fp16 scales and no act-order: what to plan with before the data is read."""
+        cls, in_features: int, out_features: int, bits: int, group_size: int, symmetric: bool = False,
+        encoding: int = Encoding.INTEGER,
+    ) -> "Layout":  # fmt: skip
+        """The layout of a weight with its usual scales and no act-order: what to plan with before the data is read."""
         sizes = torch.bincount(consecutive_groups(in_features, group_size, "cpu"))
-        span, stages = _choose_span(sizes)
-        return cls(in_features, out_features, bits, group_size, len(sizes), stages, span, 0, int(not symmetric))
+        span, stages = _choose_span(sizes, encoding)
+        scale_type, has_zeros = (_float_scale_type(encoding), 0) if encoding else (0, int(not symmetric))
+        return cls(
+            in_features, out_features, bits, group_size, len(sizes), stages, span, scale_type, has_zeros, int(encoding)
+        )
+
+    @classmethod
+    def planned(cls, module: PackedModule) -> "Layout":
+        """What a checkpoint's headers suggest."""
+        sizes = module.in_features, module.out_features, module.bits, module.group_size
+        return cls.consecutive(*sizes, module.settings.symmetric, module.encoding)
+
+    def kernel(self, name: str) -> str:
+        """The entry point that does for this encoding what `name` does for integers."""
+        return f"{name}_floats" if self.encoding else name
 
     @property
     def tiles(self) -> int:
@@ -66,12 +95,20 @@ class Layout(NamedTuple):
 
     @property
     def scale_row_bytes(self) -> int:
-        return TILE * (DTYPES[self.scale_type].itemsize + self.has_zeros)
+        return TILE * (SCALE_TYPES[self.scale_type].itemsize + self.has_zeros)
 
     @property
     def stage_bytes(self) -> int:
         """Of one tile."""
         return TILE * STAGE * self.bits // 8 + STAGE // self.span * self.scale_row_bytes
+
+    @property
+    def trailer_bytes(self) -> int:
+        return TRAILER_BYTES * (self.encoding == Encoding.TABLE or Encoding(self.encoding).has_row_scales)
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.trailer_bytes
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,7 +118,7 @@ class Layout(NamedTuple):
 
 @functools.cache  # checked before every launch
 def _records_shape(layout: Layout) -> tuple[int, int]:
-    return layout.tiles, layout.stages * layout.stage_bytes // 4
+    return layout.tiles, layout.tile_bytes // 4
 
 
 class KernelWeight(NamedTuple):
@@ -100,10 +137,14 @@ class KernelWeight(NamedTuple):
         return KernelWeight(self.records.detach().to(device), order, self.layout)
 
 
-def _choose_span(group_sizes: torch.Tensor) -> tuple[int, int]:
+def _float_scale_type(encoding: int) -> int:
+    return SCALE_TYPES.index(_BYTE_SCALES.get(Encoding(encoding), torch.float32))
+
+
+def _choose_span(group_sizes: torch.Tensor, encoding: int) -> tuple[int, int]:
     """The widest span that pads no more than the narrowest, and the stages it takes."""
-    stages = {span: ceil_div(int((-(-group_sizes // span)).sum()) * span, STAGE) for span in SPANS}
-    span = min(SPANS, key=stages.__getitem__)
+    stages = {span: ceil_div(int((-(-group_sizes // span)).sum()) * span, STAGE) for span in SPANS[encoding]}
+    span = min(stages, key=stages.__getitem__)
     return span, stages[span]
 
 
@@ -162,11 +203,14 @@ def arrange(weight: PackedWeight) -> tuple[Layout, torch.Tensor | None]:
     groups = weight.scales.shape[1]
     group_map = weight.group_map.cpu()
     sizes = torch.bincount(group_map, minlength=groups)
-    span, stages = _choose_span(sizes)
-    has_zeros = bool((weight.zeros != 1 << (weight.bits - 1)).any())
+    span, stages = _choose_span(sizes, weight.encoding)
+    if weight.encoding:
+        scale_type = _float_scale_type(weight.encoding)
+    else:
+        scale_type = SCALE_TYPES.index(_narrowest_exact(weight.scales).dtype)
     layout = Layout(
         in_features, out_features, weight.bits, weight.group_size, groups, stages, span,
-        DTYPES.index(_narrowest_exact(weight.scales).dtype), int(has_zeros),
+        scale_type, int(not weight.is_symmetric), int(weight.encoding),
     )  # fmt: skip
     if stages > ceil_div(in_features, STAGE) + 1:
         warn_once(
@@ -181,10 +225,36 @@ def arrange(weight: PackedWeight) -> tuple[Layout, torch.Tensor | None]:
     return layout, columns
 
 
-def to_kernel(weight: PackedWeight) -> KernelWeight:
-    """Repack without loss, on the device of the codes."""
+def _stored_scales(scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Those of one byte are handled as integers, for which torch has every operator."""
+    if dtype == torch.float8_e8m0fnu:
+        return to_e8m0(scales)
+    return scales.to(dtype).view(torch.uint8) if dtype.itemsize == 1 else scales.to(dtype)
+
+
+def _read_scales(stored: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dtype == torch.float8_e8m0fnu:
+        return from_e8m0(stored)
+    return stored.view(dtype).float() if dtype.itemsize == 1 else stored.view(dtype)
+
+
+def _trailers(weight: PackedWeight, tiles: int) -> list[torch.Tensor]:
+    """A table is there in fp32, and then in fp16 and in bf16 as 16 low bytes and 16 high ones."""
+    if weight.row_scales is not None:
+        padded = pad(weight.row_scales, (0, tiles * TILE - len(weight.row_scales)))
+        return [padded.contiguous().view(tiles, TILE).view(torch.uint8)]
+    if weight.table is None:
+        return []
+    planes = [weight.table.to(dtype).view(torch.uint8).view(-1, 2).T.flatten() for dtype in DTYPES[:2]]
+    return [torch.cat([weight.table.view(torch.uint8), *planes]).expand(tiles, -1)]
+
+
+def to_kernel(weight: PackedWeight, like: Layout | None = None) -> KernelWeight:
+    """Repack without loss, on the device of the codes. Scale rows are as in `like`, which must hold the values."""
     layout, order = arrange(weight)
-    device, scales = weight.codes.device, weight.scales.to(DTYPES[layout.scale_type])
+    if like is not None:
+        layout = layout._replace(scale_type=like.scale_type, has_zeros=like.has_zeros)
+    device, scales = weight.codes.device, _stored_scales(weight.scales, SCALE_TYPES[layout.scale_type])
     if order is None:
         codes = pad(weight.codes, (0, layout.columns - layout.in_features))
     else:
@@ -200,24 +270,30 @@ def to_kernel(weight: PackedWeight) -> KernelWeight:
 
     per_group = [scales, weight.zeros] if layout.has_zeros else [scales]
     scale_rows = torch.cat([per_span(values) for values in per_group], dim=2)
-    records = torch.cat([_to_fragments(codes, layout), scale_rows.flatten(1)], dim=1)
+    records = torch.cat([_to_fragments(codes, layout), scale_rows.flatten(1), *_trailers(weight, layout.tiles)], dim=1)
     return KernelWeight(records.view(torch.int32), order, layout)
 
 
-def read_columns(records: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Codes [out, columns], and scales and zero points [out, spans]."""
-    fragments, scale_rows = records.view(torch.uint8).tensor_split([layout.code_bytes], dim=1)
+def read_columns(records: torch.Tensor, layout: Layout) -> PackedWeight:
+    """The weight with its columns for inputs, and its spans for groups."""
+    ends = [layout.code_bytes, layout.stages * layout.stage_bytes]
+    fragments, scale_rows, trailers = records.view(torch.uint8).tensor_split(ends, dim=1)
     codes = _from_fragments(fragments, layout)[: layout.out_features]
-    scale_dtype = DTYPES[layout.scale_type]
+    scale_dtype, encoding = SCALE_TYPES[layout.scale_type], Encoding(layout.encoding)
     scale_rows = scale_rows.unflatten(1, (-1, layout.scale_row_bytes))
     scale_bytes, zero_bytes = scale_rows.tensor_split([TILE * scale_dtype.itemsize], dim=2)
 
     def per_output(values: torch.Tensor) -> torch.Tensor:
         return values.transpose(1, 2).flatten(0, 1)[: layout.out_features]
 
-    scales = per_output(scale_bytes.view(scale_dtype))
+    scales = per_output(_read_scales(scale_bytes, scale_dtype))
+    if encoding:
+        table = trailers.view(torch.float32)[0, :16].clone() if encoding == Encoding.TABLE else None
+        row_scales = trailers.view(torch.float32).flatten()[: len(codes)].clone() if encoding.has_row_scales else None
+        return PackedWeight.of_floats(encoding, codes, scales, layout.span, table, row_scales)
     zeros = per_output(zero_bytes) if layout.has_zeros else codes.new_full(scales.shape, 1 << (layout.bits - 1))
-    return codes, scales, zeros
+    spans = consecutive_groups(layout.columns, layout.span, records.device)
+    return PackedWeight(codes, scales, zeros, spans, layout.bits, layout.span)
 
 
 def input_columns(weight: KernelWeight) -> torch.Tensor | slice:
@@ -230,7 +306,7 @@ def input_columns(weight: KernelWeight) -> torch.Tensor | slice:
 def from_kernel(weight: KernelWeight) -> PackedWeight:
     """The inverse of `to_kernel`."""
     layout, device = weight.layout, weight.records.device
-    codes, scales, zeros = read_columns(weight.records, layout)
+    stored = read_columns(weight.records, layout)
     columns = input_columns(weight)
     if weight.order is None:
         group_map = consecutive_groups(layout.in_features, layout.group_size, device)
@@ -239,7 +315,7 @@ def from_kernel(weight: KernelWeight) -> PackedWeight:
     span_groups = _span_groups(weight.order, layout, device)
     first_spans = torch.searchsorted(span_groups, torch.arange(layout.groups, device=device))
     first_spans = first_spans.clamp(max=len(span_groups) - 1)  # a group without inputs borrows a neighbour's values
-    return PackedWeight(
-        codes[:, columns].contiguous(), scales[:, first_spans], zeros[:, first_spans], group_map,
-        layout.bits, layout.group_size,
+    return dataclasses.replace(
+        stored, codes=stored.codes[:, columns].contiguous(), scales=stored.scales[:, first_spans],
+        zeros=stored.zeros[:, first_spans], group_map=group_map, group_size=layout.group_size,
     )  # fmt: skip

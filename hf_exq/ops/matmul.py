@@ -134,7 +134,7 @@ def _prepare(
         gated=gated,
         **launch_shape._asdict(),
     )
-    return kernel, bytes(arguments)
+    return first.kernel(kernel), bytes(arguments)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -148,7 +148,7 @@ def _describe(layouts: tuple[Layout, ...]) -> Any:
         has_zeros=first.has_zeros,
         scale_row_bytes=first.scale_row_bytes,
         code_bytes=first.code_bytes,
-        tile_bytes=first.stages * first.stage_bytes,
+        tile_bytes=first.tile_bytes,
         stage_bytes=first.stage_bytes,
     )
     outputs = 0
@@ -177,7 +177,7 @@ def _dense_columns(queue: Queue, parts: Sequence[Part], first: int, count: int, 
     dense = queue.empty((count, layouts[0].columns), dtype)
     arguments = abi.Dequantize(_describe(layouts), dense.data_ptr(), first, count, abi.DTYPE_CODES[dtype])
     _point_at(arguments.weights, parts)  # a copy
-    queue.run("exq_dequantize", arguments)
+    queue.run(layouts[0].kernel("exq_dequantize"), arguments)
     return dense
 
 

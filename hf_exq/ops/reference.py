@@ -6,9 +6,10 @@ from hf_exq.ops.layout import KernelWeight, input_columns, read_columns
 
 
 def dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
-    codes, scales, zeros = read_columns(weight.records, weight.layout)
-    spans = codes.unflatten(1, (-1, weight.layout.span)).float()
-    spans.sub_(zeros.float()[..., None]).mul_(scales.float()[..., None])
+    stored = read_columns(weight.records, weight.layout)
+    spans = stored.codes.unflatten(1, (-1, weight.layout.span))
+    spans = stored.levels[spans.int()] if stored.encoding else spans.float().sub_(stored.zeros.float()[..., None])
+    spans.mul_(stored.whole_scales()[..., None])
     return spans.flatten(1)[:, input_columns(weight)].to(dtype)
 
 

@@ -22,6 +22,13 @@ inline __m512 insert_piece(__m512 into, __m128 piece, int index) {
   return into;
 }
 
+inline __m512 permute_floats(__m512i indices, __m512 table) {
+  __m512 out;
+  for (int i = 0; i < 16; ++i) out[i] = table[__v16si(indices)[i] & 15];
+  return out;
+}
+
+#define _mm512_permutexvar_ps permute_floats
 #undef _mm512_insertf32x4
 #undef _mm512_shuffle_ps
 #undef _mm512_cvtps_ph

@@ -24,7 +24,7 @@ on_any_card = pytest.mark.parametrize("limits", CARDS, ids=lambda limits: f"sm_{
 def problems(row_counts):
     """Rows and a layout. Every format meets 40 sizes."""
     rng = random.Random(0)
-    for bits, span, scale_type, has_zeros in 40 * list(itertools.product((4, 8), SPANS, range(len(DTYPES)), (0, 1))):
+    for bits, span, scale_type, has_zeros in 40 * list(itertools.product((4, 8), SPANS[0], range(len(DTYPES)), (0, 1))):
         tiles = rng.choice([rng.randint(1, 20), rng.randint(1, 1000), 128, 192, 896, 4748])
         stages = rng.choice([rng.randint(1, 10), rng.randint(1, 224), 32, 112])
         inputs = STAGE * stages

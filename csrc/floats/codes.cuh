@@ -1,0 +1,127 @@
+// From codes that are floats, or indices into a table, to pairs of 16-bit values.
+//
+// Each decoder fills one A fragment, of values times its kUnit. At 4 bits that takes one word: register r has bytes
+// r / 2 and r / 2 + 2, and their high nibbles if r is odd. At 8 bits it takes two, and has bytes r % 2 and r % 2 + 2 of
+// word r / 2.
+#pragma once
+
+#include "common/hopper.cuh"  // for permute_bytes and mask_and_set, which every card has
+#include "floats/exq_floats.h"
+#include "matmul/record.cuh"
+
+namespace exq {
+
+template <class T>
+constexpr bool kIsHalf = std::is_same_v<T, F16>;
+
+template <class T, int Exponent>
+__device__ uint32_t times_power_of_two(uint32_t pair) {
+  constexpr uint32_t kBits = kIsHalf<T> ? (15 + Exponent) << 10 : (127 + Exponent) << 7;
+  return T::fma(pair, kBits * 0x10001, kNegativeZeros);
+}
+
+__device__ inline const char* trailer_of(const ExqWeights& weights, const char* record) {
+  return record + unsigned(weights.tile_bytes - EXQ_TRAILER_BYTES);
+}
+
+// A small float's exponent and mantissa, put where T's meet, are its value times a power of two. Subnormals too.
+template <class T>
+struct E2m1 {
+  static constexpr int kBits = 4;
+  static constexpr float kUnit = 0.25f;
+
+  __device__ void start(const char* /* trailer */) {}
+
+  // Times 2^-14 in fp16, and 2^-126 in bf16.
+  static __device__ __forceinline__ uint32_t tiny(uint32_t word, int r) {
+    if constexpr (kIsHalf<T>) {
+      const uint32_t top = word << (12 - 4 * r);
+      return (top & 0x80008000) | ((r == 3 ? word >> 3 : word << (9 - 4 * r)) & 0x0e000e00);
+    } else {  // one product makes two copies of a code: one for its sign, and one for the rest
+      return (word >> 8 * (r / 2) & 0x000f000f << 4 * (r % 2)) * (0x1040 >> 4 * (r % 2)) & 0x81c081c0;
+    }
+  }
+
+  __device__ __forceinline__ void operator()(uint32_t (&out)[4], uint32_t word, uint32_t) const {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) out[r] = times_power_of_two<T, kIsHalf<T> ? 12 : 124>(tiny(word, r));
+  }
+};
+
+template <class T>
+struct E4m3 {
+  static constexpr int kBits = 8;
+  static constexpr float kUnit = 0x1p-8f;
+
+  __device__ void start(const char* /* trailer */) {}
+
+  // Of bytes 1 and 3.
+  static __device__ __forceinline__ uint32_t pair(uint32_t word) {
+    if constexpr (kIsHalf<T>) return (word & 0x80008000) | (word >> 1 & 0x3f803f80);
+    else return times_power_of_two<T, 112>((word & 0x80008000) | (word >> 4 & 0x07f007f0));
+  }
+
+  __device__ __forceinline__ void operator()(uint32_t (&out)[4], uint32_t first, uint32_t second) const {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) out[r] = pair((r < 2 ? first : second) << (r % 2 ? 0 : 8));
+  }
+};
+
+// E2M1 times an E4M3 scale has six significant bits, so either type holds the weight itself exactly.
+template <class T>
+struct ScaledE2m1 {
+  static constexpr int kBits = 4;
+  static constexpr float kUnit = kIsHalf<T> ? 0x1p-7f : 0x1p-8f;
+
+  __device__ void start(const char* /* trailer */) {}
+
+  // From the scales of two outputs, in bytes 2 * half and the next.
+  static __device__ __forceinline__ uint32_t factors(uint32_t scales, int half) {
+    return times_power_of_two<T, kIsHalf<T> ? 15 : 126>(E4m3<T>::pair(__byte_perm(scales, 0, 0x1404 + 0x2020 * half)));
+  }
+
+  __device__ __forceinline__ void operator()(uint32_t (&out)[4], uint32_t word, uint32_t factors) const {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) out[r] = T::fma(E2m1<T>::tiny(word, r), twice(factors, r % 2), kNegativeZeros);
+  }
+};
+
+// Any 16 values, rounded to T. Their low and their high bytes are looked up apart, four codes at a time: in each half
+// of the table by a code's low three bits, and then by its fourth.
+template <class T>
+class Table {
+ public:
+  static constexpr int kBits = 4;
+  static constexpr float kUnit = 1;
+
+  // The trailer has the values in fp32, and then those bytes for fp16 and for bf16.
+  __device__ void start(const char* trailer) {
+#pragma unroll
+    for (int high = 0; high < 2; ++high)
+      bytes_[high] = reinterpret_cast<const uint4*>(trailer)[(kIsHalf<T> ? 4 : 6) + high];
+  }
+
+  __device__ __forceinline__ void operator()(uint32_t (&out)[4], uint32_t word, uint32_t) const {
+    const uint32_t codes = __byte_perm(word, 0, 0x3120);
+    const uint32_t places = codes & 0x77777777, halves = mask_and_set(codes >> 1, 0x44444444, 0x32103210);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      auto look_up = [&](uint4 table) {
+        return permute_bytes(permute_bytes(table.x, table.y, places >> 16 * i),
+                             permute_bytes(table.z, table.w, places >> 16 * i), halves >> 16 * i);
+      };
+      const uint32_t low = look_up(bytes_[0]), high = look_up(bytes_[1]);
+      out[2 * i] = __byte_perm(low, high, 0x6240), out[2 * i + 1] = __byte_perm(low, high, 0x7351);
+    }
+  }
+
+ private:
+  uint4 bytes_[2];
+};
+
+// Byte 0 would be 2^-127. No 16-bit output can tell that from 0.
+__device__ inline float e8m0_at(uint32_t bytes, int index) {
+  return __uint_as_float((index == 3 ? bytes >> 1 : bytes << (23 - 8 * index)) & 0x7f800000);
+}
+
+}  // namespace exq

@@ -1,0 +1,2 @@
+// Libraries do not link each other, so this one has its own copy.
+#include "matmul/partials.cu"

@@ -1,0 +1,155 @@
+// The matmul for up to 16 rows, which only has to keep memory busy.
+//
+// A block owns 32 outputs. Its warps interleave over the columns, reading 2 kB of codes at a time straight into
+// registers, and meet once, to add up. A warp's first codes are on their way before the previous kernel has ended.
+#pragma once
+
+#include "lora/narrow.cuh"
+#include "matmul/epilogue.cuh"
+#include "matmul/step.cuh"
+
+namespace exq {
+namespace {
+
+// Waits for the previous kernel, and normalises its one row into `staged`.
+template <class T>
+__device__ void stage_normalised(const ExqMatmul& args, T* staged) {
+  const T* x = static_cast<const T*>(args.x);
+  const int first = 8 * threadIdx.x, step = 8 * blockDim.x;
+#pragma unroll 1
+  for (int i = first; i < args.inputs; i += step) copy_async(staged + i, static_cast<const T*>(args.norm) + i);
+  commit_copies();
+  wait_for_previous_kernel();
+  const float scale = inverse_rms<2>(x, args.inputs, args.norm_eps);
+  wait_for_copies(0);
+#pragma unroll 1
+  for (int i = first; i < args.inputs; i += step)
+    vector_at<8>(staged + i) = normalise(vector_at<8>(x + i), scale, vector_at<8>(staged + i), args.norm_offset);
+  __syncthreads();
+}
+
+// A warp has only a few steps of work, so the instructions around the loop count too, and a spilled register costs
+// a trip to memory. So there are variants: one that `Adapts`, and a `General` one for fp32 scales of integers, a mix
+// of adapters and inputs that end within a stage.
+//
+// Two tiles of rows leave registers for half the warps, so each has two steps on their way, where those fit.
+template <class T, class Format, int RowTiles, bool Adapts, bool General>
+__global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid_constant__ ExqMatmul args) {
+  using Weights = typename Format::Step;
+  constexpr bool kTwoSteps = RowTiles == 2 && Weights::kSpans == 1;
+  let_next_kernel_start();
+  const int warp = uniform_warp_index(), rows = args.rows, tile_warps = args.warps >> args.gated;
+  const int half = warp >= tile_warps, tile_warp = half ? warp - tile_warps : warp;
+  const Tile tile(args.weights, (blockIdx.x << args.gated) + half, args.gated);
+  const int columns = args.weights.stages * kStage, stride = tile_warps * Weights::kColumns;
+  int column = tile_warp * Weights::kColumns;
+  Weights step(args.weights, tile, column), second_step(args.weights, tile, column + stride);
+  step.fetch();
+  if (kTwoSteps && column + stride < columns) second_step.fetch();
+  typename Format::template Sums<T, RowTiles> sums(args.weights, tile.codes(args.weights));
+
+  float* const partials = reinterpret_cast<float*>(dynamic_shared());  // [row][warp][output]
+  const int row_floats = args.warps * kTile, lane_column = 8 * (lane_index() % 4);
+  const bool adapted = Adapts && args.low_rank.values,
+             in_pieces = RowTiles == 1 && Adapts && args.low_rank.shrinking_blocks;
+  const Jobs jobs(args, warp);
+  Piece<General> piece;
+  if (in_pieces && jobs.first < jobs.end) piece.read(args, jobs.first);
+  if (adapted) prefetch_b<General>(args, tile, tile_warp, tile_warps);
+
+  T* const staged = reinterpret_cast<T*>(partials + row_floats);
+  const bool normalises = RowTiles == 1 && args.norm;
+  const T* const x = normalises ? staged : static_cast<const T*>(args.x);
+  if (normalises) stage_normalised(args, staged);
+  else wait_for_previous_kernel();
+  if (in_pieces) {
+#pragma unroll 1
+    for (int job = jobs.first; job < jobs.end; job += jobs.step) {
+      if (job > jobs.first) piece.read(args, job);
+      piece.publish(args, x, job);
+    }
+  }
+
+  const uint4* next_x[RowTiles];
+#pragma unroll
+  for (int i = 0; i < RowTiles; ++i)
+    next_x[i] = reinterpret_cast<const uint4*>(x + min(8 * i + lane_index() / 4, rows - 1) * args.x_stride +
+                                               (column + lane_column));
+  auto multiply = [&](const Weights& weights) {
+    uint4 activations[RowTiles][Weights::kChunks];
+#pragma unroll
+    for (int n = 0; n < RowTiles * Weights::kChunks; ++n) {
+      const int i = n / RowTiles;
+      activations[n % RowTiles][i] =
+          !General || column + i * kChunk + lane_column < args.inputs ? next_x[n % RowTiles][i * kChunk / 8] : uint4{};
+    }
+    if (RowTiles == 2) __syncwarp();  // or the loads sink to their uses
+    weights.template add_to<General>(sums, activations);
+  };
+  auto move_on = [&](Weights& weights) {
+    weights.move(column, kTwoSteps ? 2 * stride : stride);
+    if (!kTwoSteps || column + 2 * stride < columns) weights.fetch();
+    column += stride;
+#pragma unroll
+    for (const uint4*& pointer : next_x) pointer += stride / 8;
+  };
+  for (;;) {
+    multiply(step);
+    if (column + stride >= columns) break;
+    move_on(step);
+    if (!kTwoSteps) continue;
+    multiply(second_step);
+    if (column + stride >= columns) break;
+    move_on(second_step);
+  }
+
+  float* const own_sums = partials + warp * kTile;
+  sums.store(own_sums, row_floats, rows);
+  if (adapted) {
+    __syncwarp();
+    if (in_pieces) add_pieced_values<General>(args, x, tile, tile_warp, tile_warps, own_sums, row_floats);
+    else add_whole_values<General, RowTiles>(args, tile, tile_warp, tile_warps, own_sums, row_floats);
+  }
+
+  // The first tile's warps share the rows. The first residual is on its way during the barrier.
+  constexpr int kWidth = RowTiles * RowTiles, kRowThreads = kTile / kWidth;
+  using Output = Outputs<T, kWidth, Adapts>;
+  Output outputs;
+  Vector<T, kWidth> residual = {};
+  const int first = threadIdx.x % kRowThreads * kWidth, at_once = tile_warps * kWidth;
+  int row = RowTiles == 1 ? warp : threadIdx.x / kRowThreads;
+  const bool writes = row < min(rows, at_once);
+  if (writes) outputs = Output(args, tile, row, first), residual = outputs.read_residual(args);
+  __syncthreads();
+  if (!writes) return;
+#pragma unroll 1
+  for (;;) {
+    outputs.write(args, residual, [&](int half) {
+      return add_partials<kWidth>(partials + row * row_floats + half * tile_warps * kTile + first, tile_warps, kTile);
+    });
+    if ((row += at_once) >= rows) break;
+    outputs.move_down(args, at_once);
+    residual = outputs.read_residual(args);
+  }
+}
+
+// A format that is `Rare` is built as the general variant alone.
+template <class T, class Format, bool Rare = false>
+cudaError_t launch_narrow(const ExqQueue& queue, const ExqMatmul& args, bool has_wide_scales = false) {
+  const Grid grid{dim3(args.blocks), 32 * args.warps, args.shared_bytes};
+  const bool general = has_wide_scales || args.inputs < args.weights.stages * kStage || args.low_rank.mix;
+  return with_constant<8, 16>(args.block_rows, [&](auto rows) {
+    constexpr int kRowTiles = decltype(rows)::value / 8;
+    if constexpr (!Rare) {
+      if (!general && !args.low_rank.values)
+        return launch<matmul_narrow<T, Format, kRowTiles, false, false>>(queue, grid, args);
+      if constexpr (Format::kBits == 4 && kRowTiles == 1) {
+        if (!general) return launch<matmul_narrow<T, Format, kRowTiles, true, false>>(queue, grid, args);
+      }
+    }
+    return launch<matmul_narrow<T, Format, kRowTiles, true, true>>(queue, grid, args);
+  });
+}
+
+}  // namespace
+}  // namespace exq
