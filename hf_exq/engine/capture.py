@@ -16,7 +16,7 @@ from hf_exq.engine.capture_cache import capacity_for, layout_of, length_of, requ
 from hf_exq.engine.capture_rules import require_capturable, watch_model
 from hf_exq.engine.capture_step import FIRST_CHECKS, CapturedStep, Inputs, outline_of
 from hf_exq.engine.forward import CACHE
-from hf_exq.engine.switch import Engine, engine_of
+from hf_exq.engine.switch import engine_of
 from hf_exq.log import warn_once
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
@@ -35,6 +35,7 @@ class _Captures:
         self.recorders: dict[int, capture_cuda.Recorder] = {}  # by stream
         self.failures: list[str] = []
         self.watch = watch_model(model, self.idle.clear)
+        weakref.finalize(self, self.idle.clear)  # the watch refers to itself, and so would keep them until a collection
 
     def keep(self, key: Any, step: CapturedStep) -> None:
         self.idle[key] = step
@@ -42,9 +43,6 @@ class _Captures:
         for place, (other, kept) in enumerate(reversed(list(self.idle.items()))):
             if (total := total + kept.mirror.nbytes) > KEPT_BYTES or place >= KEPT_STEPS:
                 self.idle.pop(other, None)
-
-
-_captures: weakref.WeakKeyDictionary[Engine, _Captures] = weakref.WeakKeyDictionary()  # so `release_memory` frees them
 
 
 class _Decoding:
@@ -118,9 +116,10 @@ class _Decoding:
             raise Unsupported("attention weights or hidden states were asked for")
         self._outline, self._cache, self._stream = outline_of(inputs), inputs[CACHE], kernels.stream_handle()
         require_capturable(model)
-        captures = _captures.get(engine := engine_of(model))
+        kept = vars(engine_of(model))  # which `release_memory` frees, and a copy of the model leaves behind
+        captures = kept.get("captures")
         if captures is None or captures.watch.pin() is None or not captures.watch.holds():
-            captures = _captures[engine] = _Captures(model)
+            captures = kept["captures"] = _Captures(model)
         if len(captures.failures) >= ATTEMPTS:
             raise Unsupported(captures.failures[-1])
         self._captures, self._pinned = captures, captures.watch.pin()

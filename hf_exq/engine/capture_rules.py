@@ -43,6 +43,7 @@ def require_capturable(model: Any) -> None:
 def watch_model(model: Any, on_expiry: Callable[[], None]) -> Watch:
     """Beyond what the engine watches, a graph holds the addresses of buffers, and numbers such as a LoRA's scale."""
     watch = Watch(on_expiry)
+    watch.lifetime(model)
     watch.module(model)
     for config in (model.config, model.config.get_text_config(decoder=True)):
         watch.attributes(config)

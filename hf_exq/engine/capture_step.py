@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hf_exq.engine.capture_cache import Mirror
+from hf_exq.engine.capture_constants import KeptConstants
 from hf_exq.engine.capture_cuda import Recorder
 from hf_exq.engine.forward import CACHE
 from hf_exq.nn.stock import Unsupported
@@ -52,18 +53,25 @@ class CapturedStep:
             self._tensors = {name: torch.empty_like(value) for name, value in own.items()}
             self._mask = torch.ones(len(ids), capacity, dtype=torch.long, device=ids.device)
         self._inputs = inputs | self._tensors | {MASK: self._mask, CACHE: self.mirror}
+        self._constants = KeptConstants()
         self._checks_due = FIRST_CHECKS
 
     def capture(self, model: Any, inputs: Inputs, length: int, recorder: Recorder) -> Callable[[Any], None]:
         """The caller then makes the step in the ordinary way. Returns the check for that step's output."""
         self._load(inputs, length)
-        output = self._forward(model)  # which also lets cuBLAS and cuDNN make their plans
+        with self._constants:
+            output = self._forward(model)  # which also lets cuBLAS and cuDNN make their plans
         if extra := output.keys() - {"logits", CACHE}:
             raise Unsupported(f"the model returns {', '.join(sorted(extra))}")
         self._output_class = type(output)
         with torch.inference_mode(False):
             self._logits = logits = torch.empty_like(output.logits)
-        self._replay = recorder.record(lambda: logits.copy_(self._forward(model).logits))  # type: ignore[arg-type]
+
+        def work() -> None:
+            with self._constants:
+                logits.copy_(self._forward(model).logits)
+
+        self._replay = recorder.record(work)
 
         def check(expected: Any) -> None:
             if _difference(output.logits, expected.logits) > self._tolerance:
