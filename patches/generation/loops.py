@@ -15,6 +15,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerationM
 
 from hf_exq.engine import loop
 from hf_exq.engine.architectures import family_of
+from hf_exq.engine.capture import replaying
 from hf_exq.engine.forward import CACHE
 from hf_exq.engine.request import Request
 from hf_exq.engine.switch import is_fusing, on_engine
@@ -26,6 +27,14 @@ from hf_exq.patches.groups import Patcher
 
 def _is_ours(model: Any) -> bool:
     return is_fusing(model) and library.find(model.device) is not None
+
+
+def _has_description(model: Any) -> bool:
+    try:
+        family_of(model.config)
+    except Unsupported:
+        return False
+    return True
 
 
 def _is_returned(cache: Any, generation_config: Any) -> bool:
@@ -80,6 +89,9 @@ def _wrap_sample(stock: Callable[..., Any]) -> Callable[..., Any]:
             return loop.generate(request, *request.prepare())
 
         generated = on_engine(self.base_model, fused)
+        if generated is None and not _has_description(self):
+            with replaying(self, input_ids, generation_config) as replayed:
+                return stock(replayed, *arguments, **model_kwargs)
         if generated is None:
             return stock(self, *arguments, **model_kwargs)
         if not generation_config.return_dict_in_generate:
@@ -98,7 +110,10 @@ def _wrap_other(stock: Callable[..., Any]) -> Callable[..., Any]:
             family_of(self.config)
         except Unsupported as reason:
             reason.report()
-            return stock(self, *args, **kwargs)
+            if stock.__name__ != "_beam_search":
+                return stock(self, *args, **kwargs)
+            with replaying(self, args[0], kwargs["generation_config"]) as replayed:
+                return stock(replayed, *args, **kwargs)
         # For a static cache transformers builds masks of four dimensions, which the engine does not read.
         cache: Any = kwargs.get(CACHE)
         if type(cache) is StaticCache and not cache.offloading and not _is_returned(cache, kwargs["generation_config"]):

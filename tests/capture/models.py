@@ -1,0 +1,43 @@
+"""Tiny models that the engine has no description of, and what their calls must give."""
+
+import torch
+from transformers import AutoConfig
+
+from tests.engine.models import prompts, teacher_forced, traced, worst_error
+from tests.models import SIZES, dense_twin, quantized_model
+
+LIMIT = 0.008  # of fp16 logits against the dense fp32 twin's
+DERIVED = "a setting that the config does not take"
+SETTINGS = {
+    "cohere": {"use_qk_norm": True},
+    "starcoder2": {"sliding_window": 12},
+    "cohere2": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt2": {},
+    "gpt_neox": {},
+    "falcon": {"head_dim": DERIVED},
+    "phi": {"attn_implementation": "eager"},
+    "bloom": {},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+}
+
+
+def undescribed(kernels, model_type="cohere", dtype=torch.float16, **settings):
+    settings = SIZES | SETTINGS.get(model_type, {}) | settings
+    implementation = settings.pop("attn_implementation", None)
+    config = AutoConfig.for_model(model_type, **{name: value for name, value in settings.items() if value != DERIVED})
+    model = quantized_model(config, dtype=dtype, device=kernels.device)
+    if implementation:
+        model.set_attn_implementation(implementation)
+    return model
+
+
+def generate_and_check(model, lengths=(3,), tokens=6, reference=None, **options):
+    """Every step's logits are held to one forward over the whole text, by default of the dense twin."""
+    inputs = prompts(model, lengths)
+    output = traced(model, inputs, tokens, **options)
+    assert worst_error(output, teacher_forced(reference or dense_twin(model), inputs, output)) < LIMIT
+    return output
+
+
+def refusals(caplog):
+    return [message.partition(" because ")[2] for message in caplog.messages if "without a CUDA graph" in message]
