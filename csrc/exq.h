@@ -35,16 +35,30 @@ struct ExqGather {
   int32_t norm_offset;  // 1 if the norm multiplies by 1 + its weight, else 0
 };
 
-// out = activation(x[:, :width]) * x[:, width:], both contiguous; width is a multiple of 8.
-struct ExqGate {
+// out = (residual + scale * norm(x)) * stream_scale. Rows are 16-byte aligned, and `out` may be x.
+struct ExqBlend {
   const void* x;
+  const void* norm;          // optional, like the next two
+  const void* residual;      // strided like `out`
+  const void* stream_scale;  // one value
   void* out;
-  int64_t rows;
+  int64_t x_stride, out_stride, rows;
+  int32_t width, dtype, stream_scale_dtype, norm_offset;
+  float norm_eps, scale;
+};
+
+// out = activation(gates) * ups. Rows are 16-byte aligned, and those of `out` adjacent; width is a multiple of 8.
+struct ExqGate {
+  const void* gates;
+  const void* ups;
+  void* out;
+  int64_t gates_stride, ups_stride, rows;
   int32_t width, dtype;
   ExqActivation activation;
 };
 
 EXQ_API int exq_gather(const ExqQueue*, const ExqGather*);
+EXQ_API int exq_blend(const ExqQueue*, const ExqBlend*);
 EXQ_API int exq_gate(const ExqQueue*, const ExqGate*);
 
 EXQ_API int exq_graph_create(ExqGraph**);

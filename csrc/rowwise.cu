@@ -1,4 +1,4 @@
-// The passes over activations that a matmul could not absorb: gathering, RMSNorm and the gate.
+// The passes over activations that a matmul could not absorb: gathering, RMSNorm, the residual and the gate.
 // A thread writes 8 adjacent values of one row.
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
@@ -73,6 +73,33 @@ __global__ void __launch_bounds__(kMaxThreads) gather_staged(const __grid_consta
   }
 }
 
+// A block takes a whole row, so that it can work in place.
+template <class T, int SharedPercent>
+__global__ void __launch_bounds__(kMaxThreads) blend(const __grid_constant__ ExqBlend args) {
+  let_next_kernel_start();
+  const T *norm = static_cast<const T*>(args.norm), *residual = static_cast<const T*>(args.residual);
+  const int first = 8 * threadIdx.x, step = 8 * blockDim.x;
+#pragma unroll 1
+  for (int column = first; norm && column < args.width; column += step) prefetch_to_l2(norm + column);
+  const float stream_scale = args.stream_scale ? read_float<T>(args.stream_scale, args.stream_scale_dtype, 0) : 1;
+  wait_for_previous_kernel();
+  const T* x = static_cast<const T*>(args.x) + blockIdx.x * args.x_stride;
+  const float scale = args.scale * (norm ? inverse_rms<2>(x, args.width, args.norm_eps) : 1);
+#pragma unroll 2
+  for (int column = first; column < args.width; column += step) {
+    const int64_t at = blockIdx.x * args.out_stride + column;
+    const Vector<T, 8> weights = norm ? vector_at<8>(norm + column) : Vector<T, 8>{};
+    const Vector<T, 8> stream = residual ? vector_at<8>(residual + at) : Vector<T, 8>{};
+    Vector<T, 8> values = vector_at<8>(x + column);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float gain = norm ? to_float(weights.at[i]) + args.norm_offset : 1;
+      values.at[i] = from_float<T>((to_float(stream.at[i]) + to_float(values.at[i]) * scale * gain) * stream_scale);
+    }
+    vector_at<8>(static_cast<T*>(args.out) + at) = values;
+  }
+}
+
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads) gate(const __grid_constant__ ExqGate args) {
   let_next_kernel_start();
@@ -80,8 +107,8 @@ __global__ void __launch_bounds__(kMaxThreads) gate(const __grid_constant__ ExqG
   const int column = first_column();
   if (column >= args.width) return;
   const int64_t row_start = int64_t(blockIdx.x) * args.width;
-  const T* x = static_cast<const T*>(args.x) + 2 * row_start + column;
-  const Vector<T, 8> gates = vector_at<8>(x), ups = vector_at<8>(x + args.width);
+  const Vector<T, 8> gates = vector_at<8>(static_cast<const T*>(args.gates) + blockIdx.x * args.gates_stride + column);
+  const Vector<T, 8> ups = vector_at<8>(static_cast<const T*>(args.ups) + blockIdx.x * args.ups_stride + column);
   Vector<T, 8> result;
 #pragma unroll
   for (int i = 0; i < 8; ++i)
@@ -113,6 +140,18 @@ int exq_gather(const ExqQueue* queue, const ExqGather* args) {
       constexpr int kPercent = decltype(percent)::value;
       if (staged) return launch<gather_staged<T, kPercent>, kPercent>(*queue, grid, *args);
       return launch<gather<T, kPercent>, kPercent>(*queue, grid, *args);
+    });
+  });
+}
+
+int exq_blend(const ExqQueue* queue, const ExqBlend* args) {
+  using namespace exq;
+  const int rounds = ceil_div(args->width, 8 * kMaxThreads);
+  const Grid grid{dim3(args->rows), int(32 * ceil_div(args->width, 8 * 32 * rounds))};
+  return with_dtype(args->dtype, [&](auto dtype) {
+    return with_shared_percent(args->rows, [&](auto percent) {
+      constexpr int kPercent = decltype(percent)::value;
+      return launch<blend<decltype(dtype), kPercent>, kPercent>(*queue, grid, *args);
     });
   });
 }

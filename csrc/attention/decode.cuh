@@ -5,10 +5,8 @@
 // over tiles of 16 tokens. The last split to finish merges.
 #pragma once
 
-#include "common/launch.cuh"
 #include "attention/pages.cuh"
-#include "attention/rope.cuh"
-#include "attention/softmax.cuh"
+#include "attention/variant.cuh"
 
 namespace exq::attention {
 
@@ -38,11 +36,12 @@ struct BlockHeads {
 struct Context {
   int first, end, split_tiles, splits;
 
-  __device__ Context(const ExqAttention& args, const ExqToken& token) {
+  // `warps` take tiles at once.
+  __device__ Context(const ExqAttention& args, const ExqToken& token, int warps = kWarps) {
     end = token.slot + 1, first = args.window ? max(token.first, end - args.window) : token.first;
     const int tiles = (end + kTokens - 1) / kTokens - first / kTokens;
     // Merging splits costs about as much as a second tile for each warp.
-    split_tiles = tiles <= 2 * kWarps ? tiles : max(kWarps, (tiles + args.splits - 1) / args.splits);
+    split_tiles = tiles <= 2 * warps ? tiles : max(warps, (tiles + args.splits - 1) / args.splits);
     splits = (tiles + split_tiles - 1) / split_tiles;
   }
 
@@ -71,8 +70,9 @@ __device__ inline void prefetch_table(const ExqPages& pages) {
   if (threadIdx.x < 32) prefetch_to_l2(pages.table + 4 * threadIdx.x);
 }
 
-// The addresses of a warp's tiles, which are kStep tokens apart. A lane looks one up, so the loop never waits for the
+// The addresses of a warp's tiles, which are `Step` tokens apart. A lane looks one up, so the loop never waits for the
 // page table.
+template <int Step>
 class TileWalk {
  public:
   __device__ TileWalk(const PagedHead& head, int first, int end) : head_(head), first_(first), end_(end) { look_up(0); }
@@ -88,7 +88,7 @@ class TileWalk {
 
  private:
   __device__ __forceinline__ void look_up(int number) {
-    const int slot = first_ + (number + (lane_index() - number & 31)) * kStep;
+    const int slot = first_ + (number + (lane_index() - number & 31)) * Step;
     if (slot < end_) held_ = reinterpret_cast<uint64_t>(head_.key(slot));
   }
 
@@ -97,8 +97,9 @@ class TileWalk {
   uint64_t held_ = 0;
 };
 
-__device__ __forceinline__ Merged merge_warps(const float* first, int stride, int size, int dimension) {
-  return merge(first, kWarps, stride, size, dimension,
+__device__ __forceinline__ Merged merge_warps(const float* first, int stride, int size, int dimension,
+                                              int warps = kWarps) {
+  return merge(first, warps, stride, size, dimension,
                [](const float* at) { return *reinterpret_cast<const float4*>(at); });
 }
 

@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   __shared__ WarpMemory<Width> of_warp[kWarps];
   const PagedHead paged(args.pages, newest.table, heads.kv, Entry::bytes(size));
   const int tile_bytes = kTokens * Entry::bytes(size), to_values = paged.to_values();
-  TileWalk walk(paged, warp_first, cached_end);
+  TileWalk<kStep> walk(paged, warp_first, cached_end);
   char* const new_key = paged.key(newest.slot);
   auto stage_tile = [&](bool value, int number) {
     if (warp_first + number * kStep < cached_end) {
@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   };
 
   __shared__ T cos[Width / 2], sin[Width / 2];
-  __shared__ Vector<T, kMaxHeadSize + 8> rotated[kHeads + 1];  // the queries, then the key; padded against conflicts
+  __shared__ Vector<T, kPlainHeadSize + 8> rotated[kHeads + 1];  // the queries, then the key; padded against conflicts
   __shared__ Quad new_token[2][32];
   compute_angles(cos, sin, args, frequency, newest.position);
   stage_tile(false, 0), stage_tile(true, 0);
@@ -158,7 +158,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
                                                                                      T::narrow(quad.at[1], quad.at[3])};
     } else {
       new_token[value][lane_index()] = quad;
-      Entry::write(new_key + value * to_values, quad, size);
+      const Quad quads[] = {quad};
+      Entry::write(new_key + value * to_values, quads, size);
     }
   }
   __syncthreads();

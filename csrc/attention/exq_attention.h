@@ -4,9 +4,13 @@
 #include "exq.h"
 
 enum ExqAttentionSize {
-  EXQ_DECODE_HEADS = 8,  // query heads in a block of the decode kernels
-  EXQ_QUERY_TILE = 64,   // tokens times query heads, in a block of exq_attend_tiles
-  EXQ_MAX_HEAD_SIZE = 128,
+  EXQ_DECODE_HEADS = 8,       // query heads in a block of the decode kernels
+  EXQ_QUERY_TILE = 64,        // tokens times query heads, in a block of exq_attend_tiles
+  EXQ_PLAIN_HEAD_SIZE = 128,  // the widest head of the kernels here; wider ones are cut into slices of it
+  EXQ_MAX_HEAD_SIZE = 512,
+  EXQ_TILE_WARPS = 8,  // in a block that takes a tile of wider heads; each has 16 queries of one slice
+  EXQ_TILE_KEYS = 16,  // in its stages
+  EXQ_TILE_STAGES = 3,
 };
 
 // A contiguous projection whose rows hold the query heads, then the key heads, then the value heads.
@@ -43,7 +47,26 @@ struct ExqQueryTile {
   int32_t first, end;  // the slots that are not padding
   int32_t past;        // slots from here on are new in this step, and are read unrounded from `qkv`
   int32_t split, splits;
-  int32_t partial;  // the first split's place in `partials`
+  int32_t partial;    // the first split's place in `partials`
+  int32_t image_end;  // the slot after the image that the tokens are in, or 0
+  int32_t unused;
+};
+
+// How heads differ from Llama's. Only the kernels of general_attention/ read it.
+struct ExqVariant {
+  int32_t pairs;        // that RoPE rotates, among a head's first values
+  int32_t adjacent;     // it pairs 2i with 2i + 1, and not i with i + pairs
+  int32_t norm_offset;  // of the query's and the key's norms
+  int32_t normalises_values;
+  int32_t gated;          // each query head is followed by the logits of its output's gates
+  int32_t shares_kv;      // an earlier layer has stored the keys and values, and left them in `qkv`
+  int32_t sees_images;    // a token of an image attends to all of that image
+  int32_t growth_period;  // queries are multiplied by 1 + query_growth * ln(1 + position / growth_period), unless 0
+  float query_growth;
+  float soft_cap;                      // of the scores; 0 for none
+  const void* sinks;                   // optional: one more logit for each query head, which has no value
+  uint64_t height_pairs, width_pairs;  // a bit for each pair that is rotated by a token's height, or width
+  const int32_t* spatial;              // [rows, 2]: those positions; null if they equal the token's own
 };
 
 // The batch is on the device, so one graph serves any sequences and lengths.
@@ -62,6 +85,8 @@ struct ExqAttention {
   const int32_t* tile_count;
   const void* upcoming[2];  // weights that a later kernel reads, 16-byte aligned
   int64_t upcoming_bytes;   // of each; may be 0
+  ExqVariant variant;
+  int32_t stages;  // for tiles of heads that are cut into slices
 };
 
 enum ExqDirection { EXQ_TO_PAGES = 0, EXQ_FROM_PAGES = 1, EXQ_UNPACKED_FROM_PAGES = 2 };

@@ -1,5 +1,5 @@
 // One head of one token in a quantized cache. hf_exq/ops/kv_entry.py defines the format and mirrors this file.
-// A warp holds a head as "quads": lane i has dimensions 4i..4i+3, and zeros past the head's size.
+// A warp holds a head as "quads": lane i has dimensions 4i..4i+3 of each 128, and zeros past the head's size.
 #pragma once
 
 #include <type_traits>
@@ -9,6 +9,9 @@
 namespace exq {
 
 using Quad = Vector<float, 4>;
+constexpr int kQuadSpan = 4 * 32;
+
+__device__ inline bool is_inside(int size, int quad) { return kQuadSpan * quad + 4 * lane_index() < size; }
 
 template <class T>
 __device__ Quad read_quad(const T* head, int size) {
@@ -25,23 +28,49 @@ __device__ void write_quad(T* head, Quad x, int size) {
 }
 
 // An orthogonal map that is its own inverse: Hadamard within runs of a power of two, a reflection across the runs.
-__device__ inline Quad spread(Quad x, int size) {
+template <int N>
+__device__ void spread(Quad (&quads)[N], int size) {
   const int run = size & -size;
-  const float a = x.at[0] + x.at[1], b = x.at[0] - x.at[1], c = x.at[2] + x.at[3], d = x.at[2] - x.at[3];
-  x = {a + c, b + d, a - c, b - d};
-  const float scale = 4 * lane_index() < size ? rsqrtf(float(run)) : 0, reflected = 2.0f * run / size;
 #pragma unroll
-  for (float& value : x.at) {
-    float total = value;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const float other = __shfl_xor_sync(kAllLanes, total, distance);
-      if (4 * distance < run) value = total = lane_index() & distance ? other - total : other + total;
-      else total += other;
-    }
-    value = (reflected * total - value) * scale;
+  for (Quad& x : quads) {
+    const float a = x.at[0] + x.at[1], b = x.at[0] - x.at[1], c = x.at[2] + x.at[3], d = x.at[2] - x.at[3];
+    x = {a + c, b + d, a - c, b - d};
   }
-  return x;
+  const float scale = rsqrtf(float(run)), reflected = 2.0f * run / size;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    float totals[N];
+#pragma unroll
+    for (int n = 0; n < N; ++n) {
+      float &value = quads[n].at[i], &total = totals[n] = value;
+#pragma unroll
+      for (int distance = 1; distance < 32; distance *= 2) {
+        const float other = __shfl_xor_sync(kAllLanes, total, distance);
+        if (4 * distance < run) value = total = lane_index() & distance ? other - total : other + total;
+        else total += other;
+      }
+    }
+#pragma unroll
+    for (int distance = 1; distance < N; distance *= 2) {
+#pragma unroll
+      for (int n = 0; n < N; ++n) {
+        if (n & distance) continue;
+        const float sum = totals[n] + totals[n | distance], difference = totals[n] - totals[n | distance];
+        totals[n] = totals[n | distance] = sum;
+        if (kQuadSpan * distance < run)
+          quads[n].at[i] = sum, quads[n | distance].at[i] = totals[n | distance] = difference;
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < N; ++n)
+      quads[n].at[i] = (reflected * totals[n] - quads[n].at[i]) * (is_inside(size, n) ? scale : 0);
+  }
+}
+
+__device__ inline Quad spread(Quad x, int size) {
+  Quad quads[] = {x};
+  spread(quads, size);
+  return quads[0];
 }
 
 // To nearest even. Turing has no instruction for it.
@@ -58,30 +87,36 @@ struct KvEntry {
   static __host__ __device__ constexpr int bytes(int size) { return size * Bits / 8 + 4; }
 
   // By one warp.
-  static __device__ void write(char* entry, Quad x, int size) {
-    const bool inside = 4 * lane_index() < size;
-    const float own_high = fmaxf(fmaxf(x.at[0], x.at[1]), fmaxf(x.at[2], x.at[3]));
-    const float own_low = fminf(fminf(x.at[0], x.at[1]), fminf(x.at[2], x.at[3]));
-    const float high = warp_reduce(inside ? own_high : -INFINITY, Max());
-    const float low = -warp_reduce(inside ? -own_low : -INFINITY, Max());
+  template <int N>
+  static __device__ void write(char* entry, const Quad (&quads)[N], int size) {
+    float own_high = -INFINITY, own_low = INFINITY;
+#pragma unroll
+    for (int i = 0; i < 4 * N; ++i) {
+      const float value = quads[i / 4].at[i % 4];
+      if (is_inside(size, i / 4)) own_high = fmaxf(own_high, value), own_low = fminf(own_low, value);
+    }
+    const float high = warp_reduce(own_high, Max()), low = -warp_reduce(-own_low, Max());
     const float centre = round_to_bf16((low + high) / 2);
     const float radius = round_to_bf16(fmaxf(high - centre, centre - low) * (kLevels / (kLevels - 1)));
-    uint32_t codes = 0;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float level = floorf(((x.at[i] - centre) / radius + 1) * (kLevels / 2));
-      codes |= uint32_t(fminf(fmaxf(level, 0.0f), kLevels - 1)) << Bits * i;
+    for (int n = 0; n < N; ++n) {
+      uint32_t codes = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float level = floorf(((quads[n].at[i] - centre) / radius + 1) * (kLevels / 2));
+        codes |= uint32_t(fminf(fmaxf(level, 0.0f), kLevels - 1)) << Bits * i;
+      }
+      if (is_inside(size, n)) reinterpret_cast<Codes*>(entry)[32 * n + lane_index()] = codes;
     }
-    if (inside) reinterpret_cast<Codes*>(entry)[lane_index()] = codes;
     const uint32_t range = __float_as_uint(centre) >> 16 | (__float_as_uint(radius) & 0xffff0000);
     if (lane_index() == 0) *reinterpret_cast<uint32_t*>(entry + bytes(size) - 4) = range;
   }
 
   // By one warp. The head is still spread.
-  static __device__ Quad read(const char* entry, int size) {
+  static __device__ Quad read(const char* entry, int size, int n) {
     Quad x = {};
-    if (4 * lane_index() >= size) return x;
-    const uint32_t codes = reinterpret_cast<const Codes*>(entry)[lane_index()];
+    if (!is_inside(size, n)) return x;
+    const uint32_t codes = reinterpret_cast<const Codes*>(entry)[32 * n + lane_index()];
     const float2 range = BF16::widen(*reinterpret_cast<const uint32_t*>(entry + bytes(size) - 4));
     const float step = range.y * (2 / kLevels), lowest = range.x - range.y + step / 2;
 #pragma unroll

@@ -30,23 +30,33 @@ class PagedHead {
   const int table_, head_, entry_bytes_;
 };
 
-// The next two are by one warp, and take any bits.
+// The next two are by one warp, and take any bits and any size up to `Width`.
 
-template <class T>
+template <int Width, class T>
 __device__ void store_head(char* entry, const T* head, int bits, int size) {
-  if (bits == 16) {
-    if (4 * lane_index() < size)
-      vector_at<4>(reinterpret_cast<T*>(entry) + 4 * lane_index()) = vector_at<4>(head + 4 * lane_index());
-    return;
+  Quad quads[ceil_div(Width, kQuadSpan)];
+#pragma unroll
+  for (int at = 0; at < Width; at += kQuadSpan) {
+    const int own = at + 4 * lane_index();
+    if (bits != 16) quads[at / kQuadSpan] = read_quad(head + at, size - at);
+    else if (own < size) vector_at<4>(reinterpret_cast<T*>(entry) + own) = vector_at<4>(head + own);
   }
-  const Quad quad = spread(read_quad(head, size), size);
-  bits == 8 ? KvEntry<8>::write(entry, quad, size) : KvEntry<4>::write(entry, quad, size);
+  if (bits == 16) return;
+  spread(quads, size);
+  bits == 8 ? KvEntry<8>::write(entry, quads, size) : KvEntry<4>::write(entry, quads, size);
 }
 
-template <class T>
+// Of a quantized entry.
+template <int Width, class T>
 __device__ void load_head(T* head, const char* entry, int bits, int size) {
-  if (bits == 16) return write_quad(head, read_quad(reinterpret_cast<const T*>(entry), size), size);
-  write_quad(head, spread(bits == 8 ? KvEntry<8>::read(entry, size) : KvEntry<4>::read(entry, size), size), size);
+  constexpr int kQuads = ceil_div(Width, kQuadSpan);
+  Quad quads[kQuads];
+#pragma unroll
+  for (int n = 0; n < kQuads; ++n)
+    quads[n] = bits == 8 ? KvEntry<8>::read(entry, size, n) : KvEntry<4>::read(entry, size, n);
+  spread(quads, size);
+#pragma unroll
+  for (int n = 0; n < kQuads; ++n) write_quad(head + kQuadSpan * n, quads[n], size - kQuadSpan * n);
 }
 
 }  // namespace exq

@@ -6,11 +6,13 @@
 
 namespace exq {
 
-constexpr int kMaxHeadSize = EXQ_MAX_HEAD_SIZE;
+constexpr int kPlainHeadSize = EXQ_PLAIN_HEAD_SIZE;
 
 template <class T>
-__device__ T* head_at(const ExqHeads& heads, int64_t row, int head) {
-  return static_cast<T*>(heads.qkv) + (row * (heads.query_heads + 2 * heads.kv_heads) + head) * heads.head_size;
+__device__ T* head_at(const ExqHeads& heads, int64_t row, int head, int gated = 0) {
+  const int all_heads = (heads.query_heads << gated) + 2 * heads.kv_heads;
+  const int gates_before = gated ? min(head, heads.query_heads) : 0;
+  return static_cast<T*>(heads.qkv) + (row * all_heads + (head + gates_before)) * heads.head_size;
 }
 
 // The block's first threads have one each. A kernel reads it first, so that it arrives with the token.
@@ -30,7 +32,7 @@ __device__ void compute_angles(T* cos, T* sin, const ExqAttention& args, float f
 // By one warp. `cos` and `sin` hold size / 2 values; `to` may be `from`.
 template <class T>
 __device__ void rotate_head(T* to, const T* from, int size, const void* norm, float eps, const T* cos, const T* sin) {
-  constexpr int kPairs = kMaxHeadSize / 64;
+  constexpr int kPairs = kPlainHeadSize / 64;
   const int half = size / 2;
   float low[kPairs] = {}, high[kPairs] = {}, squares = 0;
 #pragma unroll

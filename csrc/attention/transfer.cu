@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kWarps = 8;
 
-template <class T>
+template <class T, int Width>
 __global__ void __launch_bounds__(32 * kWarps) transfer(const __grid_constant__ ExqTransfer args) {
   wait_for_previous_kernel();
   const int64_t number = int64_t(blockIdx.x) * kWarps + warp_index();
@@ -22,8 +22,11 @@ __global__ void __launch_bounds__(32 * kWarps) transfer(const __grid_constant__ 
   char *const outside_key = static_cast<char*>(args.keys) + offset, *const outside_value =
                                                                         static_cast<char*>(args.values) + offset;
   if (unpacks && stored) {
-    load_head(reinterpret_cast<T*>(outside_key), key, bits, size);
-    load_head(reinterpret_cast<T*>(outside_value), key + paged.to_values(), bits, size);
+#pragma unroll(Width > EXQ_PLAIN_HEAD_SIZE ? 1 : 2)
+    for (int is_value = 0; is_value < 2; ++is_value) {
+      T* const head = reinterpret_cast<T*>(is_value ? outside_value : outside_key);
+      load_head<Width>(head, key + is_value * paged.to_values(), bits, size);
+    }
     return;
   }
 
@@ -45,5 +48,9 @@ __global__ void __launch_bounds__(32 * kWarps) transfer(const __grid_constant__ 
 int exq_transfer(const ExqQueue* queue, const ExqTransfer* args) {
   using namespace exq;
   const Grid grid{dim3(ceil_div(int64_t(args->rows) * args->columns, kWarps), args->kv_heads), 32 * kWarps};
-  return with_dtype(args->dtype, [&](auto dtype) { return launch<transfer<decltype(dtype)>>(*queue, grid, *args); });
+  return with_dtype(args->dtype, [&](auto dtype) {
+    using T = decltype(dtype);
+    if (args->head_size <= EXQ_PLAIN_HEAD_SIZE) return launch<transfer<T, EXQ_PLAIN_HEAD_SIZE>>(*queue, grid, *args);
+    return launch<transfer<T, EXQ_MAX_HEAD_SIZE>>(*queue, grid, *args);
+  });
 }

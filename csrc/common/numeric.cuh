@@ -33,6 +33,12 @@ __device__ float rounded(float value) {
   return T::widen(T::narrow(value, 0)).x;
 }
 
+// Of a small tensor that a model may keep in fp32.
+template <class T>
+__device__ float read_float(const void* values, int dtype, int at) {
+  return dtype == EXQ_F32 ? static_cast<const float*>(values)[at] : to_float(static_cast<const T*>(values)[at]);
+}
+
 // Values that move as one aligned access.
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
@@ -56,8 +62,8 @@ __device__ float apply_gate(const ExqActivation& activation, float gate, float u
 }
 
 template <class T>
-__device__ float normalise(float value, float inverse_rms, T weight, int offset = 0) {
-  return rounded<T>(value * inverse_rms) * (to_float(weight) + offset);
+__device__ float normalise(float value, float inverse_rms, T weight) {
+  return rounded<T>(value * inverse_rms) * to_float(weight);
 }
 
 template <class T>

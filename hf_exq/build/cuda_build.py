@@ -36,7 +36,7 @@ from hf_exq.log import warn_once
 
 SOURCES = cache.SOURCES
 CORE = "core"
-OPTIONAL_FOLDERS = ("delta", "experts", "floats", "general_attention")
+OPTIONAL_FOLDERS = ("delta", "floats", "general_attention")
 OLDEST_ARCHITECTURE = 75
 COMPILE_FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden")
 LINK_FLAGS = ("-shared", "-cudart=static", "-Xlinker=--exclude-libs,ALL,--no-undefined")
@@ -222,7 +222,7 @@ def _recipe(sources: Sources, target: str, library: str) -> Recipe:
     units = _for_architecture(units_of(sources, library), Target.parse(target).has_wgmma)
     if target == "sm_90":
         target = "sm_90a"  # it runs on the same cards, and has wgmma
-    units.sort(key=lambda unit: not unit.startswith("matmul"))  # they take longest
+    units.sort(key=lambda unit: not unit.endswith(("narrow.cu", "tiles.cu")))  # they take longest
     code = f"-gencode=arch={target.replace('sm_', 'compute_')},code={target}"
     nvcc = (tools.nvcc.path, f"-ccbin={tools.host_compiler}", code)
     # The wheels keep their libraries in lib/, where nvcc does not look.

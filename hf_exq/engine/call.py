@@ -1,7 +1,6 @@
 """A call in transformers' terms, with rows of one length, a padding mask and a cache, as steps of the engine."""
 
 import itertools
-from collections.abc import Sequence as Items
 from typing import Any
 
 import torch
@@ -12,13 +11,12 @@ from hf_exq.engine.caches import CacheView, bits_of
 from hf_exq.engine.decoder import require_stock_body
 from hf_exq.engine.history import History
 from hf_exq.engine.pages import Sequence
+from hf_exq.engine.rows import Padding, Positions, read_images, read_mask
 from hf_exq.engine.runner import Model, Runner
 from hf_exq.engine.switch import engine_of
 from hf_exq.engine.watch import StaleDescription
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import long_attention
-
-PADDING_AFTER_A_TOKEN = 'the attention mask has padding after a token; use padding_side="left"'
 
 
 class Call:
@@ -42,66 +40,88 @@ class Call:
         self.model = Model(self.decoder, self._adapters.table, self.decoder.page_format(bits_of(cache)))
         self.cache = CacheView(cache, self.model.format, rows)
 
-        self.length = length = self.cache.length + columns
-        self.firsts, self.ends = ([0] * rows, [length] * rows) if mask is None else _read_mask(mask, rows, length)
+        self.length = self.cache.length + columns
+        slots, token_types = range(self.cache.length, self.length), None
+        if isinstance(mask, Padding):
+            mask, token_types = mask.mask, mask.token_types
+        self.firsts, self.ends = read_mask(mask, rows, self.length)
         self.cache.require_computed(self.firsts)
-        self.positions: list[Items[int]] = [range(self.cache.length, length)] * rows
-        if position_ids is not None:
-            if position_ids.shape not in ((1, columns), (rows, columns)) or position_ids.is_floating_point():
-                raise Unsupported("position_ids is not an integer for each token")
-            self.positions = position_ids.tolist() * (rows // len(position_ids))
-            if "flash" in (body.config._attn_implementation or ""):
-                self.require_unpacked()
-        self._sliding = self.cache.sliding
+        self.positions = Positions.read(position_ids, rows, slots, self.decoder.rotary.has_axes)
+        if "flash" in (body.config._attn_implementation or ""):
+            self.require_unpacked()
+        self._images = self._read_images(body.config, token_types, slots)
+        self._sliding, self._recorded = self.cache.sliding, self.cache.recorded_states
         self._rescales_from: float = -torch.inf
+
+    def _read_images(self, config: Any, token_types: Any, slots: range) -> list[list[range]]:
+        rule = self.decoder.family.images
+        images = read_images(token_types, rule.types(config) if rule else (), len(self.firsts), slots)
+        for own, first, end in zip(images, self.firsts, self.ends, strict=True):
+            if own and not first <= own[0].start < own[-1].stop <= end:
+                raise Unsupported("an image's tokens are padding")
+            if own and rule and rule.overrides_window and max(map(len, own)) > config.sliding_window:
+                raise Unsupported("an image is longer than the window")
+        return images
 
     def require_unpacked(self) -> None:
         """Where the stock code takes a jump in the positions for the start of another sequence."""
-        for positions, first, end in zip(self.positions, self.firsts, self.ends, strict=True):
-            if (first, end) == (0, self.length) and any(b - a != 1 for a, b in itertools.pairwise(positions)):
+        for row, (first, end) in enumerate(zip(self.firsts, self.ends, strict=True)):
+            if (first, end) == (0, self.length) and self.positions.has_jumps(row):
                 raise Unsupported("position_ids packs several sequences into a row")
 
-    def require_embedded(self, embedded: torch.Tensor) -> None:
-        expected = (self.decoder.hidden_size,), self.decoder.dtype, self.decoder.kernels.device
+    def embed(self, body: Any, arguments: dict[str, Any]) -> torch.Tensor:
+        """The first layer's input, and any extras, from a body's arguments."""
+        decoder, embedded = self.decoder, arguments.get("inputs_embeds")
+        embedded = body.embed_tokens(arguments["input_ids"]) if embedded is None else embedded
+        expected = (decoder.hidden_size,), decoder.dtype, decoder.kernels.device
         if (embedded.shape[2:], embedded.dtype, embedded.device) != expected:
             raise Unsupported("the embeddings differ from the layers in size, dtype or device")
+        return decoder.family.first_input(body, embedded, arguments)
 
-    def _confirm(self) -> None:
+    def confirm(self) -> None:
         watches, self._unconfirmed = self._unconfirmed, []
         if [watch for watch in watches if not watch.holds()]:
             raise StaleDescription
 
-    def _set_rope(self, runner: Runner, like: torch.Tensor, positions: list[Items[int]]) -> None:
-        """Dynamic and long RoPE change their frequencies once a position passes the trained context."""
+    def take_over(self, cache: Any) -> None:
+        """Once the input has gone through the model by another way."""
+        try:
+            self.cache = CacheView(cache, self.model.format, len(self.firsts))
+        except Unsupported as reason:  # too late for the stock loop, as the cache has changed
+            raise RuntimeError(f"Cannot go on after the prompt, because {reason}. Use fast_decode=False.") from None
+
+    def rewind(self, position_ids: torch.Tensor) -> History:
+        """The input is now a whole text with these positions, none of which has been run."""
+        rows, self.length = len(self.firsts), position_ids.shape[1]
+        self.positions, self.ends = Positions.read(position_ids, rows, range(self.length), False), [self.length] * rows
+        return History(self.model.format, [Sequence()] * rows)
+
+    def _set_rope(self, runner: Runner, like: torch.Tensor, positions: Positions) -> None:
         if self._rescales_from == torch.inf:
             return
-        rotary, trained = self.decoder.rotary, torch.inf
-        if "dynamic" in rotary.rope_type:
-            trained = rotary.original_max_seq_len
-        elif rotary.rope_type == "longrope":
-            trained = rotary.config.rope_parameters["original_max_position_embeddings"]
-        if trained != torch.inf:
-            if (last := max(map(max, positions))) < self._rescales_from:
+        rotary = self.decoder.rotary
+        if (steady := rotary.steady_length()) != torch.inf:
+            if (last := positions.last()) < self._rescales_from:
                 return
-            rotary(like, torch.full((1, 1), last, device=like.device))
-        runner.set_rope(rotary.inv_freq, rotary.attention_scaling)
-        self._rescales_from = trained
+            rotary.adapt(like, last)
+        runner.set_rope(rotary.tables(like.device))
+        self._rescales_from = steady
 
     def decode(self, runner: Runner, history: History, embedded: torch.Tensor) -> tuple[torch.Tensor, History]:
         """One more token for each row, after the input. The result is ready once the side stream is."""
         format, length = history.format, history.length + 1
-        positions: list[Items[int]] = [(row[-1] + length - self.length,) for row in self.positions]
+        positions = Positions([(row[-1] + length - self.length,) for row in self.positions.rope], [], [])
         self._set_rope(runner, embedded, positions)
         spans = [
             Span(sequence.grown(format, 1), position, first, length, slots)
             for sequence, position, first, slots in zip(
-                history.sequences, positions, self.firsts, self._adapters.slots, strict=True
+                history.sequences, positions.rope, self.firsts, self._adapters.slots, strict=True
             )
         ]
         hidden = runner.step(self.model, spans, embedded, aside=True)
         starts, sequences = history.starts_at(length, self._sliding), [span.sequence for span in spans]
-        if any(starts):
-            sequences = [sequence.trimmed(format, starts) for sequence in sequences]
+        if any(starts) or format.state_bytes:
+            sequences = [sequence.trimmed(format, starts, self._recorded is not None) for sequence in sequences]
         return hidden, History(format, sequences, starts)
 
     def run(
@@ -120,8 +140,9 @@ class Call:
         """
         rows, columns, _ = embedded.shape
         past, format = history.length, history.format
-        done = past - (self.length - len(self.positions[0]))
-        positions = [row[done : done + columns] for row in self.positions]
+        done = past - (self.length - len(self.positions.rope[0]))
+        positions = self.positions.columns(slice(done, done + columns))
+        states_from = self.length - (self._recorded or 0)
         self._set_rope(runner, embedded, positions)
         sources = self._sources(history, embedded, positions)
 
@@ -132,34 +153,38 @@ class Call:
                 skipped = min(self.firsts[row] - past, columns - 1)
                 sequence = Sequence(past + skipped, past + skipped)
             sequences[row] = sequence
-            pieces.append(chunks.Piece(row, range(skipped, columns)))
+            images = [range(image.start - past, image.stop - past) for image in self._images[row]]
+            pieces.append(chunks.Piece(row, range(skipped, columns), images))
 
         outputs: list[torch.Tensor] = []
         unique, filled = len(sequences), 0
         for chunk in chunks.cut(pieces, long_attention.CHUNK_TOKENS):
             spans = [
                 Span(
-                    sequences[row].grown(format, len(own)),
-                    positions[row][own.start : own.stop],
+                    sequences[row].grown(format, len(own), states_from=states_from),
+                    positions.rope[row][own.start : own.stop],
                     self.firsts[row],
                     self.ends[row],
                     self._adapters.slots[row],
+                    positions.spatial[row][own.start : own.stop],
+                    [range(image.start + past, image.stop + past) for image in images],
                 )
-                for row, own in chunk
+                for row, own, images in chunk
             ]
             states: list[torch.Tensor] = []
             inputs = states if every_layer else None
             states.append(runner.step(self.model, spans, chunks.gather(embedded, chunk), last_only, inputs))
-            self._confirm()
-            if last_only and chunk[0].columns.stop < columns:  # a row that goes on has a step to itself
-                states = [states[0][:0]]
+            self.confirm()
+            if last_only and chunk[-1].columns.stop < columns:  # a row that goes on is the last of its step
+                states = [states[0][:-1]]
             if not outputs:
                 outputs = [state.new_empty(unique * (1 if last_only else columns), state.shape[1]) for state in states]
             for output, state in zip(outputs, states, strict=True):
                 output[filled : filled + len(state)] = state
             filled += len(states[0])
-            for (row, own), span in zip(chunk, spans, strict=True):
-                trimmed = span.sequence.trimmed(format, history.starts_at(span.sequence.length, self._sliding))
+            for (row, own, _), span in zip(chunk, spans, strict=True):
+                starts = history.starts_at(span.sequence.length, self._sliding)
+                trimmed = span.sequence.trimmed(format, starts, self._recorded is not None)
                 sequences[row] = trimmed if keeps or own.stop < columns else Sequence()
             del spans, span, trimmed, states, state  # before the next step takes its memory
 
@@ -170,12 +195,13 @@ class Call:
         starts = history.starts_at(past + columns, self._sliding)
         return outputs, History(format, [sequences[source] for source in sources], starts)
 
-    def _sources(self, history: History, embedded: torch.Tensor, positions: list[Items[int]]) -> list[int]:
+    def _sources(self, history: History, embedded: torch.Tensor, positions: Positions) -> list[int]:
         """For each row, the first of the run of equal rows that it is in. Beams and samples repeat their prompt."""
         sources = list(range(len(embedded)))
         if embedded.shape[1] == 1:
             return sources
-        facts = zip(map(id, history.sequences), self.firsts, self.ends, self._adapters.slots, positions, strict=True)
+        by_row = (self.firsts, self.ends, self._adapters.slots, positions.rope, positions.spatial, self._images)
+        facts = zip(map(id, history.sequences), *by_row, strict=True)
         alike = [earlier == later for earlier, later in itertools.pairwise(facts)]
         if any(alike):
             bits = embedded.flatten(1).contiguous().view(torch.int16)
@@ -183,19 +209,3 @@ class Call:
                 if equal and alike[row]:
                     sources[row + 1] = sources[row]
         return sources
-
-
-def _read_mask(mask: Any, rows: int, length: int) -> tuple[list[int], list[int]]:
-    """Where each row's tokens start and end."""
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
-        raise Unsupported("the attention mask is not a matrix of padding")
-    if mask.shape != (rows, length):
-        raise Unsupported("the attention mask does not cover the cache and the input")
-    firsts, ends = [], []
-    for row in map(bytes, mask.bool().contiguous().cpu().numpy()):
-        first, end = (row.find(1), row.rfind(1) + 1) if 1 in row else (length, length)
-        if row.find(0, first, end) >= 0:
-            raise Unsupported(PADDING_AFTER_A_TOKEN)
-        firsts.append(first)
-        ends.append(end)
-    return firsts, ends

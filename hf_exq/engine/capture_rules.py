@@ -8,6 +8,7 @@ from transformers import DynamicCache
 
 from hf_exq.engine.capture_cache import require_mirrorable
 from hf_exq.engine.watch import Watch
+from hf_exq.nn.experts import Experts
 from hf_exq.nn.lora import is_lora_layer
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
 
@@ -23,6 +24,8 @@ def require_capturable_class(model: Any) -> None:
         raise Unsupported(f'attn_implementation is "{config._attn_implementation}", not "sdpa" or "eager"')
     if any("dynamic" in str(getattr(module, "rope_type", "")) for module in model.modules()):
         raise Unsupported("dynamic RoPE reads the position on the host")
+    if any(isinstance(module, Experts) for module in model.modules()):
+        raise Unsupported("quantized experts are chosen on the host")
     require_mirrorable(DynamicCache(config=config))
 
 

@@ -1,6 +1,6 @@
 """An input's rows, cut into steps so that memory does not spike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,16 +11,16 @@ class Piece(NamedTuple):
 
     row: int
     columns: range
+    images: Sequence[range] = ()  # columns that must be in one step
 
 
 def cut(pieces: list[Piece], size: int) -> Iterator[list[Piece]]:
     """Steps of at most `size` tokens. Only a longer row is cut, so the others' results do not depend on their place."""
     chunk: list[Piece] = []
     room = size
-    for row, columns in pieces:
-        for first in range(0, len(columns), size):
-            piece = Piece(row, columns[first : first + size])
-            if len(piece.columns) > room:
+    for whole in pieces:
+        for piece in _split(whole, size):
+            if chunk and (len(piece.columns) > room or chunk[-1].row == piece.row):
                 yield chunk
                 chunk, room = [], size
             chunk.append(piece)
@@ -28,9 +28,21 @@ def cut(pieces: list[Piece], size: int) -> Iterator[list[Piece]]:
     yield chunk
 
 
+def _split(whole: Piece, size: int) -> Iterator[Piece]:
+    """Before an image that would be cut, or after one that is longer than `size`."""
+    row, columns, images = whole
+    while columns:
+        own = columns[:size]
+        for image in images:
+            if image.start < own.stop < image.stop:
+                own = range(own.start, image.start if image.start > own.start else image.stop)
+        yield Piece(row, own, [image for image in images if image.start in own])
+        columns = columns[len(own) :]
+
+
 def gather(embedded: torch.Tensor, chunk: list[Piece]) -> torch.Tensor:
     rows = range(chunk[0].row, chunk[-1].row + 1)
     if sum(len(piece.columns) for piece in chunk) == len(rows) * embedded.shape[1]:
         return embedded[rows.start : rows.stop].flatten(0, 1)
-    parts = [embedded[row, own.start : own.stop] for row, own in chunk]
+    parts = [embedded[row, own.start : own.stop] for row, own, _ in chunk]
     return parts[0] if len(parts) == 1 else torch.cat(parts)

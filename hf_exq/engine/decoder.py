@@ -1,7 +1,6 @@
 """A model between its embedding and its head, as the engine sees it. Those two stay modules, and may be anything."""
 
 import sys
-import weakref
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from hf_exq.engine.adapters import LoraLayers
 from hf_exq.engine.architectures import family_of
 from hf_exq.engine.pages import PageFormat
+from hf_exq.engine.parts import SharedQkv
 from hf_exq.engine.reader import Reader
 from hf_exq.engine.step import Step
 from hf_exq.engine.watch import Watch, detach
@@ -17,7 +17,7 @@ from hf_exq.nn.lora import in_use, is_lora_layer
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
 from hf_exq.ops import attention, library
 from hf_exq.ops.launch_shapes import tile_blocks
-from hf_exq.ops.rowwise import rms_norm
+from hf_exq.ops.rowwise import gather, rms_norm
 
 _EQUIVALENT_CODE = ("transformers.", "liger_kernel.", "kernels.")
 
@@ -25,7 +25,7 @@ _EQUIVALENT_CODE = ("transformers.", "liger_kernel.", "kernels.")
 def require_stock_body(body: Any) -> None:
     """What a watch does not cover, as it is outside the body's modules."""
     config = body.config
-    require_stock(body, f"{family_of(config).NAME}Model")
+    require_stock(body, *family_of(config).named("Model"))
     source = vars(sys.modules[type(body).forward.__module__])
     if not getattr(config, "is_causal", True):
         raise Unsupported("attention is not causal")
@@ -41,6 +41,9 @@ def watch_body(body: Any, watch: Watch) -> None:
     watch.attributes(body.config)
     for name in ("layers", "norm", "rotary_emb"):
         watch.module(watch.member(body._modules, name), stops_at=is_lora_layer)
+    for layer in body.layers:
+        for name in layer._buffers:
+            watch.member(layer._buffers, name)
     for module in body.layers.modules():
         if isinstance(module, QuantLinear) and module.order is not None:
             watch.contents(module.order)  # linears run together only while their orders are equal
@@ -52,7 +55,7 @@ class Decoder:
 
     def __init__(self, body: Any) -> None:
         config, family = body.config, family_of(body.config)
-        require_stock(in_use(body.norm), f"{family.NAME}RMSNorm", liger="LigerRMSNorm")
+        require_stock(in_use(body.norm), *family.named("RMSNorm"), liger="LigerRMSNorm")
         norm_weight = next(body.norm.parameters())
         kernels = library.find(norm_weight.device)
         if kernels is None:
@@ -61,27 +64,19 @@ class Decoder:
         if self.dtype not in kernels.dtypes:
             raise Unsupported(f"the model is {self.dtype}; load it with dtype={kernels.dtypes[-1]}")
 
-        read, blocks = Reader(family.NAME, config, self.dtype, kernels.device), []
-        for index, layer in enumerate(list(body.layers)[: config.num_hidden_layers]):
-            require_stock(layer, f"{family.NAME}DecoderLayer")
-            blocks.append(family.describe(layer, read))
-            if layer.self_attn.layer_idx != index:
-                raise Unsupported("the model's layers were removed, repeated or reordered")
-        require_stock(body.rotary_emb, f"{family.NAME}RotaryEmbedding")
-        self.rotary = weakref.proxy(body.rotary_emb)
-        (self.blocks, self.norm), self.signature = detach((tuple(blocks), read.norm(body.norm)))
+        read = Reader(family, body, self.dtype, kernels.device)
+        (self.blocks, self.norm), self.signature = detach((read.blocks(body.layers), read.norm(body.norm)))
+        self.family, self.rotary, self.lora_layers = family, read.rotary, LoraLayers(read.lora_layers)
         self.heads = [block.mixer.heads for block in self.blocks]
-        if any(self.rotary.inv_freq.shape != (heads.size // 2,) for heads in self.heads):
-            raise Unsupported("the rotary embedding does not cover whole heads")
-        self.lora_layers = LoraLayers(read.lora_layers)
-        self.tile_tokens = attention.QUERY_TILE // max(heads.group for heads in self.heads)
-        self.tile_blocks = tile_blocks(kernels.limits, max(heads.kv_heads for heads in self.heads))
+        self.attention_heads = [heads for heads in self.heads if isinstance(heads, attention.Heads)]
+        self.tile_tokens = min(heads.tile_tokens for heads in self.attention_heads)
+        self.tile_blocks = tile_blocks(kernels.limits, max(heads.kv_heads for heads in self.attention_heads))
         self._formats: dict[int, tuple[PageFormat, bool]] = {}
 
     def page_format(self, bits: int) -> PageFormat:
         if bits not in self._formats:
             format = PageFormat.of(self.kernels, self.dtype, bits, self.heads)
-            self._formats[bits] = format, all(attention.can_decode(heads, bits) for heads in self.heads)
+            self._formats[bits] = format, all(attention.can_decode(heads, bits) for heads in self.attention_heads)
         return self._formats[bits][0]
 
     def can_decode(self, format: PageFormat) -> bool:
@@ -94,15 +89,20 @@ class Decoder:
         inputs: list[torch.Tensor] | None = None,
         wanted: tuple[Step, torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """From embeddings to the last norm's output. Each layer's input is added to `inputs`.
+        """From embeddings, and any extras after them, to the last norm's output. Each layer's input joins `inputs`.
 
         If only some rows are `wanted`, with a step of their own, the others skip the last feed-forward.
         """
+        size, extras = self.hidden_size, None
+        if hidden.shape[1] > size:
+            hidden, extras = gather(step.queue, hidden[:, :size], size, None, None), hidden[:, size:]
+        shared: SharedQkv = {}
         for layer, block in enumerate(self.blocks):
             if inputs is not None:
                 inputs.append(hidden)
-            hidden = block.mix(step, layer, hidden)
+            hidden = block.mix(step, layer, hidden, shared)
             if wanted is not None and block is self.blocks[-1]:
                 step, hidden = wanted[0], hidden.index_select(0, wanted[1])
-            hidden = block.feed(step, hidden)
+                extras = None if extras is None else extras.index_select(0, wanted[1])
+            hidden = block.feed(step, layer, hidden, extras)
         return rms_norm(step.queue, hidden, self.norm)

@@ -1,12 +1,15 @@
 """The forward of a model's body, from tokens to the last hidden states, on the engine."""
 
+import sys
 from typing import Any
 
 import torch
 from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from hf_exq.engine.architectures import family_of
 from hf_exq.engine.call import Call
+from hf_exq.engine.rows import Padding
 from hf_exq.nn.stock import Unsupported
 
 CACHE = "cache" if "cache" in BaseModelOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -24,7 +27,7 @@ def require_no_others(arguments: dict[str, Any], known: set[str], caller: str) -
 
 def forward(body: Any, arguments: dict[str, Any]) -> Any:
     """If it raises `Unsupported`, only the embedding may have been called."""
-    config = body.config
+    config, family = body.config, family_of(body.config)
 
     def option(name: str) -> Any:
         return getattr(config, name, None) if arguments.get(name) is None else arguments[name]
@@ -41,7 +44,7 @@ def forward(body: Any, arguments: dict[str, Any]) -> Any:
     if given.is_cuda and torch.cuda.is_current_stream_capturing():  # it would not repeat the upload of the batch
         raise Unsupported("a CUDA graph is being captured")
     cache = arguments["cache"] if arguments.get("cache") is not None else arguments.get("past_key_values")
-    require_no_others(arguments, _KNOWN, "the model")
+    require_no_others(arguments, _KNOWN | family.arguments, "the model")
     has_own_cache = cache is not None
     if cache is None and option("use_cache"):
         cache = DynamicCache(config=config)
@@ -51,10 +54,10 @@ def forward(body: Any, arguments: dict[str, Any]) -> Any:
     mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
     call = Call(body, cache, len(given), given.shape[1], mask, positions)
     call.cache.require_room(call.length)
-    if mask is None and positions is not None and not has_own_cache:  # training may turn the default cache off
+    padding = mask.mask if isinstance(mask, Padding) else mask
+    if padding is None and not has_own_cache:  # training may turn the default cache off
         call.require_unpacked()
-    embedded = body.embed_tokens(ids) if embedded is None else embedded
-    call.require_embedded(embedded)
+    embedded = call.embed(body, arguments | {"output_hidden_states": every_layer})
 
     with call.engine.borrow(call.decoder) as runner:
         states, history = call.run(
@@ -62,5 +65,6 @@ def forward(body: Any, arguments: dict[str, Any]) -> Any:
         )
     call.cache.write(history)
     hidden_states = tuple(states) if every_layer else None
-    output = BaseModelOutputWithPast(last_hidden_state=states[-1], hidden_states=hidden_states, **{CACHE: cache})
+    kind = getattr(sys.modules[type(body).__module__], f"{family.name}TextModelOutputWithPast", BaseModelOutputWithPast)
+    output = kind(last_hidden_state=states[-1], hidden_states=hidden_states, **{CACHE: cache})
     return output.to_tuple() if option("return_dict") is False else output

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from hf_exq.engine.pages import PageFormat, Sequence
+from hf_exq.engine.pages import LayerPlace, PageFormat, Sequence, StatePlace
 from hf_exq.ops import attention
 from hf_exq.ops.queue import Queue
+
+Pair = tuple[torch.Tensor, torch.Tensor]
 
 
 class History:
@@ -24,19 +26,37 @@ class History:
         self._derived: tuple[Any, Any, History] | None = None
 
     @classmethod
-    def of_tensors(cls, format: PageFormat, length: int, layers: list[tuple[torch.Tensor, torch.Tensor]]) -> "History":
-        """Each layer has its keys and values of the last columns, and the layers of a group equally many."""
-        held = {place.group: keys.shape[2] for place, (keys, _) in zip(format.layers, layers, strict=True)}
+    def of_tensors(cls, format: PageFormat, length: int, layers: list[Pair]) -> "History":
+        """By layer, a delta net's `states`, or keys and values of the last columns: equally many within a group."""
+        places = zip(format.layers, layers, strict=False)
+        held = {place.group: keys.shape[2] for place, (keys, _) in places if isinstance(place, LayerPlace)}
         starts = tuple(length - held[group] for group in range(len(format.windows)))
         history = cls(format, [Sequence().grown(format, length, starts) for _ in range(len(layers[0][0]))], starts)
         tables = history.upload_tables()
         for layer, (keys, values) in enumerate(layers):
+            if isinstance(format.layers[layer], StatePlace):
+                for row, (inputs, matrices) in enumerate(history._state_views(layer, length)):
+                    inputs.copy_(keys[row].detach())
+                    matrices.copy_(values[row].detach())
+                continue
             if keys.stride() != values.stride() or keys.stride(3) != 1 or (keys.data_ptr() | values.data_ptr()) % 4:
                 keys, values = torch.stack([keys, values]).contiguous()
             history._transfer(attention.TO_PAGES, tables, layer, length - keys.shape[2], keys, values)
         return history
 
-    def tensors(self, layer: int, first: int, tables: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    def has_states(self, length: int) -> bool:
+        return all(sequence.has_state(length) for sequence in self.sequences)
+
+    def _state_views(self, layer: int, length: int) -> list[Pair]:
+        offset, heads = self.format.layers[layer]
+        return [heads.views(dict(each.states)[length].memory[offset:], self.format.dtype) for each in self.sequences]
+
+    def states(self, layer: int, length: int) -> Pair:
+        """A delta net's last inputs and its matrices after that many columns, as transformers has them."""
+        inputs, matrices = zip(*self._state_views(layer, length), strict=True)
+        return torch.stack(inputs), torch.stack(matrices)
+
+    def tensors(self, layer: int, first: int, tables: torch.Tensor | None = None) -> Pair:
         """A layer's keys and values from column `first` on, with zeros where none are held."""
         format, place = self.format, self.format.layers[layer]
         size, dtype = place.head_size, format.dtype

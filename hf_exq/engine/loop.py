@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from hf_exq.engine.call import Call
+from hf_exq.engine.ends import Ends
 from hf_exq.engine.history import History
 from hf_exq.engine.request import Request
 from hf_exq.engine.runner import Runner
@@ -25,10 +26,10 @@ class Generated(NamedTuple):
 class _Stepper:
     """Between `start` and `finish` the layers run beside whatever the caller does on the current stream."""
 
-    def __init__(self, call: Call, runner: Runner, request: Request) -> None:
-        self._call, self._runner, self._request = call, runner, request
-        self._embedding, self._head = request.model.model.embed_tokens, request.model.lm_head
+    def __init__(self, ends: Ends, call: Call, runner: Runner, request: Request) -> None:
+        self._ends, self._call, self._runner, self._request = ends, call, runner, request
         self._history = call.cache.read()
+        self._restart_length = torch.inf if ends.is_wrapped else ends.family.restart_length(ends.body.config)
         self._started: tuple[torch.Tensor, History] | None = None
 
     def prefill(self, prompt: list[torch.Tensor]) -> torch.Tensor:
@@ -36,8 +37,7 @@ class _Stepper:
         embedded = prompt.pop()
         for chunk in embedded.split(self._request.config.prefill_chunk_size or embedded.shape[1], dim=1):
             (hidden,), self._history = self._call.run(self._runner, self._history, chunk, last_only=True)
-            logits = self._head(hidden)
-        self._runner.side.wait_for_caller()  # or its first upload could overwrite the prompt's batch
+            logits = self._ends.logits(hidden)
         self.hand_back()
         return logits
 
@@ -45,25 +45,43 @@ class _Stepper:
     def is_running(self) -> bool:
         return self._started is not None
 
-    def start(self, tokens: torch.Tensor) -> None:
-        embedded = self._embedding(tokens.to(self._runner.kernels.device)[:, None])[:, 0]
-        self._started = self._call.decode(self._runner, self._history, embedded)
+    def start(self, sequences: torch.Tensor, tokens: torch.Tensor) -> None:
+        """`tokens` follow the first `history.length` columns of `sequences`."""
+        call, runner, length = self._call, self._runner, self._history.length
+        tokens = tokens.to(runner.kernels.device)[:, None]
+        if length != self._restart_length:
+            self._started = call.decode(runner, self._history, self._ends.embed(tokens)[:, 0])
+            return
+        text = torch.cat([sequences[:, :length].to(tokens.device).clamp(min=0), tokens], dim=1)  # padding may be -1
+        empty = call.rewind(self._request.positions_up_to(length + 1))
+        (hidden,), history = call.run(runner, empty, self._ends.embed(text), last_only=True)
+        runner.side.wait_for_caller()
+        self._started = hidden[:, 0], history
 
     def finish(self) -> torch.Tensor:
         """The logits. The host does not wait for them."""
         self._runner.side.make_caller_wait()
         (hidden, self._history), self._started = self._started, None  # type: ignore[misc]
-        return self._head(hidden[:, None].clone())  # a hook may keep its input
+        return self._ends.logits(hidden[:, None].clone())  # a hook may keep its input
 
     def hand_back(self) -> None:
         if self._request.cache_is_returned:
             self._call.cache.write(self._history)
 
 
-def generate(request: Request, call: Call, prompt: list[torch.Tensor]) -> Generated:
+def generate(request: Request, ends: Ends, call: Call, prompt: list[torch.Tensor]) -> Generated:
+    if ends.is_wrapped:
+        call.confirm()
+        logits = request.stock_prefill()
+        call.take_over(request.cache)
     with call.engine.borrow(call.decoder) as runner:
-        stepper = _Stepper(call, runner, request)
-        generated = _loop(request, stepper, Sampler(request, runner.kernels), stepper.prefill(prompt))
+        stepper = _Stepper(ends, call, runner, request)
+        if not ends.is_wrapped:
+            logits = stepper.prefill(prompt)
+        elif not request.cache_is_returned:
+            call.cache.let_go()
+        runner.side.wait_for_caller()  # or its first upload could overwrite the prompt's batch
+        generated = _loop(request, stepper, Sampler(request, runner.kernels), logits)
         runner.drain()
         stepper.hand_back()
     if request.streamer is not None:
@@ -87,7 +105,7 @@ def _loop(request: Request, stepper: _Stepper, sample: Sampler, logits: torch.Te
         tokens = sampled if pad is None else torch.where(finished, pad, sampled)
         fed = tokens if can_embed_pad else sampled
         if sequences.shape[1] + 1 < max_length:
-            stepper.start(fed)
+            stepper.start(sequences, fed)
 
         scores = None if scores is None else (*scores, processed)
         raw = None if raw is None else (*raw, logits)
@@ -99,5 +117,5 @@ def _loop(request: Request, stepper: _Stepper, sample: Sampler, logits: torch.Te
         if finished.cpu().all():
             return Generated(sequences, scores, raw)
         if not stepper.is_running:
-            stepper.start(fed)
+            stepper.start(sequences, fed)
         logits = stepper.finish()

@@ -1,4 +1,4 @@
-"""Keys and values in pages, and the sequences that hold them.
+"""Keys, values and recurrent states in pages, and the sequences that hold them.
 
 A `Sequence` is a value: growing or truncating it gives a new one and leaves it as it was. So a fork is a second
 reference, a step that fails changes nothing, and a page is free once no sequence refers to it.
@@ -6,15 +6,18 @@ reference, a step that fails changes nothing, and a page is free once no sequenc
 
 import collections
 import functools
+import sys
 import threading
 import weakref
 from array import array
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
 from hf_exq.ops import abi
 from hf_exq.ops.attention import Heads, entry_bytes
+from hf_exq.ops.delta import DeltaHeads
 from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.library import Library
 
@@ -30,6 +33,12 @@ class LayerPlace(NamedTuple):
     offset: int  # in bytes, within the group's pages
     kv_heads: int
     head_size: int
+    is_shared: bool = False  # an earlier layer fills it
+
+
+class StatePlace(NamedTuple):
+    offset: int  # in bytes, within a state
+    heads: DeltaHeads
 
 
 class PageFormat(NamedTuple):
@@ -41,21 +50,31 @@ class PageFormat(NamedTuple):
     page_tokens: int
     windows: tuple[int | None, ...]  # by group
     page_bytes: tuple[int, ...]  # by group
-    layers: tuple[LayerPlace, ...]
+    layers: tuple[Any, ...]  # a LayerPlace or a StatePlace each
+    state_bytes: int
 
     @classmethod
-    def of(cls, kernels: Library, dtype: torch.dtype, bits: int, layers: list[Heads]) -> "PageFormat":
-        windows = tuple(dict.fromkeys(heads.window for heads in layers))
-        sizes, places = [0] * len(windows), []
+    def of(cls, kernels: Library, dtype: torch.dtype, bits: int, layers: list[Heads | DeltaHeads]) -> "PageFormat":
+        """A layer that shares keys and values reads those of the last one with its window that stores them."""
+        windows = tuple(dict.fromkeys(heads.window for heads in layers if isinstance(heads, Heads)))
+        sizes, state_bytes = [0] * len(windows), 0
+        places: list[LayerPlace | StatePlace] = []
+        last: dict[int, LayerPlace] = {}  # by group
         for heads in layers:
+            if isinstance(heads, DeltaHeads):
+                places.append(StatePlace(state_bytes, heads))
+                state_bytes += heads.state_bytes
+                continue
             group = windows.index(heads.window)
-            places.append(LayerPlace(group, sizes[group], heads.kv_heads, heads.size))
-            sizes[group] += 2 * heads.kv_heads * PAGE_TOKENS * entry_bytes(heads.size, bits)
-        return cls(kernels, dtype, bits, PAGE_TOKENS, windows, tuple(sizes), tuple(places))
+            if not heads.variant.shares_kv:
+                last[group] = LayerPlace(group, sizes[group], heads.kv_heads, heads.size)
+                sizes[group] += 2 * heads.kv_heads * PAGE_TOKENS * entry_bytes(heads.size, bits)
+            places.append(last[group]._replace(is_shared=heads.variant.shares_kv))
+        return cls(kernels, dtype, bits, PAGE_TOKENS, windows, tuple(sizes), tuple(places), state_bytes)
 
     def describe(self, layer: int, table: int) -> Any:
         """For the kernels. `table` is the address of some sequences' `addresses`, one after another."""
-        group, offset, *_ = self.layers[layer]
+        group, offset, _, _, _ = self.layers[layer]
         return abi.Pages(table + 8 * group, offset, len(self.windows), self.page_tokens.bit_length() - 1, self.bits)
 
 
@@ -122,18 +141,26 @@ class Sequence(NamedTuple):
     length: int = 0
     pages: tuple[Page | None, ...] = ()  # [page number, group]; None where no token is needed
     addresses: bytes = b""
+    states: tuple[tuple[int, Page], ...] = ()  # of all delta nets, each after that many slots; the newest last
 
-    def grown(self, format: PageFormat, count: int, starts: tuple[int, ...] | None = None) -> "Sequence":
+    def grown(
+        self, format: PageFormat, count: int, starts: tuple[int, ...] | None = None, states_from: int = sys.maxsize
+    ) -> "Sequence":
         """With `count` more slots, which only its caller may fill. No page is taken before a group's `starts`.
 
-        Forks share their last page. The first to grow goes on in it, and the others in a copy.
+        Forks share their last page. The first to grow goes on in it, and the others in a copy. No state is written
+        twice: there is a new one for the new length, and for each from `states_from` on.
         """
         groups, size, length = len(format.windows), format.page_tokens, self.length + count
-        first, end = self.length // size * groups, ceil_div(length, size) * groups
+        first, end, states = self.length // size * groups, ceil_div(length, size) * groups, self.states
         with _claiming:
+            if format.state_bytes:
+                lengths = range(max(self.length + 1, min(states_from, length)), length + 1)
+                pool = _pool(format.kernels.device, format.kernels.stream_handle(), format.state_bytes)
+                states += tuple([(each, pool.take(each)) for each in lengths])
             tail = [page and page.claim(self.length, length) for page in self.pages[first:]]
             if len(self.pages) == end and None not in tail:
-                return Sequence(self.start, length, self.pages, self.addresses)
+                return Sequence(self.start, length, self.pages, self.addresses, states)
             tail += [None] * (end - first - len(tail))
             pools = [_pool(format.kernels.device, format.kernels.stream_handle(), each) for each in format.page_bytes]
             for at in range(first, end):
@@ -142,23 +169,31 @@ class Sequence(NamedTuple):
                     if at < len(self.pages) and (shared := self.pages[at]):
                         page.memory.copy_(shared.memory)
         head = self.pages[:first]
-        return self._with((*head, *[None] * (first - len(head)), *tail), length)
+        pages = (*head, *[None] * (first - len(head)), *tail)
+        return Sequence(self.start, length, pages, _addresses(pages), states)
 
     def truncated(self, format: PageFormat, length: int) -> "Sequence":
+        """With delta nets it can go on only if it `has_state` for that length."""
         end = ceil_div(length, format.page_tokens) * len(format.windows)
-        return Sequence(min(self.start, length), length, self.pages[:end], self.addresses[: 8 * end])
+        states = tuple([each for each in self.states if each[0] <= length])
+        return Sequence(min(self.start, length), length, self.pages[:end], self.addresses[: 8 * end], states)
 
-    def trimmed(self, format: PageFormat, starts: tuple[int, ...]) -> "Sequence":
-        """Without the pages that lie wholly before each group's start."""
+    def has_state(self, length: int) -> bool:
+        return length in dict(self.states)
+
+    def trimmed(self, format: PageFormat, starts: tuple[int, ...], keeps_states: bool = False) -> "Sequence":
+        """Without the pages that lie wholly before each group's start, and without its earlier states."""
         groups, pages = len(starts), None
         for group, start in enumerate(starts):
             at = (start // format.page_tokens - 1) * groups + group
             while 0 <= at < len(self.pages) and self.pages[at]:
                 pages = pages or list(self.pages)
                 pages[at], at = None, at - groups
-        return self if pages is None else self._with(tuple(pages), self.length)
+        states = self.states if keeps_states else self.states[-1:]
+        if pages is not None:
+            return Sequence(self.start, self.length, tuple(pages), _addresses(pages), states)
+        return self if len(states) == len(self.states) else self._replace(states=states)
 
-    def _with(self, pages: tuple[Page | None, ...], length: int) -> "Sequence":
-        return Sequence(
-            self.start, length, pages, array("Q", [page.address if page else 0 for page in pages]).tobytes()
-        )
+
+def _addresses(pages: Iterable[Page | None]) -> bytes:
+    return array("Q", [page.address if page else 0 for page in pages]).tobytes()

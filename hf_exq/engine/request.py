@@ -1,15 +1,26 @@
 """One greedy or sampling call of `generate()`, and whether the engine's own loop can honour it."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from transformers import StaticCache
 
-from hf_exq.engine.architectures import family_of
-from hf_exq.engine.call import PADDING_AFTER_A_TOKEN, Call
+from hf_exq.engine.call import Call
+from hf_exq.engine.ends import Ends
 from hf_exq.engine.forward import IDLE_ARGUMENTS, require_no_others
-from hf_exq.nn.stock import Unsupported, require_stock
+from hf_exq.engine.rows import PADDING_AFTER_A_TOKEN
+from hf_exq.nn.stock import Unsupported
 
 _UNDERSTOOD_INPUTS = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", *IDLE_ARGUMENTS}
+
+
+@functools.cache
+def _arguments_of(forward: Any) -> set[str]:
+    """A vision model reads these in the prompt alone."""
+    return _UNDERSTOOD_INPUTS | set(inspect.signature(forward).parameters)
 
 
 class Request(NamedTuple):
@@ -24,16 +35,20 @@ class Request(NamedTuple):
     processors: Any
     criteria: Any
     streamer: Any
+    stock_prefill: Callable[[], torch.Tensor]  # fills the cache through the model's own forward, and gives the logits
 
-    def prepare(self) -> tuple[Call, list[torch.Tensor]]:
-        """The call, and the embeddings of the tokens that the cache lacks, in a list that prefill empties."""
-        model, config, inputs = self.model, self.config, self.inputs
-        require_stock(model, f"{family_of(model.config).NAME}ForCausalLM", liger="lce_forward")
+    def prepare(self) -> tuple[Ends, Call, list[torch.Tensor]]:
+        """With the embeddings of the tokens that the cache lacks, in a list that prefill empties.
+
+        A vision model's list is empty, as only its own forward can embed its prompt.
+        """
+        config, inputs, ends = self.config, self.inputs, Ends(self.model)
         if config.output_attentions:
             raise Unsupported("attention weights were asked for")
         if config.output_hidden_states:
             raise Unsupported("hidden states were asked for")
-        require_no_others(inputs, _UNDERSTOOD_INPUTS, "generate()")
+        understood = _arguments_of(type(self.model).forward) if ends.is_wrapped else _UNDERSTOOD_INPUTS
+        require_no_others(inputs, understood, "generate()")
         if not inputs.get("use_cache") or self.cache is None:
             raise Unsupported("use_cache is False")
 
@@ -46,12 +61,27 @@ class Request(NamedTuple):
         if not columns:
             raise Unsupported("the cache already holds the whole prompt")
         call = Call(
-            model.model, self.cache, rows, columns, mask, None if positions is None else positions[..., -columns:]
+            ends.body, self.cache, rows, columns, mask, None if positions is None else positions[..., -columns:]
         )
         if any(not first < end == call.length for first, end in zip(call.firsts, call.ends, strict=True)):
             raise Unsupported(PADDING_AFTER_A_TOKEN)
-        call.cache.require_room(call.length + (self.criteria.max_length or torch.inf) - self.input_ids.shape[1] - 1)
-        prompt = prompt.to(call.decoder.kernels.device)
-        embedded = model.model.embed_tokens(prompt) if embedded is None else prompt
-        call.require_embedded(embedded)
-        return call, [embedded]
+        longest = call.length + (self.criteria.max_length or torch.inf) - self.input_ids.shape[1] - 1
+        call.cache.require_room(longest)
+        if ends.is_wrapped:
+            ends_in_text = all(
+                not own or set(own[-1]) == {rope[-1]} for rope, own in zip(*call.positions[:2], strict=True)
+            )
+            if positions is None or not ends_in_text:
+                raise Unsupported("the prompt has no position_ids, or ends within an image")
+            return ends, call, []
+        restart = ends.family.restart_length(ends.body.config)
+        if past <= restart < longest and (past or call.length <= restart):
+            has_text = positions is not None and positions.shape[1] == self.input_ids.shape[1] == call.length
+            if call.length > restart or not has_text or embedded is not None or isinstance(self.cache, StaticCache):
+                raise Unsupported(f"the cache must be computed again after {restart} tokens, where RoPE changes")
+        name = "input_ids" if embedded is None else "inputs_embeds"
+        return ends, call, [call.embed(ends.body, {name: prompt.to(call.decoder.kernels.device)})]
+
+    def positions_up_to(self, length: int) -> torch.Tensor:
+        given = self.inputs["position_ids"]
+        return torch.cat([given, given[:, -1:] + torch.arange(1, length - given.shape[1] + 1, device=given.device)], 1)

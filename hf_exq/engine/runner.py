@@ -12,6 +12,7 @@ from hf_exq.engine.adapters import AdapterTable
 from hf_exq.engine.batch import Batch, Offsets, Span
 from hf_exq.engine.decoder import Decoder
 from hf_exq.engine.pages import PageFormat
+from hf_exq.engine.rotary import MAX_TABLES
 from hf_exq.engine.step import Step, Tiles
 from hf_exq.ops import long_attention, lora
 from hf_exq.ops.attention import MAX_HEAD_SIZE
@@ -48,7 +49,8 @@ class Runner:
         self._graphs: dict[Any, BuiltStep] = {}  # the most recently used last
         self._arena: list[torch.UntypedStorage] = []
         self._batch = self._allocate(FIRST_BATCH_BYTES, torch.uint8)
-        self._frequencies, self._rope_scale = self._allocate(MAX_HEAD_SIZE // 2, torch.float32), 1.0
+        self._frequencies = self._allocate(MAX_TABLES * MAX_HEAD_SIZE // 2, torch.float32)
+        self._rope_scales: tuple[float, ...] = ()
 
     def _allocate(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         with torch.inference_mode(False):  # a later call may be outside it
@@ -62,9 +64,11 @@ class Runner:
         self.side.stream.synchronize()
         self.side.caller.synchronize()
 
-    def set_rope(self, frequencies: torch.Tensor, scale: float) -> None:
-        self._frequencies[: len(frequencies)] = frequencies
-        self._rope_scale = scale
+    def set_rope(self, tables: Sequence[tuple[torch.Tensor, float]]) -> None:
+        """Each has its frequencies, and the factor of its sines and cosines."""
+        for own, (frequencies, _) in zip(self._frequencies.view(MAX_TABLES, -1), tables, strict=False):
+            own[: len(frequencies)] = frequencies
+        self._rope_scales = tuple([scale for _, scale in tables])
 
     def step(
         self,
@@ -81,17 +85,17 @@ class Runner:
         side stream, which the caller then waits for.
         """
         batch = Batch(spans, model.format)
-        decodes = model.decoder.can_decode(model.format) and all(span.decodes for span in spans)
+        decodes = all(span.decodes for span in spans)
         buckets = DECODE_BUCKETS if decodes else PROMPT_BUCKETS
         blocks = model.decoder.tile_blocks
         if batch.rows > buckets[-1] or layer_inputs is not None:
             return self._launch(model, batch, embedded, decodes, last_only, layer_inputs)
 
         rows = buckets[bisect.bisect_left(buckets, batch.rows)]
-        if not decodes:
+        if has_tiles := not (decodes and model.decoder.can_decode(model.format)):
             batch.cut(model.decoder.tile_tokens, blocks, torch.inf)
         slices = model.adapters.mix_slices(rows)
-        offsets = Offsets.of(rows, 0 if decodes else rows + blocks, slices)
+        offsets = batch.offsets(rows, rows + blocks if has_tiles else 0, slices)
         mix = lora.pack_mix(batch.adapter_runs(), model.adapters.first_ranks, rows, slices) if slices else b""
         data = batch.pack(offsets, mix)
         if len(data) > len(self._batch):
@@ -99,9 +103,10 @@ class Runner:
             self._graphs.clear()
             self._batch = self._allocate(2 * len(data), torch.uint8)
 
-        key = (model.decoder.signature, model.adapters.signature, model.format.bits, self._rope_scale, rows, decodes)
+        shape = (rows, embedded.shape[1], decodes, batch.is_spatial)
+        key = (model.decoder.signature, model.adapters.signature, model.format.bits, self._rope_scales, shape)
         built = self._graphs.pop(key, None)
-        built = self._graphs[key] = built or self._build(model, rows, offsets, decodes)
+        built = self._graphs[key] = built or self._build(model, rows, embedded.shape[1], offsets, decodes)
         side = self.side if aside else None
         self.kernels.upload(data, self._batch, side.stream if side else None)  # it overlaps the head and the sampler
         is_full = batch.rows == rows
@@ -116,12 +121,12 @@ class Runner:
         return self.kernels.upload(array("q", [end - 1 for end in ends]).tobytes()).view(torch.int64)
 
     def _describe(self, queue: Queue, model: Model, data: torch.Tensor, offsets: Offsets, **more: Any) -> Step:
-        tokens = offsets.tokens(data.data_ptr(), self._frequencies.data_ptr(), self._rope_scale)
-        return Step(
-            queue, model.format, tokens, data.data_ptr() + offsets.table, adapters=model.adapters.linears, **more
-        )
+        address, tables = data.data_ptr(), self._frequencies.view(MAX_TABLES, -1)
+        tokens = [offsets.tokens(address, tables[at].data_ptr(), scale) for at, scale in enumerate(self._rope_scales)]
+        adapters, states = model.adapters.linears, offsets.states_at(address)
+        return Step(queue, model.format, tokens, address + offsets.table, adapters=adapters, states=states, **more)
 
-    def _build(self, model: Model, rows: int, offsets: Offsets, decodes: bool) -> BuiltStep:
+    def _build(self, model: Model, rows: int, width: int, offsets: Offsets, decodes: bool) -> BuiltStep:
         if len(self._graphs) >= MAX_GRAPHS:
             self.drain()
             del self._graphs[next(iter(self._graphs))]
@@ -130,7 +135,7 @@ class Runner:
         tiles = Tiles(model.decoder.tile_blocks, model.decoder.tile_blocks)
         step = self._describe(graph, model, self._batch, offsets, decodes=decodes, tiles=tiles, mix=mix)
         with graph.building():
-            embedded = graph.empty((rows, model.decoder.hidden_size), model.decoder.dtype)
+            embedded = graph.empty((rows, width), model.decoder.dtype)
             return BuiltStep(graph, embedded, model.decoder.run(step, embedded))
 
     def _launch(
@@ -143,18 +148,25 @@ class Runner:
         layer_inputs: list[torch.Tensor] | None,
     ) -> torch.Tensor:
         queue = Queue(self.kernels, overlap=True)  # the batch's upload waits for all that could write a weight
-        blocks = model.decoder.tile_blocks
-        if not decodes:
-            long_tokens = long_attention.FEWEST_TOKENS if long_attention.is_available(queue) else torch.inf
-            batch.cut(model.decoder.tile_tokens, blocks, long_tokens)
-        offsets = Offsets.of(batch.rows, batch.tile_count, 0)
+        decoder, uploads = model.decoder, []  # which must outlive the launches
+
+        def described(batch: Batch, long_tokens: float) -> Step:
+            if not (decodes and decoder.can_decode(model.format)):
+                batch.cut(decoder.tile_tokens, decoder.tile_blocks, long_tokens)
+            offsets = batch.offsets(batch.rows, batch.tile_count)
+            uploads.append(self.kernels.upload(batch.pack(offsets)))
+            tiles = Tiles(batch.tile_count, decoder.tile_blocks) if batch.tile_count else None
+            runs = {"adapter_runs": batch.adapter_runs(), "long_runs": batch.long_runs}
+            return self._describe(queue, model, uploads[-1], offsets, decodes=decodes, tiles=tiles, **runs)
+
         if not embedded.is_contiguous() or embedded.data_ptr() % 16:
             embedded = embedded.clone(memory_format=torch.contiguous_format)
-        data = self.kernels.upload(batch.pack(offsets))
-        tiles = Tiles(batch.tile_count, blocks) if batch.tile_count else None
-        runs = {"adapter_runs": batch.adapter_runs(), "long_runs": batch.long_runs}
-        step = self._describe(queue, model, data, offsets, decodes=decodes, tiles=tiles, **runs)
+        taken = [long_attention.takes(heads) for heads in decoder.attention_heads]
+        has_long_runs = any(taken) and long_attention.is_available(queue)
+        step = described(batch, long_attention.FEWEST_TOKENS if has_long_runs else torch.inf)
+        if step.long_runs and not all(taken):
+            step = step._replace(in_tiles=described(Batch(batch.spans, model.format), torch.inf))
         wanted = None
         if last_only:
             wanted = step._replace(adapter_runs=batch.adapter_runs(last_only=True)), self._last_rows(batch)
-        return model.decoder.run(step, embedded, layer_inputs, wanted)
+        return decoder.run(step, embedded, layer_inputs, wanted)

@@ -7,7 +7,7 @@ import torch
 
 from hf_exq.engine.batch import TOKEN_BYTES, LongRun
 from hf_exq.engine.pages import PageFormat
-from hf_exq.ops import attention, long_attention, lora
+from hf_exq.ops import attention, delta, long_attention, lora
 from hf_exq.ops.attention import Heads, Tokens
 from hf_exq.ops.queue import Queue
 
@@ -20,31 +20,40 @@ class Tiles(NamedTuple):
 class Step(NamedTuple):
     queue: Queue
     format: PageFormat
-    tokens: Tokens
+    tokens: Sequence[Tokens]  # by table of frequencies
     table: int  # the page table's address
     decodes: bool  # whether each row is the one new token of its sequence
     tiles: Tiles | None
     adapters: Sequence[lora.Adapters]  # by linear; empty without any
+    states: delta.States
     mix: lora.Mix | None = None  # in a graph
-    adapter_runs: lora.Runs = ()  # outside one, like the next
+    adapter_runs: lora.Runs = ()  # outside one, like the next two
     long_runs: Sequence[LongRun] = ()
+    in_tiles: "Step | None" = None  # the same with no long runs, if torch's kernels do not take some layer's heads
 
     def attend(self, layer: int, qkv: torch.Tensor, heads: Heads, upcoming: Sequence[torch.Tensor]) -> torch.Tensor:
         """Stores the rows' keys and values too. `upcoming` are weights that could be fetched meanwhile."""
-        queue, pages = self.queue, self.format.describe(layer, self.table)
-        if self.decodes:
-            return attention.decode(queue, qkv, heads, pages, self.tokens, upcoming)
-        attention.append(queue, qkv, heads, pages, self.tokens)
+        if self.in_tiles is not None and not long_attention.takes(heads):
+            return self.in_tiles.attend(layer, qkv, heads, upcoming)
+        queue, pages, tokens = self.queue, self.format.describe(layer, self.table), self.tokens[heads.rope]
+        if self.decodes and attention.can_decode(heads, self.format.bits):
+            return attention.decode(queue, qkv, heads, pages, tokens, upcoming)
+        attention.append(queue, qkv, heads, pages, tokens)
 
         def attend_long(run: LongRun) -> torch.Tensor:
-            token = self.tokens.tokens + run.rows.start * TOKEN_BYTES
+            token = tokens.tokens + run.rows.start * TOKEN_BYTES
             return long_attention.attend(queue, qkv[run.rows], heads, pages, token, run.past)
 
         if self.tiles is None and len(self.long_runs) == 1:
             return attend_long(self.long_runs[0])
         out = queue.empty((len(qkv), heads.query_heads * heads.size), qkv.dtype)
-        if self.tiles is not None:
-            attention.attend_tiles(queue, qkv, heads, pages, self.tokens, out, *self.tiles)
         for run in self.long_runs:
             out[run.rows] = attend_long(run)
+        if self.tiles is not None:
+            attention.attend_tiles(queue, qkv, heads, pages, tokens, out, *self.tiles)
         return out
+
+    def recur(self, layer: int, projected: torch.Tensor, rates: torch.Tensor, rule: delta.DeltaRule) -> torch.Tensor:
+        """Writes the sequences' new states too."""
+        offset = self.format.layers[layer].offset
+        return delta.run(self.queue, projected, rates, rule, self.states, offset, self.decodes)

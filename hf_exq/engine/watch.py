@@ -77,7 +77,7 @@ class Watch:
         self._members[0].append(entries)
         self._members[1].append(key)
         self._member_references.append(type(None) if member is None else weakref.ref(member, self._expire))
-        if type(member) is torch.nn.Parameter:
+        if member is not None and type(member) in (torch.nn.Parameter, torch.Tensor):
             self._tensors.append(self._member_references[-1])
             self.lifetime(member.untyped_storage())
         return member

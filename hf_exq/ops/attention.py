@@ -6,17 +6,39 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops import abi, kv_entry
-from hf_exq.ops.launch_shapes import decode_splits
+from hf_exq.ops.launch_shapes import decode_splits, wide_tile_stages
 from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.queue import Queue
 
 UNQUANTIZED = 16
 MAX_HEAD_SIZE = abi.CONSTANTS["MAX_HEAD_SIZE"]
+PLAIN_HEAD_SIZE = abi.CONSTANTS["PLAIN_HEAD_SIZE"]
 QUERY_TILE = abi.CONSTANTS["QUERY_TILE"]
+SPATIAL_PAIRS = 64  # the most that `Heads.axes` has bits for
 TO_PAGES, FROM_PAGES, UNPACKED_FROM_PAGES = (
     abi.CONSTANTS[name] for name in ("TO_PAGES", "FROM_PAGES", "UNPACKED_FROM_PAGES")
 )
+_PLAIN_DECODE_SIZES = (64, 128)
 _TOTALS = 4  # floats after a partial sum's values
+
+
+class Variant(NamedTuple):
+    """How heads differ from Llama's. ExqVariant explains each field."""
+
+    pairs: int = 0  # 0 for the whole head
+    adjacent: bool = False
+    norm_offset: int = 0
+    normalises_values: bool = False
+    gated: bool = False
+    shares_kv: bool = False
+    sees_images: bool = False
+    growth_period: int = 0
+    query_growth: float = 0.0
+    soft_cap: float = 0.0
+    sinks: torch.Tensor | None = None
+
+
+PLAIN = Variant()
 
 
 class Heads(NamedTuple):
@@ -30,10 +52,32 @@ class Heads(NamedTuple):
     query_norm: torch.Tensor | None = None
     key_norm: torch.Tensor | None = None
     norm_eps: float = 0.0
+    variant: Variant = PLAIN
+    rope: int = 0  # which of the model's tables of frequencies
+    axes: tuple[int, int] = (0, 0)  # a bit for each pair that a token's height rotates, and its width
 
     @property
     def group(self) -> int:
         return self.query_heads // self.kv_heads
+
+    @property
+    def query_width(self) -> int:
+        return self.query_heads * self.size << self.variant.gated
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the core library's kernels take them."""
+        return self.size <= PLAIN_HEAD_SIZE and self.variant.sinks is None and self.variant == PLAIN
+
+    @property
+    def tile_tokens(self) -> int:
+        """A block has a warp for 16 queries of each slice of a head."""
+        slices = _padded_size(self.size) // PLAIN_HEAD_SIZE
+        return min(QUERY_TILE, 16 * abi.CONSTANTS["TILE_WARPS"] // slices) // self.group
+
+
+def _padded_size(size: int) -> int:
+    return max(PLAIN_HEAD_SIZE, 1 << (size - 1).bit_length())
 
 
 class Tokens(NamedTuple):
@@ -44,6 +88,7 @@ class Tokens(NamedTuple):
     rope_scale: float
     tile_count: int = 0
     tiles: int = 0  # abi.QueryTile
+    spatial: int = 0  # each row's height and width, if any differs from its position
 
 
 def entry_bytes(size: int, bits: int) -> int:
@@ -53,10 +98,13 @@ def entry_bytes(size: int, bits: int) -> int:
 
 def can_decode(heads: Heads, bits: int) -> bool:
     """Whether `decode` takes these heads. `attend_tiles` takes all."""
-    return bits != UNQUANTIZED or heads.size in (64, 128)
+    return bits == UNQUANTIZED or heads.is_plain
 
 
 def _describe(qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens, **more: Any) -> Any:
+    if not heads.is_plain or step.spatial or heads.size not in _PLAIN_DECODE_SIZES:
+        pairs, *options, sinks = heads.variant
+        more["variant"] = abi.Variant(pairs or heads.size // 2, *options, abi.address(sinks), *heads.axes, step.spatial)
     return abi.Attention(
         heads=abi.Heads(
             qkv=qkv.data_ptr(),
@@ -72,7 +120,11 @@ def _describe(qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens, **more:
         pages=pages,
         window=heads.window or 0,
         score_scale=heads.score_scale,
-        **step._asdict(),
+        tokens=step.tokens,
+        frequencies=step.frequencies,
+        rope_scale=step.rope_scale,
+        tile_count=step.tile_count,
+        tiles=step.tiles,
         **more,
     )
 
@@ -103,13 +155,15 @@ def decode(
         upcoming=tuple(weight.data_ptr() for weight in upcoming),
         upcoming_bytes=min((weight.nbytes for weight in upcoming), default=0),
     )
-    queue.run("exq_decode" if pages.bits == UNQUANTIZED else "exq_decode_quantized", arguments)
+    kernel = "exq_decode" if heads.is_plain and heads.size in _PLAIN_DECODE_SIZES else "exq_general_decode"
+    queue.run(kernel if pages.bits == UNQUANTIZED else "exq_decode_quantized", arguments)
     return out
 
 
 def append(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens) -> None:
     """Normalises and rotates queries and keys in place, and stores keys and values."""
-    queue.run("exq_append", _describe(qkv, heads, pages, step))
+    kernel = "exq_append" if heads.is_plain and not step.spatial else "exq_general_append"
+    queue.run(kernel, _describe(qkv, heads, pages, step))
 
 
 def attend_tiles(
@@ -119,7 +173,9 @@ def attend_tiles(
     partials = queue.empty((places, heads.kv_heads, QUERY_TILE, heads.size + _TOTALS), torch.float32)
     arrivals = queue.counters(places * heads.kv_heads)
     scratch = {"partials": partials.data_ptr(), "arrivals": arrivals.data_ptr()}
-    queue.run("exq_attend_tiles", _describe(qkv, heads, pages, step, out=out.data_ptr(), splits=blocks, **scratch))
+    stages = wide_tile_stages(queue.library.limits, _padded_size(heads.size))
+    arguments = _describe(qkv, heads, pages, step, out=out.data_ptr(), splits=blocks, stages=stages, **scratch)
+    queue.run("exq_attend_tiles" if heads.is_plain else "exq_general_attend_tiles", arguments)
 
 
 def transfer(

@@ -118,3 +118,15 @@ def decode_splits(limits: Limits, head_blocks: int) -> int:
 def tile_blocks(limits: Limits, kv_heads: int) -> int:
     """How many tiles of queries, or splits of them, run at once."""
     return max(1, RESIDENT_TILE_BLOCKS * limits.multiprocessors // kv_heads)
+
+
+def wide_tile_stages(limits: Limits, width: int) -> int:
+    """How many stages of keys and values fit beside the scores that a wide head's warps exchange."""
+    keys, warps = CONSTANTS["TILE_KEYS"], CONSTANTS["TILE_WARPS"]
+    room = limits.shared_bytes - 4 * 16 * keys * warps - 256
+    return min(CONSTANTS["TILE_STAGES"], room // (4 * keys * (width + 8)))
+
+
+def scan_span_blocks(limits: Limits, value_heads: int) -> int:
+    """How many sequences the delta net's scan takes at once. A head is four blocks, and six fit a multiprocessor."""
+    return ceil_div(6 * limits.multiprocessors, 4 * value_heads)

@@ -16,12 +16,17 @@ from hf_exq.ops.queue import Queue
 CHUNK_TOKENS = 4096  # the most in a step, and the queries of cuDNN's shapes
 PAST_BLOCKS = (4 * CHUNK_TOKENS, CHUNK_TOKENS)
 FEWEST_TOKENS = 512  # fewer are left to our own kernel
+FLASH_HEAD_SIZE, CUDNN_HEAD_SIZE = 256, 128  # the widest that each is given
 
 _aten = torch.ops.aten  # the public functions give no log-sum-exp, or choose the kernel themselves
 
 
 def is_available(queue: Queue) -> bool:
     return queue.library.limits.architecture >= 80 and _has_flash()
+
+
+def takes(heads: Heads) -> bool:
+    return heads.size <= FLASH_HEAD_SIZE and not heads.variant.soft_cap
 
 
 @functools.cache
@@ -56,14 +61,16 @@ def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, sequence: 
     """`qkv` has the new tokens, rotated, which follow the slots `past`. `sequence` points to one's abi.Token."""
     count = len(qkv)
     all_heads = qkv.view(1, count, -1, heads.size)
-    queries, keys, values = all_heads.split([heads.query_heads, heads.kv_heads, heads.kv_heads], dim=2)
+    with_gates, keys, values = all_heads.split([heads.query_width // heads.size, *[heads.kv_heads] * 2], dim=2)
+    queries = with_gates[:, :, ::2] if heads.variant.gated else with_gates
 
     def read(slots: range, spare: int = 0) -> torch.Tensor:
         both = qkv.new_empty(2, 1, len(slots) + spare, heads.kv_heads, heads.size)
         transfer(queue, UNPACKED_FROM_PAGES, pages, sequence, slots.start, *both[:, :, : len(slots)].transpose(2, 3))
         return both
 
-    blocks, suits_cudnn = [], heads.window is None and len(past) >= 2 * CHUNK_TOKENS and _has_quick_cudnn(queue)
+    blocks, is_long = [], heads.window is None and len(past) >= 2 * CHUNK_TOKENS
+    suits_cudnn = is_long and heads.size <= CUDNN_HEAD_SIZE and not heads.variant.gated and _has_quick_cudnn(queue)
     if heads.window is not None:
         past = past[max(0, len(past) - heads.window + 1) :]
     elif 5 * count > 3 * CHUNK_TOKENS and suits_cudnn:  # or padding the queries would cost more
@@ -79,9 +86,8 @@ def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, sequence: 
     out, totals = _fixed(queries, keys, values, heads, True) if is_whole else _causal(queries, keys, values, heads)
 
     if blocks and count < CHUNK_TOKENS:
-        padded = qkv.new_zeros(1, CHUNK_TOKENS, *all_heads.shape[2:])[
-            :, :, : heads.query_heads
-        ]  # strided as a full one
+        whole = qkv.new_zeros(1, CHUNK_TOKENS, *all_heads.shape[2:])
+        padded = whole[:, :, : heads.query_heads]  # strided as a whole chunk's
         padded[:, :count] = queries
         queries = padded
     for slots in blocks:
@@ -90,4 +96,8 @@ def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, sequence: 
         more_totals = more_totals[:, :, :count]
         out.lerp_(more[:, :count], (more_totals - totals).sigmoid_().to(out.dtype).transpose(1, 2)[..., None])
         totals = torch.logaddexp(totals, more_totals)
+    if (sinks := heads.variant.sinks) is not None:
+        out.mul_((totals - sinks.detach()[:, None]).sigmoid_().transpose(1, 2)[..., None])
+    if heads.variant.gated:
+        out.mul_(with_gates[:, :, 1::2].sigmoid())
     return out.reshape(count, -1).contiguous()

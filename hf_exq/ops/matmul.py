@@ -226,6 +226,6 @@ def _matmul_through_cublas(
         del dense
 
     if gate is not None:
-        rowwise.gate(queue, product, out, gate)
+        rowwise.gate(queue, product[:, : widths[0]], product[:, widths[0] :], out, gate)
     elif residual is not None:
         torch.add(product, residual, out=out)

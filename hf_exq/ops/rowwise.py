@@ -1,4 +1,4 @@
-"""Passes over activations: gathering, RMSNorm and the gate."""
+"""Passes over activations: gathering, RMSNorm, the residual and the gate."""
 
 import math
 from typing import Any, NamedTuple
@@ -53,7 +53,41 @@ def rms_norm(queue: Queue, x: torch.Tensor, norm: Norm) -> torch.Tensor:
     return gather(queue, x, x.shape[1], None, norm)
 
 
-def gate(queue: Queue, x: torch.Tensor, out: torch.Tensor, activation: Activation = SILU) -> None:
-    """out = activation(the left half of x) * the right half."""
-    rows, width = out.shape
-    queue.run("exq_gate", abi.Gate(x.data_ptr(), out.data_ptr(), rows, width, abi.DTYPE_CODES[x.dtype], activation))
+def blend(
+    queue: Queue,
+    x: torch.Tensor,
+    out: torch.Tensor,
+    norm: Norm | None = None,
+    residual: torch.Tensor | None = None,
+    scale: float = 1.0,
+    stream_scale: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """out = (residual + scale * norm(x)) * stream_scale. `out` may be x, and `residual` is strided like it."""
+    arguments = abi.Blend(
+        x=x.data_ptr(),
+        residual=abi.address(residual),
+        out=out.data_ptr(),
+        x_stride=x.stride(0),
+        out_stride=out.stride(0),
+        rows=len(x),
+        width=x.shape[1],
+        dtype=abi.DTYPE_CODES[x.dtype],
+        scale=scale,
+    )
+    if norm is not None:
+        norm.add_to(arguments)
+    if stream_scale is not None:
+        arguments.stream_scale = stream_scale.data_ptr()
+        arguments.stream_scale_dtype = abi.DTYPE_CODES[stream_scale.dtype]
+    queue.run("exq_blend", arguments)
+    return out
+
+
+def gate(
+    queue: Queue, gates: torch.Tensor, ups: torch.Tensor, out: torch.Tensor, activation: Activation = SILU
+) -> torch.Tensor:
+    """out = activation(gates) * ups. `out` is contiguous."""
+    addresses = [each.data_ptr() for each in (gates, ups, out)]
+    dtype = abi.DTYPE_CODES[out.dtype]
+    queue.run("exq_gate", abi.Gate(*addresses, gates.stride(0), ups.stride(0), *out.shape, dtype, activation))
+    return out

@@ -5,6 +5,7 @@ the instance would be a reference cycle, so `del model` would free nothing until
 change what PEFT and users see. So the stock classes' `forward` is wrapped.
 """
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -14,12 +15,34 @@ from typing import Any
 import torch
 
 from hf_exq.engine.architectures import FAMILIES
+from hf_exq.engine.decoder import require_stock_body
 from hf_exq.engine.forward import forward as fused_forward
 from hf_exq.engine.paged_layer import unpage_for_compiler
+from hf_exq.engine.rows import Padding
 from hf_exq.engine.switch import is_fusing_body, on_engine
+from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
 from hf_exq.ops.linear import is_plain_inference
 from hf_exq.patches.groups import Patcher
+
+_MASK = "attention_mask"
+
+
+class _Declined(Exception):
+    """A body that was given a `Padding` needs real masks after all."""
+
+
+def _is_inference(arguments: dict[str, Any]) -> bool:
+    given = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
+    return isinstance(given, torch.Tensor) and is_plain_inference(given) and library.find(given.device) is not None
+
+
+def _is_stock(body: Any) -> bool:
+    try:
+        require_stock_body(body)
+    except Unsupported:
+        return False
+    return True
 
 
 def _wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,20 +52,43 @@ def _wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             unpage_for_compiler()
-        elif is_fusing_body(self):
+            return stock(self, *args, **kwargs)
+        if is_fusing_body(self):
             arguments = dict(zip(names, args, strict=False), **kwargs)
-            given = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
-            if isinstance(given, torch.Tensor) and is_plain_inference(given) and library.find(given.device):
+            if _is_inference(arguments):
                 output = on_engine(self, lambda: fused_forward(self, arguments))
                 if output is not None:
                     return output
+        if isinstance(kwargs.get(_MASK), Padding):
+            raise _Declined
+        return stock(self, *args, **kwargs)
+
+    return forward
+
+
+def _wrap_vision_model(stock: Callable[..., Any], body_forward: Any, token_types: str) -> Callable[..., Any]:
+    """It would give its body masks of four dimensions. If the body needs them, all of it runs a second time."""
+    names = list(inspect.signature(stock).parameters)[1:]
+
+    @functools.wraps(stock)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        body = self.language_model
+        if not torch.compiler.is_compiling() and is_fusing_body(body) and type(body).forward is body_forward:
+            arguments = dict(zip(names, args, strict=False), **kwargs)
+            if _is_inference(arguments) and _is_stock(body):
+                padding = Padding(arguments.get(_MASK), arguments.get(token_types))
+                with contextlib.suppress(_Declined):
+                    return stock(self, **arguments | {_MASK: padding})
         return stock(self, *args, **kwargs)
 
     return forward
 
 
 def install(patch: Patcher) -> None:
-    for model_type, family in FAMILIES.items():
-        source = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
-        body = getattr(source, f"{family.NAME}Model")
-        patch(body, "forward", _wrap(body.forward))
+    for folder, family in FAMILIES.items():
+        source = importlib.import_module(f"transformers.models.{folder}.modeling_{folder}")
+        outer = getattr(source, f"{family.name}Model")
+        body = getattr(source, f"{family.name}TextModel", outer)
+        patch(body, "forward", body_forward := _wrap(body.forward))
+        if family.images:
+            patch(outer, "forward", _wrap_vision_model(outer.forward, body_forward, family.images.argument))

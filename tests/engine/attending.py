@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import torch
 from torch.nn.functional import rms_norm
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+from transformers.models.glm4 import modeling_glm4
+from transformers.models.phi3 import modeling_phi3
 
-from hf_exq.engine.batch import Batch, Offsets, Span
+from hf_exq.engine.batch import Batch, Span
 from hf_exq.engine.history import History
 from hf_exq.engine.pages import PageFormat, Sequence
 from hf_exq.engine.step import Step, Tiles
@@ -35,7 +36,9 @@ class Bench:
     def __init__(self, kernels, dtype, bits, layers):
         self.kernels, self.dtype, self.bits, self.layers = kernels, dtype, bits, layers
         self.format = PageFormat.of(kernels, dtype, bits, layers)
-        self.frequencies = (1e4 ** -torch.linspace(0, 1, layers[0].size // 2)).to(kernels.device)
+        self.frequencies = (1e4 ** -torch.linspace(0, 1, layers[0].variant.pairs or layers[0].size // 2)).to(
+            kernels.device
+        )
         self.seed = 0
 
     def random(self, *shape):
@@ -58,55 +61,77 @@ class Bench:
         return Twins(sequence, tuple(self.unpacked(each[:, 0]) for each in past), first)
 
     def rotated(self, qkv, heads, positions):
-        """Queries, keys and values as [heads, tokens, size]."""
-        q, k, v = qkv.double().unflatten(1, (-1, heads.size)).split([heads.query_heads, *[heads.kv_heads] * 2], dim=1)
+        """Queries, keys, values and gates as [heads, tokens, size]."""
+        variant, keys = heads.variant, heads.kv_heads * heads.size
+        q, k, v = (
+            each.unflatten(1, (-1, heads.size)) for each in qkv.double().split([heads.query_width, keys, keys], 1)
+        )
+        q, gates = (q[:, ::2], q[:, 1::2].sigmoid()) if variant.gated else (q, torch.ones_like(q))
         if heads.query_norm is not None:
-            q = rms_norm(q, [heads.size], heads.query_norm.double(), heads.norm_eps)
-            k = rms_norm(k, [heads.size], heads.key_norm.double(), heads.norm_eps)
+            q = rms_norm(q, [heads.size], heads.query_norm.double() + variant.norm_offset, heads.norm_eps)
+            k = rms_norm(k, [heads.size], heads.key_norm.double() + variant.norm_offset, heads.norm_eps)
+        v = rms_norm(v, [heads.size], eps=heads.norm_eps) if variant.normalises_values else v
         angles = (torch.tensor(positions, device=qkv.device)[:, None] * self.frequencies).repeat(1, 2).double()
-        q, k = apply_rotary_pos_emb(q, k, ROPE_SCALE * angles.cos(), ROPE_SCALE * angles.sin())
-        return [each.transpose(0, 1) for each in (q, k, v)]
+        rotate = (modeling_glm4 if variant.adjacent else modeling_phi3).apply_rotary_pos_emb
+        q, k = rotate(q, k, ROPE_SCALE * angles.cos(), ROPE_SCALE * angles.sin())
+        return [each.transpose(0, 1) for each in (q, k, v, gates)]
 
-    def expected(self, queries, context, heads, span):
-        keys, values = context.nan_to_num().repeat_interleave(heads.group, dim=1)
+    def expected(self, queries, gates, context, heads, span):
+        variant, (keys, values) = heads.variant, context.nan_to_num().repeat_interleave(heads.group, dim=1)
         slots = torch.arange(span.sequence.length, device=keys.device)
         behind = slots[span.past :, None] - slots
-        visible = (behind >= 0) & (behind < (heads.window or 1 << 30)) & (slots >= span.first) & (slots < span.end)
-        scores = (queries @ keys.mT * heads.score_scale).masked_fill(~visible, -torch.inf)
-        return (scores.softmax(2).nan_to_num() @ values).transpose(0, 1).flatten(1)
+        visible = behind >= 0
+        for image in span.images if variant.sees_images else ():
+            visible[image.start - span.past : image.stop - span.past, image.start : image.stop] = True
+        visible &= (behind < (heads.window or 1 << 30)) & (slots >= span.first) & (slots < span.end)
+        scores = queries @ keys.mT * heads.score_scale
+        scores = (scores / variant.soft_cap).tanh() * variant.soft_cap if variant.soft_cap else scores
+        sinks = torch.full_like(scores[..., :1], -torch.inf)
+        if variant.sinks is not None:
+            sinks[:] = variant.sinks[:, None, None]
+        weights = torch.cat([scores.masked_fill(~visible, -torch.inf), sinks], dim=2).softmax(2)[..., :-1]
+        return (weights.nan_to_num() @ values * gates).transpose(0, 1).flatten(1)
 
-    def step(self, twins, counts, trailing=0, blocks=6, decodes=None):
+    def step(self, twins, counts, trailing=0, blocks=6, decodes=None, images=()):
         """Checks each layer's output and what it stores. The last `trailing` slots of each sequence are padding."""
         spans = []
         for (sequence, _, first), count in zip(twins, counts, strict=True):
             length = sequence.length + count
             positions = [slot - first + 3 for slot in range(sequence.length, length)]
-            spans.append(Span(sequence.grown(self.format, count), positions, first, length - trailing))
+            spans.append(Span(sequence.grown(self.format, count), positions, first, length - trailing, images=images))
         batch, queue = Batch(spans, self.format), Queue(self.kernels)
         if decodes is None:
             decodes = all(span.decodes for span in spans) and attention.can_decode(self.layers[0], self.bits)
         if not decodes:
-            long_tokens = long_attention.FEWEST_TOKENS if long_attention.is_available(queue) else torch.inf
-            batch.cut(attention.QUERY_TILE // self.layers[0].group, blocks, long_tokens)
-        offsets = Offsets.of(batch.rows, batch.tile_count, 0)
+            is_taken = long_attention.is_available(queue) and long_attention.takes(self.layers[0])
+            batch.cut(self.layers[0].tile_tokens, blocks, long_attention.FEWEST_TOKENS if is_taken else torch.inf)
+        offsets = batch.offsets(batch.rows, batch.tile_count)
         data = self.kernels.upload(batch.pack(offsets))
         tokens = offsets.tokens(data.data_ptr(), self.frequencies.data_ptr(), ROPE_SCALE)
         tiles = Tiles(min(blocks, batch.tile_count), blocks) if batch.tile_count else None
         step = Step(
-            queue, self.format, tokens, data.data_ptr() + offsets.table, decodes, tiles, (), long_runs=batch.long_runs
+            queue,
+            self.format,
+            [tokens],
+            data.data_ptr() + offsets.table,
+            decodes,
+            tiles,
+            (),
+            None,
+            long_runs=batch.long_runs,
         )
 
         grown = [[] for _ in spans]
         for layer, heads in enumerate(self.layers):
-            qkv = 2 * self.random(batch.rows, (heads.query_heads + 2 * heads.kv_heads) * heads.size)
+            qkv = 2 * self.random(batch.rows, heads.query_width + 2 * heads.kv_heads * heads.size)
             upcoming = [qkv.new_empty(size) for size in (2056, 50000)]
             out = step.attend(layer, qkv.clone(), heads, ())
             if decodes:
                 assert torch.equal(out, step.attend(layer, qkv.clone(), heads, upcoming))
             for index, (span, own, own_out) in enumerate(zip(spans, qkv.split(counts), out.split(counts), strict=True)):
-                queries, *new = self.rotated(own, heads, span.positions)
+                queries, *new, gates = self.rotated(own, heads, span.positions)
                 new, past = torch.stack(new), twins[index].dense[layer]
-                expected = self.expected(queries, torch.cat([past, new], dim=2), heads, span)
+                expected = self.expected(queries, gates, torch.cat([past, new], dim=2), heads, span)
                 wrong = error(own_out, expected) if expected.any() else own_out.abs().max().item()
                 assert wrong <= 4 * LIMITS[self.dtype]
                 written = self.unpacked(

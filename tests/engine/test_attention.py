@@ -109,7 +109,7 @@ def test_the_kernels_write_the_entries_that_torch_does(kernels, dtype, bits, dec
     offsets = Offsets.of(9, 0, 0)
     data = kernels.upload(Batch(spans, bench.format).pack(offsets))
     tokens = offsets.tokens(data.data_ptr(), bench.frequencies.data_ptr(), 1.0)
-    step = Step(Queue(kernels), bench.format, tokens, data.data_ptr() + offsets.table, decodes, Tiles(1, 1), ())
+    step = Step(Queue(kernels), bench.format, [tokens], data.data_ptr() + offsets.table, decodes, Tiles(1, 1), (), None)
     step.attend(0, qkv, bench.layers[0], ())
     stored = torch.stack([bench.stored(span.sequence, 0)[:, 0, 0] for span in spans])
     assert torch.equal(stored, kv_entry.pack(qkv.view(9, 3, 64)[:, 1:], bits))

@@ -265,7 +265,11 @@ def test_what_cannot_be_fused_is_right_and_says_why(model, fused_calls, caplog, 
 
 @pytest.mark.parametrize(
     ("settings", "reason"),
-    [({"model_type": "gemma2"}, "gemma2"), ({"head_dim": 24}, "have size 24"), ({"dtype": torch.float32}, "float32")],
+    [
+        ({"model_type": "gemma2", "hidden_activation": "relu"}, "ReLU"),
+        ({"head_dim": 24}, "have size 24"),
+        ({"dtype": torch.float32}, "float32"),
+    ],
 )
 def test_other_models_say_why(kernels, caplog, settings, reason):
     model = fused_model(kernels, **settings)

@@ -12,8 +12,8 @@ def test_a_graph_asks_a_driver_only_for_the_edges_that_it_has(kernels, monkeypat
     monkeypatch.setenv("EMULATED_DRIVER", driver)
     x, middle, out = (randn(2, width, dtype=torch.float16) for width in (64, 32, 16))
     graph = Graph(kernels)
-    rowwise.gate(graph, x, middle)
-    rowwise.gate(graph, middle, out)
+    rowwise.gate(graph, *x.chunk(2, dim=1), middle)
+    rowwise.gate(graph, *middle.chunk(2, dim=1), out)
     graph.replay()
     for _ in range(2):
         left, right = x.double().chunk(2, dim=1)

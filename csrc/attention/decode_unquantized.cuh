@@ -1,0 +1,201 @@
+// Attention for one new token a row, on a 16-bit cache. Tiles go from the cache straight into mma fragments.
+#pragma once
+
+#include "attention/decode.cuh"
+
+namespace exq::attention::decode {
+
+constexpr int kPrefetchedTiles = 2;
+
+// One warp's sums. Lane 4q + t has heads 2t and 2t + 1 at dimensions 8q..8q+7 of each 64.
+template <class T, int Size>
+struct RunningSums {
+  float sums[Size / 16][4] = {};
+  Softmax softmax;
+
+  // Tokens of the tile outside [first, end) may hold anything, and are not read. Tokens are `stride` values apart,
+  // and the slice has `size` of them. `complete` turns its products into the head's.
+  template <bool MayBeEmpty, class Complete>
+  __device__ __forceinline__ void add_tile(const T* query, const T* keys, const T* values, int first, int end,
+                                           int stride, int size, float scale, Complete complete) {
+    const int q = lane_index() / 4, t = lane_index() % 4;
+    auto present = [&](int token) { return token >= first && token < end; };
+    auto inside = [&](int dimension) { return size >= Size || dimension < size; };
+    Vector<uint32_t, 4> key[2][Size / 32] = {}, value[4][Size / 64] = {};
+    auto read = [](const T* from) { return vector_at<4>(reinterpret_cast<const uint32_t*>(from)); };
+#pragma unroll
+    for (int i = 0; i < Size / 16; ++i) {
+      const int token = 8 * (i / (Size / 32)) + q, chunk = i % (Size / 32);
+      if (present(token) && inside(32 * chunk + 8 * t))
+        key[i / (Size / 32)][chunk] = read(keys + token * stride + 32 * chunk + 8 * t);
+    }
+#pragma unroll
+    for (int i = 0; i < Size / 16; ++i) {
+      const int token = summed_token(i / (Size / 64)), chunk = i % (Size / 64);
+      if (present(token) && inside(64 * chunk + 8 * q))
+        value[i / (Size / 64)][chunk] = read(values + token * stride + 64 * chunk + 8 * q);
+    }
+
+    float products[2][4] = {};
+#pragma unroll
+    for (int chunk = 0; chunk < Size / 32; ++chunk) {
+      const Vector<uint32_t, 4> head =
+          inside(32 * chunk + 8 * t) ? read(query + 32 * chunk + 8 * t) : Vector<uint32_t, 4>{};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int half = i % 2, word = i / 2 * 2;
+        T::mma(products[half], {head.at[word], 0, head.at[word + 1], 0}, key[half][chunk].at[word],
+               key[half][chunk].at[word + 1]);
+      }
+    }
+
+    complete(products);
+    if (MayBeEmpty && end <= 0) return;
+    const TileWeights weights = softmax.weigh<T>(products, scale, present);
+
+    // Values are the A operand, transposed: a register pairs two tokens at one dimension.
+#pragma unroll
+    for (int i = 0; i < Size / 16; ++i) {
+      uint32_t transposed[4];
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const int token = r / 2 * 2;
+        transposed[r] =
+            __byte_perm(value[token][i / 4].at[i % 4], value[token + 1][i / 4].at[i % 4], r % 2 ? 0x7632 : 0x5410);
+        sums[i][r] *= weights.kept[r % 2];
+      }
+      T::mma(sums[i], transposed, weights.early, weights.late);
+    }
+  }
+
+  __device__ __forceinline__ void store(float (&partials)[kHeads][partial_floats(Size)]) const {
+    const int q = lane_index() / 4, t = lane_index() % 4;
+#pragma unroll
+    for (int i = 0; i < Size / 16; i += 2) {
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        vector_at<4>(&partials[2 * t + odd][64 * (i / 4) + 8 * q + 2 * (i % 4)]) = {
+            sums[i][odd], sums[i][2 + odd], sums[i + 1][odd], sums[i + 1][2 + odd]};
+      }
+    }
+    const Vector<float, 4> totals = softmax.totals();
+    if (t == 0) vector_at<4>(&partials[q][Size]) = totals;
+  }
+};
+
+// Unless `General`, heads are exactly `Width` wide.
+template <class T, int Width, bool General>
+__global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__ ExqAttention args) {
+  constexpr int kSlice = slice_width(Width), kSlices = Width / kSlice;
+  constexpr int kTileWarps = kWarps / kSlices, kStride = kTileWarps * kTokens;
+  let_next_kernel_start();
+  const ExqHeads& shape = args.heads;
+  const int split = blockIdx.z, row = blockIdx.y, size = General ? shape.head_size : Width;
+  const int slice_first = warp_index() % kSlices * kSlice;
+  const BlockHeads heads(shape);
+
+  // Everything read before the wait was written before this step's first kernel started.
+  const float frequency = read_frequency(args);
+  prefetch_table(args.pages);
+  const ExqToken newest = args.tokens[row];
+  if (newest.slot < 0) return;
+  const Context context(args, newest, kTileWarps);
+  if (split >= context.splits) return prefetch_upcoming(args, context);
+  const int split_first = context.split_first(split), split_end = context.end_after(split_first);
+
+  const PagedHead paged(args.pages, newest.table, heads.kv, 2 * size);
+  const int warp_first = split_first + warp_index() / kSlices * kTokens, to_values = paged.to_values();
+  TileWalk<kStride> walk(paged, warp_first, split_end);
+  char* const new_key = paged.key(newest.slot);
+  auto prefetch_tile = [&](int number) {
+    const int at = slice_first * kTokens + lane_index() * 64;
+    const char* line = walk.keys(number) + 2 * at;
+    if (warp_first + number * kStride >= split_end || at >= kTokens * size) return;
+    prefetch_to_l2(line), prefetch_to_l2(line + to_values);
+  };
+
+  __shared__ T cos[Width / 2], sin[Width / 2];
+  __shared__ Vector<T, Width + 32> queries[kHeads];  // padded against bank conflicts
+  __shared__ __align__(16) float of_warp[kWarps][kHeads][partial_floats(kSlice)];
+  compute_angles(cos, sin, args, frequency, newest.position);
+  for (int i = 0; i < kPrefetchedTiles; ++i) prefetch_tile(i);
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  const bool stores = split == context.splits - 1 && !(General && args.variant.shares_kv);
+  for (int i = warp_index(); i < heads.count + (stores ? 2 : 0); i += kWarps) {
+    const Role role = i < heads.count ? kQuery : i == heads.count ? kKey : kValue;
+    const int head =
+        role == kQuery ? heads.first + i : shape.query_heads + (role == kValue) * shape.kv_heads + heads.kv;
+    const T* from = head_of<General, T>(args, row, head);
+    T* const to = role == kQuery ? queries[i].at : reinterpret_cast<T*>(new_key + (role == kValue) * to_values);
+    if constexpr (General) prepare_head<Width>(to, from, args, role, newest.position, cos, sin);
+    else if (role != kValue)
+      rotate_head(to, from, Width, role == kQuery ? shape.query_norm : shape.key_norm, shape.norm_eps, cos, sin);
+    else if (8 * lane_index() < Width) vector_at<8>(to + 8 * lane_index()) = vector_at<8>(from + 8 * lane_index());
+  }
+  __syncthreads();
+
+  // Slices meet at a barrier, so then all warps go round as often as the first.
+  RunningSums<T, kSlice> sums;
+  const T* query = queries[min(lane_index() / 4, heads.count - 1)].at + slice_first;
+  const int loop_end = split_end + (kSlices > 1 ? warp_first - split_first : 0);
+  for (int token = warp_first, number = 0; token < loop_end; token += kStride, ++number) {
+    walk.enter(number);
+    prefetch_tile(number + kPrefetchedTiles);
+    const char* keys = walk.keys(number) + 2 * slice_first;
+    auto complete = [&](float (&products)[2][4]) {
+      if constexpr (General) {
+        float own[] = {products[0][0], products[0][1], products[1][0], products[1][1]};
+        complete_products<kSlices>(own, args, reinterpret_cast<Vector<float, 4>*>(of_warp) + number % 2 * 32 * kWarps);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) products[i / 2][i % 2] = own[i];
+      }
+    };
+    sums.template add_tile<(kSlices > 1)>(
+        query, reinterpret_cast<const T*>(keys), reinterpret_cast<const T*>(keys + to_values), context.first - token,
+        (kSlices > 1 ? split_end : context.end) - token, size, size - slice_first, args.score_scale * kLog2e, complete);
+  }
+  if (kSlices > 1) __syncthreads();  // they met in `of_warp`
+  sums.store(of_warp[warp_index()]);
+  __syncthreads();
+
+  // A thread has the same four dimensions of each slice.
+  const int head = threadIdx.x / (kSlice / 4), dimension = threadIdx.x % (kSlice / 4) * 4;
+  const int64_t out_head = int64_t(row) * shape.query_heads + heads.first + head;
+  Merged merged[kSlices];
+  auto for_own = [&](auto body) {
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const int at = slice * kSlice + dimension;
+      if (head < heads.count && (!General || at < size)) body(merged[slice], slice, at);
+    }
+  };
+  for_own([&](Merged& own, int slice, int) {
+    own = merge_warps(of_warp[slice][head], kSlices * kHeads * partial_floats(kSlice), kSlice, dimension, kTileWarps);
+  });
+  if (context.splits > 1) {
+    const SplitSums splits(args, out_head, size);
+    for_own([&](Merged& own, int, int at) { own.store(splits.of(split), size, at); });
+    if (!arrives_last(args.arrivals + out_head, context.splits)) return;
+    for_own([&](Merged& own, int, int at) { own = splits.merge_all(context.splits, at); });
+  }
+  for_own([&](Merged& own, int, int at) {
+    const float total = total_weight<General, T>(args, heads.first + head, own.top, own.weight);
+    Vector<T, 4> result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      result.at[i] =
+          from_float<T>(gate_output<General, T>(args, row, heads.first + head, at + i, own.values.at[i] / total));
+    vector_at<4>(static_cast<T*>(args.out) + out_head * size + at) = result;
+  });
+}
+
+template <bool General, int... Widths>
+cudaError_t run(const ExqQueue& queue, const ExqAttention& args) {
+  return with_width<Widths...>(args.heads, [&](auto dtype, auto width) {
+    return launch<attend<decltype(dtype), decltype(width)::value, General>>(queue, grid_for(args), args);
+  });
+}
+
+}  // namespace exq::attention::decode

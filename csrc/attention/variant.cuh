@@ -1,0 +1,125 @@
+// What the `General` kernels do beyond the plain ones: see ExqVariant.
+//
+// A head of up to `Width` values is cut into slices of at most 128, and each slice has a warp. So a warp needs the same
+// registers at any width, and the warps of a head only have to add up their scores.
+#pragma once
+
+#include "attention/rope.cuh"
+#include "attention/softmax.cuh"
+#include "common/launch.cuh"
+
+namespace exq::attention {
+
+__host__ __device__ constexpr int slice_width(int width) { return width < kPlainHeadSize ? width : kPlainHeadSize; }
+
+// The narrowest of the widths that holds the head.
+template <int First, int... Rest, class Body>
+cudaError_t with_width(const ExqHeads& heads, Body body) {
+  if (heads.head_size <= First)
+    return with_dtype(heads.dtype, [&](auto dtype) { return body(dtype, std::integral_constant<int, First>()); });
+  if constexpr (sizeof...(Rest) > 0) return with_width<Rest...>(heads, body);
+  return cudaErrorInvalidValue;
+}
+
+template <bool General, class T>
+__device__ T* head_of(const ExqAttention& args, int64_t row, int head) {
+  return head_at<T>(args.heads, row, head, General ? args.variant.gated : 0);
+}
+
+// Of the frequency that this thread has.
+__device__ inline int position_of(const ExqVariant& variant, int64_t row, int position) {
+  if (!variant.spatial || threadIdx.x >= 64) return position;
+  if (variant.height_pairs >> threadIdx.x & 1) return variant.spatial[2 * row];
+  return variant.width_pairs >> threadIdx.x & 1 ? variant.spatial[2 * row + 1] : position;
+}
+
+enum Role { kQuery, kKey, kValue };
+
+// Normalises, rotates and scales a head, by one warp. `to` may be `from`.
+template <int Width, class T>
+__device__ void prepare_head(T* to, const T* from, const ExqAttention& args, Role role, int position, const T* cos,
+                             const T* sin) {
+  constexpr int kPairs = Width / 64;
+  const ExqVariant& variant = args.variant;
+  const int half = args.heads.head_size / 2, rotated = role == kValue ? 0 : variant.pairs;
+  const T* norm = static_cast<const T*>(role == kQuery ? args.heads.query_norm
+                                        : role == kKey ? args.heads.key_norm
+                                                       : nullptr);
+  const bool normalises = role == kValue ? variant.normalises_values : norm != nullptr;
+  struct Places {
+    int low, high;
+  };
+  auto places = [&](int pair) {
+    return pair < rotated && !variant.adjacent ? Places{pair, pair + rotated} : Places{2 * pair, 2 * pair + 1};
+  };
+
+  float low[kPairs] = {}, high[kPairs] = {}, squares = 0;
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    const int pair = lane_index() + 32 * i;
+    if (pair < half) low[i] = to_float(from[places(pair).low]), high[i] = to_float(from[places(pair).high]);
+    squares += low[i] * low[i] + high[i] * high[i];
+  }
+  const float scale = normalises ? rsqrtf(warp_reduce(squares, Add()) / args.heads.head_size + args.heads.norm_eps) : 1;
+  auto normalised = [&](float value, int at) {
+    return rounded<T>(value * scale * (norm ? to_float(norm[at]) + variant.norm_offset : 1));
+  };
+  const bool grows = role == kQuery && variant.growth_period;
+  const float growth =
+      grows ? rounded<T>(1 + variant.query_growth * logf(1 + max(position, 0) / variant.growth_period)) : 1;
+#pragma unroll
+  for (int i = 0; i < kPairs; ++i) {
+    const int pair = lane_index() + 32 * i;
+    if (pair >= half) continue;
+    const Places at = places(pair);
+    const float first = normalised(low[i], at.low), second = normalised(high[i], at.high);
+    const float c = pair < rotated ? to_float(cos[pair]) : 1, s = pair < rotated ? to_float(sin[pair]) : 0;
+    to[at.low] = from_float<T>((first * c - second * s) * growth);
+    to[at.high] = from_float<T>((second * c + first * s) * growth);
+  }
+}
+
+// From a slice's products of queries and keys to the whole head's, under the soft cap. All warps call it, and a barrier
+// must pass before `exchange` is used again.
+template <int Slices, int N>
+__device__ __forceinline__ void complete_products(float (&products)[N], const ExqAttention& args,
+                                                  Vector<float, 4>* exchange) {
+  if constexpr (Slices > 1) {
+#pragma unroll
+    for (int i = 0; i < N / 4; ++i) {
+      exchange[(warp_index() * (N / 4) + i) * 32 + lane_index()] = {products[4 * i], products[4 * i + 1],
+                                                                    products[4 * i + 2], products[4 * i + 3]};
+    }
+    __syncthreads();
+    // In one order, so that the slices weigh their values alike.
+    const int first = warp_index() / Slices * Slices;
+#pragma unroll
+    for (int i = 0; i < N / 4 * Slices; ++i) {
+      const int quad = i / Slices, slice = i % Slices;
+      const Vector<float, 4> share = exchange[((first + slice) * (N / 4) + quad) * 32 + lane_index()];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) products[4 * quad + j] = (slice ? products[4 * quad + j] : 0) + share.at[j];
+    }
+  }
+  if (args.variant.soft_cap == 0) return;
+  const float limit = __fdividef(args.variant.soft_cap, args.score_scale), inverse = __fdividef(1, limit);
+#pragma unroll
+  for (float& product : products) product = limit * tanhf(product * inverse);
+}
+
+// A softmax's denominator, with the head's sink.
+template <bool General, class T>
+__device__ float total_weight(const ExqAttention& args, int head, float top, float weight) {
+  if (!General || !args.variant.sinks) return weight;
+  return weight + exp2f(to_float(static_cast<const T*>(args.variant.sinks)[head]) * kLog2e - top);
+}
+
+// One value of a head's output.
+template <bool General, class T>
+__device__ float gate_output(const ExqAttention& args, int64_t row, int head, int dimension, float value) {
+  if (!General || !args.variant.gated) return value;
+  const T gate = head_of<true, T>(args, row, head)[args.heads.head_size + dimension];
+  return __fdividef(value, 1 + __expf(-to_float(gate)));
+}
+
+}  // namespace exq::attention

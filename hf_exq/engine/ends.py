@@ -1,0 +1,52 @@
+"""A generating model's two ends: from new tokens to its body's input, and from the body's output to logits."""
+
+from typing import Any
+
+import torch
+
+from hf_exq.engine.architectures import family_of
+from hf_exq.nn.stock import require_stock
+
+# Like a family's own vision model, these do nothing to a new token or its logits. They may hold any family.
+_VISION_MODELS = ("Llava", "Mistral3")
+
+
+def body_of(model: Any) -> Any:
+    children = model.base_model._modules
+    return children.get("language_model") or children.get("text_model") or model.base_model
+
+
+class Ends:
+    def __init__(self, model: Any) -> None:
+        """Raises `Unsupported` if the model may do more around its body than this does."""
+        self.body, self._model = body_of(model), model
+        self.family = family = family_of(getattr(self.body, "config", model.config))
+        self.is_wrapped = self.body is not model.base_model
+        self._is_own = not self.is_wrapped or type(model).__name__.startswith(f"{family.name}For")
+        self._placeholders: list[int] = []
+        self._embedded_ids: torch.Tensor | None = None
+        if not self.is_wrapped:
+            require_stock(model, f"{family.name}ForCausalLM", liger="lce_forward")
+            return
+        names = (family.name, *_VISION_MODELS)
+        require_stock(model, *(f"{name}ForConditionalGeneration" for name in names))
+        require_stock(model.base_model, *(f"{name}Model" for name in names))
+        ids = [getattr(model.config, name, None) for name in family.placeholders]
+        self._placeholders = [each for each in ids if each is not None and self._is_own]
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        """`tokens` are [rows, columns] of text, on the body's device."""
+        if self._placeholders:
+            tokens = self._without_placeholders(tokens)
+        return self.family.first_input(self.body, self.body.embed_tokens(tokens), {"input_ids": tokens})
+
+    def _without_placeholders(self, tokens: torch.Tensor) -> torch.Tensor:
+        if self._embedded_ids is None:
+            ids = torch.arange(self.body.config.vocab_size, device=tokens.device)
+            is_placeholder = torch.isin(ids, ids.new_tensor(self._placeholders))
+            self._embedded_ids = ids.masked_fill_(is_placeholder, self.body.config.pad_token_id)
+        return self._embedded_ids[tokens]
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        logits = self._model.lm_head(hidden)
+        return self.family.finish_logits(self._model.config, logits) if self._is_own else logits

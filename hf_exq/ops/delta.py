@@ -1,0 +1,88 @@
+"""The gated delta net's kernels, from its projections to its gated norm."""
+
+from typing import NamedTuple
+
+import torch
+
+from hf_exq.ops import abi
+from hf_exq.ops.launch_shapes import scan_span_blocks
+from hf_exq.ops.queue import Queue
+from hf_exq.ops.rowwise import Norm
+
+HEAD_SIZE = abi.CONSTANTS["DELTA_HEAD_SIZE"]
+TAPS = abi.CONSTANTS["DELTA_TAPS"]
+
+
+class DeltaHeads(NamedTuple):
+    key_heads: int
+    value_heads: int
+
+    @property
+    def channels(self) -> int:
+        return (2 * self.key_heads + self.value_heads) * HEAD_SIZE
+
+    @property
+    def matrix_bytes(self) -> int:
+        return 4 * self.value_heads * HEAD_SIZE**2
+
+    @property
+    def state_bytes(self) -> int:
+        return self.matrix_bytes + 2 * self.channels * TAPS
+
+    def views(self, state: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """Of one layer's bytes: the convolution's inputs, [channels, taps], and the matrices, [heads, key, value]."""
+        matrices, inputs = state[: self.matrix_bytes], state[self.matrix_bytes : self.state_bytes]
+        return inputs.view(dtype).view(-1, TAPS), matrices.view(torch.float32).view(-1, HEAD_SIZE, HEAD_SIZE).mT
+
+
+class DeltaRule(NamedTuple):
+    heads: DeltaHeads
+    taps: torch.Tensor
+    decay_log: torch.Tensor  # it and the next may be fp32
+    decay_bias: torch.Tensor
+    norm: Norm
+
+
+class States(NamedTuple):
+    """Addresses of what a step says of its sequences' states, on the device."""
+
+    tokens: int  # an abi.DeltaToken for each row
+    spans: int
+
+
+def run(
+    queue: Queue,
+    projected: torch.Tensor,
+    rates: torch.Tensor,
+    rule: DeltaRule,
+    states: States,
+    offset: int,
+    decodes: bool,
+) -> torch.Tensor:
+    """`offset` is the layer's in a state. It `decodes` if each row is the one new token of its sequence."""
+    rows, heads = len(projected), rule.heads
+    out = queue.empty((rows, heads.value_heads * HEAD_SIZE), projected.dtype)
+    mixed = None if decodes else queue.empty((rows, heads.channels + 4 * heads.value_heads), torch.float32)
+    arguments = abi.Delta(
+        projected=projected.data_ptr(),
+        rates=rates.data_ptr(),
+        taps=rule.taps.data_ptr(),
+        decay_log=rule.decay_log.data_ptr(),
+        decay_bias=rule.decay_bias.data_ptr(),
+        norm=rule.norm.weight.data_ptr(),
+        tokens=states.tokens,
+        spans=states.spans,
+        mixed=abi.address(mixed),
+        out=out.data_ptr(),
+        offset=offset,
+        rows=rows,
+        key_heads=heads.key_heads,
+        value_heads=heads.value_heads,
+        dtype=abi.DTYPE_CODES[projected.dtype],
+        decay_log_dtype=abi.DTYPE_CODES[rule.decay_log.dtype],
+        decay_bias_dtype=abi.DTYPE_CODES[rule.decay_bias.dtype],
+        span_blocks=min(rows, scan_span_blocks(queue.library.limits, heads.value_heads)),
+        norm_eps=rule.norm.eps,
+    )
+    queue.run("exq_delta_decode" if decodes else "exq_delta_scan", arguments)
+    return out

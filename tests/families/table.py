@@ -1,0 +1,79 @@
+"""A tiny model of each family, with all of its features on. A line here puts a family through this folder's tests."""
+
+SLIDING, FULL, DELTA = "sliding_attention", "full_attention", "linear_attention"
+WINDOWS = {"sliding_window": 7, "layer_types": [SLIDING, FULL]}
+QWEN_WINDOWS = {"use_sliding_window": True, **WINDOWS}
+GEMMA = {"query_pre_attn_scalar": 40, "final_logit_softcapping": 1.5, **WINDOWS}
+GEMMA4 = {"final_logit_softcapping": 1.5, "hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
+GEMMA4 |= {"num_attention_heads": 2, "head_dim": 256, "global_head_dim": 512, **WINDOWS}
+K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+SHARING = {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+SHARING |= {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 96}
+DELTA_NET = {"layer_types": [DELTA, FULL], "linear_num_key_heads": 2, "linear_num_value_heads": 8}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3, "logits_scaling": 4.0}
+
+
+def rope(kind="default", theta=1e3, **more):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": theta, **more}}
+
+
+def two_ropes(full):
+    return {"rope_parameters": {SLIDING: rope(theta=50.0)["rope_parameters"], FULL: full["rope_parameters"]}}
+
+
+YARN = rope("yarn", factor=4.0, original_max_position_embeddings=128)
+GROWTH = rope("yarn", factor=64.0, original_max_position_embeddings=8, llama_4_scaling_beta=0.5)
+
+# The name of a case, then its model type and its settings.
+TEXT_MODELS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": 7}),
+    "ministral": ("ministral", WINDOWS),
+    "ministral3": ("ministral3", GROWTH),
+    "qwen2": ("qwen2", QWEN_WINDOWS),
+    "qwen3": ("qwen3", QWEN_WINDOWS),
+    "qwen3_5": ("qwen3_5_text", {"head_dim": 256, **DELTA_NET, **rope(partial_rotary_factor=0.25)}),
+    "gemma2": ("gemma2", {"head_dim": 256, "attn_logit_softcapping": 1.0, "attn_implementation": "eager", **GEMMA}),
+    "gemma2 sdpa": ("gemma2", {"attn_logit_softcapping": 1.0, **GEMMA}),
+    "gemma3": ("gemma3_text", {"head_dim": 256, **GEMMA, **two_ropes(rope("linear", factor=8.0))}),
+    "gemma4": ("gemma4_text", GEMMA4 | K_IS_V),
+    "gemma4 small": ("gemma4_text", GEMMA4 | SHARING | {"head_dim": 64, "global_head_dim": 128}),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA4 | K_IS_V | {"head_dim": 64, "global_head_dim": 128}),
+    "phi3": ("phi3", {"head_dim": 96, "sliding_window": 7}),
+    "phi4 mini": ("phi3", {"head_dim": 128, **rope(partial_rotary_factor=0.75)}),
+    "granite": ("granite", GRANITE),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0], **QWEN_WINDOWS}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", WINDOWS | two_ropes(YARN)),
+    "glm": ("glm", rope(partial_rotary_factor=0.5)),
+    "glm4": ("glm4", rope(partial_rotary_factor=0.5)),
+}
+
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+SQUARES = TOWER | {"image_size": 12, "patch_size": 4}
+QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "patch_size": 4}
+QWEN3_TOWER = QWEN_TOWER | {"out_hidden_size": 64, "num_position_embeddings": 16}
+GEMMA4_TOWER = TOWER | {"patch_size": 4, "pooling_kernel_size": 2, "num_key_value_heads": 2, "head_dim": 16}
+QWEN2_TEXT = {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    **rope(theta=10.0, mrope_section=[4, 6, 6]),
+}
+QWEN3_5_TEXT = TEXT_MODELS["qwen3_5"][1] | rope(theta=10.0, partial_rotary_factor=0.25, mrope_section=[11, 11, 10])
+
+# By model type, its language model as above and its tower's settings.
+VISION_MODELS = {
+    "llava": (TEXT_MODELS["llama"], SQUARES | {"model_type": "clip_vision_model"}),
+    "mistral3": (TEXT_MODELS["ministral3"], SQUARES | {"model_type": "pixtral", "head_dim": 16}),
+    "qwen2_vl": (("qwen2_vl_text", QWEN2_TEXT), QWEN_TOWER | {"embed_dim": 32, "hidden_size": 64}),
+    "qwen2_5_vl": (("qwen2_5_vl_text", QWEN2_TEXT), QWEN_TOWER | {"out_hidden_size": 64, "window_size": 16}),
+    "qwen3_vl": (("qwen3_vl_text", rope(mrope_section=[12, 10, 10])), QWEN3_TOWER | {"deepstack_visual_indexes": [0]}),
+    "qwen3_5": (("qwen3_5_text", QWEN3_5_TEXT), QWEN3_TOWER),
+    "gemma3": (TEXT_MODELS["gemma3"], SQUARES),
+    "gemma4": (TEXT_MODELS["gemma4 small"], GEMMA4_TOWER),
+    "gemma4_unified": (
+        ("gemma4_unified_text", TEXT_MODELS["gemma4_unified"][1] | {"sliding_window": 11}),
+        {"patch_size": 4, "pooling_kernel_size": 1, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 16},
+    ),
+}

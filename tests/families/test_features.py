@@ -1,0 +1,74 @@
+"""The table's models would show it if the engine left out any feature of a family."""
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from hf_exq.engine import architectures, reader
+from hf_exq.engine.family import Family
+from hf_exq.engine.forward import CACHE
+from hf_exq.engine.switch import release_memory
+from hf_exq.ops.attention import Variant
+from hf_exq.ops.rowwise import SILU
+from tests.engine.models import prompts, teacher_forced, traced, worst_error
+from tests.families.models import LIMITS, text_model
+from tests.families.table import TEXT_MODELS
+from tests.models import dense_twin
+
+# The path to a field of a Block, and its value with the feature off.
+OFF = {
+    "mixer.heads.window": 1000,
+    "mixer.heads.query_norm": None,
+    "mixer.heads.key_norm": None,
+    "mixer.heads.rope": 0,
+    "mixer.whole_norms": (),
+    "mixer_norm.offset": 0,
+    "mixer_post_norm": None,
+    "feed_forward_post_norm": None,
+    "feed_forward.activation": SILU,
+    "branch_scale": 1.0,
+    "stream_scale": None,
+    "layer_input": None,
+} | {
+    f"mixer.heads.variant.{name}": Variant._field_defaults[name]
+    for name in ("adjacent", "norm_offset", "normalises_values", "growth_period", "soft_cap", "pairs")
+}
+IDLE = {("first_input", "gemma4"), ("first_input", "gemma4_unified")}  # only the small Gemma 4 has extras
+
+
+def switched(description, path, value):
+    name, _, rest = path.partition(".")
+    if name not in getattr(description, "_fields", ()) or getattr(description, name) is None:
+        return description
+    return description._replace(**{name: switched(getattr(description, name), rest, value) if rest else value})
+
+
+def is_on(block, path):
+    return repr(switched(block, path, OFF[path])) != repr(block)
+
+
+@pytest.mark.parametrize("case", TEXT_MODELS)
+@pytest.mark.usefixtures("fused_throughout")
+def test_switching_any_feature_off_is_noticed(kernels, monkeypatch, case):
+    model = text_model(kernels, case)
+    twin, inputs = dense_twin(model), prompts(model, [10])
+    name = model.config.model_type.removesuffix("_text")
+    family = architectures.FAMILIES[name]
+
+    def error_with(keeps_all=False, **changes):
+        monkeypatch.setitem(architectures.FAMILIES, name, family._replace(**changes))
+        release_memory(model)
+        output = traced(model, inputs, 1, **({CACHE: DynamicCache()} if keeps_all else {}))
+        return worst_error(output, teacher_forced(twin, inputs, output))
+
+    def without(path):
+        return lambda layer, read: switched(family.describe(layer, read), path, OFF[path])
+
+    blocks = reader.Reader(family, model.model, model.dtype, kernels.device).blocks(model.model.layers)
+    paths = [path for path in OFF if any(is_on(block, path) for block in blocks)]
+    errors = {path: error_with(path.endswith("window"), describe=without(path)) for path in paths}
+    for hook in ("first_input", "finish_logits"):
+        if getattr(family, hook) is not Family._field_defaults[hook] and (hook, case) not in IDLE:
+            errors[hook] = error_with(**{hook: Family._field_defaults[hook]})
+    assert error_with() <= LIMITS[torch.float16]
+    assert {path: each for path, each in errors.items() if each < 2 * LIMITS[torch.float16]} == {}
