@@ -1,4 +1,4 @@
-"""Report versions, cards, compilers and the path that will run; optionally build the kernels now."""
+"""Report versions, cards and compilers, or how a model will run; optionally build the kernels now."""
 
 import argparse
 import importlib
@@ -9,23 +9,35 @@ from pathlib import Path
 from hf_exq.build import cpu_build, cuda_build, toolchain
 from hf_exq.build.cache import cache_folder, is_whole, read_sources
 from hf_exq.build.cards import Card, usable_cards, why_unused
+from hf_exq.cli.options import add_dtype
 
 PACKAGES = ("torch", "transformers", "peft", "accelerate", "safetensors")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
+    task = parser.add_mutually_exclusive_group()
+    task.add_argument(
+        "model", nargs="?", metavar="MODEL", help="only say how this Hub id or folder will run; reads no weights"
+    )
+    task.add_argument(
         "--build",
         nargs="*",
         metavar="ARCH",
         help="only build the kernels: for this machine or, with no GPU needed, for the likes of sm_86, avx2 and avx512",
     )
+    add_dtype(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Fails if torch does not import, or if it sees a GPU whose kernels cannot run."""
     if arguments.build is not None:
         _build(arguments.build)
+        return 0
+    if arguments.model is not None:
+        from hf_exq.cli.model_report import report
+
+        for label, text in report(arguments.model, arguments.dtype):
+            _show(label, text)
         return 0
     _show("hf-exq", f"{toolchain.installed_version('hf-exq') or 'not installed'}, in {Path(__file__).parents[1]}")
     _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")

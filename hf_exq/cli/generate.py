@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub id or a folder; a dense model is quantized as it loads")
     parser.add_argument("prompt", metavar="PROMPT", help="goes through the chat template, if the model has one")
     parser.add_argument("--adapter", help="a PEFT adapter: a Hub id or a folder")
+    parser.add_argument("--image", action="append", metavar="FILE", help="for a vision model; may be repeated")
     parser.add_argument("--max-new-tokens", type=_positive, default=256, metavar="N", help="default: %(default)s")
     add_dtype(parser)
 
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from transformers import TextStreamer
 
+    from hf_exq.cli.images import encode_with_images
     from hf_exq.cli.inputs import read_inputs
     from hf_exq.cli.loading import load_model
     from hf_exq.corpus.tokens import taking_plain_turns
@@ -34,12 +36,16 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = read_inputs(arguments.model, arguments.adapter, arguments.dtype, generating=True)
     inputs.check_generates("generate")
     tokenizer = taking_plain_turns(inputs.tokenizer)
-    prompt = _encode(tokenizer, arguments.prompt)
+    if arguments.image:
+        prompt = encode_with_images(inputs, arguments.prompt, arguments.image)
+    else:
+        prompt = _encode(tokenizer, arguments.prompt)
     limit = min(arguments.max_new_tokens, inputs.room_after(prompt["input_ids"].shape[1]))
 
     model = load_model(inputs)
     streamer = _TimedStreamer(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
-    model.generate(**prompt.to(model.device), max_new_tokens=limit, num_beams=1, streamer=streamer)
+    prompt = prompt.to(model.device, model.dtype) if arguments.image else prompt.to(model.device)
+    model.generate(**prompt, max_new_tokens=limit, num_beams=1, streamer=streamer)
 
     if len(streamer.arrivals) == limit:
         reason = "--max-new-tokens" if limit == arguments.max_new_tokens else "the end of the context"

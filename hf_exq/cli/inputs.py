@@ -72,7 +72,7 @@ def _check_name(name: str) -> None:
         raise ValueError(f"There is no folder {name}.")
 
 
-def _read_config(name: str) -> Any:
+def read_config(name: str) -> Any:
     _check_name(name)
     if os.path.isdir(name) and not has_file(name, "config.json"):
         raise ValueError(f"{name} has no config.json. If it is an adapter, name its base model and add --adapter.")
@@ -119,7 +119,7 @@ def _read_tokenizer(name: str, adapter: str | None) -> Any:
 
 
 def read_inputs(name: str, adapter: str | None = None, dtype: str = "auto", generating: bool = False) -> Inputs:
-    config = _read_config(name)
+    config = read_config(name)
     if adapter is not None:
         read_adapter_config(adapter)
     model_class, loading_class = choose_class(name, config, generating)

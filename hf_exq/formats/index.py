@@ -55,6 +55,10 @@ def _index_safetensors(path: Path) -> dict[str, TensorInfo]:
         cut = _first_cut_tensor(path)
         problem = f"is truncated: it ends before tensor {cut} does" if cut else f"is truncated or damaged ({error})"
         raise CheckpointError(f"{path} {problem}. {_DOWNLOAD_AGAIN}") from error
+    return _typed(path, headers)
+
+
+def _typed(path: Path, headers: Mapping[str, tuple[tuple[int, ...], str]]) -> dict[str, TensorInfo]:
     for name, (_, dtype) in headers.items():
         if dtype not in _DTYPES:
             raise unsupported(str(path), f"tensors of type {dtype}, as {name} is")
@@ -76,6 +80,11 @@ def _index_pickle(path: Path) -> dict[str, TensorInfo]:
         raise CheckpointError(f"{path} does not map tensor names to tensors. Save the model's state_dict() instead.")
     tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     return {name: TensorInfo(path, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+
+
+def index_headers(file: str, headers: Mapping[str, Any]) -> dict[str, TensorInfo]:
+    """From what huggingface_hub has read of a file that stays on the Hub."""
+    return _typed(Path(file), {name: (tuple(each.shape), each.dtype) for name, each in headers.items()})
 
 
 def index_tensors(files: Iterable[str | PathLike]) -> dict[str, TensorInfo]:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import is_offline_mode
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 from transformers.utils.hub import get_checkpoint_shard_files, hf_api
 
 from hf_exq.formats.dialects import is_readable_method
-from hf_exq.formats.index import index_checkpoint, read_json
+from hf_exq.formats.index import index_checkpoint, index_headers, read_json
 from hf_exq.formats.module import TensorInfo
 from hf_exq.formats.repository import (
     SIDE_FILES,
@@ -71,6 +72,23 @@ class Repository:
         if entry.suffix == ".json" and not is_local:
             get_checkpoint_shard_files(self.name, entry, **self.hub_options)  # downloads them beside the index
         return index_checkpoint(entry)
+
+    def headers(self, settings: Settings | None) -> dict[str, TensorInfo]:
+        """As `weights`, but files on the Hub stay there."""
+        if os.path.isdir(self.name) or is_offline_mode():
+            return self.weights(settings, safetensors_only=False)
+        entry = choose_weights(self._file_names(), settings, self.name)
+        if ".safetensors" not in entry:
+            raise ValueError(f"{entry} of {self.name} has no header. Download it, and name its folder.")
+        files = (
+            set(read_json(Path(cached_file(self.name, entry)))["weight_map"].values())
+            if entry.endswith(".json")
+            else {entry}
+        )
+        index: dict[str, TensorInfo] = {}
+        for file in files:
+            index |= index_headers(file, hf_api().parse_safetensors_file_metadata(self.name, file).tensors)
+        return index
 
     def _file_names(self) -> list[str]:
         subfolder = self.hub_options.get("subfolder") or ""

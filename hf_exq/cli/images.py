@@ -1,0 +1,46 @@
+"""A prompt with images, through the model's own processor."""
+
+from typing import Any
+
+from PIL import Image
+from transformers import AutoProcessor
+from transformers.image_utils import load_image
+
+from hf_exq.cli.inputs import Inputs
+
+
+def _open(path: str) -> Any:
+    try:
+        with Image.open(path) as image:
+            return load_image(image)  # upright and in RGB
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ValueError(f"--image {path} cannot be read ({error}). Name a file such as a PNG or a JPEG.") from None
+
+
+def _processor(inputs: Inputs) -> Any:
+    remedy = "Copy in the processor files of the model it was made from."
+    try:
+        processor = AutoProcessor.from_pretrained(inputs.name, trust_remote_code=False)
+    except ImportError as error:
+        raise ValueError(f"The processor of {inputs.name} needs another package: {error}") from None
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{inputs.name} has no usable processor ({error}). {remedy}") from None
+    if not hasattr(processor, "image_processor"):
+        raise ValueError(f"{inputs.name} has no processor for images. {remedy}")
+    return processor
+
+
+def encode_with_images(inputs: Inputs, prompt: str, paths: list[str]) -> Any:
+    """The images come first, unless there is no chat template and the prompt has their placeholders."""
+    if "image" not in inputs.model_class.input_modalities:
+        raise ValueError(f"--image needs a vision model, and {inputs.name} is a {inputs.model_class.__name__}.")
+    images, processor = list(map(_open, paths)), _processor(inputs)
+    template = processor.chat_template or inputs.tokenizer.chat_template
+    if inputs.tokenizer.name_or_path == inputs.adapter:
+        processor.tokenizer, template = inputs.tokenizer, inputs.tokenizer.chat_template or template
+    if template:
+        parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return processor.apply_chat_template([{"role": "user", "content": parts}], chat_template=template, **options)
+    text = prompt if processor.image_token in prompt else processor.image_token * len(images) + prompt
+    return processor(text=text, images=images, return_tensors="pt")
