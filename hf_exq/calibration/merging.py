@@ -19,6 +19,10 @@ def merge_on_text(adapted: Any, texts: list[Document], tokenizer: Any) -> Any:
     layers = {name: layer for name, layer in model.named_modules() if wraps_quantized(layer)}
     for name, layer in layers.items():
         check_mergeable(name, layer, layer.active_adapters)
+        if layer.base_layer.layout.encoding:
+            raise ValueError(
+                f"Only integer weights are refined on texts, and {name} has floats. Leave out --calibration."
+            )
     survivals: list[Survival] = []
 
     def merge_and_give_target(layer: Any) -> torch.Tensor:

@@ -62,7 +62,7 @@ class ShardedStandIn(StandIn):
     def __init__(self, name: str, layer: Any, target: torch.Tensor) -> None:
         super().__init__(name, layer, target)
         self.share = share = layer.share
-        self.packed = round_to_nearest(self.target, share.whole.bits, share.whole.group_size)
+        self.packed = round_to_nearest(self.target, share.whole.bits, share.whole.group_size, not share.whole.has_zeros)
         if self.bias is not None and share.split_output:
             self.bias = share.gather(self.bias.detach(), layer.out_features)
 

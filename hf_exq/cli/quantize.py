@@ -1,8 +1,9 @@
-"""Quantize a dense model and save it as GPTQ, with its tokenizer and side files."""
+"""Quantize a dense model, or convert a quantized one, and save it with its tokenizer and side files."""
 
 import argparse
 import dataclasses
 import time
+from pathlib import Path
 
 from hf_exq.cli.options import add_column, add_dtype
 
@@ -16,10 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     method.add_argument("--no-calibration", action="store_true", help="round to nearest, which is fastest")
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4, help="default: %(default)s")
-    parser.add_argument("--group-size", type=int, metavar="N", help="default: 128, or what divides a layer's width")
+    parser.add_argument("--group-size", type=int, metavar="N", help="default: 128, or what divides every width")
     parser.add_argument(
         "--quantize-head", type=int, choices=(4, 8), nargs="?", const=8, default=False,
         help="quantize the output head too, by default to 8 bits",
+    )  # fmt: skip
+    parser.add_argument("--symmetric", action="store_true", help="no zero points, as vLLM and SGLang need of GPTQ")
+    parser.add_argument(
+        "--format", choices=("gptq", "awq", "compressed-tensors"),
+        help="default: gptq. With it MODEL may be quantized, and is converted without loss or not at all",
     )  # fmt: skip
     parser.add_argument("--eval", metavar="FILE", help="compare with the dense model on this file's first 8,192 tokens")
     add_column(parser)
@@ -31,22 +37,33 @@ def run(arguments: argparse.Namespace) -> int:
     from hf_exq.cli.evaluate import compare, cut_windows
     from hf_exq.cli.inputs import read_inputs
     from hf_exq.cli.loading import load_model
+    from hf_exq.cli.model_card import describe_readers, other_readers, write_card
     from hf_exq.cli.output import staged_folder
     from hf_exq.cli.side_files import find_side_files, save_model
     from hf_exq.corpus.files import read_calibration
-    from hf_exq.formats.repository import embedded_settings
+    from hf_exq.loading.repository import Repository
+    from hf_exq.nn.experts import Experts
 
     # All that can be refused without the weights comes before they are read.
     inputs = read_inputs(arguments.model, dtype=arguments.dtype)
     inputs.check_holds_no_adapter()
-    if embedded_settings(inputs.config.to_dict()):
-        raise ValueError(f"{inputs.name} is already quantized. Name the dense model that it was made from.")
+    if Repository(inputs.name, {}).settings(None) and (arguments.format is None or arguments.eval is not None):
+        raise ValueError(
+            f"{inputs.name} is already quantized. Name the dense model that it was made from, or convert it with "
+            "--format and no --eval."
+        )
+    if arguments.format == "awq" and (arguments.bits != 4 or arguments.quantize_head):
+        raise ValueError("AWQ has 4 bits and a dense head. Leave out --bits and --quantize-head, or change --format.")
     calibration: str | list | None = None if arguments.no_calibration else "self"
     if arguments.calibration is not None:
         inputs.check_reads_text("--calibration")
         calibration = read_calibration(arguments.calibration, arguments.column)
     options = ExqConfig(
-        arguments.bits, arguments.group_size, calibration=calibration, quantize_head=arguments.quantize_head
+        arguments.bits,
+        arguments.group_size,
+        calibration=calibration,
+        quantize_head=arguments.quantize_head,
+        symmetric=arguments.symmetric,
     )
     windows = None if arguments.eval is None else cut_windows(arguments.eval, arguments.column, inputs)
 
@@ -54,7 +71,10 @@ def run(arguments: argparse.Namespace) -> int:
     with staged_folder(arguments.out) as folder:
         side_files = find_side_files(inputs)
         model = load_model(inputs, options)
-        save_model(model, inputs, side_files, folder)
+        save_model(model, inputs, side_files, folder, quantization_format=arguments.format)
+        settings = model.config.quantization_config.to_dict()
+        readers = other_readers(settings, any(isinstance(module, Experts) for module in model.modules()))
+        write_card(folder, Path(arguments.out).resolve().name, inputs.loading_class.__name__, settings, readers)
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         del model
     print(
@@ -67,4 +87,5 @@ def run(arguments: argparse.Namespace) -> int:
             f"On {windows.numel():,} tokens of {arguments.eval}: perplexity {scores.perplexity:.2f} "
             f"(dense {scores.dense_perplexity:.2f}), KL {scores.kl:.4f}"
         )
+    print(describe_readers(settings, readers))
     return 0

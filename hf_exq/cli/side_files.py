@@ -21,7 +21,7 @@ _DATA = (
     "*.json", "*.jinja", "*.txt", "*.md", "*.yaml", "*.yml", "*.model", "*.model.v[0-9]", "*.tiktoken", "*.spm",
     "*.bpe", "*.codes", "LICEN[CS]E", "LICEN[CS]E-*[A-Z]", "NOTICE", "Notice", "COPYING",
 )  # fmt: skip
-_STALE = ("config.json", "*.index.json", "adapter_config.json", "hf_quant_config.json", ".*", *SIDE_FILES)
+_STALE = ("config.json", "*.index.json", "adapter_config.json", ".*", *SIDE_FILES)
 # Further templates, and the modules that sentence-transformers runs after a model.
 _IN_FOLDERS = ("additional_chat_templates/*.jinja", "[0-9]_*/config.json", "[0-9]_*/model.safetensors")
 _OF_TOKENIZER = (
@@ -67,12 +67,12 @@ def find_side_files(inputs: Inputs) -> dict[str, Path]:
     return files | {name: path for name, path in theirs.items() if name.endswith("processor_config.json")}
 
 
-def save_model(model: Any, inputs: Inputs, side_files: dict[str, Path], folder: Path) -> None:
+def save_model(model: Any, inputs: Inputs, side_files: dict[str, Path], folder: Path, **options: Any) -> None:
     vars(model.config).pop("auto_map", None)  # it names code, which stays behind
     if inputs.generation is not None:
         # transformers loads many settings that it refuses to save, such as a temperature without do_sample.
         model.generation_config = GenerationConfig()
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, **options)
     if inputs.generation is not None:
         (folder / GENERATION_CONFIG_NAME).write_text(json.dumps(inputs.generation, indent=2) + "\n")
     if inputs.tokenizer is not None:

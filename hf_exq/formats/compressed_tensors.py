@@ -1,4 +1,4 @@
-"""compressed-tensors, in its `pack-quantized` format.
+"""compressed-tensors. Its integers are in the `pack-quantized` format, and scaled_floats.py reads its floats.
 
 Each row of `weight_packed` [outputs, inputs * bits / 32] and each column of `weight_zero_point`
 [outputs * bits / 32, groups] holds signed values plus 2 ** (bits - 1), which are our codes and zero points.
@@ -10,24 +10,57 @@ from collections.abc import Mapping
 
 import torch
 
+from hf_exq.formats import scaled_floats
 from hf_exq.formats.bitstream import unpack, word_count
 from hf_exq.formats.errors import unsupported
 from hf_exq.formats.module import INDEX_DTYPES, SCALE_DTYPES, Headers, PackedModule, group_count
-from hf_exq.formats.packed import PackedWeight
-from hf_exq.formats.settings import Entries, Settings, declared_widths
+from hf_exq.formats.packed import Encoding, PackedWeight
+from hf_exq.formats.settings import Entries, Settings, declared_widths, report_wide_activations, report_wide_cache
 from hf_exq.log import warn_once
 
-SUFFIXES = ("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
+_OF_INTEGERS = ("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
+SUFFIXES = (*_OF_INTEGERS, "weight", "weight_global_scale", "input_scale", "input_global_scale")
+KEPT = scaled_floats.KEPT
 WIDTHS = (2, 3, 4, 5, 6, 7, 8)
+FORMATS = {
+    Encoding.INTEGER: "pack-quantized",
+    Encoding.NVFP4: "nvfp4-pack-quantized",
+    Encoding.MXFP4: "mxfp4-pack-quantized",
+    Encoding.FP8: "float-quantized",
+}
 
 
-def _weight_scheme(group: Entries, default_format: str) -> Entries:
+def _is_float(group: Entries) -> bool:
+    return group.section("weights").text("type", "int") == "float"
+
+
+def _float_encoding(group: Entries, default_format: str) -> Encoding:
+    weights, layout = group.section("weights"), group.text("format", default_format)
+    bits, size = weights.integer("bits"), weights.group_size()
+    encoding = (
+        Encoding.FP8 if bits == 8 else {(4, 16): Encoding.NVFP4, (4, 32): Encoding.MXFP4}.get((bits or 0, size or 0))
+    )
+    layouts = ("mixed-precision", *(("naive-quantized",) if bits == 8 else ()))
+    if encoding is None or layout not in (FORMATS[encoding], *layouts) or not weights.is_symmetric(default=True):
+        what = f"compressed-tensors float weights of {bits} bits in the {layout!r} format, only NVFP4, MXFP4 and FP8"
+        raise unsupported(group.source, what)
+    if group.values.get("input_activations") or group.values.get("output_activations"):
+        report_wide_activations()
+    return encoding
+
+
+def _fp8_block(weights: Entries) -> tuple[int, int] | None:
+    size = weights.group_size() or -1
+    return weights.block("block_structure") or ((1, size) if weights.integer("bits") == 8 and size > 0 else None)
+
+
+def _integer_scheme(group: Entries, default_format: str) -> Entries:
     for key in ("input_activations", "output_activations"):
         if group.values.get(key):
             raise unsupported(group.source, f"compressed-tensors with activation quantization (`{key}` is set)")
     weights = group.section("weights")
     if (kind := weights.text("type", "int")) != "int":
-        raise unsupported(weights.source, f"compressed-tensors weights of type {kind!r} (such as FP8 or FP4)")
+        raise unsupported(weights.source, f"compressed-tensors weights of type {kind!r}")
     if (layout := group.text("format", default_format)) != "pack-quantized":
         raise unsupported(group.source, f"compressed-tensors in the {layout!r} format, only in 'pack-quantized'")
     if (strategy := weights.text("strategy", "group")) not in ("group", "channel"):
@@ -48,23 +81,22 @@ def is_quantized(entries: Entries) -> bool:
 def parse(entries: Entries) -> Settings:
     is_quantized(entries)
     default_format = entries.text("format", "pack-quantized")
-    schemes = [_weight_scheme(group, default_format) for group in entries.sections("config_groups").values()]
-    if not schemes:
+    groups = entries.sections("config_groups").values()
+    schemes = [_integer_scheme(group, default_format) for group in groups if not _is_float(group)]
+    floats = [_float_encoding(group, default_format) for group in filter(_is_float, groups)]
+    blocks = [_fp8_block(group.section("weights")) for group in filter(_is_float, groups)]
+    if not groups:
         raise entries.invalid("config_groups", "a JSON object with at least one group")
-    if entries.values.get("kv_cache_scheme"):
-        warn_once(
-            "this checkpoint's `kv_cache_scheme` and its scales are not applied: the cache stays in the model's dtype. "
-            "For a smaller cache, use hf_exq.QuantizedKVCache."
-        )
+    report_wide_cache(entries, "kv_cache_scheme")
     sizes = [-1 if scheme.text("strategy") == "channel" else scheme.group_size() or -1 for scheme in schemes]
     symmetric = [scheme.is_symmetric(default=True) for scheme in schemes]
     version = str(entries.values.get("version", ""))
     drops_zeros = not version or re.match(r"0\.\d\.", version)  # before 0.10, signed zero points of all 0 were left out
     return Settings(
         "compressed-tensors",
-        declared_widths(schemes, WIDTHS),
+        declared_widths(schemes, WIDTHS) or tuple({8 if each == Encoding.FP8 else 4 for each in floats}),
         tuple(dict.fromkeys(sizes)),
-        symmetric=symmetric[0],
+        symmetric=all(symmetric[:1]),
         act_order=all(str(scheme.values.get("actorder")).lower() in ("group", "dynamic", "true") for scheme in schemes),
         zeroless=frozenset(
             (scheme.integer("bits") or 0, size)
@@ -72,6 +104,8 @@ def parse(entries: Entries) -> Settings:
             if sym or drops_zeros
         ),
         producer=f"compressed-tensors:{version}".rstrip(":"),
+        floats=frozenset(floats),
+        blocks=tuple(filter(None, blocks)),
     )
 
 
@@ -82,7 +116,12 @@ def _padded_word_count(items: int, bits: int) -> int:
 
 def describe(headers: Headers) -> PackedModule:
     in_features, out_features = headers.in_features, headers.out_features
+    stored = headers.tensors.get("weight_packed")
+    if headers.settings.floats and (stored is None or stored.dtype != torch.int32 or not headers.settings.group_sizes):
+        return scaled_floats.describe(headers)
     packed = headers.require("weight_packed", [torch.int32])
+    if other := min(headers.tensors.keys() - set(_OF_INTEGERS), default=None):
+        raise headers.error(other, "is no part of a weight of integers")
 
     def lengths(items: int, bits: int) -> tuple[int, int]:
         return word_count(items, bits), _padded_word_count(items, bits)
@@ -124,6 +163,8 @@ def _unpack_rows(words: torch.Tensor, bits: int, count: int) -> torch.Tensor:
 
 
 def read(module: PackedModule, tensors: Mapping[str, torch.Tensor]) -> PackedWeight:
+    if module.encoding:
+        return scaled_floats.read(module, tensors)
     bits, scales = module.stored_bits, tensors["weight_scale"]
     middle = 1 << (bits - 1)
     module.check_scales("weight_scale", scales)

@@ -1,11 +1,13 @@
 """The way in: from settings and tensors to the dialect that reads them, or to a refusal."""
 
+import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from types import ModuleType
 
 import torch
 
-from hf_exq.formats import auto_round, awq, compressed_tensors, gptq
+from hf_exq.formats import auto_round, awq, bitsandbytes, compressed_tensors, float_settings, gptq, scaled_floats
 from hf_exq.formats.errors import CheckpointError, unsupported
 from hf_exq.formats.module import Headers, PackedModule, TensorInfo
 from hf_exq.formats.packed import PackedWeight
@@ -17,20 +19,31 @@ _PARSERS: dict[str, Callable[[Entries], Settings]] = {
     "compressed-tensors": compressed_tensors.parse,
     "auto-round": auto_round.parse,
     "intel/auto-round": auto_round.parse,
+    "bitsandbytes": bitsandbytes.parse,
+    "modelopt": float_settings.parse_modelopt,
+    "fp8": float_settings.parse_fp8,
 }
-_READERS: dict[str, ModuleType] = {"gptq": gptq, "awq": awq, "compressed-tensors": compressed_tensors}
-SUFFIXES = tuple(dict.fromkeys(suffix for reader in _READERS.values() for suffix in reader.SUFFIXES))
-_METHOD_NAMES = {
-    name.lower(): f"{name} ({name.lower()!r})" for name in ("EXL2", "EXL3", "GGUF", "FP8", "HQQ", "Marlin")
+_READERS: dict[str, ModuleType] = {
+    "gptq": gptq,
+    "awq": awq,
+    "compressed-tensors": compressed_tensors,
+    "bitsandbytes": bitsandbytes,
+    "modelopt": scaled_floats,
+    "fp8": scaled_floats,
 }
+_ALSO_OF_OTHERS = ("weight", *scaled_floats.ACTIVATION_SUFFIXES)  # they are a packed module's only among floats
+SUFFIXES = tuple(
+    dict.fromkeys(suffix for reader in _READERS.values() for suffix in reader.SUFFIXES if suffix not in _ALSO_OF_OTHERS)
+)
+_PACKED_KEY = re.compile(rf"(.*?)\.(?:{'|'.join(map(re.escape, SUFFIXES))})")
+_METHOD_NAMES = {name.lower(): f"{name} ({name.lower()!r})" for name in ("EXL2", "EXL3", "GGUF", "HQQ", "Marlin")}
 
 # Tensors by which a linear layer gives away a format that is not read, whatever the settings say.
 _FOREIGN_TENSORS = {
     "B": "Marlin",
     "q_weight": "EXL2",
     "trellis": "EXL3",
-    "weight.absmax": "bitsandbytes",
-    "SCB": "bitsandbytes",
+    "SCB": "bitsandbytes' LLM.int8",
     "W_q": "HQQ",
     "scaled_zeros": "llm-awq",
     "zeros": "the first GPTQ-for-LLaMa layout",
@@ -42,6 +55,8 @@ def quant_method(entries: Entries) -> str | None:
     if method := entries.text("quant_method").replace("_", "-"):
         return method
     keys = entries.values.keys()
+    if "quant_algo" in keys:
+        return "modelopt"
     if "config_groups" in keys:
         return "compressed-tensors"
     if keys & {"load_in_4bit", "load_in_8bit"}:
@@ -56,7 +71,8 @@ def quant_method(entries: Entries) -> str | None:
 
 def is_readable_method(raw: Mapping) -> bool:
     """Whether these settings are of a method that is read. Their details may still be refused."""
-    return quant_method(Entries(raw, "config.json")) in _PARSERS
+    method = quant_method(entries := Entries(raw, "config.json"))
+    return bitsandbytes.has_4_bits(entries) if method == "bitsandbytes" else method in _PARSERS
 
 
 def parse_settings(raw: object, source: str = "config.json") -> Settings:
@@ -64,12 +80,18 @@ def parse_settings(raw: object, source: str = "config.json") -> Settings:
     entries = Entries(raw, source)
     method = quant_method(entries)
     if method is None:
-        raise entries.invalid("quant_method", "gptq, awq, auto-round or compressed-tensors")
+        raise entries.invalid("quant_method", f"one of {', '.join(_PARSERS)}")
     if method not in _PARSERS:
         raise unsupported(source, f"checkpoints quantized with {_METHOD_NAMES.get(method, method)}")
     if entries.text("provider") == "auto-round":
         auto_round.packed_schemes(entries)
-    return _PARSERS[method](entries)
+    settings = _PARSERS[method](entries)
+    return dataclasses.replace(settings, raw={"quant_method": method, **raw}) if settings.floats else settings  # type: ignore[dict-item]
+
+
+def packed_module_of(key: str) -> str | None:
+    """The module, if only packed ones have a tensor of this name."""
+    return match[1] if (match := _PACKED_KEY.fullmatch(key)) else None
 
 
 def describe(
@@ -80,16 +102,20 @@ def describe(
         if info := index.get(f"{name}.{suffix}"):
             raise unsupported(str(info.file), f"weights packed for {layout}, which tensor {name}.{suffix} belongs to")
     dense = index.get(f"{name}.weight")
-    if dense and not (dense.dtype.is_floating_point and dense.dtype.itemsize > 1):
-        raise unsupported(str(dense.file), f"weights stored as {dense.dtype}, as tensor {name}.weight is")
+    is_narrow = dense and not (dense.dtype.is_floating_point and dense.dtype.itemsize > 1)
     tensors = {suffix: info for suffix in SUFFIXES if (info := index.get(f"{name}.{suffix}"))}
+    if settings and settings.floats and (tensors or is_narrow):
+        tensors |= {suffix: info for suffix in _ALSO_OF_OTHERS if (info := index.get(f"{name}.{suffix}"))}
+        dense = tensors.pop("weight", None) if "weight_packed" in tensors else None
+    elif dense and is_narrow and not (settings is None and tensors):
+        raise unsupported(str(dense.file), f"weights stored as {dense.dtype}, as tensor {name}.weight is")
     if not tensors:
         return None
     if settings is None:
         suffix, info = next(iter(tensors.items()))
         raise CheckpointError(
             f"{info.file}: tensor {name}.{suffix} is quantized, but no settings say how. Restore the checkpoint's "
-            "`quantization_config` in config.json, or its quantize_config.json or quant_config.json."
+            "`quantization_config` in config.json, or its quantize_config.json or the like."
         )
     reader = _READERS[settings.family]
     headers = Headers(settings, name, in_features, out_features, tensors)
@@ -109,7 +135,12 @@ def describe(
 
 def codes_suffix(module: PackedModule) -> str:
     """Of the tensor that is nearly all of the module. `read` also takes it as a meta tensor."""
-    return _READERS[module.settings.family].SUFFIXES[0]
+    return "weight" if "weight" in module.tensors else _READERS[module.settings.family].SUFFIXES[0]
+
+
+def kept_suffixes(module: PackedModule) -> list[str]:
+    """Of the small tensors that a float weight's `Origin` keeps."""
+    return [suffix for suffix in module.tensors if suffix in _READERS[module.settings.family].KEPT]
 
 
 def read(module: PackedModule, tensors: Mapping[str, torch.Tensor]) -> PackedWeight:

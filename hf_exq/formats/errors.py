@@ -1,7 +1,7 @@
 """What reading a checkpoint can raise."""
 
 REQUANTIZE = (
-    "Use a GPTQ, AWQ (GEMM), AutoRound or compressed-tensors (W4A16) release of this model, "
+    "Use a GPTQ, AWQ (GEMM), AutoRound, compressed-tensors (W4A16), NF4, NVFP4 or FP8 release of this model, "
     "or load its unquantized weights with ExqConfig(), which quantizes them"
 )
 

@@ -9,7 +9,7 @@ import torch
 
 from hf_exq.formats.awq import to_words
 from hf_exq.formats.bitstream import pack
-from hf_exq.formats.packed import PackedWeight, consecutive_groups
+from hf_exq.formats.packed import Encoding, PackedWeight, consecutive_groups
 
 PRODUCER = "hf-exq"
 # GPTQModel opens an asymmetric v1 file only if this entry vouches that no zero point was lost, as AutoGPTQ loses them.
@@ -24,25 +24,31 @@ class Summary(NamedTuple):
     sym: bool
     desc_act: bool
     needs_v2: bool  # v1 stores each zero point less one, so it cannot hold a 0
+    encoding: Encoding = Encoding.INTEGER
+    shape: tuple[int, ...] = (0, 0)  # outputs, inputs
 
 
 def summarize(weight: PackedWeight) -> Summary:
-    lowest, highest = map(int, weight.zeros.aminmax())
     in_order = consecutive_groups(len(weight.group_map), weight.group_size, weight.group_map.device)
     return Summary(
         weight.bits,
         weight.group_size,
-        sym=lowest == highest == 1 << (weight.bits - 1),
+        sym=weight.is_symmetric,
         desc_act=not torch.equal(weight.group_map, in_order),
-        needs_v2=lowest == 0,
+        needs_v2=not weight.zeros.all(),
+        encoding=weight.encoding,
+        shape=tuple(weight.codes.shape),
     )
+
+
+def stored_scales(weight: PackedWeight) -> torch.Tensor:
+    half = weight.scales.half()  # what other readers expect, but never at the cost of rounding
+    return half if torch.equal(half.float(), weight.scales.float()) else weight.scales
 
 
 def write(weight: PackedWeight, checkpoint_format: str) -> dict[str, torch.Tensor]:
     """A module's tensors by suffix, on the weight's device, as "gptq", "gptq_v2" or AWQ's "gemm"."""
-    half = weight.scales.half()  # what other readers expect, but never at the cost of rounding
-    scales = half if torch.equal(half.float(), weight.scales.float()) else weight.scales
-    zeros = weight.zeros
+    scales, zeros = stored_scales(weight), weight.zeros
     if checkpoint_format == "gemm":
         return {"qweight": to_words(weight.codes), "qzeros": to_words(zeros), "scales": scales.T.contiguous()}
     if checkpoint_format != "gptq_v2":
@@ -57,16 +63,12 @@ def write(weight: PackedWeight, checkpoint_format: str) -> dict[str, torch.Tenso
     }
 
 
-def awq_config(packed: Mapping[str, Summary], dense: Iterable[str], head: str = "lm_head") -> dict[str, Any] | None:
-    """Like `quantization_config`, or None if AWQ cannot describe these layers."""
-    schemes = {(layer.bits, layer.desc_act, layer.group_size) for layer in packed.values()}
-    if len(schemes) != 1 or (scheme := schemes.pop())[:2] != (4, False) or head in packed:
-        return None
+def awq_config(group_size: int, dense: Iterable[str], head: str = "lm_head") -> dict[str, Any]:
     return {
         "quant_method": "awq",
         "version": "gemm",
         "bits": 4,
-        "group_size": scheme[2],
+        "group_size": group_size,
         "zero_point": True,
         "provider": PRODUCER,
         "modules_to_not_convert": [name for name in dense if name != head] or None,

@@ -171,3 +171,10 @@ class PackedModule(Headers):
             codes.contiguous(), scales.contiguous(), zeros.contiguous(), group_map.to(scales.device),
             self.bits, group_size,
         )  # fmt: skip
+
+
+class Origin(NamedTuple):
+    """What writing a layer back in its checkpoint's format takes, besides its weight."""
+
+    module: PackedModule
+    kept: Mapping[str, torch.Tensor]  # its small tensors by suffix, such as the scale of its activations

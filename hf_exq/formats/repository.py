@@ -1,5 +1,6 @@
 """Which of a repository's files hold its quantization settings and its weights."""
 
+import dataclasses
 import re
 from collections.abc import Iterable, Mapping
 from os import PathLike
@@ -12,7 +13,7 @@ from hf_exq.formats.export import PRODUCER
 from hf_exq.formats.index import read_json
 from hf_exq.formats.settings import Entries, Settings
 
-SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+SIDE_FILES = ("quantize_config.json", "quant_config.json", "quantization_config.json", "hf_quant_config.json")
 UNFINISHED_SAVE = "hf_exq_unfinished_save"  # the key that config.json has while a save renames its files
 
 # In transformers' order of preference.
@@ -43,6 +44,8 @@ def embedded_settings(config: Mapping) -> object | None:
 def side_settings(path: Path) -> Entries | None:
     """ONNX exports and others use the same file names for something else."""
     raw = read_json(path) if path.is_file() else None
+    if isinstance(raw, Mapping) and isinstance(raw.get("quantization"), Mapping):  # as ModelOpt nests them
+        raw = {**raw["quantization"], "producer": raw.get("producer")}
     return entries if isinstance(raw, Mapping) and quant_method(entries := Entries(raw, str(path))) else None
 
 
@@ -73,6 +76,8 @@ def find_settings(config: Mapping, side_files: Iterable[str | PathLike] = ()) ->
     if method == "compressed-tensors" and not compressed_tensors.is_quantized(Entries(merged, source)):
         return None
     settings = parse_settings(merged, source)
+    if settings.floats and isinstance(embedded, Mapping):  # as it was spelt
+        settings = dataclasses.replace(settings, raw={"quant_method": method, **embedded})
     if method == "gptq" and not settings.symmetric and {"gptq", "gptq_v2"} <= set(map(_gptq_version, agreeing)):
         raise CheckpointError(
             f"{source} disagree on `checkpoint_format` (gptq and gptq_v2), and asymmetric zero points do not tell "

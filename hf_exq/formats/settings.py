@@ -1,10 +1,12 @@
 """The little that is taken from a checkpoint's settings. The tensors decide the rest."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from hf_exq.formats.errors import CheckpointError
+from hf_exq.formats.packed import Encoding
+from hf_exq.log import warn_once
 
 _ALIASES = {
     "w_bit": "bits",
@@ -26,7 +28,7 @@ ZeroRule = Literal["v1", "v1-carry", "v2"]
 class Settings:
     """What a checkpoint says about itself."""
 
-    family: str  # the tensor layout: "gptq", "awq" or "compressed-tensors"
+    family: str  # the tensor layout: a key of `dialects._READERS`
     widths: tuple[int, ...]  # every width in bits that is declared, the nominal one first
     group_sizes: tuple[int, ...]  # likewise; empty if none is declared
     symmetric: bool = False
@@ -35,6 +37,9 @@ class Settings:
     zeroless: frozenset[tuple[int, int]] = frozenset()  # (width, group size) of modules that may omit zero points
     producer: str = ""  # such as "gptqmodel:7.7.0", where the settings tell
     base_name: str | None = None  # the weight file's name without its suffix, where the settings tell
+    floats: frozenset[Encoding] = frozenset()  # the encodings other than integers that are declared
+    blocks: tuple[tuple[int, int], ...] = ()  # the outputs and the inputs that may share a scale in FP8
+    raw: Mapping[str, Any] = field(default_factory=dict, compare=False)  # as config.json has them, to be written back
 
     @property
     def bits(self) -> int:
@@ -89,6 +94,14 @@ class Entries:
             return int(value)
         raise self.invalid(key, "a whole number")
 
+    def block(self, key: str) -> tuple[int, int] | None:
+        value = self.values.get(key)
+        if value is None:
+            return None
+        if not (isinstance(value, list | tuple) and len(value) == 2 and all(type(n) is int and n > 0 for n in value)):
+            raise self.invalid(key, "two sizes, such as [128, 128]")
+        return value[0], value[1]
+
     def section(self, key: str) -> "Entries":
         return Entries(self.values.get(key) or {}, f"{self.source}, `{key}`")
 
@@ -127,3 +140,15 @@ def declared_widths(schemes: Iterable[Entries], readable: tuple[int, ...]) -> tu
 
 def declared_group_sizes(schemes: Iterable[Entries]) -> tuple[int, ...]:
     return tuple(dict.fromkeys(size for scheme in schemes if (size := scheme.group_size())))
+
+
+def report_wide_activations() -> None:
+    warn_once("this checkpoint also quantizes activations. hf-exq reads its weights, and keeps activations in 16 bits.")
+
+
+def report_wide_cache(entries: Entries, *keys: str) -> None:
+    if key := next(filter(entries.values.get, keys), None):
+        warn_once(
+            f"this checkpoint's `{key}` and its scales are not applied: the cache stays in the model's dtype. "
+            "For a smaller cache, use hf_exq.QuantizedKVCache."
+        )

@@ -21,8 +21,8 @@ class ExqConfig(QuantizationConfigMixin):
 
     Args:
         bits: 4 or 8.
-        group_size: The inputs that share a scale, or -1 for all of them. By default each layer gets 128, or 64 or 32
-            where only that divides its width.
+        group_size: The inputs that share a scale, or -1 for all of them. By default 128, or 64 or 32 if only
+            that divides every layer's width.
         modules_to_not_convert: Modules to leave dense, with everything in them: full names, their endings, or
             regular expressions. The output head, routers and vision towers stay dense without being listed.
         calibration: How a dense checkpoint is quantized. "self" weighs each layer's inputs on text that the model
@@ -30,7 +30,13 @@ class ExqConfig(QuantizationConfigMixin):
             column of a dataset, is the most accurate.
         fast_decode: Whether `generate` and other inference may run on the engine. It is not saved with the model.
         quantize_head: True or 8 to quantize a dense output head to 8 bits, or 4 for 4 bits.
+        symmetric: Whether to quantize without zero points, as vLLM and SGLang need of GPTQ.
+        codes: "nf4" gives the weights that bitsandbytes would, with no calibration, for adapters trained on those.
     """
+
+    # Defaults, also for options that an earlier release pickled.
+    symmetric = False
+    codes = "int"
 
     __module__ = "hf_exq"  # so that unpickling the options installs the patches, as importing them does
 
@@ -43,6 +49,8 @@ class ExqConfig(QuantizationConfigMixin):
         fast_decode: bool = True,
         *,
         quantize_head: bool | int = False,
+        symmetric: bool = False,
+        codes: str = "int",
     ) -> None:
         groups.require("loading")
         check_options(bits, group_size)
@@ -58,15 +66,21 @@ class ExqConfig(QuantizationConfigMixin):
             calibration = calibration_documents(calibration)
         if not (type(quantize_head) is bool or (type(quantize_head) is int and quantize_head in (4, 8))):
             raise ValueError(f"quantize_head must be True, False, 4 or 8, not {quantize_head!r}.")
-        if not isinstance(fast_decode, bool):
-            raise ValueError(f"fast_decode must be True or False, not {fast_decode!r}.")
+        for option, flag in (("fast_decode", fast_decode), ("symmetric", symmetric)):
+            if not isinstance(flag, bool):
+                raise ValueError(f"{option} must be True or False, not {flag!r}.")
+        if codes not in ("int", "nf4"):
+            raise ValueError(f'codes must be "int" or "nf4", not {codes!r}.')
+        if codes == "nf4" and (bits != 4 or group_size not in (None, 64) or symmetric or isinstance(calibration, list)):
+            raise ValueError('codes="nf4" fixes the weights. Leave out bits, group_size, symmetric and calibration.')
         self.quant_method = METHOD
         self.bits = bits
         self.group_size = group_size
         self.modules_to_not_convert = list(names) or None
-        self.calibration = calibration
+        self.calibration = None if codes == "nf4" else calibration
         self.fast_decode = fast_decode
         self.quantize_head = quantize_head
+        self.symmetric, self.codes = symmetric, codes
         self._saved_as: dict[str, Any] | None = None
 
     @property
@@ -80,8 +94,9 @@ class ExqConfig(QuantizationConfigMixin):
         return super().from_dict(options, return_unused_kwargs, **kwargs)
 
     def to_dict(self) -> dict[str, Any]:
-        """What config.json gets. Once the model was saved, these are the GPTQ settings of its files."""
-        keys = ("quant_method", "bits", "group_size", "modules_to_not_convert", "quantize_head")
+        """What config.json gets. Once the model was saved, these are the settings of its files."""
+        keys: tuple[str, ...] = ("quant_method", "bits", "group_size", "modules_to_not_convert", "quantize_head")
+        keys += tuple(key for key in ("symmetric", "codes") if getattr(self, key) != getattr(ExqConfig, key))
         return copy.deepcopy(self._saved_as or {key: getattr(self, key) for key in keys})
 
     def __eq__(self, other: object) -> bool:  # the base class compares quant_method alone

@@ -11,6 +11,7 @@ from hf_exq.calibration.on_samples import calibrate_on_samples
 from hf_exq.calibration.on_text import calibrate_on_text
 from hf_exq.calibration.texts import read_tokenizer, tokenize_texts
 from hf_exq.engine.switch import set_fusing
+from hf_exq.formats.module import Origin
 from hf_exq.integration.config import METHOD, ExqConfig
 from hf_exq.integration.dequantizing import dequantize_model
 from hf_exq.integration.saving import standard_checkpoint
@@ -43,6 +44,8 @@ class ExqQuantizer(HfQuantizer):
     # Defaults, also for a quantizer that an earlier release pickled.
     keywords = Keywords()
     extra_biases: tuple[str, ...] = ()
+    origins: Mapping[str, Origin] = {}
+    format_to_save: str | None = None
 
     def __init__(self, quantization_config: ExqConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
@@ -105,6 +108,8 @@ class ExqQuantizer(HfQuantizer):
             raise groups.refusal("loading", "the weights no longer pass through them")
         loader, self.loader = self.loader, None
         if loader:
+            with loader:
+                self.origins = loader.origins()
             biased = loader.plan.extra_biases
             self.extra_biases = tuple(name for name in biased if model.get_submodule(name).bias is not None)
         ranks.meet()  # calibration runs the model
@@ -121,7 +126,9 @@ class ExqQuantizer(HfQuantizer):
         if model._hf_peft_config_loaded:  # transformers then saves the adapter alone
             return self.state_to_save, {}
         state = model.state_dict() if self.state_to_save is None else self.state_to_save
-        tensors, self.quantization_config._saved_as = standard_checkpoint(model, state, self.transforms)
+        tensors, self.quantization_config._saved_as = standard_checkpoint(
+            model, state, self.transforms, self.origins, self.format_to_save
+        )
         model.config.quantization_config = self.quantization_config
         # Many GPTQ repositories say -1 for "no pad token", which transformers 5.17 loads but refuses to save.
         if model.can_generate() and model.generation_config.pad_token_id == -1:

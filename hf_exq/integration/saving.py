@@ -7,7 +7,9 @@ import torch
 from accelerate.utils import align_module_device
 
 from hf_exq.formats import export
+from hf_exq.formats.module import Origin
 from hf_exq.formats.packed import PackedWeight
+from hf_exq.formats.writers import DoesNotFit, Layers, Writer, choose_writer
 from hf_exq.integration.state_fit import check_places
 from hf_exq.loading.names import saved_names
 from hf_exq.loading.selection import is_plain_linear
@@ -26,20 +28,28 @@ def _packed_weight(name: str, layer: QuantLinear, state: Mapping[str, torch.Tens
     return from_kernel(weight)
 
 
-def _settings(model: Any, packed: dict[str, export.Summary], dense: list[str], head: str) -> dict[str, Any]:
-    """GPTQ, unless the model has scaled activations, which other programs look for only in AWQ."""
-    if scaled_inputs(model):
-        if settings := export.awq_config(packed, dense, head):
-            return settings
+def _writer(model: Any, layers: Layers, format: str | None) -> Writer:
+    """Other programs look for scaled activations only in AWQ."""
+    if not scaled_inputs(model) or format == "awq":
+        return choose_writer(layers, format)
+    if format:
+        raise DoesNotFit(f"Only AWQ holds the scales of this model's activations, so it cannot be saved as {format}.")
+    try:
+        return choose_writer(layers, "awq")
+    except DoesNotFit:
         warn_once(
             "AWQ cannot hold this model's mix of layers, so it is saved as GPTQ with AWQ's activation scales. "
             "Other programs ignore those: load it only with hf-exq."
         )
-    return export.quantization_config(packed, dense, head)
+        return choose_writer(layers)
 
 
 def standard_checkpoint(
-    model: Any, state: Mapping[str, torch.Tensor], transforms: list[Any]
+    model: Any,
+    state: Mapping[str, torch.Tensor],
+    transforms: list[Any],
+    origins: Mapping[str, Origin],
+    format: str | None,
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """`state` with standard tensors in place of the kernels' layout, and the `quantization_config` for them."""
     linears = {
@@ -51,18 +61,21 @@ def standard_checkpoint(
     saved = saved_names(linears, transforms)
     head = model.get_output_embeddings()
     # The version depends on every layer's zero points. Unpacking twice keeps one layer in memory, not all.
-    settings = _settings(
-        model,
+    summaries = Layers(
         {saved[name]: export.summarize(_packed_weight(name, layer, state)) for name, layer in layers.items()},
         dense=[saved[name] for name in linears if name not in layers],
         head=next((saved[name] for name, module in linears.items() if module is head), "lm_head"),
+        origins={saved[name]: origin for name, origin in origins.items() if name in saved},
+        dtype=model.dtype,
     )
+    writer = _writer(model, summaries, format)
     check_places(model, state)
     tensors = dict(state)
     for name in linears:
         tensors.pop(f"{name}.{LAYOUT_KEY}", None)
     for name, layer in layers.items():
+        del tensors[f"{name}.qweight"]
         tensors.pop(f"{name}.order", None)
-        written = export.write(_packed_weight(name, layer, state), settings.get("version") or settings["format"])
+        written = writer.write(saved[name], _packed_weight(name, layer, state))
         tensors |= {f"{name}.{suffix}": tensor.cpu() for suffix, tensor in written.items()}
-    return tensors, settings
+    return tensors, writer.settings

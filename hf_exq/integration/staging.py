@@ -25,7 +25,7 @@ from transformers.utils import (
 )
 
 from hf_exq.folder_lock import alone_in
-from hf_exq.formats.dialects import SUFFIXES
+from hf_exq.formats.dialects import packed_module_of
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.index import index_checkpoint, read_json
 from hf_exq.formats.repository import (
@@ -57,7 +57,7 @@ def _packed_files(folder: Path) -> set[str]:
         if settings := find_settings(_contents(folder / CONFIG_NAME), [folder / name for name in SIDE_FILES]):
             entry = choose_weights(os.listdir(folder), settings, str(folder))
             index = index_checkpoint(folder / entry)
-            if any(key.rpartition(".")[2] in SUFFIXES for key in index):
+            if any(map(packed_module_of, index)):
                 return {entry} | {info.file.name for info in index.values() if info.file.parent == folder}
     return set()
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from hf_exq.formats.errors import CheckpointError, ShapeError, unsupported
 from hf_exq.formats.module import PackedModule
+from hf_exq.formats.packed import Encoding
 from hf_exq.integration.config import ExqConfig
 from hf_exq.loading.names import Names
 from hf_exq.loading.repository import Checkpoint
@@ -54,12 +55,14 @@ def report_unused_layers(model: Any, checkpoint: Checkpoint, sources: Names) -> 
             )
 
 
-def mismatched_parameters(model: Any, checkpoint: Checkpoint, sources: Names, are_allowed: bool) -> list[str]:
+def mismatched_parameters(
+    model: Any, checkpoint: Checkpoint, sources: Names, packed: Collection[str], are_allowed: bool
+) -> list[str]:
     """Those whose dense tensor has another shape. If they are allowed, transformers initialises and reports them."""
     mismatched = []
     for name, parameter in model.named_parameters(remove_duplicate=False):
         key = sources.renamed.get(name, "")
-        if name in sources.converted or (info := checkpoint.index.get(key)) is None:
+        if name in packed or name in sources.converted or (info := checkpoint.index.get(key)) is None:
             continue
         if info.shape != parameter.shape:
             if not are_allowed:
@@ -136,6 +139,11 @@ def check_agreement(options: ExqConfig, name: str, packed: dict[str, PackedModul
     sizes = sorted({size for module in packed.values() for size in module.group_sizes})
     if options.group_size not in (None, *sizes):
         raise contradiction(f"group_size={options.group_size}", f"its group size is {' or '.join(map(str, sizes))}")
+    encodings = {module.encoding for module in packed.values()}
+    if options.codes == "nf4" and encodings != {Encoding.TABLE}:
+        raise contradiction('codes="nf4"', "its layers are not bitsandbytes'")
+    if options.symmetric and not all(module.settings.symmetric for module in packed.values()):
+        raise contradiction("symmetric=True", "its layers have zero points")
     if isinstance(options.calibration, list):
         raise contradiction("calibration=[...]", "the dense weights that calibration needs are gone")
     if listed := sorted(excluded & packed.keys()):

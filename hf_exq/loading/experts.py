@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from transformers.core_model_loading import WeightConverter
 
-from hf_exq.formats.dialects import SUFFIXES
+from hf_exq.formats.dialects import packed_module_of
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.loading.names import Names
 from hf_exq.loading.repository import Checkpoint
@@ -83,7 +83,7 @@ def unstack_experts(
         return transforms, {}
     per_expert = next(filter(None, map(_PER_EXPERT.search, checkpoint.index)), None)
     sources = Names(checkpoint.index, transforms, model.state_dict(), model.base_model_prefix)
-    packed = [key for key in checkpoint.index if key.rpartition(".")[2] in SUFFIXES] if checkpoint.settings else []
+    packed = list(filter(packed_module_of, checkpoint.index)) if checkpoint.settings else []
     if packed:
         if not any(".experts." in key for key in packed):
             return transforms, {}

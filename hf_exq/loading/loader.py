@@ -14,7 +14,7 @@ from transformers.modeling_utils import load_state_dict
 
 from hf_exq.formats import dialects
 from hf_exq.formats.errors import CheckpointError
-from hf_exq.formats.module import PackedModule
+from hf_exq.formats.module import Origin, PackedModule
 from hf_exq.formats.packed import PackedWeight
 from hf_exq.loading.experts import TensorSlice
 from hf_exq.loading.placement import DiskIndex
@@ -25,7 +25,7 @@ from hf_exq.nn.sharded import ShardedLinear
 from hf_exq.nn.state import LAYOUT_KEY
 from hf_exq.ops.layout import KernelWeight, arrange, to_kernel
 from hf_exq.parallel.sharding import install_share, own_part, share_activation_scales, share_orders
-from hf_exq.quantize.rounding import round_to_nearest
+from hf_exq.quantize.rounding import round_to_nearest, round_to_nf4
 
 
 class Loader(ExitStack):
@@ -66,6 +66,16 @@ class Loader(ExitStack):
             for suffix, info in module.tensors.items()
         }
         return dialects.read(module, tensors)
+
+    def origins(self) -> dict[str, Origin]:
+        """Of the float layers, which are saved in the format that they were read from."""
+        return {
+            name: Origin(
+                source, {each: self.read(f"{source.name}.{each}").clone() for each in dialects.kept_suffixes(source)}
+            )
+            for name, source in self.plan.quantized.items()
+            if isinstance(source, PackedModule) and source.encoding
+        }
 
     def measure(self, model: Any) -> None:
         """Give each placeholder its exact size, which depends on the group map, the scales and the zero points."""
@@ -125,7 +135,10 @@ class Loader(ExitStack):
             return self.unpack(source, device)
         layout = layer.share.whole if isinstance(layer, ShardedLinear) else layer.layout
         try:
-            return round_to_nearest(self.dense_weight(name).to(device), layout.bits, layout.group_size)
+            weight = self.dense_weight(name).to(device)
+            if layout.encoding:  # bitsandbytes sees a weight in the model's dtype
+                return round_to_nf4(weight.to(layer.compute_dtype))
+            return round_to_nearest(weight, layout.bits, layout.group_size, symmetric=not layout.has_zeros)
         except ValueError as error:
             file = self.plan.checkpoint.index[source.key].file
             raise CheckpointError(f"{file}: tensor {source.key} cannot be quantized: {error}") from error

@@ -1,14 +1,17 @@
 """Decide from a checkpoint's headers what each layer becomes, and give the model's skeleton that shape."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_exq.formats.dialects import SUFFIXES, describe
+from hf_exq.formats.bitsandbytes import BLOCK_SIZES
+from hf_exq.formats.dialects import describe, packed_module_of
 from hf_exq.formats.errors import ShapeError, unsupported
 from hf_exq.formats.module import SCALE_DTYPES, PackedModule
+from hf_exq.formats.packed import Encoding
 from hf_exq.integration.config import ExqConfig
 from hf_exq.loading.activations import scale_activations
 from hf_exq.loading.checks import check_agreement, check_missing, mismatched_parameters, report_unused_layers
@@ -20,7 +23,7 @@ from hf_exq.loading.unused import check_unused
 from hf_exq.log import warn_once
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.ops.layout import KernelWeight, Layout
-from hf_exq.quantize.rounding import default_group_size
+from hf_exq.quantize.rounding import common_group_size, default_group_size
 
 
 @dataclass
@@ -61,13 +64,15 @@ def plan_load(
     if checkpoint.settings:
         plan.activation_scales = scale_activations(model, checkpoint, transforms)
     # A packed module goes where a dense `weight` of its name would.
-    packed_names = (key.rpartition(".") for key in checkpoint.index)
-    keys = checkpoint.index.keys() | {f"{name}.weight" for name, _, suffix in packed_names if suffix in SUFFIXES}
+    packed_weights = {f"{name}.weight" for name in map(packed_module_of, checkpoint.index) if name}
+    keys = checkpoint.index.keys() | packed_weights
     state = model.state_dict()
     sources = Names(keys, transforms, state, model.base_model_prefix)
+    _check_unconverted(checkpoint, sources, packed_weights)
     packed, renewed = _packed_modules(model, checkpoint, sources, ignore_mismatched_sizes)
-    mismatched = mismatched_parameters(model, checkpoint, sources, ignore_mismatched_sizes)
-    check_missing(model, checkpoint, sources, {f"{name}.weight" for name in [*packed, *renewed, *expert_parts]})
+    planned = {f"{name}.weight" for name in [*packed, *renewed]}
+    mismatched = mismatched_parameters(model, checkpoint, sources, planned, ignore_mismatched_sizes)
+    check_missing(model, checkpoint, sources, planned | {f"{name}.weight" for name in expert_parts})
     report_unused_layers(model, checkpoint, sources)
 
     weights = {f"{name}.weight": part.key for name, part in expert_parts.items()}
@@ -93,9 +98,20 @@ def plan_load(
             f"{type(model).__name__} from {checkpoint.name} has no linear layer left to quantize in a stack of "
             f"blocks. {remedy} it without ExqConfig."
         )
+    widths = [
+        features(model.get_submodule(name))[0] for name, each in plan.quantized.items() if isinstance(each, TensorSlice)
+    ]
+    usual = options.group_size or common_group_size(widths)
     for name, source in plan.quantized.items():
-        _install_placeholder(plan, model, name, source, options, name == head)
+        _install_placeholder(plan, model, name, _planned_layout(model, name, source, options, name == head, usual))
     return plan
+
+
+def _check_unconverted(checkpoint: Checkpoint, sources: Names, packed_weights: set[str]) -> None:
+    for name, key in sources.converted.items():
+        if key in packed_weights or packed_module_of(key) or checkpoint.index[key].dtype.itemsize == 1:
+            module = packed_module_of(key) or key.removesuffix(".weight")
+            raise unsupported(checkpoint.name, f"packed modules such as {module}, which transformers turns into {name}")
 
 
 def _packed_modules(
@@ -103,10 +119,6 @@ def _packed_modules(
 ) -> tuple[dict[str, PackedModule], dict[str, str]]:
     """Those that fit the model, and the checkpoint's names for those that are initialised anew as they do not."""
     settings, index = checkpoint.settings, checkpoint.index
-    for name, key in sources.converted.items():
-        if key not in index:
-            module = key.removesuffix(".weight")
-            raise unsupported(checkpoint.name, f"packed modules such as {module}, which transformers turns into {name}")
     packed, renewed = {}, {}
     for name, module in model.named_modules():
         if getattr(getattr(module, "weight", None), "ndim", None) != 2:
@@ -191,21 +203,21 @@ def _plan_rounding(plan: Plan, model: Any, sources: Names, excluded: set[str]) -
             warn_once(f"{kind} layers stay dense: transformers derives them from other tensors.")
 
 
-def _install_placeholder(
-    plan: Plan, model: Any, name: str, source: PackedModule | TensorSlice, options: ExqConfig, is_head: bool
-) -> None:
-    """A layer without storage, of the size that the headers suggest."""
-    module = model.get_submodule(name)
-    in_features, out_features = features(module)
+def _planned_layout(
+    model: Any, name: str, source: PackedModule | TensorSlice, options: ExqConfig, is_head: bool, group_size: int | None
+) -> Layout:
     if isinstance(source, PackedModule):
-        scheme = source.bits, source.group_size, source.settings.symmetric
-    else:
-        scheme = (
-            options.head_bits if is_head else options.bits,
-            options.group_size or default_group_size(in_features),
-            False,
-        )
-    weight = KernelWeight.placeholder(Layout.consecutive(in_features, out_features, *scheme))
+        return Layout.planned(source)
+    inputs, outputs = features(model.get_submodule(name))
+    if options.codes == "nf4" and not is_head:
+        return Layout.consecutive(inputs, outputs, 4, math.gcd(BLOCK_SIZES[0], inputs), encoding=Encoding.TABLE)
+    bits = options.head_bits if is_head else options.bits
+    return Layout.consecutive(inputs, outputs, bits, group_size or default_group_size(inputs), options.symmetric)
+
+
+def _install_placeholder(plan: Plan, model: Any, name: str, layout: Layout) -> None:
+    """A layer without storage, of the size that the headers suggest."""
+    module, weight = model.get_submodule(name), KernelWeight.placeholder(layout)
     model.set_submodule(name, QuantLinear(weight, module.bias, module.weight.dtype))
     if isinstance(module, Conv1D):
         plan.transposed.add(name)

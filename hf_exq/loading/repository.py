@@ -19,6 +19,7 @@ from hf_exq.formats.repository import (
     embedded_settings,
     find_settings,
     refuse_unfinished_save,
+    side_settings,
 )
 from hf_exq.formats.settings import Settings
 from hf_exq.log import logger
@@ -50,8 +51,8 @@ class Repository:
 
     def has_only_side_settings(self) -> bool:
         """Whether a side file has settings of a method that we read, and config.json has none."""
-        sides = (read_json(path) for path in map(self.fetch, SIDE_FILES) if path)
-        is_quantized = any(isinstance(side, Mapping) and is_readable_method(side) for side in sides)
+        sides = (side_settings(path) for path in map(self.fetch, SIDE_FILES) if path)
+        is_quantized = any(side and is_readable_method(side.values) for side in sides)
         return is_quantized and self._embedded_settings() is None
 
     def _embedded_settings(self) -> object | None:

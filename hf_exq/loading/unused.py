@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from hf_exq.formats.dialects import SUFFIXES
+from hf_exq.formats.dialects import packed_module_of
 from hf_exq.formats.errors import CheckpointError, unsupported
 from hf_exq.loading.names import Names
 from hf_exq.loading.repository import Checkpoint
@@ -48,7 +48,7 @@ def check_unused(model: Any, checkpoint: Checkpoint, sources: Names, used: Colle
         return any(re.search(pattern, name) for pattern in patterns for name in names)
 
     blocks = set(map(block_of, used)) - {None}
-    heads = tuple(f"{key.rpartition('.')[0]}." for key in used if key.endswith(SUFFIXES) and not block_of(key))
+    heads = tuple(f"{name}." for key in used if not block_of(key) and (name := packed_module_of(key)))
     inside = (key for key in checkpoint.index if block_of(key) in blocks or key.startswith(heads))
     unused = [key for key in inside if key not in used and not is_harmless(key)]
     if refused := sorted(key for key in unused if not key.endswith(".bias")):

@@ -104,10 +104,10 @@ def compensate(targets: list[torch.Tensor], current: list[PackedWeight], factors
     """
     bands, band = factors.order.shape
     step = _CHUNK_ELEMENTS // (bands * (band + 16 * min(band, _BLOCK))) + 1  # a block takes many copies
-    chunks = []
+    chunks, symmetric = [], all(weight.is_symmetric for weight in current)
     for rows in (torch.cat(targets) if len(targets) > 1 else targets[0]).split(step):
         require_finite(rows.sum(1, dtype=torch.float32))
-        scales, zeros = _search(rows, current[0], factors)
+        scales, zeros = _search(rows, current[0], factors, symmetric)
         chunks.append((_choose_codes(rows, scales, zeros, current[0], factors), scales, zeros))
     sizes = [len(target) for target in targets]
     results = (torch.cat(parts).split(sizes) for parts in zip(*chunks, strict=True))
@@ -117,7 +117,9 @@ def compensate(targets: list[torch.Tensor], current: list[PackedWeight], factors
     ]
 
 
-def _search(rows: torch.Tensor, like: PackedWeight, factors: Factors) -> tuple[torch.Tensor, torch.Tensor]:
+def _search(
+    rows: torch.Tensor, like: PackedWeight, factors: Factors, symmetric: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
     # Each group's inputs, padded with the index of one more input that has no weight and no importance.
     groups, inputs = like.group_map.long().sort(stable=True)
     ranks = torch.arange(len(groups), device=groups.device) - torch.searchsorted(groups, groups)
@@ -125,7 +127,9 @@ def _search(rows: torch.Tensor, like: PackedWeight, factors: Factors) -> tuple[t
     members[groups, ranks] = inputs
     # An input's error costs only the part of its energy that later inputs cannot make up for.
     importance = pad(factors.unsorted(factors.upper.diagonal(dim1=1, dim2=2).square(), len(groups)), (0, 1))
-    scales, zeros = search_grids(pad(rows, (0, 1))[:, members].transpose(0, 1), importance[members], like.bits)
+    scales, zeros = search_grids(
+        pad(rows, (0, 1))[:, members].transpose(0, 1), importance[members], like.bits, symmetric
+    )
     require_finite(scales)
     return scales.T.half(), zeros.T.to(torch.uint8)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from hf_exq.formats.packed import PackedWeight
+from hf_exq.quantize import float_grids
 from hf_exq.quantize.rounding import SMALLEST_SCALE
 
 _CHUNK_ELEMENTS = 1 << 22
@@ -17,6 +18,7 @@ _CERTAIN = 1 << 24  # chances are summed as integers, which is exact on every de
 # Measured on a trained adapter: evening out the chances disturbs the model less than making them proportional.
 _EVENING_EXPONENT = 0.65
 _MOST_COMPENSATION = 1.25
+_TOO_LARGE = "The merged weight holds NaN, infinity or values too large for its scales."
 
 
 class Survival(NamedTuple):
@@ -39,23 +41,24 @@ class Survival(NamedTuple):
 @torch.no_grad()
 def merge(weight: PackedWeight, target: torch.Tensor) -> tuple[PackedWeight, Survival]:
     """`weight` moved to the fp32 `target`, with the same bits, groups and symmetry. The same inputs repeat exactly."""
-    is_symmetric = bool((weight.zeros == 1 << (weight.bits - 1)).all())
+    if not target.isfinite().all():
+        raise ValueError(_TOO_LARGE)
+    is_symmetric, widened = weight.is_symmetric, float_grids.widened(weight, target)
     generator = torch.Generator().manual_seed(int(weight.codes.sum()))  # differs from layer to layer
     draws = torch.randint(_CERTAIN, (len(target), 1), generator=generator, device="cpu").to(target.device)
     chunks, survivals = [], []
     height = _CHUNK_ELEMENTS // target.shape[1] + 1
     for rows in (slice(start, start + height) for start in range(0, len(target), height)):
-        old = dataclasses.replace(
-            weight, codes=weight.codes[rows], scales=weight.scales[rows], zeros=weight.zeros[rows]
-        )
-        chunks.append(_merge_rows(_rescaled(old, target[rows]), target[rows], draws[rows], is_symmetric))
+        old = weight.rows(rows)
+        if weight.encoding:
+            chunks.append(_merge_float_rows(old, widened.rows(rows), target[rows], draws[rows]))
+        else:
+            chunks.append(_merge_rows(_rescaled(old, target[rows]), target[rows], draws[rows], is_symmetric))
         survivals.append(Survival.measure(old.dequantize(), target[rows], chunks[-1].dequantize()))
-    codes, scales, zeros = (
-        torch.cat([getattr(each, name) for each in chunks]) for name in ("codes", "scales", "zeros")
-    )
-    if not (target.isfinite().all() and scales.isfinite().all()):
-        raise ValueError("The merged weight holds NaN, infinity or values too large for its scales.")
-    return dataclasses.replace(weight, codes=codes, scales=scales, zeros=zeros), Survival.total(survivals)
+    merged = PackedWeight.cat(chunks)
+    if not merged.whole_scales().isfinite().all():
+        raise ValueError(_TOO_LARGE)
+    return merged, Survival.total(survivals)
 
 
 def _rescaled(weight: PackedWeight, target: torch.Tensor) -> PackedWeight:
@@ -78,16 +81,34 @@ def _merge_rows(weight: PackedWeight, target: torch.Tensor, draws: torch.Tensor,
     outgrown = group_max(torch.maximum(places - top, -places)) > 1
     regridded = outgrown[:, groups]
     moves.masked_fill_(regridded, 0)
-    # Rounding to nearest adds the least error, and is unbiased once moves are spread over a step.
-    is_large = moves.abs().clamp(max=1).mean(1, keepdim=True) > 0.4
-    moves = torch.where(is_large, moves.round(), _round_at_random(moves, steps, (places < 0) | (places > top), draws))
-    codes = weight.codes + moves
+    codes = weight.codes + _whole_steps(moves, steps, (places < 0) | (places > top), draws)
     if outgrown.any():
         scales, zeros = _covering_grids(group_max(-target), group_max(target), weight, is_symmetric)
         scales, zeros = scales.where(outgrown, weight.scales), zeros.where(outgrown, weight.zeros)
         codes = torch.where(regridded, (target / scales[:, groups]).round() + zeros[:, groups], codes)
         weight = dataclasses.replace(weight, scales=scales, zeros=zeros)
     return dataclasses.replace(weight, codes=codes.clamp(0, top).to(torch.uint8))
+
+
+def _merge_float_rows(old: PackedWeight, new: PackedWeight, target: torch.Tensor, draws: torch.Tensor) -> PackedWeight:
+    """`new` has the scales. Levels are unevenly spaced, so a step is from one to the next."""
+    ladder, scales = float_grids.Ladder(new.levels), new.whole_scales()[:, new.group_map.long()]
+    before = old.dequantize()
+    rungs = ladder.place((before / scales).nan_to_num(0))[0].round().clamp(0, ladder.top)
+    places, gaps = ladder.place((target / scales).nan_to_num(0))
+    moves = (places - rungs).masked_fill_(target == before, 0)
+    rungs = rungs + _whole_steps(moves, gaps * scales, (places < 0) | (places > ladder.top), draws)
+    codes = ladder.codes[rungs.clamp(0, ladder.top).long()]
+    stays = new.levels[codes.int()] == new.levels[old.codes.int()]  # -0 is not to become 0
+    return dataclasses.replace(new, codes=torch.where(stays, old.codes, codes))
+
+
+def _whole_steps(
+    moves: torch.Tensor, steps: torch.Tensor, is_blocked: torch.Tensor, draws: torch.Tensor
+) -> torch.Tensor:
+    """Rounding to nearest adds the least error, and is unbiased once moves are spread over a step."""
+    is_large = moves.abs().clamp(max=1).mean(1, keepdim=True) > 0.4
+    return torch.where(is_large, moves.round(), _round_at_random(moves, steps, is_blocked, draws))
 
 
 def _round_at_random(

@@ -1,9 +1,12 @@
-"""Asymmetric round-to-nearest quantization."""
+"""Round-to-nearest quantization."""
+
+from collections.abc import Collection
 
 import torch
 from torch.nn.functional import pad
 
-from hf_exq.formats.packed import PackedWeight, consecutive_groups
+from hf_exq.formats import bitsandbytes
+from hf_exq.formats.packed import NF4, PackedWeight, consecutive_groups
 
 CHUNK_ELEMENTS = 1 << 24  # bounds the fp32 copy of a large weight
 SMALLEST_SCALE = 2.0**-24  # fp16's smallest positive number
@@ -16,9 +19,14 @@ def check_options(bits: int, group_size: int | None) -> None:
         raise ValueError(f"group_size must be a positive integer, or -1 for one group per output, not {group_size!r}.")
 
 
+def common_group_size(widths: Collection[int]) -> int | None:
+    """The largest usual size that divides all of them. Some readers take only one for a whole model."""
+    return next((size for size in (128, 64, 32) if all(width % size == 0 for width in widths)), None)
+
+
 def default_group_size(in_features: int) -> int:
-    """The largest usual size that divides the width, or else 128 with a short last group."""
-    return next((size for size in (128, 64, 32) if in_features % size == 0), 128)
+    """If no usual size divides the width, the last group is short."""
+    return common_group_size([in_features]) or 128
 
 
 def require_finite(values: torch.Tensor) -> None:
@@ -27,12 +35,13 @@ def require_finite(values: torch.Tensor) -> None:
 
 
 @torch.no_grad()
-def round_to_nearest(weight: torch.Tensor, bits: int, group_size: int) -> PackedWeight:
+def round_to_nearest(weight: torch.Tensor, bits: int, group_size: int, symmetric: bool = False) -> PackedWeight:
     """Quantize a dense [out, in] weight on its device, with fp16 scales."""
     check_options(bits, group_size)
     in_features = weight.shape[1]
     width = in_features if group_size == -1 else min(group_size, in_features)
-    chunks = [_round_rows(rows, (1 << bits) - 1, width) for rows in weight.split(CHUNK_ELEMENTS // in_features + 1)]
+    round_rows = _round_symmetric_rows if symmetric else _round_rows
+    chunks = [round_rows(rows, (1 << bits) - 1, width) for rows in weight.split(CHUNK_ELEMENTS // in_features + 1)]
     codes, scales, zeros = (torch.cat(parts) for parts in zip(*chunks, strict=True))
     require_finite(scales)
     return PackedWeight(
@@ -53,3 +62,35 @@ def _round_rows(rows: torch.Tensor, top_code: int, width: int) -> tuple[torch.Te
     zeros = torch.where(exact > 0, (-low / scales).round(), (top_code + 1) // 2)
     codes = (groups / scales).round_().add_(zeros).clamp_(0, top_code).to(torch.uint8)
     return codes.flatten(1)[:, :in_features], scales.squeeze(2), zeros.squeeze(2).to(torch.uint8)
+
+
+def signed_extremes(groups: torch.Tensor) -> torch.Tensor:
+    """Along the last dimension, the value that is furthest from 0."""
+    low, high = groups.aminmax(dim=-1, keepdim=True)
+    return torch.where(-low > high, low, high)
+
+
+def _round_symmetric_rows(
+    rows: torch.Tensor, top_code: int, width: int
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """There is one more level below the middle than above, so the scale's sign gives it to the larger side."""
+    in_features, middle = rows.shape[1], (top_code + 1) // 2
+    groups = pad(rows.float(), (0, -in_features % width)).unflatten(1, (-1, width))
+    scales = (signed_extremes(groups) / -middle).half()
+    scales = scales.masked_fill(scales == 0, SMALLEST_SCALE)
+    codes = (groups / scales).round_().add_(middle).clamp_(0, top_code).to(torch.uint8)
+    return codes.flatten(1)[:, :in_features], scales.squeeze(2), codes.new_full(scales.shape[:2], middle)
+
+
+@torch.no_grad()
+def round_to_nf4(weight: torch.Tensor) -> PackedWeight:
+    """What bitsandbytes makes of a dense [out, in] weight, without nested scales."""
+    size, levels = bitsandbytes.BLOCK_SIZES[0], torch.tensor(NF4, dtype=torch.float32, device=weight.device)
+    codes, largest = [], []
+    for chunk in weight.reshape(-1).split(CHUNK_ELEMENTS):
+        blocks = pad(chunk.float(), (0, -len(chunk) % size)).view(-1, size)
+        largest.append(blocks.abs().amax(1, keepdim=True))
+        scaled = blocks * (1 / largest[-1].clamp(min=1e-38))  # a division would round otherwise
+        codes.append(torch.bucketize(scaled, (levels[:-1] + levels[1:]) / 2, out_int32=True).to(torch.uint8).view(-1))
+    require_finite(absmax := torch.cat(largest).view(-1))
+    return bitsandbytes.from_blocks(torch.cat(codes)[: weight.numel()].view(weight.shape), absmax, size, levels)

@@ -2,10 +2,12 @@
 
 import torch
 
-from hf_exq.quantize.rounding import SMALLEST_SCALE
+from hf_exq.quantize.rounding import SMALLEST_SCALE, signed_extremes
 
 # How many steps to cut off each end of a group's range. A negative cut leaves room to spare.
 _CUTS = torch.cartesian_prod(*[torch.tensor([-0.3, 0.15, 0.6, 1.2], device="cpu")] * 2)
+# Without zero points: how many steps beyond the lowest level the extreme lies, or beyond the highest.
+_BELOW, _ABOVE = torch.linspace(-1.1, 1.9, 11, device="cpu"), torch.linspace(-0.3, 1.2, 5, device="cpu")
 
 
 def chunk_elements(device: torch.device) -> int:
@@ -13,29 +15,42 @@ def chunk_elements(device: torch.device) -> int:
     return 1 << (20 if device.type == "cpu" else 26)
 
 
-def search_grids(groups: torch.Tensor, importance: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor]:
+def search_grids(
+    groups: torch.Tensor, importance: torch.Tensor, bits: int, symmetric: bool = False
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Scales and zero points [groups, rows], as fp32, for weights [groups, rows, width].
 
     `importance` is [groups, width]. The scales are exact in fp16. No zero point is 0, which GPTQ v1 lacks.
     """
     importance = (importance / importance.amax(1, keepdim=True).clamp(min=1e-30))[:, None, None]
     rows = chunk_elements(groups.device) // (len(_CUTS) * importance.numel()) + 1
-    cuts = _CUTS.to(groups.device)
-    grids = [_search_rows(part, importance, cuts, (1 << bits) - 1) for part in groups.split(rows, dim=1)]
+    grids = [_search_rows(part, importance, (1 << bits) - 1, symmetric) for part in groups.split(rows, dim=1)]
     scales, zeros = (torch.cat(parts, dim=1) for parts in zip(*grids, strict=True))
-    return scales.half().float().clamp(min=SMALLEST_SCALE), zeros
+    scales = scales.half().float()
+    return scales.masked_fill_(scales == 0, SMALLEST_SCALE), zeros
 
 
-def _search_rows(
-    groups: torch.Tensor, importance: torch.Tensor, cuts: torch.Tensor, top_code: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """All candidates at once, along a third axis: [groups, rows, candidates, width]."""
-    groups = groups.float().contiguous()[:, :, None]
-    high = groups.amax(3).clamp(min=0)
+def _shifted_candidates(groups: torch.Tensor, top_code: int) -> tuple[torch.Tensor, torch.Tensor]:
+    cuts, high = _CUTS.to(groups.device), groups.amax(3).clamp(min=0)
     low = torch.minimum(groups.amin(3), -high / (top_code - 1))
     step = ((high - low) / top_code).clamp(min=SMALLEST_SCALE)
     scales = step * (1 - cuts.sum(1) / top_code)
-    zeros = (-(low + step * cuts[:, 0]) / scales).round_().clamp_(1, top_code)
+    return scales, (-(low + step * cuts[:, 0]) / scales).round_().clamp_(1, top_code)
+
+
+def _symmetric_candidates(groups: torch.Tensor, top_code: int) -> tuple[torch.Tensor, torch.Tensor]:
+    middle, extremes = (top_code + 1) // 2, signed_extremes(groups)[..., 0]
+    levels = torch.cat([-middle - _BELOW, middle - 1 + _ABOVE]).to(groups.device)
+    scales = extremes.masked_fill(extremes == 0, SMALLEST_SCALE) / levels
+    return scales, torch.full_like(scales, middle)
+
+
+def _search_rows(
+    groups: torch.Tensor, importance: torch.Tensor, top_code: int, symmetric: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """All candidates at once, along a third axis: [groups, rows, candidates, width]."""
+    groups = groups.float().contiguous()[:, :, None]
+    scales, zeros = (_symmetric_candidates if symmetric else _shifted_candidates)(groups, top_code)
     levels = (groups / scales[..., None]).round_().clamp_(-zeros[..., None], top_code - zeros[..., None])
     # Given its levels, a candidate's best scale is a least-squares fit, which removes overlap² / energy of the error.
     overlap = (levels @ (groups * importance).mT).squeeze(3)

@@ -1,4 +1,4 @@
-"""Let `save_pretrained` replace a folder's model safely, and let its `state_dict=` reach the quantizer.
+"""Let `save_pretrained` replace a folder's model safely, and let `state_dict=` and a format reach the quantizer.
 
 transformers writes config.json first and the weights in place, and leaves files of the old model that would be loaded
 instead of the new ones. It replaces `state_dict` with whatever the quantizer returns, without showing it that argument.
@@ -12,6 +12,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from hf_exq.formats.writers import FORMATS
 from hf_exq.integration.quantizer import ExqQuantizer, was_dequantized
 from hf_exq.integration.staging import replacing_model
 from hf_exq.nn.linear import has_quantized_layers
@@ -25,19 +26,19 @@ def install(patch: Patcher) -> None:
     stock = PreTrainedModel.save_pretrained
     signature = inspect.signature(stock)
 
-    def write(call: inspect.BoundArguments, **changes: Any) -> None:
+    def write(call: inspect.BoundArguments, format: str | None, **changes: Any) -> None:
         model, state = call.args[0], call.arguments["state_dict"]
         quantizer = getattr(model, "hf_quantizer", None)
         call.arguments.update(changes)
         if quantizer:
-            quantizer.state_to_save = state
+            quantizer.state_to_save, quantizer.format_to_save = state, format
         try:
             call.arguments["state_dict"] = state and dict(state)  # transformers empties it
             stock(*call.args, **call.kwargs)
         finally:
             call.arguments["state_dict"] = state
             if quantizer:
-                quantizer.state_to_save = None
+                quantizer.state_to_save = quantizer.format_to_save = None
 
     @functools.wraps(stock)
     def save_pretrained(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,18 +51,23 @@ def install(patch: Patcher) -> None:
                 )
             if not was_dequantized(self):
                 return stock(self, *args, **kwargs)
+        format = kwargs.pop("quantization_format", None)
+        if format not in (None, *FORMATS):
+            raise ValueError(f"quantization_format must be one of {', '.join(FORMATS)}, not {format!r}.")
+        if format and (self._hf_peft_config_loaded or not isinstance(quantizer, ExqQuantizer)):
+            raise ValueError("quantization_format is for quantized weights, and this would save none. Leave it out.")
         if is_sharded(self):  # an adapter too, which transformers would gather on one rank alone
             refuse_when_sharded("save_pretrained", "Save from one process, or with `hf-exq quantize`.")
         call = signature.bind(self, *args, **kwargs)
         call.apply_defaults()
         if not call.arguments["is_main_process"]:
-            return write(call)
+            return write(call, format)
         folder, pushes = Path(call.arguments["save_directory"]).absolute(), call.arguments["push_to_hub"]
         with replacing_model(folder, call.arguments["variant"]) as staging:
-            write(call, save_directory=staging, push_to_hub=False)
+            write(call, format, save_directory=staging, push_to_hub=False)
         if pushes:  # transformers uploads only what it has just written, and a failed upload must not undo the save
             with tempfile.TemporaryDirectory() as scratch:
-                write(call, save_directory=Path(scratch, folder.name), push_to_hub=True)
+                write(call, format, save_directory=Path(scratch, folder.name), push_to_hub=True)
         return None
 
     patch(PreTrainedModel, "save_pretrained", save_pretrained, reads=_READS)

@@ -167,6 +167,8 @@ def test_data_files_are_kept_but_no_code_or_other_weights(command, folder, tmp_p
     before = files(folder)
     command("quantize", folder, tmp_path / "out", "--no-calibration")
     after = files(tmp_path / "out")
+    assert after["README.md"].endswith(b"\n\ncard")
+    after["README.md"] = b"card"
     assert KEPT.items() <= after.items() and not after.keys() & set(LEFT) and b"auto_map" not in after["config.json"]
     assert files(folder) == before and not (tmp_path / "out/LICENSE").is_symlink()
 

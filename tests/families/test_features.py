@@ -21,6 +21,7 @@ OFF = {
     "mixer.heads.query_norm": None,
     "mixer.heads.key_norm": None,
     "mixer.heads.rope": 0,
+    "mixer.heads.variant.pairs": 2,  # the table has no frequencies for a whole head
     "mixer.whole_norms": (),
     "mixer_norm.offset": 0,
     "mixer_post_norm": None,
@@ -31,16 +32,17 @@ OFF = {
     "layer_input": None,
 } | {
     f"mixer.heads.variant.{name}": Variant._field_defaults[name]
-    for name in ("adjacent", "norm_offset", "normalises_values", "growth_period", "soft_cap", "pairs")
+    for name in ("adjacent", "norm_offset", "normalises_values", "growth_period", "soft_cap")
 }
 IDLE = {("first_input", "gemma4"), ("first_input", "gemma4_unified")}  # only the small Gemma 4 has extras
 
 
 def switched(description, path, value):
     name, _, rest = path.partition(".")
-    if name not in getattr(description, "_fields", ()) or getattr(description, name) is None:
+    own = getattr(description, name) if name in description._fields else None
+    if own is None or (isinstance(own, int) and not own):
         return description
-    return description._replace(**{name: switched(getattr(description, name), rest, value) if rest else value})
+    return description._replace(**{name: switched(own, rest, value) if rest else value})
 
 
 def is_on(block, path):

@@ -69,7 +69,10 @@ def test_spellings_of_the_same_awq_settings(raw):
         (compressed_settings(transform_config={"config_groups": {"u": {}}}), "transform_config"),
         ({"quant_method": "exl2", "bits": 4.65}, "EXL2"),
         ({"quant_method": "gguf"}, "GGUF"),
-        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "NVFP4_SVD"}}}, "NVFP4_SVD"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        (compressed_settings(weights={"type": "float", "num_bits": 8}, format="mxfp8-quantized"), "mxfp8"),
         ({"load_in_8bit": True}, "bitsandbytes"),
     ],
 )
@@ -93,6 +96,8 @@ def test_refusals_name_the_format_and_a_way_out(raw, named):
         (gptq_settings(format="gptq", checkpoint_format="gptq_v2"), "disagree"),
         (awq_settings(bits=8), "`bits`"),
         (compressed_settings(config_groups={}), "`config_groups`"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, "`weight_block_size`"),
+        ({"quant_method": "modelopt"}, "`quant_algo`"),
         ({"per_channel": True}, "`quant_method`"),
         ([4, 128], "JSON object"),
     ],
@@ -114,7 +119,10 @@ def test_labels_may_disagree_where_symmetric_zeros_decide():
 
 def test_readable_methods():
     assert all(map(formats.is_readable_method, [gptq_settings(format="marlin"), awq_settings(), {"w_bit": 4}]))
-    assert not any(map(formats.is_readable_method, [{"quant_method": "fp8"}, {"load_in_4bit": True}, {}]))
+    assert all(
+        map(formats.is_readable_method, [{"quant_method": "fp8"}, {"load_in_4bit": True}, {"quant_algo": "FP8"}])
+    )
+    assert not any(map(formats.is_readable_method, [{"quant_method": "hqq"}, {"load_in_8bit": True}, {}]))
 
 
 def places(settings):

@@ -145,7 +145,7 @@ def test_packed_tensors_without_settings(gptq_copy):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes"),
         ({"quant_method": "exl2", "bits": 4.5}, "EXL2"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "Marlin"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "gemv"),

@@ -1,0 +1,61 @@
+"""The levels and scales that a float weight may move to, and still fit the format that it was read from."""
+
+import dataclasses
+
+import torch
+
+from hf_exq.formats.bitsandbytes import BLOCK_SIZES
+from hf_exq.formats.packed import Encoding, PackedWeight
+
+_E4M3 = torch.float8_e4m3fn
+_REACH = 1.25  # of a group's highest level. Beyond it, clamping costs more than coarser steps do
+
+
+class Ladder:
+    """The distinct finite levels, in order."""
+
+    def __init__(self, levels: torch.Tensor) -> None:
+        self.values = levels[levels.isfinite()].unique()
+        self.codes = (levels == self.values[:, None]).int().argmax(1).to(torch.uint8)
+        self.top = len(self.values) - 1
+
+    def place(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each one's rung with a fraction, which goes on past the ends, and the gap that it lies in."""
+        below = (torch.bucketize(values.contiguous(), self.values) - 1).clamp_(0, self.top - 1)
+        gaps = self.values.diff()[below]
+        return below + (values - self.values[below]) / gaps, gaps
+
+
+def _doubled_until(ratio: torch.Tensor) -> torch.Tensor:
+    return ratio.clamp(min=1).log2().ceil().exp2()
+
+
+def _most_in_block(by_group: torch.Tensor, groups: int) -> torch.Tensor:
+    """bitsandbytes' blocks run on from one output into the next."""
+    blocks = torch.nn.functional.pad(by_group.flatten(), (0, -by_group.numel() % groups)).view(-1, groups)
+    return blocks.amax(1).repeat_interleave(groups)[: by_group.numel()].view_as(by_group)
+
+
+def widened(weight: PackedWeight, target: torch.Tensor) -> PackedWeight:
+    """With larger scales where the target lies far outside its levels. Its codes then mean nothing."""
+    if not weight.encoding:
+        return weight
+    groups = weight.group_map.long().expand_as(target)
+    needed = target.new_zeros(weight.scales.shape).scatter_reduce_(1, groups, target.abs(), "amax")
+    needed /= weight.levels.nan_to_num(0).max()
+    scales, row_scales, present = weight.scales, weight.row_scales, weight.whole_scales().abs()
+    outgrown = needed > _REACH * present
+    if not outgrown.any():
+        return weight
+    if weight.encoding == Encoding.TABLE and (sharing := BLOCK_SIZES[0] // weight.group_size) > 1:
+        needed, outgrown = _most_in_block(needed, sharing), _most_in_block(outgrown, sharing)
+    if row_scales is None:
+        needed = needed.log2().ceil().exp2() if weight.encoding == Encoding.MXFP4 else needed
+        return dataclasses.replace(weight, scales=torch.where(outgrown, needed, scales))
+    # Outputs may share a stored scale, so all grow alike. Doubling keeps their precision.
+    if weight.encoding == Encoding.FP8:
+        growth = _doubled_until((needed / present).nan_to_num(0, 0).max())
+        return dataclasses.replace(weight, row_scales=row_scales * growth)
+    scales = torch.where(outgrown, needed / row_scales[:, None], scales)
+    growth = _doubled_until(scales.max() / torch.finfo(_E4M3).max)
+    return dataclasses.replace(weight, scales=(scales / growth).to(_E4M3).float(), row_scales=row_scales * growth)
