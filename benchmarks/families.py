@@ -1,4 +1,4 @@
-"""`generate()` on the shapes of today's dense models, beside `fast_decode=False`, with random weights.
+"""`generate()` on the shapes of today's models, beside `fast_decode=False`, with random weights.
 
 A rate is that of benchmarks/calls.py. The floor is the time to read the weights once. llama.cpp's figures are not from
 this run: they are of f5e6915c2 at Q4_0 on an H100 80GB HBM3, where it has a 6-bit head and does not sample.
@@ -17,6 +17,7 @@ from hf_exq.engine.switch import set_fusing
 ROWS, SHORT_PROMPT, LONG_PROMPT = 32, 100, 2048
 IMAGE_PATCHES = 16  # on each side
 LLAMA_CPP = {"qwen3.6-27b": "94 / 926 / 611", "gemma-3-12b": "183 / 2,098 / 286"}
+LLAMA_CPP |= {"qwen3-30b-a3b": "326 / 1,833 / 153", "qwen3.6-35b-a3b": "266 / 1,503 / 189"}
 COLUMNS = (
     "Shape", "Batch 1, tokens/s", "Share of the floor", f"Batch {ROWS}", f"Prefill of {LONG_PROMPT:,}, ms",
     f"First token after {SHORT_PROMPT}, in steps", "Batch 1, `fast_decode=False`", "llama.cpp: 1 / 32 / prefill",

@@ -12,8 +12,13 @@ from benchmarks import llama
 from hf_exq import QuantLinear
 from hf_exq.engine.switch import set_fusing
 from hf_exq.loading.selection import block_linears, features
+from hf_exq.nn.expert_form import Form
+from hf_exq.nn.expert_stack import ExpertStack
+from hf_exq.nn.mixture import QuantExperts
+from hf_exq.ops.experts_layout import join
 from hf_exq.ops.layout import to_kernel
 
+EMBEDDING_DEVIATION = 30.0
 FEWEST_OUTPUTS = 128  # checkpoints leave narrower linears dense, such as a delta net's gates
 
 
@@ -47,6 +52,10 @@ CONFIGS: dict[str, Callable[[], Any]] = {
         hidden_size_per_layer_input=0,
         final_logit_softcapping=30.0,
     ),
+    "qwen3-30b-a3b": lambda: tf.Qwen3MoeConfig(
+        **sizes(2048, 6144, 48, 32, 4, 151936), head_dim=128, norm_topk_prob=True
+    ),
+    "qwen3.6-35b-a3b": lambda: tf.Qwen3_5MoeTextConfig(**sizes(2048, 512, 40, 16, 2, 248320)),
     # The engine has no description of these.
     "aya-8b": lambda: tf.CohereConfig(**sizes(4096, 14336, 32, 32, 8, 256000)),
     "starcoder2-7b": lambda: tf.Starcoder2Config(**sizes(4608, 18432, 32, 36, 4, 49152), sliding_window=4096),
@@ -56,6 +65,11 @@ CONFIGS: dict[str, Callable[[], Any]] = {
 
 def exq_linear(inputs: int, outputs: int, device: Any = "cuda") -> nn.Module:
     return QuantLinear(to_kernel(llama.random_weight(inputs, outputs, device=device)), None, torch.bfloat16)
+
+
+def exq_stack(experts: int, inputs: int, outputs: int, device: Any) -> ExpertStack:
+    matrix = to_kernel(llama.random_weight(inputs, experts * outputs, device=device))
+    return ExpertStack(join([matrix], outputs), torch.bfloat16)
 
 
 def build(config: Any, make_linear: Callable[[int, int, Any], Any] = exq_linear, device: Any = "cuda") -> Any:
@@ -69,17 +83,28 @@ def build(config: Any, make_linear: Callable[[int, int, Any], Any] = exq_linear,
     linears = {name: linear for name, linear in linears.items() if features(linear)[1] >= FEWEST_OUTPUTS}
     for linear in linears.values():
         linear.sizes, linear.weight = features(linear), nn.Parameter(linear.weight.new_empty(0, 0))
+    mixtures = {name: form for name, module in model.named_modules() if (form := Form.of(module))}
+    for name, form in mixtures.items():
+        for weight in form.weights:
+            setattr(model.get_submodule(name), weight, nn.Parameter(torch.empty(0, 0, 0, device="meta")))
     for module in model.to_empty(device=device).modules():
         vars(module).pop("_is_hf_initialized", None)
     model.init_weights()
     for name, linear in linears.items():
         model.set_submodule(name, layer := make_linear(*linear.sizes, device))
         layer.bias = linear.bias
+    for name, form in mixtures.items():
+        stacks = {role: exq_stack(form.experts, *form.features(role), device) for role in form.roles}
+        model.set_submodule(name, QuantExperts(model.get_submodule(name), form, stacks, {}))
+    if mixtures:  # the token then outweighs what the layers add, so routers spread their choices as trained ones do
+        nn.init.normal_(model.get_input_embeddings().weight, std=EMBEDDING_DEVIATION)
     set_fusing(model.eval(), True)
     return model
 
 
 def weight_bytes(model: Any) -> int:
-    """What a decode step must read: every weight of the language model, but for an embedding that is not the head."""
+    """What a decode step must read: the language model, less unchosen experts and an embedding that is not the head."""
     tensors = {*model.get_decoder().parameters()} - {model.get_input_embeddings().weight}
-    return sum(tensor.nbytes for tensor in tensors | {*model.get_output_embeddings().parameters()})
+    stacks = [each for each in model.modules() if isinstance(each, ExpertStack)]
+    unchosen = sum(each.qweight.nbytes * (1 - model.config.num_experts_per_tok / each.experts) for each in stacks)
+    return int(sum(tensor.nbytes for tensor in tensors | {*model.get_output_embeddings().parameters()}) - unchosen)

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import hf_exq
 from hf_exq import QuantLinear
+from hf_exq.nn.mixture import QuantExperts
 
 SIZES = {
     "vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4,
@@ -50,6 +51,10 @@ def quant_layers(model):
     return {name: module for name, module in model.named_modules() if isinstance(module, QuantLinear)}
 
 
+def mixtures(model):
+    return {name: module for name, module in model.named_modules() if isinstance(module, QuantExperts)}
+
+
 def dense_twin(model):
     """The stock fp32 model with the weights that `model` computes with, on its device."""
     config = copy.deepcopy(model.config)
@@ -62,6 +67,9 @@ def dense_twin(model):
         weight = layer.dequantize(torch.float32)
         is_conv1d = ".experts." not in name and not isinstance(twin.get_submodule(name), torch.nn.Linear)
         state[f"{name}.weight"] = weight.T if is_conv1d else weight
+    for name, experts in mixtures(model).items():
+        state = {key: value for key, value in state.items() if not re.match(rf"{name}\.\w+_stack\.", key)}
+        state |= {f"{name}.{weight}": experts.dequantize(weight, torch.float32) for weight in experts.form.weights}
     twin.load_state_dict(_fuse_experts(state))
     return twin.to(model.device).eval()
 

@@ -37,7 +37,7 @@ MAY_IMPORT = {
     "serve": {"scratch", "corpus", "scheduler", "patches.serving"},
     # doctor reports on the build, and no public name gives a repository's or an adapter's files, or merges on text
     "cli": {PUBLIC, "scratch", "corpus", "build", "serve", "formats", "loading.repository", "calibration"}
-    | {"scheduler", "patches.adapters", "integration.forecast", "nn.experts"},
+    | {"scheduler", "patches.adapters", "integration.forecast", "nn.experts", "nn.mixture"},
     "__main__": {"cli"},
 }
 MODULES = sorted(

@@ -35,7 +35,7 @@ __device__ float rounded(float value) {
 
 // Of a small tensor that a model may keep in fp32.
 template <class T>
-__device__ float read_float(const void* values, int dtype, int at) {
+__device__ float read_float(const void* values, int dtype, int64_t at) {
   return dtype == EXQ_F32 ? static_cast<const float*>(values)[at] : to_float(static_cast<const T*>(values)[at]);
 }
 

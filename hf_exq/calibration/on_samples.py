@@ -9,10 +9,13 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList
 from transformers.utils.logging import tqdm
 
-from hf_exq.calibration.stand_in import StandIn, solve, stand_in_for
+from hf_exq.calibration.experts import StackStandIn, solve_stacks
+from hf_exq.calibration.stand_in import solve, stand_in_for
 from hf_exq.loading.placement import execution_device
 from hf_exq.log import logger
+from hf_exq.nn.expert_stack import ExpertStack
 from hf_exq.nn.sharded import ShardedLinear, is_sharded
+from hf_exq.ops.experts_linear import Groups
 from hf_exq.quantize.compensation import Moments
 
 # Many short sequences: a step costs about the same whatever the batch.
@@ -23,7 +26,7 @@ TRUST = 0.25  # so little text, and so short, has correlations of its own
 
 
 def calibrate_on_samples(model: Any, targets: Mapping[str, Callable[[], torch.Tensor]]) -> None:
-    """`targets` give the dense [out, in] weights of QuantLinears, by name. Only those of one input are held at once."""
+    """`targets` give the dense weights of layers and stacks, by name. Only those of one input are held at once."""
     if not model.can_generate() or model.main_input_name != "input_ids":
         return _keep_rounding(f"{type(model).__name__} cannot generate text by itself")
     recorder = _Recorder()
@@ -43,16 +46,28 @@ def calibrate_on_samples(model: Any, targets: Mapping[str, Callable[[], torch.Te
     for name in targets:
         readers.setdefault(tuple(recorder.inputs.get(name, [name])), []).append(name)  # tensors hash by identity
     for names in tqdm(readers.values(), desc="Calibrating layers"):
-        stand_ins = tuple(stand_in_for(name, model.get_submodule(name), targets[name]()) for name in names)
-        solve(stand_ins, _moments(stand_ins[0], recorder.inputs.get(names[0], [])))
-        del stand_ins
+        _solve({name: model.get_submodule(name) for name in names}, targets, recorder)
+
+
+def _solve(layers: dict[str, Any], targets: Mapping[str, Callable[[], torch.Tensor]], recorder: "_Recorder") -> None:
+    first = next(iter(layers))
+    inputs, is_stack = recorder.inputs.get(first, []), isinstance(layers[first], ExpertStack)
+    make: Any = StackStandIn if is_stack else stand_in_for
+    stand_ins = tuple(make(name, layer, targets[name]()) for name, layer in layers.items())
+    if not is_stack:
+        return solve(stand_ins, _moments(stand_ins[0], inputs))
+    routed: dict[int, list[torch.Tensor]] = {}
+    for x, groups in zip(inputs, recorder.groups.get(first, []), strict=True):
+        for expert, rows in groups.slices():
+            routed.setdefault(expert, []).append(x[rows])
+    solve_stacks(stand_ins, lambda expert: _moments(stand_ins[0], routed.get(expert, [])))
 
 
 def _keep_rounding(reason: str) -> None:
     logger.warning("hf-exq: %s, so its weights are plainly rounded, as with calibration=None.", reason)
 
 
-def _moments(reader: StandIn, inputs: list[torch.Tensor]) -> Moments:
+def _moments(reader: Any, inputs: list[torch.Tensor]) -> Moments:
     """The fewer tokens a layer has seen, as an expert may have, the narrower its bands."""
     band = 1 << (sum(map(len, inputs)) // 2).bit_length()
     moments = Moments(reader.layer.in_features, reader.device, min(band, WIDEST_BAND), TRUST)
@@ -66,11 +81,14 @@ class _Recorder:
 
     def __init__(self) -> None:
         self.inputs: dict[str, list[torch.Tensor]] = {}
+        self.groups: dict[str, list[Groups]] = {}  # of a stack's inputs
         self.is_finite = True
         self._latest: tuple[torch.Tensor, torch.Tensor] | None = None
 
-    def record(self, name: str, layer: Any, args: tuple[torch.Tensor, ...]) -> None:
+    def record(self, name: str, layer: Any, args: tuple[Any, ...]) -> None:
         x = args[0]
+        if isinstance(layer, ExpertStack):
+            self.groups.setdefault(name, []).append(args[1])
         if self._latest is None or self._latest[0] is not x:
             whole = layer.share.whole_input(x) if isinstance(layer, ShardedLinear) else x
             self._latest = x, whole.reshape(-1, whole.shape[-1]).to("cpu", copy=True)

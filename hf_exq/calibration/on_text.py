@@ -12,25 +12,29 @@ import torch
 from transformers.utils.logging import tqdm
 
 from hf_exq.calibration.blocks import Blocks, Stop, hidden_of, replaced_forwards
+from hf_exq.calibration.experts import ExpertMoments, StackStandIn, solve_stacks
 from hf_exq.calibration.stand_in import StandIn, solve, stand_in_for
 from hf_exq.engine.switch import is_fusing, set_fusing
 from hf_exq.log import logger
+from hf_exq.nn.expert_stack import ExpertStack
 from hf_exq.quantize.compensation import Moments
 
 
 def calibrate_on_text(
     model: Any, batches: list[torch.Tensor], targets: Mapping[str, Callable[[], torch.Tensor]], merging: bool = False
 ) -> None:
-    """Give QuantLinears new weights, with the bits and groups they have.
+    """Give QuantLinears and stacks new weights, with the bits and groups they have.
 
     `targets` give their dense [out, in] weights, by name. Each is called once, before its layer changes.
     When `merging`, that call also moves the layer to its target without data, and the result is only refined.
     """
     waiting = {name: model.get_submodule(name) for name in targets}
-    unreached = []
+    unreached: list[str] = []
 
-    def stand_in(name: str) -> StandIn:
+    def stand_in(name: str) -> Any:
         layer = waiting.pop(name)
+        if isinstance(layer, ExpertStack):
+            return StackStandIn(name, layer, targets[name]())
         before = layer.dequantize(torch.float32) if merging else None
         return stand_in_for(name, layer, targets[name](), before)
 
@@ -42,11 +46,10 @@ def calibrate_on_text(
     def finish(stand_ins: list[StandIn]) -> None:
         for each in stand_ins:
             if not each.is_solved:
-                unreached.append(each.name)
-                solve((each,), Moments(each.layer.in_features, each.device))
+                unreached.extend(_solve((each,), _no_moments(each)))
 
     with _plain_inference(model):
-        streams = _Streams(Blocks(model, waiting, batches[0][:1, :8]), batches, merging)
+        streams = _Streams(Blocks(model, waiting, batches[0][:1, :8]), batches, merging, unreached)
         for index, block in enumerate(tqdm(streams.blocks.modules, desc="Calibrating blocks")):
             finish(streams.calibrate(index, take(block)))
         for layer in list(waiting.values()):  # outside the blocks
@@ -56,6 +59,20 @@ def calibrate_on_text(
             "hf-exq: the calibration texts never reach %d layers, such as %s, so those are rounded without statistics.",
             len(unreached), unreached[0],
         )  # fmt: skip
+
+
+def _no_moments(reader: Any, trust: float = 0.999) -> Moments | ExpertMoments:
+    if isinstance(reader, StackStandIn):
+        return ExpertMoments(reader, trust)
+    return Moments(reader.layer.in_features, reader.device, trust=trust)
+
+
+def _solve(stand_ins: tuple[StandIn, ...], moments: Moments | ExpertMoments) -> list[str]:
+    """Returns the names of the layers that had no tokens."""
+    if isinstance(moments, ExpertMoments):
+        return solve_stacks(stand_ins, moments.take)
+    solve(stand_ins, moments)
+    return [] if moments.tokens else [each.name for each in stand_ins]
 
 
 @contextlib.contextmanager
@@ -75,8 +92,8 @@ def _plain_inference(model: Any) -> Iterator[None]:
 class _Streams:
     """Each batch's hidden states after the last calibrated block, in host memory."""
 
-    def __init__(self, blocks: Blocks, batches: list[torch.Tensor], merging: bool) -> None:
-        self.blocks, self.batches = blocks, batches
+    def __init__(self, blocks: Blocks, batches: list[torch.Tensor], merging: bool, unreached: list[str]) -> None:
+        self.blocks, self.batches, self.unreached = blocks, batches, unreached
         self.trust = 0.999 if merging else 0.9  # new codes have the freedom to fit these texts too well
         self.dense: list[Any] = [None] * len(batches)
         self.quantized: list[Any] = [None] * len(batches)
@@ -95,16 +112,16 @@ class _Streams:
         with replaced_forwards(forwards):
             moments = self._advance_dense(index, [each for each in stand_ins if each is not closing])
             while moments:
-                solve(*moments.popitem())
+                self.unreached += _solve(*moments.popitem())
             if closing:
                 self._close_gap(index, closing)
             elif index < max(self.blocks.closing, default=0):
                 self._advance_quantized(index)
         return stand_ins
 
-    def _advance_dense(self, index: int, observed: list[StandIn]) -> dict[tuple[StandIn, ...], Moments]:
+    def _advance_dense(self, index: int, observed: list[StandIn]) -> dict[tuple[StandIn, ...], Any]:
         """Returns the statistics of each input, by the layers that read it."""
-        moments: dict[tuple[StandIn, ...], Moments] = {}
+        moments: dict[tuple[StandIn, ...], Any] = {}
         for batch, ids in enumerate(self.batches):
             self.dense[batch] = self.blocks.run(index, ids, self.dense[batch])
             readers: dict[torch.Tensor, tuple[StandIn, ...]] = {}  # tensors hash by identity
@@ -113,7 +130,7 @@ class _Streams:
                     readers[x] = (*readers.get(x, ()), each)
             for x, group in readers.items():
                 if group not in moments:
-                    moments[group] = Moments(x.shape[-1], group[0].device, trust=self.trust)
+                    moments[group] = _no_moments(group[0], self.trust)
                 moments[group].add(x)
         return moments
 

@@ -43,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     from hf_exq.corpus.files import read_calibration
     from hf_exq.loading.repository import Repository
     from hf_exq.nn.experts import Experts
+    from hf_exq.nn.mixture import QuantExperts
 
     # All that can be refused without the weights comes before they are read.
     inputs = read_inputs(arguments.model, dtype=arguments.dtype)
@@ -73,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         model = load_model(inputs, options)
         save_model(model, inputs, side_files, folder, quantization_format=arguments.format)
         settings = model.config.quantization_config.to_dict()
-        readers = other_readers(settings, any(isinstance(module, Experts) for module in model.modules()))
+        readers = other_readers(settings, any(isinstance(each, Experts | QuantExperts) for each in model.modules()))
         write_card(folder, Path(arguments.out).resolve().name, inputs.loading_class.__name__, settings, readers)
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
         del model

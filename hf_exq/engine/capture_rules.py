@@ -25,7 +25,7 @@ def require_capturable_class(model: Any) -> None:
     if any("dynamic" in str(getattr(module, "rope_type", "")) for module in model.modules()):
         raise Unsupported("dynamic RoPE reads the position on the host")
     if any(isinstance(module, Experts) for module in model.modules()):
-        raise Unsupported("quantized experts are chosen on the host")
+        raise Unsupported("experts that differ in how they are quantized are chosen on the host")
     require_mirrorable(DynamicCache(config=config))
 
 

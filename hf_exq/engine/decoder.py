@@ -13,7 +13,7 @@ from hf_exq.engine.reader import Reader
 from hf_exq.engine.step import Step
 from hf_exq.engine.watch import Watch, detach
 from hf_exq.nn.linear import QuantLinear
-from hf_exq.nn.lora import in_use, is_lora_layer
+from hf_exq.nn.lora import in_use, is_lora_layer, is_parameter_wrapper
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
 from hf_exq.ops import attention, library
 from hf_exq.ops.launch_shapes import tile_blocks
@@ -35,18 +35,24 @@ def require_stock_body(body: Any) -> None:
             raise Unsupported(f"transformers' function for {name} was replaced")
 
 
+def _has_own_watch(module: Any) -> bool:
+    """Adapters on a mixture are part of its description, as PEFT cannot choose them by row."""
+    return is_lora_layer(module) and not is_parameter_wrapper(module)
+
+
 def watch_body(body: Any, watch: Watch) -> None:
-    """Starts the watch on all that a `Decoder` reads. Adapters have watches of their own."""
+    """Starts the watch on all that a `Decoder` reads."""
     watch.lifetime(body)
     watch.attributes(body.config)
     for name in ("layers", "norm", "rotary_emb"):
-        watch.module(watch.member(body._modules, name), stops_at=is_lora_layer)
-    for layer in body.layers:
-        for name in layer._buffers:
-            watch.member(layer._buffers, name)
+        watch.module(watch.member(body._modules, name), stops_at=_has_own_watch)
     for module in body.layers.modules():
+        for name in module._buffers:
+            watch.member(module._buffers, name)
         if isinstance(module, QuantLinear) and module.order is not None:
             watch.contents(module.order)  # linears run together only while their orders are equal
+        elif is_parameter_wrapper(module):
+            watch.values(module.scaling, *module.scaling)
     watch.start()
 
 

@@ -1,6 +1,7 @@
 """The forward of a model's body, from tokens to the last hidden states, on the engine."""
 
-import sys
+import functools
+import inspect
 from typing import Any
 
 import torch
@@ -25,6 +26,14 @@ def require_no_others(arguments: dict[str, Any], known: set[str], caller: str) -
             raise Unsupported(f"{caller} was given {name}")
 
 
+@functools.cache
+def _output_class(stock_forward: Any) -> Any:
+    """It differs between families and releases, and the annotations are not always right."""
+    function = inspect.unwrap(stock_forward)
+    names = [name for name in function.__code__.co_names if name.endswith("OutputWithPast")]
+    return function.__globals__[names[-1]] if names else BaseModelOutputWithPast
+
+
 def forward(body: Any, arguments: dict[str, Any]) -> Any:
     """If it raises `Unsupported`, only the embedding may have been called."""
     config, family = body.config, family_of(body.config)
@@ -34,6 +43,8 @@ def forward(body: Any, arguments: dict[str, Any]) -> Any:
 
     if option("output_attentions"):
         raise Unsupported("attention weights were asked for")
+    if option("output_router_logits"):
+        raise Unsupported("output_router_logits is set, in the call or in the model's config")
     every_layer = option("output_hidden_states") or False
     if every_layer and (every_layer is not True or getattr(config, "tie_last_hidden_states", None) is False):
         raise Unsupported("only some hidden states were asked for")
@@ -65,6 +76,7 @@ def forward(body: Any, arguments: dict[str, Any]) -> Any:
         )
     call.cache.write(history)
     hidden_states = tuple(states) if every_layer else None
-    kind = getattr(sys.modules[type(body).__module__], f"{family.name}TextModelOutputWithPast", BaseModelOutputWithPast)
-    output = kind(last_hidden_state=states[-1], hidden_states=hidden_states, **{CACHE: cache})
+    output = _output_class(type(body).forward)(
+        last_hidden_state=states[-1], hidden_states=hidden_states, **{CACHE: cache}
+    )
     return output.to_tuple() if option("return_dict") is False else output

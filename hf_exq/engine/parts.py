@@ -1,7 +1,8 @@
 """The parts that a model family is described in. Rows are tokens."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -52,6 +53,7 @@ class DeltaNet(NamedTuple):
     rates: Projection  # beta's logits, then the decay's
     rule: DeltaRule
     output: Projection
+    orders: tuple[torch.Tensor, ...] = ()  # of the inputs' and the rates' columns, if they come in another
 
     @property
     def heads(self) -> DeltaHeads:
@@ -69,7 +71,18 @@ class DeltaNet(NamedTuple):
         if norm is not None and len(x) > 1:  # one row's norm costs nothing in each matmul
             x, norm = rowwise.rms_norm(step.queue, x, norm), None
         rates = self.rates.run(step, x, norm)  # first, so that the large weights load while this small matmul runs
-        return step.recur(layer, self.inputs.run(step, x, norm), rates, self.rule)
+        projected = [self.inputs.run(step, x, norm), rates]
+        for index, order in enumerate(self.orders):
+            projected[index] = rowwise.gather(step.queue, projected[index], len(order), order, None)
+        return step.recur(layer, projected[0], projected[1], self.rule)
+
+
+class FeedForward(Protocol):
+    @property
+    def first_weights(self) -> Sequence[torch.Tensor]:
+        """None, or two that are worth fetching early."""
+
+    def run(self, step: Step, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None) -> torch.Tensor: ...
 
 
 class GatedMlp(NamedTuple):
@@ -84,8 +97,8 @@ class GatedMlp(NamedTuple):
         records = [part.weight.records for part in self.gate_up.parts]
         return records if len(records) == 2 else records[0].chunk(2)
 
-    def run(self, step: Step, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-        return self.gate_up.run(step, x, norm, self.activation)
+    def run(self, step: Step, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None) -> torch.Tensor:
+        return self.output.run(step, self.gate_up.run(step, x, norm, self.activation), residual=residual)
 
 
 class LayerInput(NamedTuple):
@@ -114,7 +127,7 @@ class Block(NamedTuple):
     mixer_norm: Norm | None
     mixer: Attention | DeltaNet
     feed_forward_norm: Norm | None
-    feed_forward: GatedMlp
+    feed_forward: FeedForward
     mixer_post_norm: Norm | None = None
     feed_forward_post_norm: Norm | None = None
     branch_scale: float = 1.0
@@ -123,12 +136,12 @@ class Block(NamedTuple):
 
     def mix(self, step: Step, layer: int, hidden: torch.Tensor, shared: SharedQkv) -> torch.Tensor:
         mixed = self.mixer.run(step, layer, hidden, self.mixer_norm, shared, self.feed_forward.first_weights)
-        return self._add(step, hidden, self.mixer.output, mixed, self.mixer_post_norm)
+        return self._add(step, hidden, partial(self.mixer.output.run, step, mixed), self.mixer_post_norm)
 
     def feed(self, step: Step, layer: int, hidden: torch.Tensor, extras: torch.Tensor | None) -> torch.Tensor:
-        inner = self.feed_forward.run(step, hidden, self.feed_forward_norm)
+        run = partial(self.feed_forward.run, step, hidden, self.feed_forward_norm)
         scale = None if self.layer_input else self.stream_scale
-        hidden = self._add(step, hidden, self.feed_forward.output, inner, self.feed_forward_post_norm, scale)
+        hidden = self._add(step, hidden, run, self.feed_forward_post_norm, scale)
         if extras is None:
             return hidden
         if self.layer_input:
@@ -140,12 +153,11 @@ class Block(NamedTuple):
         self,
         step: Step,
         hidden: torch.Tensor,
-        output: Projection,
-        x: torch.Tensor,
+        run: Callable[..., torch.Tensor],
         norm: Norm | None,
         stream_scale: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if norm is None and stream_scale is None and self.branch_scale == 1:
-            return output.run(step, x, residual=hidden)
-        branch = output.run(step, x)
+            return run(residual=hidden)
+        branch = run(residual=None)
         return rowwise.blend(step.queue, branch, branch, norm, hidden, self.branch_scale, stream_scale)

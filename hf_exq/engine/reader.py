@@ -7,9 +7,10 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hf_exq.engine.family import Family
-from hf_exq.engine.parts import Attention, Block, DeltaNet, GatedMlp
+from hf_exq.engine.parts import Attention, Block, DeltaNet, FeedForward, GatedMlp
 from hf_exq.engine.projection import Projection
 from hf_exq.engine.rotary import NO_ROTATION, Rotary
+from hf_exq.nn.activation import activation_of
 from hf_exq.nn.linear import QuantLinear, change_stamp
 from hf_exq.nn.lora import base_of, in_use, is_lora_layer
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock, runs_liger
@@ -18,10 +19,9 @@ from hf_exq.ops.attention import MAX_HEAD_SIZE, PLAIN, Heads, Variant
 from hf_exq.ops.checks import check_weight
 from hf_exq.ops.layout import TILE
 from hf_exq.ops.matmul import Part, dense_weight, shared_format
-from hf_exq.ops.rowwise import SILU, TANH_GELU, Activation, Norm
+from hf_exq.ops.rowwise import SILU, Norm
 
 ATTENTION_IMPLEMENTATIONS = ("sdpa", "eager", "flex_attention")
-_ACTIVATIONS = {"SiLUActivation": SILU, "SiLU": SILU, "GELUTanh": TANH_GELU, "NewGELUActivation": TANH_GELU}
 
 _compared_orders = WeakIdKeyDictionary()
 
@@ -47,13 +47,13 @@ class Reader:
             raise Unsupported("the model has no attention")
         return tuple(blocks)
 
-    def block(self, layer: Any, mixer: Attention | DeltaNet) -> Block:
+    def block(self, layer: Any, mixer: Attention | DeltaNet, feed_forward: FeedForward | None = None) -> Block:
         """Llama's, around that mixer."""
         norms = self.norm(layer.input_layernorm), self.norm(layer.post_attention_layernorm)
-        return Block(norms[0], mixer, norms[1], self.gated_mlp(layer.mlp))
+        return Block(norms[0], mixer, norms[1], feed_forward or self.gated_mlp(layer.mlp))
 
     def vector(self, tensor: torch.Tensor, size: int, what: str) -> torch.Tensor:
-        return self._tensor(tensor, (size,), what)
+        return self.parameter(tensor, (size,), what)
 
     def exact(self, tensor: torch.Tensor, size: int, what: str) -> torch.Tensor:
         """A vector that kernels read value by value. It may be a buffer, and may be fp32."""
@@ -63,16 +63,16 @@ class Reader:
             raise Unsupported(f"a {what} is not a plain tensor of {size} values")
         return tensor
 
-    def _tensor(self, tensor: torch.Tensor, shape: tuple[int, ...], what: str) -> torch.Tensor:
+    def parameter(self, tensor: torch.Tensor, shape: tuple[int, ...], what: str, may_be_fp32: bool = False) -> Any:
         if type(tensor) is not torch.nn.Parameter:
             raise Unsupported(f"a {what} is a {type(tensor).__name__}, not a Parameter")
-        if (tensor.dtype, tensor.device) != (self.dtype, self.device):
+        if tensor.dtype not in (self.dtype, may_be_fp32 and torch.float32) or tensor.device != self.device:
             raise Unsupported(f"a {what} is {tensor.dtype} on {tensor.device} in a {self.dtype} model on {self.device}")
         if tensor.shape != shape or not tensor.is_contiguous() or tensor.data_ptr() % 16:
             raise Unsupported(f"a {what} is not an aligned tensor of shape {shape}")
         return tensor
 
-    def _eps(self, norm: Any, has_weight: bool = True) -> float:
+    def eps(self, norm: Any, has_weight: bool = True) -> float:
         require_stock(norm, *self.family.named("RMSNorm"), liger="LigerRMSNorm")
         if runs_liger(norm, "LigerRMSNorm") and norm.offset != self.family.norm_offset:
             raise Unsupported("a LigerRMSNorm has another offset than the model's norms")
@@ -82,15 +82,12 @@ class Reader:
 
     def norm(self, module: Any, size: int | None = None) -> Norm:
         module = in_use(module)
-        eps = self._eps(module)
+        eps = self.eps(module)
         return Norm(self.vector(module.weight, size or self.config.hidden_size, "norm"), eps, self.family.norm_offset)
 
-    def activation(self, module: Any) -> Activation:
-        require_stock(module, *_ACTIVATIONS)
-        return _ACTIVATIONS[type(module).__name__]
-
-    def projection(self, modules: Sequence[Any], inputs: int, widths: Sequence[int]) -> Projection:
-        if inputs % 8 or any(width % 8 for width in widths):
+    def projection(self, modules: Sequence[Any], inputs: int, widths: Sequence[int], step: int = 8) -> Projection:
+        """Widths are multiples of `step`, as most kernels need aligned rows."""
+        if inputs % 8 or any(width % step for width in widths):
             raise Unsupported("a hidden or MLP size is no multiple of 8")
         first_linear = len(self.lora_layers)
         parts = tuple(self._part(module, inputs, width) for module, width in zip(modules, widths, strict=True))
@@ -113,7 +110,7 @@ class Reader:
                 raise Unsupported("a linear's size differs from the model's config")
             check_weight(weight)
         else:
-            weight = dense_weight(self._tensor(layer.weight, (outputs, inputs), "dense weight"))
+            weight = dense_weight(self.parameter(layer.weight, (outputs, inputs), "dense weight"))
         return Part(weight, None if layer.bias is None else self.vector(layer.bias, outputs, "bias"))
 
     def _require_mixer(self, module: Any, role: str) -> None:
@@ -127,9 +124,9 @@ class Reader:
         """Masks follow the config, and FlashAttention the module."""
         self._require_mixer(module, "Attention")
         slides = self.config.layer_types[module.layer_idx] == "sliding_attention"
-        if module.sliding_window != (self.config.sliding_window if slides else None):
+        if (window := getattr(module, "sliding_window", None)) != (self.config.sliding_window if slides else None):
             raise Unsupported("an attention layer has another window than the config gives it")
-        return module.sliding_window
+        return window
 
     def attention(
         self,
@@ -198,7 +195,7 @@ class Reader:
         query = key = self.norm(module.q_norm, heads.size)
         if not variant.shares_kv:
             key = self.norm(module.k_norm, heads.size)
-            if key.eps != query.eps or (variant.normalises_values and self._eps(module.v_norm, False) != query.eps):
+            if key.eps != query.eps or (variant.normalises_values and self.eps(module.v_norm, False) != query.eps):
                 raise Unsupported("the norms of an attention layer differ in their epsilon")
         return heads._replace(query_norm=query.weight, key_norm=key.weight, norm_eps=query.eps, variant=variant)
 
@@ -215,11 +212,19 @@ class Reader:
         hidden, count = self.config.hidden_size, heads.value_heads
         rule = delta.DeltaRule(
             heads,
-            self._tensor(convolution.weight, (heads.channels, 1, delta.TAPS), "convolution"),
+            self.parameter(convolution.weight, (heads.channels, 1, delta.TAPS), "convolution"),
             self.exact(module.A_log, count, "decay"),
             self.exact(module.dt_bias, count, "decay"),
             Norm(self.vector(norm.weight, size, "norm"), norm.variance_epsilon),
         )
+        if hasattr(module, "in_proj_qkvz"):
+            return DeltaNet(
+                self.projection([module.in_proj_qkvz], hidden, [heads.channels + count * size]),
+                self.projection([module.in_proj_ba], hidden, [2 * count]),
+                rule,
+                self.projection([module.out_proj], count * size, [hidden]),
+                heads.orders_from_groups(self.device),
+            )
         return DeltaNet(
             self.projection([module.in_proj_qkv, module.in_proj_z], hidden, [heads.channels, count * size]),
             self.projection([module.in_proj_b, module.in_proj_a], hidden, [count, count]),
@@ -235,7 +240,7 @@ class Reader:
         if runs_liger(module, "LigerSwiGLUMLP"):
             activation = SILU
         else:
-            activation = self.activation(module.activation_fn if is_fused else module.act_fn)
+            activation = activation_of(module.activation_fn if is_fused else module.act_fn)
         if not is_fused:
             gate_up = self.projection([module.gate_proj, module.up_proj], hidden, [inner, inner])
         elif inner % TILE:

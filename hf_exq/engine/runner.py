@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.engine.adapters import AdapterTable
-from hf_exq.engine.batch import Batch, Offsets, Span
+from hf_exq.engine.batch import TOKEN_BYTES, Batch, Offsets, Span
 from hf_exq.engine.decoder import Decoder
 from hf_exq.engine.pages import PageFormat
 from hf_exq.engine.rotary import MAX_TABLES
 from hf_exq.engine.step import Step, Tiles
-from hf_exq.ops import long_attention, lora
+from hf_exq.ops import abi, long_attention, lora
 from hf_exq.ops.attention import MAX_HEAD_SIZE
 from hf_exq.ops.graph import Graph
 from hf_exq.ops.library import Library
@@ -134,6 +134,7 @@ class Runner:
         mix = lora.Mix(self._batch.data_ptr() + offsets.mix, slices, model.adapters.is_named) if slices else None
         tiles = Tiles(model.decoder.tile_blocks, model.decoder.tile_blocks)
         step = self._describe(graph, model, self._batch, offsets, decodes=decodes, tiles=tiles, mix=mix)
+        step = step._replace(slots=(step.tokens[0].tokens + abi.Token.slot.offset, TOKEN_BYTES // 4))
         with graph.building():
             embedded = graph.empty((rows, width), model.decoder.dtype)
             return BuiltStep(graph, embedded, model.decoder.run(step, embedded))

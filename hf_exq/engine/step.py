@@ -27,6 +27,7 @@ class Step(NamedTuple):
     adapters: Sequence[lora.Adapters]  # by linear; empty without any
     states: delta.States
     mix: lora.Mix | None = None  # in a graph
+    slots: tuple[int | None, int] = (None, 0)  # there too, where some rows only fill it: their address and stride
     adapter_runs: lora.Runs = ()  # outside one, like the next two
     long_runs: Sequence[LongRun] = ()
     in_tiles: "Step | None" = None  # the same with no long runs, if torch's kernels do not take some layer's heads

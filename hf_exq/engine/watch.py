@@ -8,6 +8,7 @@ tensor or storage dies.
 
 import contextlib
 import operator
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -23,6 +24,7 @@ Description = TypeVar("Description")
 _PLAIN = (bool, int, float, str, type(None), list)
 # Every module or linear has these, and they change nothing unless something else changes too.
 _IDLE = {"training", "in_features", "out_features", "_is_full_backward_hook", "_is_hf_initialized"}
+_RANDOM = re.compile("dropout|jitter")  # rates that count only in training
 
 
 _confirmed: ContextVar[set["Watch"] | None] = ContextVar("confirmed", default=None)
@@ -69,7 +71,7 @@ class Watch:
         self._sized.append(entries)
         keys = [key for key, value in entries.items() if isinstance(value, _PLAIN) or key == "forward"]
         self.values(entries, *(key for key in keys if key not in _IDLE))
-        if isinstance(owner, torch.nn.Dropout) or any("dropout" in key and entries[key] for key in keys):
+        if isinstance(owner, torch.nn.Dropout) or any(_RANDOM.search(key) and entries[key] for key in keys):
             self.values(entries, "training")
 
     def member(self, entries: dict[Any, Any], key: Any) -> Any:

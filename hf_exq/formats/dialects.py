@@ -7,7 +7,7 @@ from types import ModuleType
 
 import torch
 
-from hf_exq.formats import auto_round, awq, bitsandbytes, compressed_tensors, float_settings, gptq, scaled_floats
+from hf_exq.formats import auto_round, awq, bitsandbytes, compressed_tensors, float_settings, gptq, mxfp4, scaled_floats
 from hf_exq.formats.errors import CheckpointError, unsupported
 from hf_exq.formats.module import Headers, PackedModule, TensorInfo
 from hf_exq.formats.packed import PackedWeight
@@ -22,6 +22,7 @@ _PARSERS: dict[str, Callable[[Entries], Settings]] = {
     "bitsandbytes": bitsandbytes.parse,
     "modelopt": float_settings.parse_modelopt,
     "fp8": float_settings.parse_fp8,
+    mxfp4.METHOD: mxfp4.parse,
 }
 _READERS: dict[str, ModuleType] = {
     "gptq": gptq,
@@ -30,6 +31,7 @@ _READERS: dict[str, ModuleType] = {
     "bitsandbytes": bitsandbytes,
     "modelopt": scaled_floats,
     "fp8": scaled_floats,
+    mxfp4.METHOD: scaled_floats,  # for any single layers
 }
 _ALSO_OF_OTHERS = ("weight", *scaled_floats.ACTIVATION_SUFFIXES)  # they are a packed module's only among floats
 SUFFIXES = tuple(

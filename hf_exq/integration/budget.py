@@ -9,16 +9,20 @@ import torch
 from transformers.integrations.accelerate import compute_module_sizes, expand_device_map, get_max_memory
 
 from hf_exq.calibration.on_samples import SEQUENCES, STEPS, WIDEST_BAND
-from hf_exq.formats.module import PackedModule
+from hf_exq.loading.expert_sources import DenseExperts
 from hf_exq.loading.loader import packing_order, places
 from hf_exq.loading.plan import Plan
+from hf_exq.loading.tensors import TensorSlice
 from hf_exq.log import warn_once
+from hf_exq.nn.expert_stack import ExpertStack
+from hf_exq.ops.experts_layout import run_length
 from hf_exq.quantize.rounding import CHUNK_ELEMENTS
 from hf_exq.quantize.search import chunk_elements
 
 ACTIVATION_SHARE = 0.1  # of the limit of the device that runs offloaded layers, for activations and the KV cache
 UNSPLIT_BYTES = 1 << 20  # torch's CUDA allocator gives a larger tensor all of a block, unless more than this is left
 PACKING_TENSORS = 4  # the most large ones that packing a layer holds at once
+USUAL_TOP_K = 8  # the experts that a token goes to
 
 DeviceMap = dict[str, Any]
 
@@ -32,6 +36,9 @@ class Budget:
         self.limits = {place: int(limit) for place, limit in get_max_memory(max_memory).items() if place != "disk"}
         self.sizes, self.leaf_sizes = compute_module_sizes(model, only_modules=False)
         self.shapes = {name: model.get_submodule(name).layout[:2] for name in plan.quantized}
+        layers = {name: model.get_submodule(name) for name in plan.quantized}
+        self.experts = {name: layer.experts for name, layer in layers.items() if isinstance(layer, ExpertStack)}
+        self.runs = {name: min(count, run_length(layers[name].layout)) for name, count in self.experts.items()}
         self.large = [name for name, _ in model.named_parameters() if self.sizes[name] > UNSPLIT_BYTES]
 
     def fit(self, infer: Callable[[Any], DeviceMap]) -> DeviceMap:
@@ -114,12 +121,16 @@ class Budget:
         return most, on_host
 
     def _packing_work(self, name: str) -> int:
-        source, weights = self.plan.quantized[name], self.shapes[name][0] * self.shapes[name][1]
-        if isinstance(source, PackedModule):
-            return 6 * weights
-        return self._stored_bytes(name) + max(6 * weights, 2 * weights + 10 * min(weights, CHUNK_ELEMENTS))
+        """A stack is packed a run of experts at a time, and the runs are then copied into one tensor."""
+        run, joined = self.runs.get(name, 1), self.sizes[name] if name in self.experts else 0
+        weights = run * self.shapes[name][0] * self.shapes[name][1]
+        if not isinstance(self.plan.quantized[name], TensorSlice | DenseExperts):
+            return max(joined, 6 * weights)
+        rounding = max(6 * weights, 2 * weights + 10 * min(weights, CHUNK_ELEMENTS))
+        return max(joined, run * self._stored_bytes(name) + rounding)
 
     def _stored_bytes(self, name: str) -> int:
+        """Of a dense layer, or of one expert's."""
         source: Any = self.plan.quantized[name]
         return self.shapes[name][0] * self.shapes[name][1] * self.plan.checkpoint.index[source.key].dtype.itemsize
 
@@ -134,7 +145,8 @@ class Budget:
             statistics = 16 * inputs * (inputs if self.batches else min(inputs, WIDEST_BAND))
             copies = 2 * sum(map(self._stored_bytes, group)) + (12 if self.batches else 4) * weights
             scratch = max(12 * min(weights, 1 << 26), 10 * min(16 * weights, searched))
-            most = max(most, statistics + copies + scratch)
+            stacks = 3 * sum(self.sizes[name] for name in group if name in self.experts)  # old, solved and joined
+            most = max(most, statistics + copies + scratch + stacks)
         return most
 
     def _dense_block(self, names: list[str]) -> int:
@@ -142,15 +154,17 @@ class Budget:
         blocks: Counter[str] = Counter()
         for name in names if self.batches else ():
             inputs, outputs = self.shapes[name]
-            blocks[re.split(r"(?<=\d)\.", name)[0]] += 4 * inputs * (inputs + outputs)
+            blocks[re.split(r"(?<=\d)\.", name)[0]] += 4 * inputs * (inputs + outputs) * self.experts.get(name, 1)
         return max(blocks.values(), default=0)
 
     def _recorded(self) -> int:
-        """The activations that calibration keeps on the host."""
+        """The activations that calibration keeps on the host, and one mixture's dense weights."""
         widths, size = [inputs for inputs, _ in self.shapes.values()], self.model.dtype.itemsize
+        stacks = 3 * max((count * self._stored_bytes(name) for name, count in self.experts.items()), default=0)
         if self.batches:
-            return size * sum(batch.numel() for batch in self.batches) * (2 * min(widths) + 2 * max(widths))
-        return size * SEQUENCES * (STEPS + 1) * sum(widths)
+            return stacks + size * sum(batch.numel() for batch in self.batches) * (2 * min(widths) + 2 * max(widths))
+        routed = sum((min(count, USUAL_TOP_K) - 1) * self.shapes[name][0] for name, count in self.experts.items())
+        return stacks + size * SEQUENCES * (STEPS + 1) * (sum(widths) + routed)
 
 
 def has_ample_room(model: Any) -> bool:

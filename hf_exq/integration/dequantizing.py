@@ -13,6 +13,7 @@ from hf_exq.loading.selection import is_plain_linear
 from hf_exq.nn.activation import scaled_inputs
 from hf_exq.nn.experts import Expert, Experts
 from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.mixture import QuantExperts
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 
 
@@ -77,6 +78,8 @@ def dequantize_model(model: Any, dtype: torch.dtype, transposed: Collection[str]
     layers = [name for name, module in model.named_modules() if isinstance(module, QuantLinear) or name in activations]
     for name in layers:
         _make_dense(model, name, activations.get(name), name in transposed, dtype)
+    for name in [name for name, module in model.named_modules() if isinstance(module, QuantExperts)]:
+        model.set_submodule(name, model.get_submodule(name).to_dense(dtype))
     for name in mixtures:
         stack = stock.get_submodule(name)
         for suffix in STACKS:

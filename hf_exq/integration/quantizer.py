@@ -11,10 +11,12 @@ from hf_exq.calibration.on_samples import calibrate_on_samples
 from hf_exq.calibration.on_text import calibrate_on_text
 from hf_exq.calibration.texts import read_tokenizer, tokenize_texts
 from hf_exq.engine.switch import set_fusing
+from hf_exq.formats import mxfp4
 from hf_exq.formats.module import Origin
 from hf_exq.integration.config import METHOD, ExqConfig
 from hf_exq.integration.dequantizing import dequantize_model
 from hf_exq.integration.saving import standard_checkpoint
+from hf_exq.integration.saving_experts import as_mxfp4, split_experts
 from hf_exq.loading.dtype import dtype_for_bf16
 from hf_exq.loading.loader import Loader
 from hf_exq.loading.placement import is_offloaded
@@ -45,6 +47,7 @@ class ExqQuantizer(HfQuantizer):
     keywords = Keywords()
     extra_biases: tuple[str, ...] = ()
     origins: Mapping[str, Origin] = {}
+    stacked_settings: Mapping[str, Any] = {}  # of a checkpoint in gpt-oss's format
     format_to_save: str | None = None
 
     def __init__(self, quantization_config: ExqConfig, **kwargs: Any) -> None:
@@ -110,6 +113,8 @@ class ExqQuantizer(HfQuantizer):
         if loader:
             with loader:
                 self.origins = loader.origins()
+            if (settings := loader.plan.checkpoint.settings) and settings.family == mxfp4.METHOD:
+                self.stacked_settings = settings.raw
             biased = loader.plan.extra_biases
             self.extra_biases = tuple(name for name in biased if model.get_submodule(name).bias is not None)
         ranks.meet()  # calibration runs the model
@@ -126,17 +131,21 @@ class ExqQuantizer(HfQuantizer):
         if model._hf_peft_config_loaded:  # transformers then saves the adapter alone
             return self.state_to_save, {}
         state = model.state_dict() if self.state_to_save is None else self.state_to_save
-        tensors, self.quantization_config._saved_as = standard_checkpoint(
-            model, state, self.transforms, self.origins, self.format_to_save
-        )
+        tensors, self.quantization_config._saved_as = self._checkpoint_of(model, state)
         model.config.quantization_config = self.quantization_config
         # Many GPTQ repositories say -1 for "no pad token", which transformers 5.17 loads but refuses to save.
         if model.can_generate() and model.generation_config.pad_token_id == -1:
             model.generation_config.pad_token_id = None
         return tensors, {}
 
+    def _checkpoint_of(self, model: Any, state: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
+        if self.stacked_settings and not self.format_to_save and (tensors := as_mxfp4(model, state)):
+            return tensors, dict(self.stacked_settings)
+        return standard_checkpoint(*split_experts(model, state), self.transforms, self.origins, self.format_to_save)
+
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        dequantize_model(model, dtype or model.dtype, self.transposed)
+        dtype = dtype or model.dtype
+        dequantize_model(model, dtype, self.transposed)
         if self.extra_biases:
             warn_once(
                 f"{self.extra_biases[0]} has a bias that the model's config lacks. The dequantized model keeps such "

@@ -7,7 +7,8 @@ from torch import nn
 
 from hf_exq.loading.selection import is_plain_linear
 from hf_exq.nn.activation import scaled_inputs
-from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.linear import PackedLayer
+from hf_exq.nn.mixture import QuantExperts
 
 
 def _refusal(problem: str) -> ValueError:
@@ -24,6 +25,12 @@ def check_places(model: nn.Module, state: Mapping[str, Any], prefix: str = "") -
             raise _refusal(f"it has {name} packed, and this model has it dense")
         if f"{prefix}{name}.scales" in state and not hasattr(module, "scales"):
             raise _refusal(f"it has scales for {name}, and this model has none")
+        if f"{prefix}{name}.down_stack.qweight" in state and not isinstance(module, QuantExperts):
+            raise _refusal(f"it has the experts of {name} packed together, and this model has not")
+        if isinstance(module, QuantExperts):
+            others = ("down_proj", *(f"0.{module.saved_names['down']}.{end}" for end in ("qweight", "weight")))
+            if any(f"{prefix}{name}.{other}" in state for other in others):
+                raise _refusal(f"it has the experts of {name} dense or one by one, as earlier releases had them")
     for reader, activation in scaled_inputs(model).items():
         if f"{prefix}{reader}.qweight" in state and f"{prefix}{activation}.scales" not in state:
             raise _refusal(f"it has no scales for {activation}, and this model has")
@@ -31,7 +38,7 @@ def check_places(model: nn.Module, state: Mapping[str, Any], prefix: str = "") -
 
 def check_loadable(model: nn.Module, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any]) -> None:
     """A dict with nothing packed is left to torch, as it may be meant for the dense parts alone."""
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, QuantLinear)}
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, PackedLayer)}
     for name, layer in layers.items():
         layer.weight_to_load(state, f"{prefix}{name}.", metadata)
     if layers and any(key.endswith(".qweight") for key in state):

@@ -1,95 +1,81 @@
 """Carry out a plan: read each layer's tensors, and repack or quantize them on the device it goes to."""
 
 from collections import ChainMap
-from collections.abc import Mapping
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import nn
 from transformers.integrations.accelerate import expand_device_map
-from transformers.modeling_utils import load_state_dict
 
-from hf_exq.formats import dialects
-from hf_exq.formats.errors import CheckpointError
+from hf_exq.formats import dialects, mxfp4
+from hf_exq.formats.errors import CheckpointError, unsupported
 from hf_exq.formats.module import Origin, PackedModule
 from hf_exq.formats.packed import PackedWeight
-from hf_exq.loading.experts import TensorSlice
+from hf_exq.loading.expert_sources import DenseExperts, PackedExperts
 from hf_exq.loading.placement import DiskIndex
 from hf_exq.loading.plan import Plan
+from hf_exq.loading.tensors import TensorReader, TensorSlice
 from hf_exq.loading.unused import unused_tensor
+from hf_exq.nn.expert_stack import ExpertStack
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.nn.sharded import ShardedLinear
 from hf_exq.nn.state import LAYOUT_KEY
-from hf_exq.ops.layout import KernelWeight, arrange, to_kernel
+from hf_exq.ops import experts_layout
+from hf_exq.ops.layout import KernelWeight, Layout, arrange, to_kernel
 from hf_exq.parallel.sharding import install_share, own_part, share_activation_scales, share_orders
 from hf_exq.quantize.rounding import round_to_nearest, round_to_nf4
 
 
-class Loader(ExitStack):
-    """`state` is transformers' view of the checkpoint: lazy for safetensors, loaded or mapped for the rest."""
-
+class Loader(TensorReader):
     def __init__(self, plan: Plan, state: Mapping[str, Any] | None = None) -> None:
-        super().__init__()
+        super().__init__(plan.checkpoint, state)
         self.plan = plan
-        pickles = {key: info.file for key, info in plan.checkpoint.index.items() if info.file.suffix != ".safetensors"}
-        state = state or ChainMap(*(load_state_dict(str(file)) for file in set(pickles.values())))
-        self.pickled = {key: state[key] for key in pickles if key in state}
-        self.files: dict[Path, Any] = {}
-
-    def read(self, key: str, rows: Any = ...) -> torch.Tensor:
-        path = self.plan.checkpoint.index[key].file
-        if key in self.pickled:
-            return self.pickled[key][rows].detach()
-        if rows is not ...:  # without a map, a slice costs the whole tensor
-            with safe_open(path, "pt") as mapped:
-                return mapped.get_slice(key)[rows].clone()
-        if path not in self.files:
-            self.callback(self.files.pop, path)  # calibration enters the loader a second time
-            # Pages read through a memory map would stay resident, adding up to the whole dense model.
-            self.files[path] = self.enter_context(safe_open(path, "pt", backend="pread"))
-        return self.files[path].get_tensor(key)
 
     def dense_weight(self, name: str) -> torch.Tensor:
-        """The [out, in] weight that a layer is quantized from."""
+        """The [out, in] weight that a layer is quantized from, or the [experts, out, in] weights of a stack."""
         source: Any = self.plan.quantized[name]
+        if isinstance(source, DenseExperts):
+            return source.read(self, slice(None))
         weight = self.read(*source)
         return weight.T if name in self.plan.transposed else weight
 
-    def unpack(self, module: PackedModule, device: Any, with_codes: bool = True) -> PackedWeight:
-        tensors = {
-            suffix: self.read(f"{module.name}.{suffix}").to(device)
-            if with_codes or suffix != dialects.codes_suffix(module)
-            else torch.empty(info.shape, dtype=info.dtype, device="meta")
-            for suffix, info in module.tensors.items()
-        }
-        return dialects.read(module, tensors)
-
     def origins(self) -> dict[str, Origin]:
         """Of the float layers, which are saved in the format that they were read from."""
+        layers: Any = ChainMap(self.plan.quantized, *(each.packed for each in self.plan.mixtures))
         return {
             name: Origin(
                 source, {each: self.read(f"{source.name}.{each}").clone() for each in dialects.kept_suffixes(source)}
             )
-            for name, source in self.plan.quantized.items()
-            if isinstance(source, PackedModule) and source.encoding
+            for name, source in layers.items()
+            if isinstance(source, PackedModule) and source.encoding and source.settings.family != mxfp4.METHOD
         }
 
     def measure(self, model: Any) -> None:
-        """Give each placeholder its exact size, which depends on the group map, the scales and the zero points."""
+        """Give each placeholder its exact size, which depends on the group map, the scales and the zero points.
+
+        A stack's first expert stands for all.
+        """
         for name, source in self.plan.quantized.items():
-            if isinstance(source, PackedModule):
-                layout, order = arrange(self.unpack(source, "cpu", with_codes=False))
-                layer = model.get_submodule(name)
-                layer.set_kernel_weight(KernelWeight.placeholder(layout, order is not None))
+            module = source.modules[0] if isinstance(source, PackedExperts) else source
+            if isinstance(module, PackedModule):
+                layout, order = arrange(self.unpack(module, "cpu", with_codes=False))
+                layer, weight = model.get_submodule(name), KernelWeight.placeholder(layout, order is not None)
+                layer.set_kernel_weight(
+                    weight if module is source else experts_layout.placeholder(layer.experts, weight)
+                )
                 self._add_extra_bias(name, layer, "meta")
 
     def other_tensors(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """What is left for transformers to load."""
         ours = self.plan.keys.union(self.plan.unused_biases)
-        return {key: value for key, value in state.items() if key in self.plan.checkpoint.index and key not in ours}
+        others = {key: value for key, value in state.items() if key in self.index and key not in ours}
+        for mixture in self.plan.mixtures:
+            biases = {role: torch.stack([self.read(key) for key in keys]) for role, keys in mixture.biases.items()}
+            for weight in mixture.form.weights if biases else ():
+                parts = [biases[role] for role in mixture.form.roles_in(weight)]
+                others[f"{mixture.name}.{weight}_bias"] = mixture.form.join_outputs(parts, 1)
+        return others
 
     def fill(self, model: Any, device_map: dict[str, Any] | None, disk: DiskIndex | None) -> list[str]:
         """Load the planned layers. Returns the names of their state."""
@@ -98,7 +84,10 @@ class Loader(ExitStack):
         keys = [f"{name}.{LAYOUT_KEY}" for name in self.plan.quantized]
         for name in [*self.plan.dense, *packing_order(model, self.plan, devices)]:
             module, device = model.get_submodule(name), "cpu" if devices[name] == "disk" else devices[name]
-            (self._fill_layer if name in self.plan.quantized else self._fill_dense)(name, module, device)
+            if isinstance(module, ExpertStack):
+                self._fill_stack(name, module, device)
+            else:
+                (self._fill_layer if name in self.plan.quantized else self._fill_dense)(name, module, device)
             keys += [key for key, _ in module.named_parameters(name) if not key.endswith(".bias")]
             if disk is not None and devices[name] == "disk":
                 disk.take(name, module)
@@ -130,18 +119,39 @@ class Loader(ExitStack):
             layer.set_kernel_weight(to_kernel(packed).to(device))
 
     def _packed(self, name: str, layer: QuantLinear, device: Any) -> PackedWeight:
-        source = self.plan.quantized[name]
+        source: Any = self.plan.quantized[name]
         if isinstance(source, PackedModule):
             return self.unpack(source, device)
         layout = layer.share.whole if isinstance(layer, ShardedLinear) else layer.layout
+        return self._rounded(self.dense_weight(name).to(device), layout, layer.compute_dtype, source.key)
+
+    def _rounded(self, dense: torch.Tensor, layout: Layout, dtype: torch.dtype, key: str) -> PackedWeight:
         try:
-            weight = self.dense_weight(name).to(device)
             if layout.encoding:  # bitsandbytes sees a weight in the model's dtype
-                return round_to_nf4(weight.to(layer.compute_dtype))
-            return round_to_nearest(weight, layout.bits, layout.group_size, symmetric=not layout.has_zeros)
+                return round_to_nf4(dense.to(dtype))
+            return round_to_nearest(dense, layout.bits, layout.group_size, symmetric=not layout.has_zeros)
         except ValueError as error:
-            file = self.plan.checkpoint.index[source.key].file
-            raise CheckpointError(f"{file}: tensor {source.key} cannot be quantized: {error}") from error
+            raise CheckpointError(f"{self.index[key].file}: tensor {key} cannot be quantized: {error}") from error
+
+    def _fill_stack(self, name: str, stack: ExpertStack, device: Any) -> None:
+        works_on = "cpu" if name in self.plan.packed_on_host else device
+        matrices = [to_kernel(packed) for packed in self._runs(name, stack, works_on)]
+        try:
+            stack.set_kernel_weight(experts_layout.join(matrices, stack.out_features).to(device))
+        except ValueError as error:
+            raise unsupported(self.plan.checkpoint.name, f"mixtures such as {name}, where {error}") from error
+
+    def _runs(self, name: str, stack: ExpertStack, device: Any) -> Iterator[PackedWeight]:
+        source: Any = self.plan.quantized[name]
+        length = experts_layout.run_length(stack.layout)
+        for experts in (slice(first, first + length) for first in range(0, stack.experts, length)):
+            if source.modules:
+                yield from source.read(self, experts, device)
+                continue
+            dense = source.read(self, experts).to(device)
+            suspect = experts.start + int(dense.flatten(1).norm(torch.inf, dim=1).argmax())  # a NaN is the greatest
+            key = source.keys[0 if source.is_stacked else suspect]
+            yield self._rounded(dense.flatten(0, 1), stack.layout, stack.compute_dtype, key)
 
     def _add_extra_bias(self, name: str, layer: QuantLinear, device: Any) -> None:
         """AutoGPTQ stores zeros for layers that have no bias. Anything else there is part of the layer."""

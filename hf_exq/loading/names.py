@@ -1,9 +1,18 @@
 """From the names in a checkpoint to the names in the model, by transformers' own rules."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+
+class Conversion(NamedTuple):
+    """How transformers makes `target` from other tensors. One run of the converter may give several targets."""
+
+    converter: Any
+    inputs: list[tuple[str, str]]  # each key, with the pattern that it matches
+    first_target: str
+    target: str
 
 
 class Names:
@@ -12,9 +21,10 @@ class Names:
     def __init__(self, keys: Iterable[str], transforms: list[Any], state: Mapping[str, Any], prefix: str) -> None:
         renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-        targets = {pattern: each.target_patterns for each in converters for pattern in each.source_patterns}
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         self.renamed: dict[str, str] = {}  # the model's name to the checkpoint's, for tensors loaded as they are
         self.converted: dict[str, str] = {}  # likewise, for those that transformers splits, merges or permutes
+        self.conversions: dict[str, Conversion] = {}  # for the same names
         self.targets: dict[str, str] = {}  # each key's name, whether or not the model has it
         for key in sorted(keys, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, prefix, state)
@@ -23,8 +33,13 @@ class Names:
             self.targets[key] = name
             if pattern is None:
                 self.renamed[name] = key
-            else:
-                self.converted |= {name.replace(targets[pattern][0], target): key for target in targets[pattern]}
+                continue
+            converter = by_pattern[pattern]
+            for target in (name.replace(converter.target_patterns[0], each) for each in converter.target_patterns):
+                self.converted[target] = key
+                self.conversions.setdefault(target, Conversion(converter, [], name, target)).inputs.append(
+                    (key, pattern)
+                )
 
     def __contains__(self, name: str) -> bool:
         return name in self.renamed or name in self.converted

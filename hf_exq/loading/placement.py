@@ -73,7 +73,7 @@ def execution_device(module: Any) -> torch.device:
 
 
 def replace_weight(layer: Any, weight: KernelWeight) -> None:
-    """Give a QuantLinear a new weight with the same groups. An offloaded one stays offloaded."""
+    """Give a QuantLinear or a stack a new weight with the same groups. An offloaded one stays offloaded."""
     if has_offloaded_params(layer):
         weights = layer._hf_hook.weights_map
         if (key := f"{weights.prefix}qweight") in weights.dataset.index:

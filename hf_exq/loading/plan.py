@@ -15,13 +15,18 @@ from hf_exq.formats.packed import Encoding
 from hf_exq.integration.config import ExqConfig
 from hf_exq.loading.activations import scale_activations
 from hf_exq.loading.checks import check_agreement, check_missing, mismatched_parameters, report_unused_layers
-from hf_exq.loading.experts import TensorSlice, unstack_experts
+from hf_exq.loading.expert_sources import DenseExperts, StackSource
+from hf_exq.loading.experts import Mixture, plan_mixtures
 from hf_exq.loading.names import Names
 from hf_exq.loading.repository import Checkpoint
 from hf_exq.loading.selection import block_linears, excluded_modules, features, is_plain_linear, is_written_to
+from hf_exq.loading.tensors import TensorSlice
 from hf_exq.loading.unused import check_unused
 from hf_exq.log import warn_once
+from hf_exq.nn.expert_stack import ExpertStack
 from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.mixture import QuantExperts
+from hf_exq.ops import experts_layout
 from hf_exq.ops.layout import KernelWeight, Layout
 from hf_exq.quantize.rounding import common_group_size, default_group_size
 
@@ -32,8 +37,9 @@ class Plan:
 
     checkpoint: Checkpoint
     transforms: list[Any]  # what transformers applies to the other tensors
-    quantized: dict[str, PackedModule | TensorSlice] = field(default_factory=dict)
+    quantized: dict[str, PackedModule | TensorSlice | StackSource] = field(default_factory=dict)
     dense: dict[str, PackedModule | TensorSlice] = field(default_factory=dict)
+    mixtures: list[Mixture] = field(default_factory=list)  # those whose stacks are among the quantized
     extra_biases: dict[str, str] = field(default_factory=dict)  # the checkpoint's key, for a layer built without one
     unused_biases: list[str] = field(default_factory=list)  # keys that are harmless only if all zero
     activation_scales: list[str] = field(default_factory=list)  # keys too
@@ -42,16 +48,16 @@ class Plan:
 
     @property
     def is_from_dense(self) -> bool:
-        return all(isinstance(source, TensorSlice) for source in self.quantized.values())
+        return all(isinstance(source, TensorSlice | DenseExperts) for source in self.quantized.values())
 
     @property
     def keys(self) -> set[str]:
         """The checkpoint's tensors that the plan's weights are made of."""
-        keys = set(self.extra_biases.values())
+        keys = set(self.extra_biases.values()).union(*(mixture.keys for mixture in self.mixtures))
         for source in (self.quantized | self.dense).values():
             if isinstance(source, TensorSlice):
                 keys.add(source.key)
-            else:
+            elif isinstance(source, PackedModule):
                 keys.update(f"{source.name}.{suffix}" for suffix in source.tensors)
         return keys
 
@@ -59,8 +65,9 @@ class Plan:
 def plan_load(
     model: Any, checkpoint: Checkpoint, options: ExqConfig, transforms: list[Any], ignore_mismatched_sizes: bool
 ) -> Plan:
-    transforms, expert_parts = unstack_experts(model, checkpoint, transforms, options.modules_to_not_convert)
-    plan = Plan(checkpoint, transforms, dense=dict(expert_parts))
+    mixtures = plan_mixtures(model, checkpoint, transforms, options.modules_to_not_convert)
+    plan = Plan(checkpoint, mixtures.transforms, dense=dict(mixtures.slices), mixtures=mixtures.stacked)
+    checkpoint, transforms = mixtures.rest, mixtures.transforms
     if checkpoint.settings:
         plan.activation_scales = scale_activations(model, checkpoint, transforms)
     # A packed module goes where a dense `weight` of its name would.
@@ -70,29 +77,29 @@ def plan_load(
     sources = Names(keys, transforms, state, model.base_model_prefix)
     _check_unconverted(checkpoint, sources, packed_weights)
     packed, renewed = _packed_modules(model, checkpoint, sources, ignore_mismatched_sizes)
-    planned = {f"{name}.weight" for name in [*packed, *renewed]}
+    planned = {f"{name}.weight" for name in [*packed, *renewed]} | mixtures.parameters
     mismatched = mismatched_parameters(model, checkpoint, sources, planned, ignore_mismatched_sizes)
-    check_missing(model, checkpoint, sources, planned | {f"{name}.weight" for name in expert_parts})
+    check_missing(model, checkpoint, sources, planned)
     report_unused_layers(model, checkpoint, sources)
 
-    weights = {f"{name}.weight": part.key for name, part in expert_parts.items()}
+    weights = {f"{name}.weight": part.key for name, part in mixtures.slices.items()}
     excluded, unmatched = excluded_modules(
         model, options.modules_to_not_convert, sources.converted | sources.renamed | weights
     )
-    for pattern in unmatched:
+    for pattern in (each for each in unmatched if each not in mixtures.matched):
         warn_once(f"modules_to_not_convert lists {pattern!r}, which matches no module of {type(model).__name__}.")
     for name in mismatched:
         del sources.renamed[name]  # nothing is quantized from it
-    if packed:
-        check_agreement(options, checkpoint.name, packed, excluded)
+    if all_packed := packed | mixtures.packed:
+        check_agreement(options, checkpoint.name, all_packed, excluded | mixtures.excluded)
         _plan_reading(plan, model, packed)
         dropped = tuple(f"{module}." for module in renewed.values())
         used = {key for key in checkpoint.index if sources.targets[key] in state or key.startswith(dropped)}
         plan.unused_biases = check_unused(model, checkpoint, sources, used | plan.keys)
     else:
-        _plan_rounding(plan, model, sources, excluded)
+        _plan_rounding(plan, model, sources, excluded | mixtures.routers(block_linears(model)))
     head = _plan_head(plan, model, sources, options, excluded) if options.head_bits else None
-    if not plan.quantized:
+    if not (plan.quantized or plan.mixtures):
         remedy = "Shorten modules_to_not_convert, or load" if excluded else "Load"
         raise ValueError(
             f"{type(model).__name__} from {checkpoint.name} has no linear layer left to quantize in a stack of "
@@ -101,9 +108,13 @@ def plan_load(
     widths = [
         features(model.get_submodule(name))[0] for name, each in plan.quantized.items() if isinstance(each, TensorSlice)
     ]
+    widths += [size for each in plan.mixtures if not each.packed for size in (each.form.hidden, each.form.inner)]
     usual = options.group_size or common_group_size(widths)
     for name, source in plan.quantized.items():
-        _install_placeholder(plan, model, name, _planned_layout(model, name, source, options, name == head, usual))
+        sizes = features(model.get_submodule(name))
+        _install_placeholder(plan, model, name, _planned_layout(source, *sizes, options, usual, name == head))
+    for mixture in plan.mixtures:
+        _install_stacks(plan, model, mixture, options, usual)
     return plan
 
 
@@ -204,11 +215,10 @@ def _plan_rounding(plan: Plan, model: Any, sources: Names, excluded: set[str]) -
 
 
 def _planned_layout(
-    model: Any, name: str, source: PackedModule | TensorSlice, options: ExqConfig, is_head: bool, group_size: int | None
+    source: Any, inputs: int, outputs: int, options: ExqConfig, group_size: int | None, is_head: bool = False
 ) -> Layout:
     if isinstance(source, PackedModule):
         return Layout.planned(source)
-    inputs, outputs = features(model.get_submodule(name))
     if options.codes == "nf4" and not is_head:
         return Layout.consecutive(inputs, outputs, 4, math.gcd(BLOCK_SIZES[0], inputs), encoding=Encoding.TABLE)
     bits = options.head_bits if is_head else options.bits
@@ -221,3 +231,13 @@ def _install_placeholder(plan: Plan, model: Any, name: str, layout: Layout) -> N
     model.set_submodule(name, QuantLinear(weight, module.bias, module.weight.dtype))
     if isinstance(module, Conv1D):
         plan.transposed.add(name)
+
+
+def _install_stacks(plan: Plan, model: Any, mixture: Mixture, options: ExqConfig, group_size: int | None) -> None:
+    form, stacks = mixture.form, {}
+    for role, source in mixture.sources.items():
+        layout = _planned_layout(next(iter(source.modules), None), *form.features(role), options, group_size)
+        weight = experts_layout.placeholder(form.experts, KernelWeight.placeholder(layout))
+        stacks[role] = ExpertStack(weight, mixture.stock.down_proj.dtype)
+        plan.quantized[f"{mixture.name}.{role}_stack"] = source
+    model.set_submodule(mixture.name, QuantExperts(mixture.stock, form, stacks, mixture.names))

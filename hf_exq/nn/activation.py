@@ -1,7 +1,14 @@
 """AWQ's scaled activation."""
 
+from typing import Any
+
 import torch
 from torch import nn
+
+from hf_exq.nn.stock import require_stock
+from hf_exq.ops.rowwise import SILU, TANH_GELU, Activation
+
+_FORMULAS = {"SiLUActivation": SILU, "SiLU": SILU, "GELUTanh": TANH_GELU, "NewGELUActivation": TANH_GELU}
 
 
 class ScaledActivation(nn.Module):
@@ -24,3 +31,9 @@ def scaled_inputs(model: nn.Module) -> dict[str, str]:
     """The name of each layer that reads a scaled activation, and the name of that activation."""
     scaled = ((name, each) for name, each in model.named_modules() if isinstance(each, ScaledActivation))
     return {f"{name.rpartition('.')[0]}.{each.reader}": name for name, each in scaled}
+
+
+def activation_of(module: Any) -> Activation:
+    """As the kernels compute it. Raises `Unsupported` if they cannot."""
+    require_stock(module, *_FORMULAS)
+    return _FORMULAS[type(module).__name__]

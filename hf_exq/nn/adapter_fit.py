@@ -47,9 +47,9 @@ def targets_weight(config: Any, layer: str) -> bool:
 
 def refuse_experts(name: str) -> NoReturn:
     raise ValueError(
-        f"hf-exq does not support adapters on the experts of a quantized mixture, such as {name}. Target other layers "
-        'only, or load the model with ExqConfig(modules_to_not_convert=["experts"]), or merge the adapter into the '
-        "unquantized model and load the result."
+        f"hf-exq does not support adapters on the experts of {name}: it takes only LoRA, and only where all experts "
+        "are quantized alike. Target other layers only, or load the model with "
+        'ExqConfig(modules_to_not_convert=["experts"]), or merge the adapter into the unquantized model.'
     )
 
 

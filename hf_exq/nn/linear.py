@@ -15,43 +15,16 @@ from hf_exq.quantize.rounding import round_to_nearest
 
 
 class PackedLayer(nn.Module):
-    """A module that holds packed weights: a linear layer, or one projection of all of a mixture's experts."""
-
-    qweight: nn.Parameter
-    order: nn.Parameter | None
-    layout: Layout
-
-    @property
-    def weight_count(self) -> int:
-        return self.layout.in_features * self.layout.out_features
-
-
-class QuantLinear(nn.Linear, PackedLayer):
-    """A linear layer with a frozen 4- or 8-bit weight.
+    """A module that holds packed weights: a linear layer, or one projection of all of a mixture's experts.
 
     The packed tensors are int32 parameters: casting the model cannot round them, and offloading moves them.
     """
 
-    __module__ = "hf_exq"  # so that unpickling a layer installs the patches, as any use of a public name does
+    qweight: nn.Parameter
+    order: nn.Parameter | None
+    layout: Layout
+    compute_dtype: torch.dtype  # of the dense weight; the output has the dtype of the input
     _is_hf_initialized = True  # transformers leaves such a module out of weight initialisation
-
-    def __init__(self, weight: KernelWeight, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
-        nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
-        if bias is not None and not isinstance(bias, nn.Parameter):
-            bias = nn.Parameter(bias, requires_grad=False)
-        self.register_parameter("bias", bias)  # first, as Swin V2 takes its dtype from its first parameter
-        self.set_kernel_weight(weight)
-        self.compute_dtype = dtype  # of `weight`; the output has the dtype of the input
-
-    @classmethod
-    def from_packed(cls, weight: PackedWeight, bias: torch.Tensor | None = None) -> Self:
-        return cls(to_kernel(weight), bias, torch.get_default_dtype() if bias is None else bias.dtype)
-
-    @classmethod
-    def from_linear(cls, linear: nn.Linear, group_size: int = 128) -> Self:
-        """Round a dense layer to 4 bits, on its device. The dense layer is left as it is."""
-        bias = None if linear.bias is None else linear.bias.detach().clone()
-        return cls(to_kernel(round_to_nearest(linear.weight, 4, group_size)), bias, linear.weight.dtype)
 
     @property
     def kernel_weight(self) -> KernelWeight:
@@ -70,6 +43,66 @@ class QuantLinear(nn.Linear, PackedLayer):
     @property
     def weight_count(self) -> int:
         return self.in_features * self.out_features  # of the whole layer, where a rank has a share
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        self.compute_dtype = fn(self.qweight.new_empty(0, dtype=self.compute_dtype)).dtype
+        return super()._apply(fn, recurse)
+
+    def get_extra_state(self) -> torch.Tensor:
+        return layout_entry(self.kernel_weight)
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        """It was applied together with the tensors that it describes."""
+
+    def stored_weight(self, state: Mapping[str, Any], prefix: str) -> KernelWeight | None:
+        """What `state` holds for this layer, if anything new. Raises if that does not fit."""
+        return stored_weight(state, prefix, self.kernel_weight)
+
+    def weight_to_load(self, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any]) -> KernelWeight | None:
+        """What `load_state_dict` would give this layer. Raises if the result would be wrong."""
+        weight = self.stored_weight(state, prefix)
+        if weight and (self.qweight.is_meta or weight.records.is_meta) and not metadata.get("assign_to_params_buffers"):
+            raise ValueError(
+                f"{prefix}qweight is offloaded, in the model or in the state_dict, so it cannot be copied. "
+                'Load both models with device_map="cpu" for that.'
+            )
+        return weight
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any) -> None:
+        """The layer takes the stored weight's layout, as that may differ even where the shapes agree."""
+        weight = self.weight_to_load(state_dict, prefix, local_metadata)
+        if weight is None:
+            if f"{prefix}qweight" in state_dict:  # the layer's own, from a release that stored no layout
+                state_dict = {**state_dict, prefix + LAYOUT_KEY: self.get_extra_state()}
+        elif weight.layout != self.layout or (weight.order is None) != (self.order is None):
+            records = self.qweight.new_empty(weight.records.shape)
+            order = None if weight.order is None else records.new_empty(weight.order.shape)
+            self.set_kernel_weight(KernelWeight(records, order, weight.layout))
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+
+class QuantLinear(nn.Linear, PackedLayer):
+    """A linear layer with a frozen 4- or 8-bit weight."""
+
+    __module__ = "hf_exq"  # so that unpickling a layer installs the patches, as any use of a public name does
+
+    def __init__(self, weight: KernelWeight, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)  # nn.Linear's would allocate a dense weight
+        if bias is not None and not isinstance(bias, nn.Parameter):
+            bias = nn.Parameter(bias, requires_grad=False)
+        self.register_parameter("bias", bias)  # first, as Swin V2 takes its dtype from its first parameter
+        self.set_kernel_weight(weight)
+        self.compute_dtype = dtype
+
+    @classmethod
+    def from_packed(cls, weight: PackedWeight, bias: torch.Tensor | None = None) -> Self:
+        return cls(to_kernel(weight), bias, torch.get_default_dtype() if bias is None else bias.dtype)
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, group_size: int = 128) -> Self:
+        """Round a dense layer to 4 bits, on its device. The dense layer is left as it is."""
+        bias = None if linear.bias is None else linear.bias.detach().clone()
+        return cls(to_kernel(round_to_nearest(linear.weight, 4, group_size)), bias, linear.weight.dtype)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return linear(input, self.kernel_weight, self.bias)
@@ -98,38 +131,6 @@ class QuantLinear(nn.Linear, PackedLayer):
             super().__setattr__(name, value)
         elif not (isinstance(value, ReadOnlyWeight) and value.read == self.dequantize):  # PEFT assigns it back
             refuse_write()
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        self.compute_dtype = fn(self.qweight.new_empty(0, dtype=self.compute_dtype)).dtype
-        return super()._apply(fn, recurse)
-
-    def get_extra_state(self) -> torch.Tensor:
-        return layout_entry(self.kernel_weight)
-
-    def set_extra_state(self, state: torch.Tensor) -> None:
-        """It was applied together with the tensors that it describes."""
-
-    def weight_to_load(self, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any]) -> KernelWeight | None:
-        """What `load_state_dict` would give this layer. Raises if the result would be wrong."""
-        weight = stored_weight(state, prefix, self.kernel_weight)
-        if weight and (self.qweight.is_meta or weight.records.is_meta) and not metadata.get("assign_to_params_buffers"):
-            raise ValueError(
-                f"{prefix}qweight is offloaded, in the model or in the state_dict, so it cannot be copied. "
-                'Load both models with device_map="cpu" for that.'
-            )
-        return weight
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, local_metadata: Any, *args: Any) -> None:
-        """The layer takes the stored weight's layout, as that may differ even where the shapes agree."""
-        weight = self.weight_to_load(state_dict, prefix, local_metadata)
-        if weight is None:
-            if f"{prefix}qweight" in state_dict:  # the layer's own, from a release that stored no layout
-                state_dict = {**state_dict, prefix + LAYOUT_KEY: self.get_extra_state()}
-        elif weight.layout != self.layout or (weight.order is None) != (self.order is None):
-            records = self.qweight.new_empty(weight.layout.shape)
-            order = None if weight.order is None else records.new_empty(weight.order.shape)
-            self.set_kernel_weight(KernelWeight(records, order, weight.layout))
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
     def extra_repr(self) -> str:
         codes = f", codes={Encoding(self.layout.encoding).name.lower()}" if self.layout.encoding else ""

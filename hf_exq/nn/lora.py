@@ -27,6 +27,11 @@ def is_lora_layer(module: Any) -> bool:
     return type(module).__module__ == "peft.tuners.lora.layer"
 
 
+def is_parameter_wrapper(module: Any) -> bool:
+    """PEFT's layer for `target_parameters`."""
+    return is_lora_layer(module) and type(module).__name__ == "ParamWrapper"
+
+
 def base_of(layer: Any) -> Any:
     """The hooks before it are left to `row_names`, as they come and go with each call."""
     require_stock(layer, "Linear", understood_hooks=layer._forward_pre_hooks.values())

@@ -29,6 +29,16 @@ class DeltaHeads(NamedTuple):
     def state_bytes(self) -> int:
         return self.matrix_bytes + 2 * self.channels * TAPS
 
+    def orders_from_groups(self, device: torch.device) -> tuple[torch.Tensor, ...]:
+        """Where the inputs' and the rates' columns are, in projections that keep each key head's outputs together."""
+        group = self.value_heads // self.key_heads
+
+        def order(*widths: int) -> torch.Tensor:
+            columns = torch.arange(self.key_heads * sum(widths), dtype=torch.int32, device=device)
+            return torch.cat([each.flatten() for each in columns.view(self.key_heads, -1).split(widths, dim=1)])
+
+        return order(HEAD_SIZE, HEAD_SIZE, group * HEAD_SIZE, group * HEAD_SIZE), order(group, group)
+
     def views(self, state: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """Of one layer's bytes: the convolution's inputs, [channels, taps], and the matrices, [heads, key, value]."""
         matrices, inputs = state[: self.matrix_bytes], state[self.matrix_bytes : self.state_bytes]

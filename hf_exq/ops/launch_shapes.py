@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from hf_exq.ops.abi import CONSTANTS
-from hf_exq.ops.layout import STAGE, TILE, ceil_div
+from hf_exq.ops.layout import STAGE, TILE, Layout, ceil_div
 
 NARROW_ROWS = CONSTANTS["NARROW_ROWS"]
+NARROW_BATCH = CONSTANTS["NARROW_BATCH"]
 FEWEST_BLOCK_WARPS = 8  # smaller blocks land unevenly on the multiprocessors
 WAVE_BLOCK_WARPS = 16  # so then larger ones take turns
 MOST_TILE_WARPS = 28  # which leaves room for the small kernel before it
@@ -55,19 +56,40 @@ def narrow_shape(limits: Limits, rows: int, tiles: int, gated: bool, steps: int,
     return MatmulShape(block_rows, blocks, warps, 1, 1, 4 * rows * warps * TILE + staged_bytes)
 
 
-def tiled_shape(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulShape:
+def tiled_shape(
+    limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int, other_bytes: int = BLOCK_OVERHEAD_BYTES
+) -> MatmulShape:
     """Splits the inputs until every multiprocessor has all the blocks that its registers allow."""
     block_rows = 32 if rows <= 32 else 64
     slot_bytes = 2 * block_rows * STAGE + TILED_WARPS * stage_bytes
-    resident = max(1, min(4 if block_rows < 64 else 2, limits.shared_bytes // (2 * slot_bytes + BLOCK_OVERHEAD_BYTES)))
-    depth = max(2, min(4, (limits.shared_bytes // resident - BLOCK_OVERHEAD_BYTES) // slot_bytes))
-    warps = TILED_WARPS if 2 * slot_bytes <= limits.shared_bytes else TILED_WARPS // 2
+    resident = max(1, min(4 if block_rows < 64 else 2, limits.shared_bytes // (2 * slot_bytes + other_bytes)))
+    depth = max(2, min(4, (limits.shared_bytes // resident - other_bytes) // slot_bytes))
+    warps = (
+        TILED_WARPS if 2 * slot_bytes + other_bytes - BLOCK_OVERHEAD_BYTES <= limits.shared_bytes else TILED_WARPS // 2
+    )
     slot_bytes -= (TILED_WARPS - warps) * stage_bytes
     blocks = ceil_div(tiles, warps)
     splits = resident * limits.multiprocessors // (blocks * ceil_div(rows, block_rows))
     splits = max(1, min(splits, stages // FEWEST_SPLIT_STAGES))
     sums_bytes = 4 * block_rows * (warps * TILE + 4)
     return MatmulShape(block_rows, blocks, warps, depth, splits, max(depth * slot_bytes, sums_bytes))
+
+
+def expert_batch_rows(tokens: int, choices: int, experts: int) -> int:
+    """1 where few experts are chosen twice, so that sorting would cost more than reading them again."""
+    if tokens == 1 or 4 * choices <= experts:
+        return 1
+    return NARROW_BATCH if choices <= NARROW_BATCH * experts else 32 if choices <= 32 * experts else 64
+
+
+def expert_shape(limits: Limits, batch_rows: int, batches: int, layout: Layout, gated: bool) -> MatmulShape:
+    if batch_rows > NARROW_BATCH:  # a block also lists its rows
+        return tiled_shape(limits, batch_rows, 1, 1, layout.stage_bytes, BLOCK_OVERHEAD_BYTES + 8 * batch_rows)
+    per_unit, steps = 1 + gated, layout.stages * layout.bits // 4
+    most = 32 // (per_unit * ceil_div(batches * layout.tiles, limits.multiprocessors))
+    most = min(max(most, FEWEST_BLOCK_WARPS // per_unit), WAVE_BLOCK_WARPS // per_unit)
+    warps = per_unit * ceil_div(steps, ceil_div(steps, most))
+    return MatmulShape(batch_rows, layout.tiles, warps, 1, 1, 4 * batch_rows * warps * TILE)
 
 
 class Cut(NamedTuple):

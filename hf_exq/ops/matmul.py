@@ -127,7 +127,7 @@ def _prepare(
     else:
         kernel, launch_shape = "exq_matmul_tiled", tiled_shape(limits, rows, tiles, first.stages, first.stage_bytes)
     arguments = abi.Matmul(
-        weights=_describe(layouts),
+        weights=describe_weights(layouts),
         rows=rows,
         inputs=inputs,
         dtype=abi.DTYPE_CODES[dtype],
@@ -138,7 +138,7 @@ def _prepare(
 
 
 @functools.lru_cache(maxsize=1024)
-def _describe(layouts: tuple[Layout, ...]) -> Any:
+def describe_weights(layouts: tuple[Layout, ...]) -> Any:
     first = layouts[0]
     weights = abi.Weights(
         stages=first.stages,
@@ -175,7 +175,7 @@ def _dense_columns(queue: Queue, parts: Sequence[Part], first: int, count: int, 
         weights = [part.weight.records.detach() for part in parts]
         return (weights[0] if len(parts) == 1 else torch.cat(weights))[first : first + count]
     dense = queue.empty((count, layouts[0].columns), dtype)
-    arguments = abi.Dequantize(_describe(layouts), dense.data_ptr(), first, count, abi.DTYPE_CODES[dtype])
+    arguments = abi.Dequantize(describe_weights(layouts), dense.data_ptr(), first, count, abi.DTYPE_CODES[dtype])
     _point_at(arguments.weights, parts)  # a copy
     queue.run(layouts[0].kernel("exq_dequantize"), arguments)
     return dense

@@ -16,7 +16,7 @@ from peft.utils import hotswap
 from transformers.integrations import PeftAdapterMixin
 
 from hf_exq.loading.placement import is_offloaded
-from hf_exq.nn.linear import QuantLinear, has_quantized_layers
+from hf_exq.nn.linear import PackedLayer, has_quantized_layers
 from hf_exq.nn.rollback import restored_on_error
 from hf_exq.nn.sharded import is_sharded
 from hf_exq.parallel import ranks
@@ -28,7 +28,7 @@ from hf_exq.patches.adapters.files import AdapterFiles, blame
 def _describe_need(model: Any, files: AdapterFiles, state: Any, is_widened: bool) -> str:
     if state is None:
         state = load_peft_weights(files.source, "cpu", **files.options)
-    base_dtype = next(each.compute_dtype for each in model.modules() if isinstance(each, QuantLinear))
+    base_dtype = next(each.compute_dtype for each in model.modules() if isinstance(each, PackedLayer))
     dtype = torch.float32 if is_widened else base_dtype
     kept = sum(tensor.numel() for tensor in state.values()) * dtype.itemsize
     read = sum(tensor.nbytes for tensor in state.values())

@@ -1,72 +1,110 @@
-"""Show PEFT a mixture as transformers builds it, and refuse an adapter on the experts that we have split.
+"""Let PEFT adapt quantized experts as it does transformers' own, which are two 3-D parameters.
 
-Our experts are linear layers, where transformers has two 3-D parameters. So a target such as "gate_proj" would match
-thousands of layers that it does not match in the dense model, and PEFT would not find the parameters.
+While PEFT adds layers it is shown a module with those parameters, so that targets mean what they mean in the dense
+model. Its layer would then add each update to a dense copy of all the experts, so its `forward` is wrapped to hand the
+factors down instead.
 """
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 
+from hf_exq.loading.placement import execution_device
 from hf_exq.nn.adapter_fit import refuse_experts
+from hf_exq.nn.expert_form import DOWN
+from hf_exq.nn.expert_lora import updates, wraps_stacks
 from hf_exq.nn.experts import Experts
+from hf_exq.nn.mixture import QuantExperts
 from hf_exq.nn.rollback import restored_on_error
+from hf_exq.patches.groups import Patcher
 
-_WRAPPERS = {"base_layer", "original_module"}
 
-
-class _Stacked(nn.Module):
-    """Has the stock module's parameters, without storage."""
+class _Stock(nn.Module):
+    """Has the stock module's parameters, with no storage for the two weights."""
 
     def __init__(self, experts: Any) -> None:
         super().__init__()
         self.experts = lambda: experts  # out of sight of `named_modules` and `deepcopy`
-        down = getattr(experts[0], experts[0].names[-1])
-        hidden, inner = down.out_features, down.in_features
-        self.gate_up_proj = nn.Parameter(torch.empty(len(experts), 2 * inner, hidden, device="meta"))
-        self.down_proj = nn.Parameter(torch.empty(len(experts), hidden, inner, device="meta"))
-        self.requires_grad_(any(each.requires_grad for each in experts.parameters()))
+        if isinstance(experts, Experts):
+            self.gate_up_proj, self.down_proj = (
+                nn.Parameter(torch.empty(each.shape, device="meta"))
+                for each in (experts.gate_up_proj, experts.down_proj)
+            )
+            self.requires_grad_(any(each.requires_grad for each in experts.parameters()))
+            return
+        form, stack = experts.form, experts.stack(DOWN)
+        self.is_transposed = getattr(experts, "is_transposed", False)
+        zero = torch.zeros((), dtype=stack.compute_dtype, device=execution_device(stack))
+        for name in form.parameters:
+            is_weight = name in form.weights
+            setattr(self, name, nn.Parameter(zero.expand(form.shape(name))) if is_weight else getattr(experts, name))
+        self._modules |= {name: each for name, each in experts._modules.items() if not name.endswith("_stack")}
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        raise ValueError(
+            "An adapter's modules_to_save cannot hold quantized experts. Adapt them with target_parameters, or load "
+            'the model with ExqConfig(modules_to_not_convert=["experts"]).'
+        )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.experts()(*args, **kwargs)  # another thread may be running the model
 
 
-def _names_split_experts(config: Any, mixtures: dict[str, Any]) -> bool:
+def _names_separate_experts(config: Any, name: str, mixture: Any) -> bool:
     """Whether a target spells out experts' layers, which the dense model would simply not have."""
     targets = getattr(config, "target_modules", None) or ()
     if not any(re.search(r"\bexperts", each) for each in ([targets] if isinstance(targets, str) else targets)):
         return False
-    layers = (
-        f"{name}.{index}.{layer}"
-        for name, each in mixtures.items()
-        for index, expert in enumerate(each)
-        for layer in expert.names
-    )
+    layers = (f"{name}.{index}.{layer}" for index, expert in enumerate(mixture) for layer in expert.names)
     return any(check_target_module_exists(config, layer) for layer in layers)
 
 
 @contextlib.contextmanager
-def experts_as_stacks(model: nn.Module, config: Any) -> Iterator[None]:
+def experts_as_parameters(model: nn.Module, config: Any) -> Iterator[None]:
     """For as long as PEFT adds an adapter's layers."""
-    mixtures = {name: module for name, module in model.named_modules() if isinstance(module, Experts)}
+    mixtures = {name: module for name, module in model.named_modules() if isinstance(module, Experts | QuantExperts)}
     if not mixtures:
         yield
         return
-    if _names_split_experts(config, mixtures):
-        refuse_experts(next(iter(mixtures)))
+    for name, mixture in mixtures.items():
+        if isinstance(mixture, Experts) and _names_separate_experts(config, name, mixture):
+            refuse_experts(name)
     with restored_on_error(model):
         for name, experts in mixtures.items():
-            model.set_submodule(name, _Stacked(experts))
+            model.set_submodule(name, _Stock(experts))
         yield
-        for name, stack in list(model.named_modules()):
-            if isinstance(stack, _Stacked):
-                if not _WRAPPERS.isdisjoint(name.split(".")):
-                    refuse_experts(".".join(part for part in name.split(".") if part not in _WRAPPERS))
-                if not stack.down_proj.requires_grad:
-                    stack.experts().requires_grad_(False)
-                model.set_submodule(name, stack.experts())
+        for name, stock in list(model.named_modules()):
+            if not isinstance(stock, _Stock):
+                continue
+            experts, is_wrapped = stock.experts(), name.endswith(".base_layer")
+            if is_wrapped and not (isinstance(experts, QuantExperts) and _is_lora(model, name)):
+                refuse_experts(name.replace(".base_layer", ""))
+            if isinstance(experts, QuantExperts):
+                experts._modules |= stock._modules
+            elif not stock.down_proj.requires_grad:
+                experts.requires_grad_(False)
+            model.set_submodule(name, experts)
+
+
+def _is_lora(model: nn.Module, wrapped: str) -> bool:
+    return isinstance(model.get_submodule(wrapped.removesuffix(".base_layer")), ParamWrapper)
+
+
+def install(patch: Patcher) -> None:
+    stock = ParamWrapper.forward
+
+    @functools.wraps(stock)
+    def forward(self: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not wraps_stacks(self) or self.disable_adapters or self.merged or "adapter_names" in kwargs:
+            return stock(self, x, *args, **kwargs)
+        kwargs["updates"] = (*kwargs.get("updates", ()), *updates(self, self.active_adapters))
+        return self.base_layer(x, *args, **kwargs)
+
+    patch(ParamWrapper, "forward", forward)

@@ -16,7 +16,7 @@ from hf_exq.nn.linear import QuantLinear, has_quantized_layers
 from hf_exq.nn.stock import is_distributed
 from hf_exq.patches import groups
 from hf_exq.patches.adapters.current import current_load
-from hf_exq.patches.adapters.experts import experts_as_stacks
+from hf_exq.patches.adapters.experts import experts_as_parameters
 from hf_exq.patches.adapters.files import blame
 
 
@@ -40,7 +40,7 @@ def install(patch: groups.Patcher) -> None:
         try:
             if any(each.endswith("weight") for each in getattr(config, "target_parameters", None) or ()):
                 groups.require("adapters.parameters")
-            with _placing(self, model, config), experts_as_stacks(model, config):
+            with _placing(self, model, config), experts_as_parameters(model, config):
                 return stock_inject(self, model, adapter_name, *args, **kwargs)
         except (ValueError, TypeError, re.error) as error:
             blame(error, load.files.config if load and load.config is None else None)

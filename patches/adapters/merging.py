@@ -1,6 +1,6 @@
 """Merge a LoRA into quantized weights.
 
-PEFT adds the update to `weight.data`, which a quantized layer does not have, so its layer's `merge` and `unmerge` are
+PEFT adds the update to `weight.data`, which a quantized layer does not have, so its layers' `merge` and `unmerge` are
 wrapped. So are the model's two ways to merge: they refuse before any layer changes, and log the loss once.
 """
 
@@ -12,9 +12,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from peft.tuners.lora import Linear, LoraLayer, LoraModel
+from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import check_adapters_to_merge
 from torch import nn
 
+from hf_exq.nn.expert_lora import merge_stacks, unmerge_stacks, wraps_stacks
 from hf_exq.nn.linear import has_quantized_layers
 from hf_exq.nn.merging import check_mergeable, check_resident, log_survival, merge_layer, unmerge_layer, wraps_quantized
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
@@ -62,7 +64,7 @@ def _whole_model(stock: Callable[..., Any]) -> Callable[..., Any]:
         if is_sharded(self):
             refuse_when_sharded("merging an adapter")
         for name, layer in self.model.named_modules():
-            if wraps_quantized(layer):
+            if wraps_quantized(layer) or wraps_stacks(layer):
                 check_mergeable(name, layer, layer.active_adapters if adapters is None else adapters)
             elif isinstance(layer, LoraLayer):
                 check_resident(name, layer)
@@ -74,26 +76,31 @@ def _whole_model(stock: Callable[..., Any]) -> Callable[..., Any]:
     return merge
 
 
-def install(patch: Patcher) -> None:
-    stock_merge, stock_unmerge = Linear.merge, Linear.unmerge
+def _patch_layer(patch: Patcher, kind: Any, is_ours: Any, merge_ours: Any, unmerge_ours: Any) -> None:
+    stock_merge, stock_unmerge = kind.merge, kind.unmerge
 
     @functools.wraps(stock_merge)
     def merge(
         self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        if not wraps_quantized(self):
+        if not is_ours(self):
             return stock_merge(self, safe_merge, adapter_names, *args, **kwargs)
         if adapters := [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]:
             check_mergeable("this layer", self, adapters)
             with _one_report() as survivals:
-                survivals.append(merge_layer(self, adapters, *args, **kwargs))
+                survivals.append(merge_ours(self, adapters, *args, **kwargs))
         return None
 
     @functools.wraps(stock_unmerge)
     def unmerge(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return unmerge_layer(self) if getattr(self, "exq_original", None) else stock_unmerge(self, *args, **kwargs)
+        return unmerge_ours(self) if getattr(self, "exq_original", None) else stock_unmerge(self, *args, **kwargs)
 
-    patch(Linear, "merge", merge)
-    patch(Linear, "unmerge", unmerge)
+    patch(kind, "merge", merge)
+    patch(kind, "unmerge", unmerge)
+
+
+def install(patch: Patcher) -> None:
+    _patch_layer(patch, Linear, wraps_quantized, merge_layer, unmerge_layer)
+    _patch_layer(patch, ParamWrapper, wraps_stacks, merge_stacks, unmerge_stacks)
     patch(LoraModel, "merge_and_unload", _whole_model(LoraModel.merge_and_unload), reads=["adapter_names"])
     patch(LoraModel, "merge_adapter", _whole_model(LoraModel.merge_adapter), reads=["adapter_names"])

@@ -17,6 +17,7 @@ SETTINGS = {
     "falcon": {"head_dim": DERIVED},
     "phi": {"attn_implementation": "eager"},
     "bloom": {},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
 }
 

@@ -43,8 +43,10 @@ def _loaded(config, auto, kernels, dtype, implementation=None, **options):
         model = load(
             folder, auto=auto, dtype=dtype, device_map=kernels.device, attn_implementation=implementation, **options
         )
-    for parameter in model.parameters():
+    for name, parameter in model.named_parameters():
         parameter.data = parameter.data.clone()  # on the CPU they lie in the file, unaligned
+        if name.endswith("norm.weight"):  # gpt-oss keeps them in fp32 beside fp16
+            parameter.data = parameter.data.to(dtype)
     return model
 
 

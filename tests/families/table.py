@@ -11,6 +11,11 @@ SHARING = {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_s
 SHARING |= {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 96}
 DELTA_NET = {"layer_types": [DELTA, FULL], "linear_num_key_heads": 2, "linear_num_value_heads": 8}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3, "logits_scaling": 4.0}
+TOP_2 = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
+QWEN_MIXTURE = {"num_experts": 6, **TOP_2}
+SHARED = {"shared_expert_intermediate_size": 160, **QWEN_MIXTURE}
+GLM_MIXTURE = {"n_routed_experts": 8, "n_group": 4, "topk_group": 1, "routed_scaling_factor": 1.8, **TOP_2}
+GEMMA_MIXTURE = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 88}
 
 
 def rope(kind="default", theta=1e3, **more):
@@ -47,6 +52,17 @@ TEXT_MODELS = {
     "olmo3": ("olmo3", WINDOWS | two_ropes(YARN)),
     "glm": ("glm", rope(partial_rotary_factor=0.5)),
     "glm4": ("glm4", rope(partial_rotary_factor=0.5)),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 7}),
+    "qwen2_moe": ("qwen2_moe", SHARED | QWEN_WINDOWS),
+    "qwen3_moe": (
+        "qwen3_moe",
+        QWEN_MIXTURE | {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 7},
+    ),
+    "qwen3_5_moe": ("qwen3_5_moe_text", SHARED | DELTA_NET | rope(partial_rotary_factor=0.25)),
+    "qwen3_next": ("qwen3_next", SHARED | DELTA_NET | {"mlp_only_layers": [1]}),
+    "gpt_oss": ("gpt_oss", {"num_local_experts": 6, "num_experts_per_tok": 3, "swiglu_limit": 1.0, **WINDOWS, **YARN}),
+    "glm4_moe": ("glm4_moe", GLM_MIXTURE | {"use_qk_norm": True}),
+    "gemma4 mixture": ("gemma4_text", GEMMA4 | GEMMA_MIXTURE | {"head_dim": 64, "global_head_dim": 128}),
 }
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -70,6 +86,11 @@ VISION_MODELS = {
     "qwen2_5_vl": (("qwen2_5_vl_text", QWEN2_TEXT), QWEN_TOWER | {"out_hidden_size": 64, "window_size": 16}),
     "qwen3_vl": (("qwen3_vl_text", rope(mrope_section=[12, 10, 10])), QWEN3_TOWER | {"deepstack_visual_indexes": [0]}),
     "qwen3_5": (("qwen3_5_text", QWEN3_5_TEXT), QWEN3_TOWER),
+    "qwen3_vl_moe": (
+        ("qwen3_vl_moe_text", QWEN_MIXTURE | rope(mrope_section=[12, 10, 10])),
+        QWEN3_TOWER | {"deepstack_visual_indexes": [0]},
+    ),
+    "qwen3_5_moe": (("qwen3_5_moe_text", QWEN3_5_TEXT | SHARED), QWEN3_TOWER),
     "gemma3": (TEXT_MODELS["gemma3"], SQUARES),
     "gemma4": (TEXT_MODELS["gemma4 small"], GEMMA4_TOWER),
     "gemma4_unified": (

@@ -34,13 +34,17 @@ OFF = {
     f"mixer.heads.variant.{name}": Variant._field_defaults[name]
     for name in ("adjacent", "norm_offset", "normalises_values", "growth_period", "soft_cap")
 }
-IDLE = {("first_input", "gemma4"), ("first_input", "gemma4_unified")}  # only the small Gemma 4 has extras
+OFF |= {f"feed_forward.{name}": None for name in ("shared", "shared_gate", "rule.preferences", "rule.expert_scales")}
+OFF |= {"feed_forward.rule.weight_scale": 1.0, "feed_forward.rule.logit_scale": 1.0, "feed_forward.rule.kept_groups": 4}
+OFF |= {"mixer.heads.variant.sinks": None, "mixer.orders": ()}
+# Only the small Gemma 4 has extras.
+IDLE = {("first_input", case) for case in ("gemma4", "gemma4_unified", "gemma4 mixture")}
 
 
 def switched(description, path, value):
     name, _, rest = path.partition(".")
     own = getattr(description, name) if name in description._fields else None
-    if own is None or (isinstance(own, int) and not own):
+    if own is None or (isinstance(own, int) and own <= (name == "kept_groups")):
         return description
     return description._replace(**{name: switched(own, rest, value) if rest else value})
 

@@ -16,7 +16,16 @@ from tests.models import dense_twin, quant_layers
 
 OLDER = ("llama", "mistral", "qwen2", "qwen3")  # tests/engine does much more with these
 NEWER = [case for case in TEXT_MODELS if case not in OLDER]
-UNLIKE = ["qwen3_5", "gemma3", "gemma4", "gemma4 small", "phi3", "olmo2", "glm4"]  # between them, all parts
+UNLIKE = [
+    "qwen3_5",
+    "gemma3",
+    "gemma4",
+    "gemma4 small",
+    "phi3",
+    "olmo2",
+    "glm4",
+    "qwen3_5_moe",
+]  # between them, all parts
 
 
 def check(model, twin, lengths, tokens, **options):
@@ -83,6 +92,8 @@ def test_adapters_on_all_linears(kernels, case):
     base = text_model(kernels, case)
     twin, model = (add(each, target_modules="all-linear", strength=0.05) for each in (dense_twin(base), base))
     check(model, twin, [19], 2)
+    if "moe" in case:  # PEFT cannot choose adapters by row where a block flattens its input
+        return
     for each in (twin, model):
         add(each, "other", target_modules="all-linear", r=4, strength=0.05)
     check(model, twin, [2, 3, 2], 2, adapter_names=["other", "__base__", "default"])

@@ -1,23 +1,43 @@
 """Mixtures of experts, which transformers keeps in 3-D parameters."""
 
+import pickle
+import shutil
+
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from hf_exq import ExqConfig
 from hf_exq.formats import CheckpointError
-from tests.adapters.files import save_adapter
 from tests.integration.files import editing_config, editing_tensors
 from tests.integration.packing import as_awq, as_gptq
-from tests.models import dense_model, dense_twin, load, logits, quant_layers, quantized_model, relative_error
+from tests.models import (
+    dense_model,
+    dense_twin,
+    load,
+    logits,
+    mixtures,
+    quant_layers,
+    quantized_model,
+    relative_error,
+    save_tokenizer,
+    token_ids,
+)
 
 MIXTURES = {
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
 }
-LAYERS = 2 * (4 + 3 * 3)
+LAYERS = 2 * 4
+TOP_2 = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
+# Biases with interleaved and transposed weights, no routing inside the experts, and no gate.
+OTHER_FORMS = {
+    "gpt_oss": {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 96},
+    "llama4_text": {"num_local_experts": 3, "intermediate_size": 96, "intermediate_size_mlp": 64},
+    "nemotron_h": {"layers_block_type": ["attention", "moe"], "n_routed_experts": 3, **TOP_2},
+}
+FORMS = MIXTURES | OTHER_FORMS
 
 
 @pytest.fixture(params=MIXTURES)
@@ -51,7 +71,7 @@ def write_packed(dense, folder, method, also=()):
 def test_per_expert_checkpoints(dense, tmp_path, device, method):
     expected = write_packed(dense, tmp_path, method)
     model, report = load(tmp_path, device_map=device, output_loading_info=True)
-    assert len(quant_layers(model)) == LAYERS and not any(report.values())
+    assert len(quant_layers(model)) == LAYERS and len(mixtures(model)) == 2 and not any(report.values())
     assert relative_error(logits(model), expected) < 1e-4
     model.save_pretrained(tmp_path / "saved")
     assert load_file(tmp_path / "model.safetensors").keys() <= load_file(tmp_path / "saved/model.safetensors").keys()
@@ -63,7 +83,7 @@ def test_per_expert_checkpoints(dense, tmp_path, device, method):
 def test_quantizing_on_load(dense, tmp_path, stacked, skipped):
     dense.save_pretrained(tmp_path / "dense", save_original_format=not stacked)
     model = load(tmp_path / "dense", options=ExqConfig(8, None, skipped and [skipped], calibration=None))
-    assert len(quant_layers(model)) == LAYERS - 3 * bool(skipped)
+    assert len(quant_layers(model)) == LAYERS + 6 * bool(skipped) and len(mixtures(model)) == 2 - bool(skipped)
     twin = dense_twin(model)
     torch.testing.assert_close(twin.state_dict(), dense.state_dict(), atol=2e-3, rtol=0)  # half a step of 8 bits
     assert relative_error(logits(model), logits(twin)) < 1e-5
@@ -107,53 +127,97 @@ def test_an_expert_with_a_bias_is_not_stacked(tmp_path):
     model = load(tmp_path)
     with pytest.raises(ValueError, match=r"experts\.0\.w2 has a bias"):
         model.dequantize()
-    assert len(quant_layers(model)) == LAYERS
+    assert len(quant_layers(model)) == LAYERS + 9
 
 
-def test_experts_of_another_kind_stay_dense_and_say_so(caplog):
-    model = quantized_model("gpt_oss", num_local_experts=3, num_experts_per_tok=2)
-    assert len(quant_layers(model)) == 8 and "they stay dense" in caplog.text
-    assert relative_error(logits(model), logits(dense_twin(model))) < 1e-5
+@pytest.mark.parametrize("kind", OTHER_FORMS)
+def test_other_forms_quantize_save_and_dequantize(kind, tmp_path, device):
+    dense = dense_model(kind, **OTHER_FORMS[kind])
+    for name, parameter in dense.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.data.normal_(0, 0.1)
+    dense.save_pretrained(tmp_path / "dense")
+    model = load(tmp_path / "dense", options=ExqConfig(8, calibration=None), device_map=device)
+    assert mixtures(model) and model.num_parameters() == dense.num_parameters()
+    twin = dense_twin(model)
+    torch.testing.assert_close(twin.state_dict(), dense.state_dict(), atol=2e-3, rtol=0, check_device=False)
+    assert relative_error(logits(model), logits(twin)) < 1e-5
+    model.save_pretrained(tmp_path / "gptq")
+    assert torch.equal(logits(load(tmp_path / "gptq", device_map=device)), logits(model))
+    model.dequantize().save_pretrained(tmp_path / "again")
+    assert relative_error(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "again")), logits(twin)) < 1e-5
 
 
-def lora(**targets):
-    return lambda model: get_peft_model(model, LoraConfig(init_lora_weights=False, **targets))
+@pytest.mark.parametrize("options", [{"symmetric": True}, {"codes": "nf4"}], ids=str)
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_other_codes(kind, options, tmp_path):
+    model = quantized_model(kind, options=ExqConfig(calibration=None, **options), **FORMS[kind])
+    layout = next(iter(mixtures(model).values())).down_stack.layout
+    assert not layout.has_zeros and bool(layout.encoding) == ("codes" in options)
+    assert relative_error(logits(model), logits(dense_model(kind, **FORMS[kind]))) < 0.5
+    for saved in ("first", "second"):  # the second has the first for its source
+        model.save_pretrained(tmp_path / saved)
+        expected, model = logits(model), load(tmp_path / saved)
+        assert len(mixtures(model)) == 2 and torch.equal(logits(model), expected)
 
 
-def through_peft(base, adapter):
-    return PeftModel.from_pretrained(load(base), adapter)
+@pytest.mark.parametrize("calibration", ["self", "texts"])
+def test_calibration_brings_the_experts_closer(dense, tmp_path, calibration):
+    dense.save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    ids = torch.randint(2, 12, (8, 64), generator=torch.Generator().manual_seed(0))
+    texts = [" ".join(f"w{token}" for token in row) for row in ids.tolist()]
+    errors = []
+    for own in (None, texts if calibration == "texts" else calibration):
+        model = load(tmp_path, options=ExqConfig(modules_to_not_convert=["self_attn"], calibration=own))
+        errors.append(relative_error(logits(model, ids), logits(dense, ids)))
+    assert errors[1] < errors[0]
 
 
-def through_transformers(base, adapter):
-    model = load(base)
-    model.load_adapter(adapter)
-    return model
+def test_state_dicts_pickles_and_offloading(dense, tmp_path):
+    expected = write_packed(dense, tmp_path / "packed", "gptq")
+    dense.save_pretrained(tmp_path / "dense")
+    model = load(tmp_path / "dense")
+    model.load_state_dict(load(tmp_path / "packed").state_dict())
+    assert relative_error(logits(pickle.loads(pickle.dumps(model))), expected) < 1e-4
+    with pytest.raises(ValueError, match="quantized in another way"):
+        model.load_state_dict(model.state_dict() | dense.state_dict(), strict=False)
+    places = {"model.layers.1": "disk", "model.layers.0": "cpu", "lm_head": "cpu"}
+    places |= {f"model.{name}": "cpu" for name in ("embed_tokens", "norm", "rotary_emb")}
+    offloaded = load(tmp_path / "packed", device_map=places, offload_folder=tmp_path / "offload")
+    offloaded.save_pretrained(tmp_path / "saved")
+    assert max(relative_error(logits(each), expected) for each in (offloaded, load(tmp_path / "saved"))) < 1e-4
 
 
-ENTRY_POINTS = [through_peft, through_transformers, lambda base, adapter: load(adapter)]
+def test_a_mixture_compiles_to_one_graph():
+    model = quantized_model("qwen3_moe", **MIXTURES["qwen3_moe"])
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert relative_error(logits(compiled, token_ids(model)), logits(model)) < 1e-5
 
 
-@pytest.mark.parametrize("with_adapter", ENTRY_POINTS)
-def test_an_adapter_on_attention(dense, tmp_path, with_adapter):
-    write_packed(dense, tmp_path / "base", "gptq")
-    build = lora(target_modules=["q_proj", "v_proj"])
-    expected = save_adapter(load(tmp_path / "base"), tmp_path / "adapter", build)
-    assert relative_error(logits(with_adapter(tmp_path / "base", tmp_path / "adapter")), expected) < 1e-4
+@pytest.fixture
+def gpt_oss(shared, tmp_path):
+    return shutil.copytree(
+        shared / "float-checkpoints/gpt_oss_mxfp4/model", tmp_path / "model", copy_function=shutil.copyfile
+    )
 
 
-@pytest.mark.parametrize("with_adapter", ENTRY_POINTS)
-def test_an_adapter_on_stacked_experts_is_refused(dense, tmp_path, with_adapter):
-    write_packed(dense, tmp_path / "base", "gptq")
-    targets = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
-    save_adapter(load(tmp_path / "base"), tmp_path / "adapter", lora(**targets))
-    with pytest.raises(ValueError, match="adapters on the experts"):
-        with_adapter(tmp_path / "base", tmp_path / "adapter")
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda tensors, key: tensors.pop(key), "is missing"),
+        (lambda tensors, key: tensors[key][0, 0].fill_(255), "not finite"),
+        (lambda tensors, key: tensors.update({key: tensors[key][1:].clone()}), "but the model needs uint8"),
+    ],
+)
+def test_damaged_blocks_are_named(gpt_oss, damage, message):
+    with editing_tensors(gpt_oss) as tensors:
+        damage(tensors, key := "model.layers.0.mlp.experts.down_proj_scales")
+    with pytest.raises(CheckpointError, match=f"{key} .*{message}"):
+        load(gpt_oss)
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "w2", "down_proj"], r".*\.experts\.1\..*"])
-def test_an_adapter_on_separate_experts_is_refused_and_leaves_the_model(dense, tmp_path, targets):
-    expected = write_packed(dense, tmp_path, "gptq")
-    model = load(tmp_path)
-    with pytest.raises(ValueError, match="adapters on the experts"):
-        get_peft_model(model, LoraConfig(target_modules=targets, init_lora_weights=False))
-    assert relative_error(logits(model), expected) < 1e-4
+def test_blocks_convert_to_compressed_tensors(gpt_oss, tmp_path):
+    model = load(gpt_oss, dtype=torch.float32)
+    model.save_pretrained(tmp_path / "saved", quantization_format="compressed-tensors")
+    assert torch.equal(logits(load(tmp_path / "saved", dtype=torch.float32)), logits(model))

@@ -24,6 +24,7 @@ from tests.kernels import kernels  # noqa: F401
 from tests.models import dense_model, dense_twin, load, logits, quant_layers, relative_error
 
 PRODUCED = ["bnb_nf4_double", "ct_mxfp4a16", "ct_nvfp4a16", "modelopt_nvfp4_fp8_mixed", "modelopt_nvfp4_moe"]
+PRODUCED += ["gpt_oss_mxfp4"]
 ONE_OF_EACH = ["bnb nested in bf16", "ct nvfp4", "ct mxfp4", "modelopt fp8", "fp8 by block"]
 LIMITS = {torch.float32: 1e-4, torch.float16: 0.006, torch.bfloat16: 0.05}
 LAYER = "model.layers.1.mlp.down_proj"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from hf_exq.engine.family import Family
+from hf_exq.engine.mixtures import sparse_block
 from hf_exq.engine.parts import Block
 from hf_exq.engine.reader import Reader
 from hf_exq.ops.attention import Variant
@@ -10,9 +11,9 @@ from hf_exq.ops.attention import Variant
 
 def describe(layer: Any, read: Reader) -> Block:
     if hasattr(layer, "linear_attn"):
-        return read.block(layer, read.delta_net(layer.linear_attn))
+        return read.block(layer, read.delta_net(layer.linear_attn), sparse_block(read, layer.mlp))
     attention = read.attention(layer.self_attn, head_norms=True, partial_rope=True, variant=Variant(gated=True))
-    return read.block(layer, attention)
+    return read.block(layer, attention, sparse_block(read, layer.mlp))
 
 
 FAMILY = Family("Qwen3_5", describe, norm_offset=1)

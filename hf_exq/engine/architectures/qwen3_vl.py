@@ -5,13 +5,14 @@ from typing import Any
 import torch
 
 from hf_exq.engine.family import Arguments, Family
+from hf_exq.engine.mixtures import sparse_block
 from hf_exq.engine.parts import Block
 from hf_exq.engine.reader import Reader
 from hf_exq.nn.stock import Unsupported
 
 
 def describe(layer: Any, read: Reader) -> Block:
-    return read.block(layer, read.attention(layer.self_attn, head_norms=True))
+    return read.block(layer, read.attention(layer.self_attn, head_norms=True), sparse_block(read, layer.mlp))
 
 
 def first_input(body: Any, embedded: torch.Tensor, arguments: Arguments) -> torch.Tensor:

@@ -1,0 +1,133 @@
+// The mixture of experts' part of the C ABI.
+//
+// Each token makes k choices, and choice c is token c / k's. Intermediate results have a row for each choice, in that
+// order, so only the list of choices is ever sorted.
+#pragma once
+
+#include "matmul/exq_matmul.h"
+
+enum ExqExpertSize {
+  EXQ_MAX_EXPERTS = 1024,
+  EXQ_EXPERT_TERMS = 2,  // adapters on one weight
+  EXQ_NARROW_BATCH = 8,  // rows
+};
+
+// A LoRA: an expert's outputs gain scale * b @ a @ x.
+struct ExqExpertTerm {
+  const void* a;
+  const void* b;
+  float* low;                          // a @ x: [choices, rank]
+  int64_t a_strides[3], b_strides[3];  // by expert, rank and input, and by expert, output and rank
+  int32_t rank;                        // 0 for an unused slot
+  int32_t dtype;                       // that of x, or fp32
+  float scale;
+};
+
+// Choices of one expert, which a block multiplies together.
+struct ExqExpertBatch {
+  int32_t expert, first, rows;  // `first` is a place in `sorted`; unused batches have no rows
+};
+
+struct ExqChoices {
+  const int32_t* experts;   // anything that is no expert's number chooses none
+  int32_t* sorted;          // choices, by expert. Without it and the next, each choice is a batch
+  ExqExpertBatch* batches;  // [batch_count]
+  int32_t count, expert_count, batch_rows, batch_count;
+};
+
+// A row of x for each choice: row c / fan. Rows are 16-byte aligned, and `inputs` a multiple of 8.
+struct ExqExpertInput {
+  const void* x;
+  int64_t stride;
+  int32_t inputs, fan, dtype;
+};
+
+// The router's logits, and after them that of a shared expert's gate.
+struct ExqScore {
+  ExqExpertInput input;
+  const void* weight;  // [experts, inputs], aligned
+  const void* bias;    // optional, like the next
+  const void* gate;    // [inputs], in the dtype of x
+  float* out;          // [rows, experts + 1]
+  int32_t rows, experts, weight_dtype, bias_dtype;
+  ExqExpertTerm terms[EXQ_EXPERT_TERMS];
+};
+
+// Each token's top k. Of equal scores, the first wins.
+struct ExqRoute {
+  const void* logits;
+  const void* preferences;    // optional: added to the scores, for choosing alone
+  const void* expert_scales;  // optional: factors of the weights
+  const int32_t* slots;       // optional: a negative one marks a row that only fills a graph, and chooses nothing
+  int32_t* choices;           // [rows, k], like the next
+  float* weights;
+  int64_t logits_stride;
+  int32_t rows, slots_stride, experts, k, dtype, logits_dtype, preferences_dtype, expert_scales_dtype;
+  int32_t sigmoid;              // in place of a softmax
+  int32_t normalises;           // a token's weights, to a sum of 1
+  int32_t groups, kept_groups;  // experts come from the groups whose best two score highest
+  float logit_scale, weight_scale;
+};
+
+struct ExqExpertShrink {
+  ExqExpertInput input;
+  ExqChoices choices;  // without `experts`, there is only one
+  ExqExpertTerm term;
+};
+
+// out[c, i] = x[c / fan, order[expert, 0, i]], or zero where that is -1.
+struct ExqExpertGather {
+  ExqExpertInput input;  // of any alignment
+  ExqChoices choices;
+  const int32_t* order;  // [experts, 2, columns]
+  void* out;
+  int32_t columns;
+};
+
+// activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
+struct ExqGating {
+  ExqActivation activation;
+  float limit, up_offset;
+};
+
+struct ExqExpertPart {
+  const void* records;  // [experts, tiles, words]
+  int32_t first, step;  // where its outputs are among those of the bias and of the terms
+};
+
+struct ExqExpertMatmul {
+  ExqExpertInput input;
+  ExqChoices choices;
+  ExqWeights weights;  // the format of one expert of one part
+  ExqExpertPart parts[2];
+  ExqExpertTerm terms[EXQ_EXPERT_TERMS];
+  const void* bias;   // optional
+  const void* gates;  // optional, strided like `out`: the gates for a single part
+  void* out;          // [choices, 32 * tiles], with zeros past the outputs. Rows without an expert are left alone
+  int64_t bias_stride;
+  int32_t outputs;
+  int32_t gated;  // there are two parts, and the first has the gates
+  int32_t warps, depth, shared_bytes;
+  ExqGating gating;
+};
+
+// out = residual + the weighted sum of a token's results + sigmoid(shared_gate) * shared
+struct ExqCombine {
+  ExqChoices choices;
+  const float* weights;
+  const void* results;
+  const void* shared;  // optional, like the next two. It and `residual` are contiguous, as `out` is
+  const void* shared_gate;
+  const void* residual;
+  void* out;
+  int64_t results_stride, shared_gate_stride;
+  int32_t k, width, dtype, shared_gate_dtype;  // the width is a multiple of 8
+};
+
+EXQ_API int exq_score(const ExqQueue*, const ExqScore*);
+EXQ_API int exq_route(const ExqQueue*, const ExqRoute*);
+EXQ_API int exq_batch_choices(const ExqQueue*, const ExqChoices*);  // fills `sorted` and `batches`
+EXQ_API int exq_expert_shrink(const ExqQueue*, const ExqExpertShrink*);
+EXQ_API int exq_expert_gather(const ExqQueue*, const ExqExpertGather*);
+EXQ_API int exq_expert_matmul(const ExqQueue*, const ExqExpertMatmul*);
+EXQ_API int exq_combine(const ExqQueue*, const ExqCombine*);

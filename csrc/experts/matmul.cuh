@@ -1,0 +1,140 @@
+// Each choice's row times its own expert's weight. A block takes one batch, so only chosen experts are read.
+//
+// As for a linear layer, the warps of a narrow block interleave over the columns of one unit of tiles, and those of a
+// tiled block each own a tile. But no weight can be on its way before the previous kernel has ended.
+#pragma once
+
+#include "experts/choices.cuh"
+#include "matmul/epilogue.cuh"
+#include "matmul/stages.cuh"
+
+namespace exq::experts {
+namespace {
+
+constexpr int kNarrowThreads = 512;
+
+struct ExpertTile {
+  const char* record;
+
+  __device__ ExpertTile(const ExqExpertMatmul& args, int expert, int part, int index)
+      : record(static_cast<const char*>(args.parts[part].records) +
+               (int64_t(expert) * args.weights.tiles + index) * args.weights.tile_bytes) {}
+
+  __device__ const char* codes(const ExqWeights&) const { return record; }
+  __device__ const char* scale_rows(const ExqWeights& weights) const { return record + weights.code_bytes; }
+};
+
+// The comparisons keep a NaN.
+template <class T>
+__device__ float gate_of(const ExqGating& gating, float gate, float up) {
+  const float limit = gating.limit;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return apply_gate<T>(gating.activation, gate > limit ? limit : gate, up + gating.up_offset);
+}
+
+// A row of `sums` has `addends` times 32 sums for each of the block's tiles. Not inlined, to build it once.
+template <class T>
+__device__ __noinline__ void write_batch(const ExqExpertMatmul& args, ExqExpertBatch batch, int units,
+                                         const float* sums, int stride, int addends) {
+  const int unit = threadIdx.x / 8 % units, first = threadIdx.x % 8 * 4;
+  const int output = (blockIdx.x * units + unit) * kTile + first, width = args.weights.tiles * kTile;
+  if (output >= width) return;
+#pragma unroll 1
+  for (int row = threadIdx.x / 8 / units; row < batch.rows; row += blockDim.x / 8 / units) {
+    const int choice = choice_at(args.choices, batch.first + row);
+    const int64_t at = int64_t(choice) * width + output;
+    Vector<T, 4> result = args.gates ? vector_at<4>(static_cast<const T*>(args.gates) + at) : Vector<T, 4>{};
+#pragma unroll 1
+    for (int part = 0; part <= args.gated; ++part) {
+      const float* own = sums + row * stride + ((unit << args.gated) + part) * addends * kTile + first;
+      const Vector<float, 4> values = addends == 1 ? vector_at<4>(own) : add_partials<4>(own, addends, kTile);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (output + i >= args.outputs) break;
+        const int among_all = args.parts[part].first + (output + i) * args.parts[part].step;
+        float value = values.at[i];
+        if (args.terms[0].rank) value += expand<T>(args.terms, choice, batch.expert, among_all);
+        if (args.bias) value += to_float(static_cast<const T*>(args.bias)[batch.expert * args.bias_stride + among_all]);
+        if (part || args.gates) value = gate_of<T>(args.gating, to_float(result.at[i]), rounded<T>(value));
+        result.at[i] = from_float<T>(value);
+      }
+    }
+    vector_at<4>(static_cast<T*>(args.out) + at) = result;
+  }
+}
+
+template <class T, class Format>
+__global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constant__ ExqExpertMatmul args) {
+  using Weights = typename Format::Step;
+  let_next_kernel_start();
+  const int warp = uniform_warp_index(), tile_warps = args.warps >> args.gated, part = warp >= tile_warps;
+  const int columns = args.weights.stages * kStage, stride = tile_warps * Weights::kColumns;
+  int column = (warp - part * tile_warps) * Weights::kColumns;
+  wait_for_previous_kernel();
+  const ExqExpertBatch batch = batch_at(args.choices, blockIdx.y);
+  if (!batch.rows) return;
+
+  const ExpertTile tile(args, batch.expert, part, blockIdx.x);
+  Weights step(args.weights, tile, column);
+  step.fetch();
+  typename Format::template Sums<T, 1> sums(args.weights, tile.record);
+  const T* x = row_of<T>(args.input, choice_at(args.choices, batch.first + min(lane_index() / 4, batch.rows - 1)));
+  for (;;) {
+    uint4 activations[1][Weights::kChunks];
+#pragma unroll
+    for (int i = 0; i < Weights::kChunks; ++i) {
+      const int at = column + i * kChunk + 8 * (lane_index() % 4);
+      activations[0][i] = at < args.input.inputs ? *reinterpret_cast<const uint4*>(x + at) : uint4{};
+    }
+    step.template add_to<true>(sums, activations);
+    if (column + stride >= columns) break;
+    step.move(column, stride);
+    step.fetch();
+    column += stride;
+  }
+
+  float* const shared = reinterpret_cast<float*>(dynamic_shared());
+  sums.store(shared + warp * kTile, args.warps * kTile, batch.rows);
+  __syncthreads();
+  write_batch<T>(args, batch, 1, shared, args.warps * kTile, tile_warps);
+}
+
+template <class T, class Format, int Rows>
+__global__ void __launch_bounds__(32 * kTiledWarps, Rows <= 32 ? 4 : 2)
+    tiled(const __grid_constant__ ExqExpertMatmul args) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const ExqExpertBatch batch = batch_at(args.choices, blockIdx.y);
+  if (!batch.rows) return;
+  __shared__ const T* rows[Rows];
+  if (threadIdx.x < batch.rows)
+    rows[threadIdx.x] = row_of<T>(args.input, args.choices.sorted[batch.first + threadIdx.x]);
+  __syncthreads();
+
+  const int warp = uniform_warp_index(), units = args.warps >> args.gated;
+  const int index = blockIdx.x * units + (warp >> args.gated), last = args.weights.tiles - 1;
+  const ExpertTile tile(args, batch.expert, warp & args.gated, min(index, last));
+  const Stages stages{0, args.weights.stages, args.warps, args.depth, batch.rows, args.input.inputs};
+  const auto sums = multiply_stages<T, Format, Rows>(args.weights, tile.record, index <= last, stages,
+                                                     [&](int row) { return rows[row]; });
+
+  float* const shared = reinterpret_cast<float*>(dynamic_shared());
+  const int stride = args.warps * kTile + 4;
+  sums.store(shared + warp * kTile, stride, batch.rows);
+  __syncthreads();
+  write_batch<T>(args, batch, units, shared, stride, 1);
+}
+
+template <class T, class Format>
+cudaError_t launch_matmul(const ExqQueue& queue, const ExqExpertMatmul& args) {
+  const bool is_narrow = args.choices.batch_rows <= EXQ_NARROW_BATCH;
+  const int blocks = ceil_div(args.weights.tiles, is_narrow ? 1 : args.warps >> args.gated);
+  const Grid grid{dim3(blocks, args.choices.batch_count), 32 * args.warps, args.shared_bytes};
+  if (is_narrow) return launch<narrow<T, Format>>(queue, grid, args);
+  return with_constant<32, 64>(args.choices.batch_rows, [&](auto rows) {
+    return launch<tiled<T, Format, decltype(rows)::value>, kAllShared>(queue, grid, args);
+  });
+}
+
+}  // namespace
+}  // namespace exq::experts

@@ -1,0 +1,138 @@
+"""Where a checkpoint has one projection of a mixture's experts, and how to read a run of them as one matrix."""
+
+import copy
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from hf_exq.formats import dialects, mxfp4
+from hf_exq.formats.errors import CheckpointError
+from hf_exq.formats.module import PackedModule
+from hf_exq.formats.packed import PackedWeight
+from hf_exq.loading.names import Conversion
+from hf_exq.loading.tensors import TensorReader
+from hf_exq.nn.expert_form import Form
+
+# Of the integer formats' tensors that have something for each output. Joined along it, experts are one module.
+_OUTPUT_AXES = {"qweight": 1, "qzeros": 1, "scales": 1, "weight_packed": 0, "weight_scale": 0, "weight_zero_point": 0}
+
+
+@dataclass(frozen=True)
+class DenseExperts:
+    """In one tensor for each expert, in the model's own parameter, or in what transformers converts to that."""
+
+    form: Form
+    role: str
+    keys: tuple[str, ...]
+    is_stacked: bool = False
+    conversion: Conversion | None = None
+    modules = ()  # none is packed
+
+    @property
+    def key(self) -> str:
+        return self.keys[0]
+
+    def read(self, reader: TensorReader, experts: slice) -> torch.Tensor:
+        """As [experts, out, in]."""
+        if not self.is_stacked:
+            return torch.stack([reader.read(key) for key in self.keys[experts]])
+        stored = (
+            self._converted(reader, self.conversion)[experts] if self.conversion else reader.read(self.key, experts)
+        )
+        return (stored.mT if self.form.is_transposed else stored)[:, self.form.outputs_of(self.role)]
+
+    def _converted(self, reader: TensorReader, conversion: Conversion) -> torch.Tensor:
+        shape = self.form.shape(self.form.weight_of(self.role))
+        if conversion.first_target not in reader.latest:
+            reader.latest.clear()
+            converter = copy.deepcopy(conversion.converter)
+            for key, pattern in conversion.inputs:
+                converter.add_tensor(conversion.first_target, key, pattern, reader.read(key))
+            model = SimpleNamespace(get_parameter=lambda name: torch.empty(shape, device="meta"))  # it has gone by now
+            reader.latest[conversion.first_target] = converter.convert(conversion.first_target, model=model)
+        stack = reader.latest[conversion.first_target][conversion.target]
+        if stack.shape != shape:
+            raise CheckpointError(
+                f"{reader.index[self.key].file}: tensor {self.key} gives {conversion.target} the shape "
+                f"{list(stack.shape)}, but the model's config needs {list(shape)}. Correct the config."
+            )
+        return stack
+
+
+@dataclass(frozen=True)
+class PackedExperts:
+    """A packed module for each expert, all with the same tensors."""
+
+    modules: tuple[PackedModule, ...]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(f"{module.name}.{suffix}" for module in self.modules for suffix in module.tensors)
+
+    def read(self, reader: TensorReader, experts: slice, device: Any) -> Iterator[PackedWeight]:
+        """Matrices of whole experts. Unpacking thousands one by one would take minutes."""
+        modules = self.modules[experts]
+        stored = {
+            suffix: [reader.read(f"{module.name}.{suffix}") for module in modules] for suffix in modules[0].tensors
+        }
+        if joined := _as_one(modules, stored, device):
+            yield joined
+            return
+        weights = [
+            dialects.read(module, {suffix: each[index].to(device) for suffix, each in stored.items()})
+            for index, module in enumerate(modules)
+        ]
+        maps = torch.stack([weight.group_map for weight in weights])
+        yield from weights if weights[0].table is not None or (maps != maps[0]).any() else [PackedWeight.cat(weights)]
+
+
+def _as_one(
+    modules: tuple[PackedModule, ...], stored: dict[str, list[torch.Tensor]], device: Any
+) -> PackedWeight | None:
+    first, tensors = modules[0], {}
+    outputs = len(modules) * first.out_features
+    if len(modules) == 1 or first.encoding:
+        return None
+    for suffix, parts in stored.items():
+        if suffix in _OUTPUT_AXES:
+            tensors[suffix] = torch.cat(parts, _OUTPUT_AXES[suffix])
+        elif not all(torch.equal(part, parts[0]) for part in parts):
+            return None
+        elif suffix == "weight_shape" and parts[0].tolist() == [first.out_features, first.in_features]:
+            tensors[suffix] = parts[0].new_tensor([outputs, first.in_features])
+        else:
+            tensors[suffix] = parts[0]
+    headers = {suffix: info._replace(shape=tuple(tensors[suffix].shape)) for suffix, info in first.tensors.items()}
+    whole = dataclasses.replace(first, out_features=outputs, tensors=headers)
+    try:
+        return dialects.read(whole, {suffix: tensor.to(device) for suffix, tensor in tensors.items()})
+    except CheckpointError:
+        return None  # one by one, the error names its own tensor
+
+
+@dataclass(frozen=True)
+class BlockExperts:
+    """In gpt-oss's format."""
+
+    form: Form
+    role: str
+    module: PackedModule
+
+    @property
+    def modules(self) -> tuple[PackedModule, ...]:
+        return (self.module,) * self.form.experts
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return tuple(self.module.name + ending for ending in mxfp4.ENDINGS)
+
+    def read(self, reader: TensorReader, experts: slice, device: Any) -> Iterator[PackedWeight]:
+        stored = [reader.read(key, experts).to(device)[:, self.form.outputs_of(self.role)] for key in self.keys]
+        yield mxfp4.read(self.module, *(each.flatten(0, 1) for each in stored))
+
+
+StackSource = DenseExperts | PackedExperts | BlockExperts

@@ -1,0 +1,69 @@
+"""A mixture's router on the kernels."""
+
+from typing import NamedTuple
+
+import torch
+
+from hf_exq.ops import abi
+from hf_exq.ops.experts import Term, describe_input, shrink
+from hf_exq.ops.queue import Queue
+
+
+class Scorer(NamedTuple):
+    """Its tensors are contiguous and aligned, and in the activations' dtype or fp32."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None = None
+    terms: tuple[Term, ...] = ()
+
+
+class Rule(NamedTuple):
+    """How logits become choices. ExqRoute explains each field."""
+
+    k: int
+    normalises: bool = True
+    sigmoid: bool = False
+    groups: int = 1
+    kept_groups: int = 1
+    logit_scale: float = 1.0
+    weight_scale: float = 1.0
+    preferences: torch.Tensor | None = None
+    expert_scales: torch.Tensor | None = None
+
+
+def _dtype_code(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else abi.DTYPE_CODES[tensor.dtype]
+
+
+def score(queue: Queue, x: torch.Tensor, scorer: Scorer, gate: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+    """The experts' logits in fp32, and those of a shared expert's `gate` if there is one."""
+    weight, bias, terms = scorer
+    described, lows = shrink(queue, x, abi.Choices(count=len(x), expert_count=1), terms)
+    out = queue.empty((len(x), len(weight) + 1), torch.float32)
+    pointers, dtypes = map(abi.address, (weight, bias, gate, out)), map(_dtype_code, (weight, bias))
+    queue.run("exq_score", abi.Score(describe_input(x), *pointers, len(x), len(weight), *dtypes, described))
+    del lows
+    return out[:, :-1], out[:, -1]
+
+
+def route(
+    queue: Queue, logits: torch.Tensor, rule: Rule, dtype: torch.dtype, slots: tuple[int | None, int] = (None, 0)
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each token's experts and their weights. `slots` is the address and the stride of what marks rows as fillers."""
+    rows, count = logits.shape
+    experts, weights = (queue.empty((rows, rule.k), each) for each in (torch.int32, torch.float32))
+    tensors = {"logits": logits, "preferences": rule.preferences, "expert_scales": rule.expert_scales}
+    arguments = abi.Route(
+        **rule._asdict() | {name: abi.address(tensor) for name, tensor in tensors.items()},
+        **{f"{name}_dtype": _dtype_code(tensor) for name, tensor in tensors.items()},
+        slots=slots[0],
+        slots_stride=slots[1],
+        choices=experts.data_ptr(),
+        weights=weights.data_ptr(),
+        logits_stride=logits.stride(0),
+        rows=rows,
+        experts=count,
+        dtype=abi.DTYPE_CODES[dtype],
+    )
+    queue.run("exq_route", arguments)
+    return experts, weights

@@ -1,0 +1,90 @@
+"""What only mixtures have: routers, and adapters on experts."""
+
+import pytest
+import torch
+
+from hf_exq import ExqConfig, QuantLinear
+from tests.adapters.cases import CHANGES, add
+from tests.engine.models import prompts, slow_path_lines, stock_path
+from tests.families.models import LIMITS, text_model
+from tests.families.test_text import check
+from tests.kernels import error
+from tests.models import dense_twin
+
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def adapted(base, *names, parameters=STACKS, **settings):
+    """The dense twin with PEFT's own layers, and the model."""
+    models = dense_twin(base), base
+    for name in names or ["default"]:
+        models = [
+            add(each, name, target_modules=["o_proj"], target_parameters=parameters, **settings) for each in models
+        ]
+    return models
+
+
+@pytest.mark.parametrize("case", ["qwen3_moe", "gpt_oss", "glm4_moe", "gemma4 mixture"])
+@pytest.mark.usefixtures("fused_throughout")
+def test_adapters_on_experts_and_routers(kernels, fused_calls, case):
+    routers = {"gpt_oss": ["router.weight"], "gemma4 mixture": []}.get(case, ["gate.weight"])
+    twin, model = adapted(text_model(kernels, case), parameters=STACKS + routers, r=3, strength=0.04)
+    check(model, twin, [19, 4], 3)
+    assert fused_calls
+
+
+@pytest.mark.parametrize("change", ["set_adapter", "several active", "disable", "write through .data", "set_scale"])
+@pytest.mark.usefixtures("fused_throughout")
+def test_a_change_of_adapters_shows_in_the_next_call(kernels, change):
+    twin, model = adapted(text_model(kernels, "mixtral"), "default", "other", strength=0.05)
+    check(model, twin, [3], 2)
+    for each in (twin, model):
+        CHANGES[change](each)
+    check(model, twin, [3], 2)
+
+
+@pytest.mark.parametrize("case", ["qwen2_moe", "gemma4 mixture"])
+@pytest.mark.usefixtures("fused_throughout")
+def test_gates_that_a_checkpoint_has_packed(kernels, case):
+    model = text_model(kernels, case)
+    names = [name for name, _ in model.named_modules() if name.endswith(("shared_expert_gate", "router.proj"))]
+    for name in names:
+        assert type(model.get_submodule(name)) is torch.nn.Linear
+        model.set_submodule(name, QuantLinear.from_linear(model.get_submodule(name), 32))
+    check(model, dense_twin(model), [5, 2], 2)
+
+
+@pytest.mark.usefixtures("fused_throughout")
+def test_a_changed_router_shows_in_the_next_call(kernels):
+    model = text_model(kernels, "glm4_moe")
+    twin = dense_twin(model)
+    check(model, twin, [3], 2)
+    for each in (model, twin):
+        router = each.model.layers[1].mlp.gate
+        router.top_k, router.e_score_correction_bias = 3, -router.e_score_correction_bias
+    check(model, twin, [3], 2)
+
+
+@torch.no_grad()
+def test_router_logits_come_from_transformers(kernels, caplog):
+    model = text_model(kernels, "qwen3_moe")
+    inputs = prompts(model, [6])
+    actual, expected = (each(**inputs, output_router_logits=True) for each in (model, dense_twin(model)))
+    assert error(torch.cat(actual.router_logits), torch.cat(expected.router_logits)) <= LIMITS[model.dtype]
+    assert "output_router_logits" in slow_path_lines(caplog)[0]
+
+
+@pytest.mark.parametrize("case", ["qwen3_5_moe", "gpt_oss"])
+@pytest.mark.usefixtures("fused_throughout")
+@torch.no_grad()
+def test_the_stock_layers_call_the_same_kernels(kernels, case):
+    twin, model = adapted(text_model(kernels, case))
+    inputs = prompts(model, [7])
+    with stock_path(model):
+        assert error(model(**inputs).logits, twin(**inputs).logits) <= LIMITS[model.dtype]
+
+
+def test_dense_experts_are_left_to_transformers(kernels, caplog):
+    model = text_model(kernels, "mixtral", options=ExqConfig(modules_to_not_convert=["experts"], calibration=None))
+    check(model, dense_twin(model), [3], 2)
+    assert "experts are dense" in slow_path_lines(caplog)[0]
