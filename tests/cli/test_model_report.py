@@ -67,7 +67,7 @@ def test_the_sizes_are_those_of_the_loaded_model_and_its_cache(tmp_path, doctor,
             "transformers' own layers",
             "RoPE",
         ),
-        ("mixtral", {}, [], "the engine", "a description of mixtral"),
+        ("mixtral", {}, ["--dtype", "bf16"], "the engine", "a description of mixtral"),
     ],
 )
 def test_each_path_has_its_reason(tmp_path, doctor, model_type, settings, options, path, reason):
