@@ -257,6 +257,6 @@ def _same_order(order: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     state = (change_stamp(order), change_stamp(other))
     known_state, same = _compared_orders.get(order, (None, False))
     if known_state != state:
-        same = torch.equal(order[0], other[0])
+        same = order.is_meta or torch.equal(order[0], other[0])  # a forecast has no values
         _compared_orders[order] = state, same
     return same

@@ -113,22 +113,18 @@ def test_an_adapter_on_experts_that_stay_dense(mixtures, tmp_path, loader, model
     assert relative_error(logits(LOADERS[loader](base, tmp_path)), expected) < 1e-4
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{"target_parameters": ["experts.down_proj"]}, {"modules_to_save": ["experts"]}, {"modules_to_save": ["mlp"]}],
-    ids=str,
-)
-def test_an_adapter_on_quantized_experts_is_refused(mixtures, settings):
+@pytest.mark.parametrize("module", ["experts", "mlp"])
+def test_quantized_experts_cannot_be_trained_whole(mixtures, module):
     model = load(mixtures("qwen3_5_moe_text"))
     modules = dict(model.named_modules())
-    with pytest.raises(ValueError, match=r"adapters on the experts .* model\.layers\.0\.mlp\.experts\."):
-        add(model, target_modules=["q_proj"], **settings)
+    with pytest.raises(ValueError, match="modules_to_save cannot hold quantized experts"):
+        add(model, target_modules=["q_proj"], modules_to_save=[module])
     assert dict(model.named_modules()) == modules
 
 
-def test_so_are_tensors_for_single_experts(mixtures, tmp_path):
+def test_tensors_for_experts_that_the_config_does_not_target_are_refused(mixtures, tmp_path):
     base = load(mixtures("qwen3_5_moe_text"))
     save_adapter(base, tmp_path)
     rename_keys(tmp_path, lambda key: key.replace("shared_expert.", "experts.1."))
-    with pytest.raises(ValueError, match=r"adapters on the experts .* model\.layers\.0\.mlp\.experts\."):
+    with pytest.raises(ValueError, match=r"has no place for its model\.layers\.0\.mlp\.experts\."):
         PeftModel.from_pretrained(base, tmp_path)

@@ -54,7 +54,7 @@ def expected_words(folder, prompt, count, adapter=None):
     if adapter:
         model = PeftModel.from_pretrained(model, adapter)
     output = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=count)
-    return [f"w{n}" for n in output[0, len(prompt) :].tolist()]
+    return [f"w{n}" for n in output[0, len(prompt) :].tolist() if n]  # 0 pads
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ TOP_2 = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
 QWEN_MIXTURE = {"num_experts": 6, **TOP_2}
 SHARED = {"shared_expert_intermediate_size": 160, **QWEN_MIXTURE}
 GLM_MIXTURE = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.8, **TOP_2}
-GLM_MIXTURE |= {"num_experts_per_tok": 3}
+GLM_MIXTURE |= {"num_experts_per_tok": 3, "num_hidden_layers": 3}  # the first is dense
 GEMMA_MIXTURE = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 88}
 
 

@@ -57,11 +57,12 @@ def test_decoders(tmp_path, model_type, settings, layers):
     assert relative_error(logits(reloaded), logits(model)) < 1e-5
 
 
-def test_default_groups_suit_each_layer_and_survive_a_save(tmp_path):
-    dense_model(hidden_size=192, intermediate_size=256, head_dim=24).save_pretrained(tmp_path / "dense")
+@pytest.mark.parametrize(("head_size", "group"), [(24, 32), (48, 64)])
+def test_the_default_group_is_one_that_fits_every_layer_and_survives_a_save(tmp_path, head_size, group):
+    dense_model(hidden_size=192, intermediate_size=256, head_dim=head_size).save_pretrained(tmp_path / "dense")
     reloaded = check_round_trip(load(tmp_path / "dense"), tmp_path / "gptq")
     sizes = {layer.in_features: layer.layout.group_size for layer in quant_layers(reloaded).values()}
-    assert sizes == {192: 64, 256: 128, 96: 32}
+    assert sizes == {192: group, 256: group, 4 * head_size: group}
 
 
 def test_modules_to_not_convert(dense_folder, tmp_path, caplog):
