@@ -39,7 +39,7 @@ GROUPS = {
     "adapters.saving": Group("PeftModel's save over an adapter", without="is not safe against a failure midway"),
     "adapters.parameter_count": Group("print_trainable_parameters", without="counts packed words"),
     "adapters.lora_forward": Group("inference with a LoRA", without="is slower"),
-    "serving": Group("serving"),
+    "serving": Group("a served answer", without="may keep its reasoning and tool calls as text"),
     "peft_guard": Group("refusing adapters"),
 }
 # Python looks `from_pretrained` up before it evaluates the arguments, so these cannot wait for `ExqConfig()`.

@@ -34,10 +34,10 @@ MAY_IMPORT = {
     "integration": _BELOW_THE_PLUGIN | {"folder_lock"},
     "patches": _BELOW_THE_PLUGIN | {"integration", "scheduler", "scratch"},
     PUBLIC: _BELOW_THE_PLUGIN | {"integration", "patches"},
-    "serve": {"scratch", "corpus", "scheduler", "patches.serving"},
+    "serve": {"scheduler"},
     # doctor reports on the build, and no public name gives a repository's or an adapter's files, or merges on text
     "cli": {PUBLIC, "scratch", "corpus", "build", "serve", "formats", "loading.repository", "calibration"}
-    | {"scheduler", "patches.adapters", "integration.forecast", "nn.experts", "nn.mixture"},
+    | {"scheduler", "patches.adapters", "patches.serving", "integration.forecast", "nn.experts", "nn.mixture"},
     "__main__": {"cli"},
 }
 MODULES = sorted(

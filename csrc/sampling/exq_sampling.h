@@ -21,5 +21,27 @@ struct ExqSample {
   float min_p;
 };
 
+// They apply in the order of the bias, the penalties, the mask, the temperature and the filters.
+struct ExqRowSettings {
+  const float* bias;        // [vocabulary], or null like the next two
+  int32_t* seen;            // for each token, twice its count in the answer, plus 1 if the prompt has it. It is updated
+  const uint32_t* allowed;  // a bit for each token
+  uint64_t seed;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  float temperature;  // 0 takes the best
+  int32_t top_k;
+  float dropped_mass, min_p;
+  int32_t draws;  // so far. With the seed, it decides the noise
+};
+
+struct ExqSampleRows {
+  float* scores;  // [rows, vocabulary], contiguous. They are overwritten
+  const ExqRowSettings* settings;
+  uint64_t* candidates;  // scratch of the same shape; only for top-k
+  int64_t* results;      // [2, rows]: the tokens, and whether each row failed, which makes its token 0
+  int32_t rows, vocabulary;
+};
+
 EXQ_API int exq_argmax(const ExqQueue*, const ExqSample*);  // reads scores, writes tokens
 EXQ_API int exq_sample(const ExqQueue*, const ExqSample*);
+EXQ_API int exq_sample_rows(const ExqQueue*, const ExqSampleRows*);

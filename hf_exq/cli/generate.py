@@ -1,41 +1,46 @@
-"""Stream a model's answer to a prompt, then report speed and memory."""
+"""Stream a model's answer to a prompt, or answer each line of a file."""
 
 import argparse
 import sys
 import time
 from typing import Any
 
-from hf_exq.cli.options import add_dtype
+from hf_exq.cli.options import add_dtype, positive
 
 MIB = 2**20
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
-    return int(text)
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a Hub id or a folder; a dense model is quantized as it loads")
-    parser.add_argument("prompt", metavar="PROMPT", help="goes through the chat template, if the model has one")
+    prompt = parser.add_argument("prompt", metavar="PROMPT", help="goes through the model's chat template, if any")
+    prompt.required = False  # with nargs="?", argparse would not find one that follows an option
+    parser.add_argument("--input", metavar="FILE", help='in place of PROMPT: JSON lines, with a "prompt" or "messages"')
+    parser.add_argument("--output", metavar="FILE", help="for the results of --input; a run that was killed goes on")
+    parser.set_defaults(usage_error=parser.error)
     parser.add_argument("--adapter", help="a PEFT adapter: a Hub id or a folder")
     parser.add_argument("--image", action="append", metavar="FILE", help="for a vision model; may be repeated")
-    parser.add_argument("--max-new-tokens", type=_positive, default=256, metavar="N", help="default: %(default)s")
+    parser.add_argument("--max-new-tokens", type=positive, default=256, metavar="N", help="default: %(default)s")
     add_dtype(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    given = {name for name in ("prompt", "image", "input", "output") if getattr(arguments, name) is not None}
+    if given not in ({"prompt"}, {"prompt", "image"}, {"input", "output"}):
+        arguments.usage_error("give a PROMPT, with any --image, or else --input and --output")
+
     from transformers import TextStreamer
 
     from hf_exq.cli.images import encode_with_images
     from hf_exq.cli.inputs import read_inputs
     from hf_exq.cli.loading import load_model
-    from hf_exq.corpus.tokens import taking_plain_turns
 
     inputs = read_inputs(arguments.model, arguments.adapter, arguments.dtype, generating=True)
     inputs.check_generates("generate")
-    tokenizer = taking_plain_turns(inputs.tokenizer)
+    if arguments.input is not None:
+        from hf_exq.cli.generate_file import generate_file
+
+        return generate_file(inputs, arguments)
+    tokenizer = inputs.tokenizer
     if arguments.image:
         prompt = encode_with_images(inputs, arguments.prompt, arguments.image)
     else:
@@ -55,9 +60,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _encode(tokenizer: Any, prompt: str) -> Any:
+    from hf_exq.corpus.tokens import render_chat
+
     if tokenizer.chat_template:
         turns = [{"role": "user", "content": prompt}]
-        return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
+        return render_chat(tokenizer, turns, add_generation_prompt=True, return_tensors="pt")
     return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
 
 

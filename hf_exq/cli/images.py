@@ -17,7 +17,9 @@ def _open(path: str) -> Any:
         raise ValueError(f"--image {path} cannot be read ({error}). Name a file such as a PNG or a JPEG.") from None
 
 
-def _processor(inputs: Inputs) -> Any:
+def open_processor(inputs: Inputs, need: str) -> Any:
+    if "image" not in inputs.model_class.input_modalities:
+        raise ValueError(f"{need} needs a vision model, and {inputs.name} is a {inputs.model_class.__name__}.")
     remedy = "Copy in the processor files of the model it was made from."
     try:
         processor = AutoProcessor.from_pretrained(inputs.name, trust_remote_code=False)
@@ -27,17 +29,17 @@ def _processor(inputs: Inputs) -> Any:
         raise ValueError(f"{inputs.name} has no usable processor ({error}). {remedy}") from None
     if not hasattr(processor, "image_processor"):
         raise ValueError(f"{inputs.name} has no processor for images. {remedy}")
+    if inputs.tokenizer.name_or_path == inputs.adapter:
+        processor.tokenizer = inputs.tokenizer
     return processor
 
 
 def encode_with_images(inputs: Inputs, prompt: str, paths: list[str]) -> Any:
     """The images come first, unless there is no chat template and the prompt has their placeholders."""
-    if "image" not in inputs.model_class.input_modalities:
-        raise ValueError(f"--image needs a vision model, and {inputs.name} is a {inputs.model_class.__name__}.")
-    images, processor = list(map(_open, paths)), _processor(inputs)
+    processor, images = open_processor(inputs, "--image"), list(map(_open, paths))
     template = processor.chat_template or inputs.tokenizer.chat_template
     if inputs.tokenizer.name_or_path == inputs.adapter:
-        processor.tokenizer, template = inputs.tokenizer, inputs.tokenizer.chat_template or template
+        template = inputs.tokenizer.chat_template or template
     if template:
         parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
         options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}

@@ -110,10 +110,12 @@ def read_adapter_config(adapter: str) -> Any:
     return config
 
 
-def _read_tokenizer(name: str, adapter: str | None) -> Any:
+def read_tokenizer(name: str, adapter: str | None, models_own: Any = None) -> Any:
     """An adapter's own tokenizer wins: it has the tokens and the chat template that the adapter was trained on."""
     if adapter is not None and any(has_file(adapter, file) for file in ("tokenizer.json", "tokenizer.model")):
         name = adapter
+    elif models_own is not None:
+        return models_own
     problem = f"{name} has no usable tokenizer. Copy in the tokenizer files of the model it was made from."
     return open_tokenizer(name, problem, (ValueError,))
 
@@ -123,7 +125,7 @@ def read_inputs(name: str, adapter: str | None = None, dtype: str = "auto", gene
     if adapter is not None:
         read_adapter_config(adapter)
     model_class, loading_class = choose_class(name, config, generating)
-    tokenizer = _read_tokenizer(name, adapter) if model_class.main_input_name == "input_ids" else None
+    tokenizer = read_tokenizer(name, adapter) if model_class.main_input_name == "input_ids" else None
     inputs = Inputs(name, adapter, dtype, config, model_class, loading_class, _read_generation(name), tokenizer)
     if reason := why_unused():
         warn_once(f"this runs on the CPU, and the GPU is unused: {reason}")

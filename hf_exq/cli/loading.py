@@ -30,13 +30,21 @@ def load_weights(inputs: Inputs, **options: Any) -> Any:
     return inputs.loading_class.from_pretrained(inputs.name, device_map="auto", trust_remote_code=False, **options)
 
 
-def load_model(inputs: Inputs, options: ExqConfig | None = None, **placement: Any) -> Any:
+def load_model(
+    inputs: Inputs, options: ExqConfig | None = None, adapters: dict[str, str] | None = None, **placement: Any
+) -> Any:
+    """`adapters` are paths by name, beside the one in `inputs`."""
     model = load_weights(inputs, quantization_config=options or ExqConfig(), **placement)
     if inputs.generation is not None and model.can_generate():  # transformers drops a file with a byte-order mark
         model.generation_config = type(model.generation_config).from_dict(dict(inputs.generation))
-    if inputs.adapter is None:
-        return model
-    index = index_checkpoint(cached_file(inputs.adapter, adapter_weights_name(inputs.adapter)))
-    if inputs.tokenizer is not None:
-        _add_tokens(model, index)
-    return PeftModel.from_pretrained(model, inputs.adapter)
+    if inputs.adapter is not None:
+        index = index_checkpoint(cached_file(inputs.adapter, adapter_weights_name(inputs.adapter)))
+        if inputs.tokenizer is not None:
+            _add_tokens(model, index)
+        model = PeftModel.from_pretrained(model, inputs.adapter)
+    for name, path in (adapters or {}).items():
+        if isinstance(model, PeftModel):
+            model.load_adapter(path, name)
+        else:
+            model = PeftModel.from_pretrained(model, path, name)
+    return model

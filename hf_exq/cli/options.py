@@ -13,5 +13,11 @@ def add_dtype(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, not {text!r}")
+    return int(text)
+
+
 def add_column(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--column", metavar="NAME", help="of a .jsonl or .csv FILE; default: text, or messages")

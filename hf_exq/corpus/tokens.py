@@ -1,7 +1,6 @@
 """Documents as token ids, by a checkpoint's own tokenizer and chat template."""
 
 import contextlib
-import copy
 from typing import Any
 
 from jinja2 import TemplateError
@@ -22,26 +21,24 @@ def _shows_text(tokenizer: Any, template: str) -> bool:
     return False
 
 
-def taking_plain_turns(tokenizer: Any) -> Any:
+def taking_plain_turns(tokenizer: Any, template: Any) -> Any:
     """The templates of some vision models take only lists of parts, and leave out a turn that is a plain string."""
-    template = tokenizer.chat_template
-    if (
-        isinstance(template, str)
-        and not _shows_text(tokenizer, template)
-        and _shows_text(tokenizer, _AS_PARTS + template)
-    ):
-        tokenizer = copy.deepcopy(tokenizer)
-        tokenizer.chat_template = _AS_PARTS + template
-    return tokenizer
+    needs_parts = isinstance(template, str) and not _shows_text(tokenizer, template)
+    return _AS_PARTS + template if needs_parts and _shows_text(tokenizer, _AS_PARTS + template) else template
+
+
+def render_chat(tokenizer: Any, chat: Any, **options: Any) -> Any:
+    template = taking_plain_turns(tokenizer, tokenizer.chat_template)
+    return tokenizer.apply_chat_template(chat, chat_template=template if isinstance(template, str) else None, **options)
 
 
 def _encode_chats(chats: list[Any], tokenizer: Any) -> list[list[int]]:
     if not tokenizer.chat_template:
         raise ValueError(f"{tokenizer.name_or_path} has no chat template, so it cannot read chats. Give plain texts.")
-    tokenizer, rendered = taking_plain_turns(tokenizer), []
+    rendered = []
     for number, chat in enumerate(chats, 1):
         try:
-            rendered.append(tokenizer.apply_chat_template(chat, tokenize=False))
+            rendered.append(render_chat(tokenizer, chat, tokenize=False))
         except (TemplateError, TypeError) as error:
             raise ValueError(f"The chat template refuses chat {number} ({error}). Correct or remove it.") from None
     return tokenizer(rendered, add_special_tokens=False, verbose=False)["input_ids"]  # the template has its own

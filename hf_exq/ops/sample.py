@@ -48,3 +48,16 @@ def sample(queue: Queue, scores: torch.Tensor, filters: Filters, failed: torch.T
     )
     queue.run("exq_sample", arguments)
     return tokens
+
+
+def sample_rows(queue: Queue, scores: torch.Tensor, settings: bytes, has_top_k: bool) -> torch.Tensor:
+    """[2, rows]: the tokens, and whether each row had no distribution to draw from.
+
+    `settings` has an abi.RowSettings for each row. The scores must be contiguous, and are overwritten.
+    """
+    rows, vocabulary = scores.shape
+    uploaded, results = queue.library.upload(settings), queue.empty((2, rows), torch.int64)
+    candidates = queue.empty((rows, vocabulary), torch.int64) if has_top_k else None
+    pointers = map(abi.address, (scores, uploaded, candidates, results))
+    queue.run("exq_sample_rows", abi.SampleRows(*pointers, rows, vocabulary))
+    return results

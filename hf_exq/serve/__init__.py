@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server behind `hf-exq serve`."""
+"""OpenAI's API on the scheduler: the server behind `hf-exq serve`, and the files of `hf-exq generate --input`."""

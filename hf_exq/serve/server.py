@@ -1,20 +1,20 @@
-"""Runs transformers' server on a socket and a model of ours."""
+"""Runs the app on a socket, until it is told to stop or the model's process ends."""
 
 import asyncio
-import functools
 import logging
 import socket
-from collections.abc import Callable
-from typing import Any
 
 import uvicorn
 
-from hf_exq.patches.serving import Source, run_server
-from hf_exq.scratch import scratch_folder
-from hf_exq.serve.model import load_for_serving
-from hf_exq.serve.routes import restrict
+from hf_exq.serve.app import build_app
+from hf_exq.serve.catalog import Catalog, Facts
+from hf_exq.serve.client import ModelClient
+from hf_exq.serve.endpoint import Service
+from hf_exq.serve.intake import Intake
+from hf_exq.serve.process import Pipe
 
 GRACE_SECONDS = 3  # for the answers under way when the server is told to stop
+KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that none sends on one as it closes
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -22,21 +22,31 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
-def serve(
-    name: str, tokenizer: Any, load: Callable[..., Any], room_after: Callable[[int], int], listener: socket.socket
-) -> None:
-    """The two functions are those of `load_for_serving`. They must pickle, as the model may get its own process."""
+def _wait_for_model(pipe: Pipe) -> Facts:
+    try:
+        facts = pipe.receive()
+    except (EOFError, OSError):
+        facts = "The model's process was ended as it loaded, most likely for lack of memory."
+    if isinstance(facts, str):
+        raise RuntimeError(facts)
+    return facts
+
+
+def serve(catalog: Catalog, pipe: Pipe, listener: socket.socket, api_key: str | None) -> None:
+    """The model's process has been sent its `Setup`."""
+    client = ModelClient(pipe)
+    app = build_app(Service(Intake(catalog, _wait_for_model(pipe)), client), api_key)
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-            restrict(self.config.app, name)
-            self.config.timeout_graceful_shutdown = GRACE_SECONDS
-            logging.getLogger("uvicorn.error").addFilter(_is_news)
-            await super().startup([listener])
-            host, port = listener.getsockname()[:2]
+            client.listen(on_loss=lambda: setattr(self, "should_exit", True))
+            await super().startup(sockets)
+            (host, port), name = listener.getsockname()[:2], catalog.find(None)[0]
             print(f"Serving {name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", flush=True)
 
-    # The model's process is ended abruptly, so this one removes any layers that went to disk.
-    with scratch_folder() as scratch:
-        prepare = functools.partial(load_for_serving, load, room_after, offload_folder=str(scratch))
-        run_server(Source(name, tokenizer, prepare), Server)
+    timeouts = {"timeout_graceful_shutdown": GRACE_SECONDS, "timeout_keep_alive": KEEP_ALIVE_SECONDS}
+    config = uvicorn.Config(app, log_level="warning", lifespan="off", **timeouts)  # type: ignore[arg-type]
+    logging.getLogger("uvicorn.error").addFilter(_is_news)
+    Server(config).run([listener])
+    if client.is_lost:
+        raise RuntimeError("The model's process has ended, so the server stops. Its error, if any, is above.")

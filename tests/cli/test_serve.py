@@ -1,4 +1,4 @@
-"""The start of `hf-exq serve`. tests/tools/test_server.py talks to a running one."""
+"""The start of `hf-exq serve`. tests/serve/test_command.py talks to a running one."""
 
 import importlib.util
 import re
@@ -6,28 +6,20 @@ import shutil
 import socket
 import sys
 import tomllib
-from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
+from peft import IA3Config, LoraConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import GenerationConfig
+from transformers import AutoTokenizer
 
 from hf_exq.cli import main
 from hf_exq.cli.inputs import read_inputs
-from hf_exq.cli.loading import load_model
 from hf_exq.cli.serve import PACKAGES
-from hf_exq.serve.model import load_for_serving
-from tests.models import logits, quant_layers, relative_error, save_tokenizer
+from hf_exq.cli.served import catalog_of, check_adapters, load_served, split_adapters
+from tests.models import dense_model, logits, quant_layers, relative_error, save_tokenizer
 
 needs_extra = pytest.mark.skipif(not all(map(importlib.util.find_spec, PACKAGES)), reason="needs the [serve] extra")
-
-
-def served(folder, context):
-    inputs = read_inputs(str(folder))
-    inputs.config.max_position_embeddings = context
-    return load_for_serving(partial(load_model, inputs), inputs.room_after)
 
 
 @pytest.fixture
@@ -50,7 +42,7 @@ def test_the_packages_looked_for_are_the_extras():
     extras = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"][
         "optional-dependencies"
     ]
-    assert tuple(re.match(r"\w+", line)[0] for line in extras["serve"]) == PACKAGES
+    assert {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in extras["serve"]} == {*PACKAGES, "openai"}
 
 
 @pytest.mark.parametrize("port", ["-1", "65536", "http"])
@@ -86,16 +78,48 @@ def test_each_dialect_is_served_as_its_producer_meant(shared, name, tmp_path):
     for file in (shared / "checkpoints" / name / "model").iterdir():
         shutil.copyfile(file, tmp_path / file.name)
     save_tokenizer(tmp_path)
-    model = served(tmp_path, 64)
+    model = load_served(read_inputs(str(tmp_path)), [])
     expected = load_file(shared / "checkpoints" / name / "expected.safetensors")
     assert len(quant_layers(model)) == 14
     assert relative_error(logits(model, expected["input_ids"]), expected["logits"]) < 0.05
 
 
-@pytest.mark.parametrize("in_config", [False, True])  # as transformers 5.27 and 5.17 pass it
-def test_an_answer_ends_with_the_context(dense_folder, in_config):
-    model = served(dense_folder, 12)
-    for asked, length in [(2, 11), (50, 12), (None, 12)]:
-        options = {"max_new_tokens": asked}
-        options = {"generation_config": GenerationConfig(**options)} if in_config else options
-        assert model.generate(input_ids=torch.full((1, 9), 5, device=model.device), **options).shape == (1, length)
+def test_an_adapters_folder_may_have_an_equals_sign(tmp_path):
+    (folder := tmp_path / "lr=3e-4").mkdir()
+    bare, [named] = split_adapters(["earlier", str(folder), f"a.b={folder}"])
+    assert (bare, named.name, named.path) == (str(folder), "a.b", str(folder))
+    with pytest.raises(ValueError, match="neither a folder nor NAME=PATH"):
+        split_adapters(["name="])
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "message"),
+    [
+        (LoraConfig(bias="all"), "a", "own biases"),
+        (LoraConfig(init_lora_weights="pissa_niter_4"), "a", "own weights"),
+        (IA3Config(), "a", "not a LoRA"),
+        (LoraConfig(), "base", "Two models would be called 'base'"),
+    ],
+)
+def test_an_adapter_that_would_change_the_others_answers_is_refused(tmp_path, config, name, message):
+    get_peft_model(dense_model(), config).save_pretrained(tmp_path)
+    check_adapters("base", str(tmp_path), [])
+    with pytest.raises(ValueError, match=message):
+        check_adapters("base", *split_adapters([f"{name}={tmp_path}"]))
+
+
+def test_a_named_adapter_brings_its_template_but_no_tokens(dense_folder, tmp_path):
+    tokenizer, inputs = AutoTokenizer.from_pretrained(dense_folder), read_inputs(str(dense_folder))
+    tokenizer.chat_template, (_, named) = "{{ messages[0].content }} w9", split_adapters([f"a={tmp_path}"])
+    tokenizer.save_pretrained(tmp_path)
+    entries = catalog_of(inputs, "base", named).entries
+    assert [each.prompter.template for each in entries.values()] == [None, tokenizer.chat_template]
+    tokenizer.add_tokens(["w96"])
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="other tokens"):
+        catalog_of(inputs, "base", named)
+
+
+def test_an_empty_key_is_not_taken_for_none(refusal, monkeypatch):
+    monkeypatch.setenv("HF_EXQ_API_KEY", "")
+    assert "key is empty" in refusal("model")

@@ -84,7 +84,7 @@ def outcomes(folder, **options):
 
 def install_all():
     groups = importlib.import_module("hf_exq.patches.groups")
-    groups.prepare(*(name for name in groups.GROUPS if name not in ("peft_guard", "serving")))
+    groups.prepare(*(name for name in groups.GROUPS if name != "peft_guard"))
 
 
 def patched_names():

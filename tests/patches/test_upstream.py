@@ -11,7 +11,7 @@ from transformers.quantizers import HfQuantizer
 from hf_exq import ExqConfig
 from hf_exq.patches import groups
 
-groups.prepare(*(name for name in groups.GROUPS if name not in ("peft_guard", "serving")))
+groups.prepare(*(name for name in groups.GROUPS if name != "peft_guard"))
 
 
 HOOKS = {

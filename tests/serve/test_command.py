@@ -1,37 +1,31 @@
-"""One real `hf-exq serve`, of a dense model with an adapter, and the real `openai` client. The last test stops it."""
+"""One real `hf-exq serve`, of a dense model with adapters, and the real `openai` client. The last test stops it."""
 
 import json
 import os
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import openai
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from hf_exq import ExqConfig
-from hf_exq.cli.serve import PACKAGES
 from tests import emulator
 from tests.conftest import needs_gpu
 from tests.engine.models import SIZES
 from tests.models import dense_model, load, save_tokenizer
+from tests.serve.conftest import PATIENCE, client_of, wait_until
+from tests.serve.letters import user
 
-_, openai, _ = (pytest.importorskip(name, reason="needs the [serve] extra") for name in PACKAGES)
-
-PATIENCE = 120  # seconds, after which something has hung
-CONTEXT = 200_000  # more than is generated in that time
+CONTEXT = 200_000  # more than is generated before a test gives up
 TEMPLATE = (
     "{% for turn in messages %}{% if turn.role == 'tool' %}{{ raise_exception('No tools here') }}{% endif %}"
     "w3 {{ turn.content }} {% endfor %}{{ opening | default('w4') }}"
 )
-
-
-def user(content):
-    return [{"role": "user", "content": content}]
 
 
 class Server:
@@ -44,28 +38,28 @@ class Server:
         save_tokenizer(self.name)
         lora = LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
         get_peft_model(dense, lora).save_pretrained(root / "adapter")
+        get_peft_model(dense_model(seed=1, **SIZES), lora).save_pretrained(root / "second")
         save_tokenizer(root / "adapter")
         (root / "adapter/chat_template.jinja").write_text(TEMPLATE)
 
-        command = [sys.executable, "-m", "tests.tools.launcher", "serve", self.name, "--port", "0"]
+        command = [sys.executable, "-m", "tests.serve.launcher", "serve", self.name, "--port", "0"]
         cards = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
         with open(root / "out", "w") as out, open(root / "err", "w") as err:
             self.process = subprocess.Popen(
-                [*command, "--adapter", root / "adapter"],
+                [*command, "--adapter", root / "adapter", "--adapter", f"v1.2={root / 'second'}", "--kv-memory", "0.5"],
                 cwd=Path(__file__).parents[2],
-                env=os.environ | {"HF_HUB_OFFLINE": "1", "TMPDIR": str(root)} | cards,
+                env=os.environ | {"HF_HUB_OFFLINE": "1", "TMPDIR": str(root), "HF_EXQ_API_KEY": "key"} | cards,
                 stdin=subprocess.DEVNULL, stdout=out, stderr=err,
             )  # fmt: skip
 
-    def lines(self, start):
-        return [line for line in (self.root / "out").read_text().splitlines() if line.startswith(start)]
+    def wait_for_url(self):
+        wait_until(lambda: self.process.poll() is not None or (self.root / "out").read_text().endswith("\n"))
+        assert self.process.poll() is None, (self.root / "err").read_text()
+        return (self.root / "out").read_text().split()[-1]
 
-    def wait_for(self, start, count=1):
-        deadline = time.monotonic() + PATIENCE
-        while len(self.lines(start)) < count:
-            assert self.process.poll() is None and time.monotonic() < deadline, (self.root / "err").read_text()
-            time.sleep(0.02)
-        return self.lines(start)[-1]
+    def metric(self, name):
+        text = self.client.get(str(self.client.base_url.join("/metrics")), cast_to=str)
+        return next(float(line.split()[1]) for line in text.splitlines() if line.startswith(f"hf_exq_{name} "))
 
     def chat(self, content="w5", max_tokens=5, **options):
         request = {"model": self.name, "messages": user(content), "max_tokens": max_tokens}
@@ -77,10 +71,8 @@ class Server:
             return "".join(chunk.choices[0].delta.content or "" for chunk in answer)
         return answer.choices[0].message.content
 
-    def expected(self, prompt, count=5, seed=None, **options):
+    def expected(self, prompt, count=5, **options):
         """What generate() gives in this process, on the same kernels."""
-        if seed is not None:
-            torch.manual_seed(seed)
         output = self.model.generate(torch.tensor([prompt], device=self.device), max_new_tokens=count, **options)
         return " ".join(f"w{token}" for token in output[0, len(prompt) :].tolist() if token)  # 0 pads
 
@@ -94,11 +86,8 @@ def server(request, tmp_path_factory):
         try:
             base = load(server.name, options=ExqConfig(), device_map=server.device)
             server.model = PeftModel.from_pretrained(base, server.root / "adapter")
-            url = server.wait_for("Serving").split()[-1]
-            direct = openai.DefaultHttpxClient(trust_env=False)  # of any proxy
-            with openai.OpenAI(
-                base_url=url, api_key="-", max_retries=0, timeout=PATIENCE, http_client=direct
-            ) as client:
+            server.model.load_adapter(server.root / "second", "second")
+            with client_of(server.wait_for_url(), "key") as client:
                 server.client = client
                 yield server
         finally:
@@ -106,21 +95,21 @@ def server(request, tmp_path_factory):
             server.process.wait()
 
 
-def test_it_listens_on_loopback_and_lists_its_one_model(server):
+def test_it_listens_on_loopback_and_lists_its_models(server):
     assert server.client.base_url.host == "127.0.0.1"
-    assert [model.id for model in server.client.models.list()] == [server.name]
+    assert [model.id for model in server.client.models.list()] == [server.name, "v1.2"]
+    with pytest.raises(openai.AuthenticationError):
+        server.client.with_options(api_key="other").models.list()
     assert server.client.get(str(server.client.base_url.join("/health")), cast_to=object) == {"status": "ok"}
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_chat_gets_the_quantized_models_answer_with_the_adapter_from_the_fused_loop(server, stream):
-    calls = len(server.lines("fused"))
+def test_a_chat_gets_the_quantized_models_answer_with_the_adapter_from_the_scheduler(server, stream):
     answer = server.say("w5 w6", stream=stream)
-    assert len(server.lines("fused")) == calls + 1
     assert answer == server.expected([3, 5, 6, 4])
     with server.model.disable_adapter():
         assert answer != server.expected([3, 5, 6, 4])
-    assert "slower code" not in (server.root / "err").read_text()
+    assert "hf-exq:" not in (server.root / "err").read_text() and server.metric("cache_limit_bytes") == 2**29
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on /v1/completions
@@ -128,6 +117,8 @@ def test_completions_and_responses(server):
     completion = server.client.completions.create(model=server.name, prompt="w7 w8", max_tokens=5)
     assert (completion.choices[0].text, completion.choices[0].finish_reason) == (server.expected([7, 8]), "length")
     assert (completion.usage.prompt_tokens, completion.usage.completion_tokens) == (2, 5)
+    named = server.client.completions.create(model="v1.2", prompt=[7, 8], max_tokens=5).choices[0].text
+    assert completion.choices[0].text != named == server.expected([7, 8], adapter_names=["second"])
     response = server.client.responses.create(model=server.name, input="w9", max_output_tokens=5)
     assert response.output_text == server.expected([3, 9, 4])
 
@@ -148,9 +139,20 @@ def test_concurrent_requests_each_get_their_own_answer(server):
 def test_sampling_settings_and_template_variables_arrive(server):
     settings = {"top_k": 20, "repetition_penalty": 1.2}
     extra = {"generation_config": json.dumps(settings), "chat_template_kwargs": {"opening": "w8"}}
-    answer = server.say(seed=3, temperature=1.5, extra_body=extra)
-    assert answer == server.expected([3, 5, 8], seed=3, do_sample=True, temperature=1.5, **settings)
-    assert answer != server.expected([3, 5, 8], **settings)
+    assert server.say(extra_body=extra) == server.expected([3, 5, 8], **settings)
+    sampled = [server.say(seed=seed, temperature=1.5, extra_body=extra) for seed in (3, 3, 4)]
+    assert sampled[0] == sampled[1] != sampled[2]
+
+
+def test_what_only_generate_does_is_served_too(server):
+    answer = server.say(logit_bias={"42": 100}, extra_body={"generation_config": '{"no_repeat_ngram_size": 2}'})
+    assert answer.startswith("w42 w42 ") and "w42 w42 w42" not in answer
+    assert "one at a time" in (server.root / "err").read_text()
+
+
+def test_a_schema_that_the_models_process_cannot_enforce_is_refused(server):
+    with pytest.raises(openai.BadRequestError, match="tokenizer"):
+        server.say(response_format={"type": "json_object"})
 
 
 def test_openais_own_fields_keep_their_meaning(server):
@@ -161,6 +163,7 @@ def test_openais_own_fields_keep_their_meaning(server):
 def test_a_client_that_leaves_frees_the_model(server):
     with server.chat(max_tokens=CONTEXT, stream=True) as stream:
         next(chunk for chunk in stream if chunk.choices[0].delta.content)
+    wait_until(lambda: not server.metric("sequences_running"))
     assert server.say("w6") == server.expected([3, 6, 4])
 
 
@@ -168,7 +171,7 @@ def test_a_client_that_leaves_frees_the_model(server):
     ("options", "message"),
     [
         ({"content": "w5 " * CONTEXT}, "200,?000"),
-        ({"max_tokens": -1}, "max_new_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"messages": "w5"}, "list of objects"),
         ({"content": 5}, "list of objects"),
         ({"extra_body": {"generation_config": "top_k=1"}}, "not JSON"),
@@ -207,10 +210,10 @@ def test_the_routes_that_load_and_drop_models_are_gone(server, dense_folder, pat
 
 @pytest.mark.slow
 def test_ctrl_c_stops_it_in_the_middle_of_an_answer(server):
-    calls, [scratch] = len(server.lines("fused")), server.root.glob("hf-exq-*")
+    [scratch] = server.root.glob("hf-exq-*")
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(server.chat, max_tokens=CONTEXT)
-        server.wait_for("fused", calls + 1)
+        wait_until(lambda: server.metric("sequences_running"))
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(PATIENCE) == 130
     assert isinstance(answer.exception(), openai.APIError)

@@ -1,0 +1,34 @@
+"""`hf-exq generate --input FILE --output FILE`."""
+
+import argparse
+import sys
+import time
+
+from hf_exq.cli.inputs import Inputs
+from hf_exq.cli.loading import load_model
+from hf_exq.cli.served import catalog_of
+from hf_exq.serve.batch import BatchJob
+from hf_exq.serve.batch_files import open_results, read_lines
+
+
+def generate_file(inputs: Inputs, arguments: argparse.Namespace) -> int:
+    """Fails if any line did."""
+    inputs.check_generates("--input", decoder_only=True)
+    lines = read_lines(arguments.input, (inputs.name, inputs.adapter, inputs.dtype, arguments.max_new_tokens))
+    with open_results(arguments.output, arguments.input, lines) as results:
+        if results.written:
+            print(f"{arguments.output} has {results.written:,} of the {len(lines):,} results already.", file=sys.stderr)
+        if results.written < len(lines):
+            catalog = catalog_of(inputs, inputs.name, [])
+            job = BatchJob(load_model(inputs), catalog, lines, results, arguments.max_new_tokens)
+            started = time.perf_counter()
+            job.run(arguments.input)
+            print(
+                f"{job.tokens:,} new tokens at {job.tokens / (time.perf_counter() - started):,.1f} tokens/s",
+                file=sys.stderr,
+            )
+    if results.failed:
+        print(
+            f'{results.failed:,} of {len(lines):,} lines failed, and have an "error" as their result.', file=sys.stderr
+        )
+    return int(results.failed > 0)

@@ -1,0 +1,88 @@
+"""The model and the adapters that requests choose from, as read from the command line."""
+
+import os
+from typing import Any, NamedTuple
+
+from hf_exq.cli.images import open_processor
+from hf_exq.cli.inputs import Inputs, read_adapter_config, read_tokenizer
+from hf_exq.cli.loading import load_model
+from hf_exq.corpus.tokens import taking_plain_turns
+from hf_exq.patches.serving import response_template
+from hf_exq.serve.catalog import Catalog, Entry
+from hf_exq.serve.prompts import Prompter
+
+_BARE = "default"  # PEFT's name for the adapter that has none of the user's
+
+
+class Named(NamedTuple):
+    name: str
+    path: str
+    key: str  # PEFT's name for it, which can have no dot
+
+
+def split_adapters(arguments: list[str]) -> tuple[str | None, list[Named]]:
+    """The last one without a name, and those with one. A folder's own name may have a =."""
+    bare, named = None, list[Named]()
+    for argument in arguments:
+        name, equals, path = argument.partition("=")
+        if not equals or os.path.isdir(argument):
+            bare = argument
+        elif not (name and path):
+            raise ValueError(f"--adapter {argument} is neither a folder nor NAME=PATH.")
+        else:
+            named.append(Named(name, os.path.expanduser(path), f"adapter{len(named)}"))  # no shell expands it there
+    return bare, named
+
+
+def check_adapters(name: str, bare: str | None, named: list[Named]) -> None:
+    """They share one model, so none may change it for the others."""
+    names = [name, *(each.name for each in named)]
+    if twice := next((each for each in names if names.count(each) > 1), None):
+        raise ValueError(f"Two models would be called {twice!r}. Give each adapter a name of its own.")
+    for path in filter(None, [bare, *(each.path for each in named)] if named else ()):
+        config = read_adapter_config(path)
+        if config.peft_type != "LORA":
+            problem = f"is of type {config.peft_type.value}, not a LoRA"
+        elif config.bias != "none" or config.layer_replication:
+            problem = "changes the model's own biases or layers"
+        elif str(config.init_lora_weights).lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
+            problem = "changes the model's own weights as it loads"
+        else:
+            continue
+        raise ValueError(f"{path} {problem}, so it cannot be served beside others. Give it alone, without NAME=.")
+
+
+def choices_of(inputs: Inputs, name: str, named: list[Named]) -> dict[str, str]:
+    """The user's name for each of PEFT's. It is empty where all requests get the same."""
+    return ({_BARE: name} if named and inputs.adapter else {}) | {each.key: each.name for each in named}
+
+
+def load_served(inputs: Inputs, named: list[Named], **placement: Any) -> Any:
+    return load_model(inputs, adapters={each.key: each.path for each in named}, **placement)
+
+
+def _template(tokenizer: Any, processor: Any, is_adapters: bool) -> Any:
+    own = getattr(processor, "chat_template", None)
+    template = (tokenizer.chat_template or own) if is_adapters else (own or tokenizer.chat_template)
+    return taking_plain_turns(tokenizer, template)
+
+
+def catalog_of(inputs: Inputs, name: str, named: list[Named]) -> Catalog:
+    tokenizer = inputs.tokenizer
+    try:
+        processor = open_processor(inputs, "An image")
+    except ValueError as error:
+        processor = str(error)
+    template = _template(tokenizer, processor, tokenizer.name_or_path == inputs.adapter)
+    prompter = Prompter(tokenizer, template, processor, inputs.context)
+    entries = {name: Entry(prompter, _BARE if named and inputs.adapter else None)}
+    for each in named:
+        own = read_tokenizer(inputs.name, each.path, None if inputs.adapter else tokenizer)
+        if own is not tokenizer and own.get_vocab() != tokenizer.get_vocab():
+            raise ValueError(
+                f"{each.path} has other tokens than {name}, so it cannot be served beside it. "
+                "Give it alone, without NAME=."
+            )
+        template = _template(own, processor, own.name_or_path == each.path)
+        entries[each.name] = Entry(prompter._replace(template=template), each.key)
+    return Catalog(entries, response_template(tokenizer, inputs.config.model_type))

@@ -1,0 +1,1 @@
+"""Many independent requests on one model: together on the engine, or one at a time through `generate()`."""

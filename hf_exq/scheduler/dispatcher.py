@@ -1,0 +1,211 @@
+"""Gives each job to the scheduler or, where that cannot do it, to `generate()`.
+
+Both run on one thread: after each token of `generate()`, the scheduler gets as much time as that token took.
+"""
+
+import collections
+import contextlib
+import time
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from hf_exq.engine.ends import body_of
+from hf_exq.log import logger, warn_once
+from hf_exq.nn.stock import Unsupported
+from hf_exq.ops import library
+from hf_exq.scheduler import stock
+from hf_exq.scheduler.jobs import NO_DISTRIBUTION, End, Job, Limits, Load, Update
+from hf_exq.scheduler.model import EngineModel
+from hf_exq.scheduler.scheduler import Scheduler
+from hf_exq.scheduler.settings import other_setting
+
+NO_ADAPTER = "__base__"  # some of PEFT's wrappers refuse an empty list, and all skip a name that they lack
+
+
+class Mail(NamedTuple):
+    jobs: Sequence[Job] = ()
+    cancelled: Sequence[int] = ()  # any ids, even of jobs that have ended
+    is_last: bool = False  # `run` returns once the jobs so far have ended
+
+
+# It takes updates, and is told whether the dispatcher is idle, and so can wait.
+Exchange = Callable[[list[Update], bool], Mail]
+
+
+class _NotTheJobs(BaseException):
+    """Carries an error of the scheduler or the exchange out through `generate()`."""
+
+
+def _one_at_a_time(what: str, reason: object) -> None:
+    warn_once(f"{what} answered one at a time, through generate(), because {reason}.")
+
+
+class Dispatcher:
+    def __init__(self, model: Any, limits: Limits, adapters: Mapping[str, str]) -> None:
+        """`adapters` are those that jobs choose from, by PEFT's name, each with the user's. Use it as a context."""
+        self._model, self._limits, self._adapters = model, limits, adapters
+        self._jobs: dict[int, Job] = {}
+        self._queue: collections.deque[Job] = collections.deque()  # for generate()
+        self._updates: list[Update] = []
+        self._scheduler: Scheduler | None = None
+        self._stack, self._is_last = contextlib.ExitStack(), False
+
+    def __enter__(self) -> "Dispatcher":
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            self._activate(None)
+            try:
+                self._engine = self._on_engine()
+                self._scheduler = Scheduler(self._engine, stack.enter_context(self._engine.runner()), self._limits)
+                for name, reason in self._engine.left_out.items():
+                    _one_at_a_time(f"requests for {self._adapters[name]!r} are", reason)
+            except Unsupported as reason:
+                _one_at_a_time("requests are", reason)
+            self._warm_up()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    def _on_engine(self) -> EngineModel:
+        model = self._model
+        if library.find(model.device) is None:
+            raise Unsupported("the model is not on a GPU")
+        if hasattr(model, "get_base_model"):
+            if any(config.is_prompt_learning for config in model.peft_config.values()):
+                raise Unsupported("the adapter adds virtual tokens")
+            model = model.get_base_model()
+        if name := other_setting(vars(model.generation_config)):
+            raise Unsupported(f"the model's generation config sets {name}")
+        return EngineModel(model, self._limits.kv_bits, list(self._adapters))
+
+    def _warm_up(self) -> None:
+        """A missing compiler then shows at the start, and no job waits for the kernels to build."""
+        errors: list[str] = []
+
+        def exchange(updates: list[Update], is_idle: bool) -> Mail:
+            errors.extend(each.error for each in updates if each.error and each.error != NO_DISTRIBUTION)
+            return Mail(is_last=True)
+
+        self._add(Job(-1, array("i", [0, 0]), 3))
+        self.run(exchange)
+        if errors:
+            raise RuntimeError(errors[0])
+        if self._scheduler:
+            self._scheduler.prefixes.clear()
+
+    @property
+    def load(self) -> Load:
+        load = self._scheduler.load if self._scheduler else Load()
+        running = min(1, len(self._queue))
+        return load._replace(running=load.running + running, waiting=load.waiting + len(self._queue) - running)
+
+    def run(self, exchange: Exchange) -> None:
+        """It raises only if the device is lost, or if the exchange does."""
+        self._exchange, self._is_last = exchange, False
+        while True:
+            self._read_mail()
+            if self._queue:
+                self._generate(self._queue[0])
+                self._queue.popleft()
+            elif self._scheduler and self._scheduler.is_busy:
+                self._updates += self._scheduler.step()
+            elif self._is_last and not self._updates:
+                return
+
+    def _read_mail(self) -> None:
+        updates, self._updates = self._updates, []
+        for update in updates:
+            if update.end:
+                self._jobs.pop(update.job, None)
+        mail = self._exchange(updates, not (self._queue or (self._scheduler and self._scheduler.is_busy)))
+        self._is_last = mail.is_last
+        for job in mail.jobs:
+            self._add(job)
+        cancelled = [self._jobs.pop(each) for each in mail.cancelled if each in self._jobs]
+        for job in cancelled:
+            job.is_cancelled = True
+        if cancelled:
+            first = self._queue[0] if self._queue else None  # which may be running
+            self._queue = collections.deque(job for job in self._queue if job is first or not job.is_cancelled)
+            if self._scheduler:
+                self._scheduler.drop_cancelled()
+
+    def _add(self, job: Job) -> None:
+        self._jobs[job.id] = job
+        if self._scheduler is None or job.adapter in self._engine.left_out:
+            self._queue.append(job)
+        elif reason := self._why_not_scheduled(job):
+            _one_at_a_time("some requests are", reason)
+            self._queue.append(job)
+        else:
+            self._scheduler.add(job)
+
+    def _why_not_scheduled(self, job: Job) -> str | None:
+        if job.images:
+            return "they have images"
+        if job.sampling.no_repeat_ngram_size or job.sampling.typical_p < 1:
+            return "they set no_repeat_ngram_size or typical_p"
+        if len(job.prompt) + job.max_tokens > self._engine.longest:
+            return f"they may pass {self._engine.longest:,} tokens, where RoPE's frequencies change"
+        return None
+
+    def _activate(self, adapter: str | None) -> None:
+        if self._adapters:
+            self._model.base_model.set_adapter(adapter or NO_ADAPTER, inference_mode=True)
+
+    @contextlib.contextmanager
+    def _plain_ends(self, job: Job) -> Iterator[None]:
+        """The scheduler calls the embedding and the head as modules, so they must not apply this job's adapter."""
+        wrappers = []
+        if job.adapter in self._engine.left_out:
+            model = self._model.get_base_model()
+            outside = [model.lm_head, *(each for name, each in body_of(model).named_children() if name != "layers")]
+            wrappers = [each for module in outside for each in module.modules() if hasattr(each, "enable_adapters")]
+        with contextlib.ExitStack() as stack:
+            for wrapper in wrappers:
+                wrapper.enable_adapters(False)
+                stack.callback(wrapper.enable_adapters, True)
+            yield
+
+    def _share_time(self, job: Job, seconds: float) -> None:
+        deadline = time.perf_counter() + seconds
+        self._read_mail()
+        if self._scheduler and self._scheduler.is_busy:
+            with self._plain_ends(job):
+                while self._scheduler.is_busy and time.perf_counter() < deadline:
+                    self._updates += self._scheduler.step()
+                    self._read_mail()
+
+    def _generate(self, job: Job) -> None:
+        started = time.perf_counter()
+
+        def emit(update: Update) -> None:
+            nonlocal started
+            self._updates.append(update)
+            try:
+                self._share_time(job, time.perf_counter() - started)
+            except Exception as error:
+                raise _NotTheJobs(error) from None
+            started = time.perf_counter()
+
+        if job.is_cancelled:
+            return
+        self._activate(job.adapter)
+        try:
+            stock.generate(self._model, job, self._limits.kv_bits, emit)
+        except _NotTheJobs as carrier:
+            raise carrier.args[0] from None
+        except ValueError as error:
+            self._updates.append(job.ended(End.REFUSED, error))
+        except Exception as error:
+            if self._model.device.type == "cuda":
+                torch.cuda.synchronize()  # which raises if the device is lost
+            if not isinstance(error, torch.OutOfMemoryError | FloatingPointError) and job.id >= 0:
+                logger.exception("hf-exq: a request failed.")
+            self._updates.append(job.ended(End.FAILED, error))
+        self._activate(None)

@@ -1,0 +1,124 @@
+"""What goes into the scheduler, and what comes out."""
+
+import dataclasses
+import enum
+from array import array
+from typing import Any, NamedTuple, Protocol
+
+
+class Limits(NamedTuple):
+    batch_size: int = 256  # sequences in a step
+    step_tokens: int = 2048
+    kv_bytes: int | None = None  # by default most of the free memory
+    kv_bits: int = 16
+    reuses_prefixes: bool = True
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    preemptions: int = 0
+    kv_bytes: int = 0  # with the prefixes that are kept for reuse
+    kv_budget: int = 0
+
+
+class Sampling(NamedTuple):
+    """The defaults change nothing. They apply in this order."""
+
+    bias: tuple[tuple[int, float], ...] = ()
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    temperature: float = 0.0  # 0 takes the best token
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    seed: int = 0
+
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
+    def for_choice(self, seed: int, index: int) -> "Sampling":
+        """The first has the seed itself. The others are far from it, so that the next seed repeats none of them."""
+        return self._replace(seed=(seed + index * 0xD1B54A32D192ED03) % (1 << 64))
+
+
+class Constraint(Protocol):
+    """Both methods raise ValueError if it cannot go on."""
+
+    def allowed(self) -> bytes:
+        """A bit for each token, in whole 32-bit words."""
+
+    def advance(self, token: int) -> bool:
+        """Whether nothing can follow."""
+
+
+class End(enum.Enum):
+    END_TOKEN = enum.auto()
+    COMPLETE = enum.auto()  # its constraint allows nothing more
+    LENGTH = enum.auto()
+    REFUSED = enum.auto()  # the fault is the request's
+    FAILED = enum.auto()
+
+
+class Score(NamedTuple):
+    """Log probabilities under the model itself, before any sampling settings."""
+
+    chosen: float
+    best: list[tuple[int, float]]
+
+
+class Update(NamedTuple):
+    job: int
+    token: int | None
+    end: End | None = None
+    score: Score | None = None
+    error: str | None = None
+    reused: int = 0  # tokens of the prompt that were not computed. This and the next come with the first token
+    prompt_scores: list[Score] | None = None  # from its second token on
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Job:
+    """One sequence to generate."""
+
+    id: int
+    prompt: array  # of "i"
+    max_tokens: int
+    sampling: Sampling = Sampling()  # noqa: RUF009
+    end_tokens: frozenset[int] = frozenset()
+    min_tokens: int = 0  # before which no end token is drawn
+    adapter: str | None = None
+    best_count: int | None = None  # how many alternatives a `Score` has; None for no scores
+    scores_prompt: bool = False
+    constraint: Constraint | None = None
+    images: dict[str, Any] | None = None  # the processor's other outputs
+    is_cancelled: bool = False
+    answered: int = 0
+
+    @property
+    def may_end(self) -> bool:
+        return self.answered >= self.min_tokens or not self.end_tokens
+
+    def accept(self, token: int, score: Score | None) -> Update:
+        self.answered += 1
+        end = None
+        try:
+            if token in self.end_tokens:
+                end = End.END_TOKEN
+            elif self.constraint is not None and self.constraint.advance(token):
+                end = End.COMPLETE
+            elif self.answered >= self.max_tokens:
+                end = End.LENGTH
+        except ValueError as error:
+            return self.ended(End.REFUSED, error)
+        return Update(self.id, token, end, score)
+
+    def ended(self, end: End, error: object) -> Update:
+        return Update(self.id, None, end, error=str(error) or type(error).__name__)
+
+
+NO_DISTRIBUTION = "The model's scores have a NaN or inf, or every token is ruled out. If it is float16, try bfloat16."

@@ -1,0 +1,73 @@
+"""How much memory the scheduler's sequences hold, and how much they may."""
+
+import bisect
+import weakref
+
+import torch
+
+from hf_exq.engine.pages import Page, PageFormat, Sequence
+from hf_exq.ops.layout import ceil_div
+
+FREE_SHARE = 0.85  # of the free memory, by default. The rest is for activations, logits and generate()
+SPARE_BYTES = 1 << 30
+MOST_TOKENS = 1 << 30
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":  # the emulated kernels
+        return SPARE_BYTES
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused
+
+
+def default_budget(device: torch.device) -> int:
+    free = free_bytes(device)
+    return int(max(free * FREE_SHARE - SPARE_BYTES, free / 2))
+
+
+class Ledger:
+    """It counts a page for as long as anything refers to it, so once however many sequences share it."""
+
+    def __init__(self, format: PageFormat, step_tokens: int) -> None:
+        self._format, self._step_tokens = format, step_tokens
+        self._pages: list[weakref.WeakSet[Page]] = [weakref.WeakSet() for _ in format.windows]
+        self.page_bytes = sum(format.page_bytes)  # of all groups
+        self.state_bytes = format.state_bytes
+
+    @property
+    def used(self) -> int:
+        """By pages alone."""
+        return sum(len(pages) * size for pages, size in zip(self._pages, self._format.page_bytes, strict=True))
+
+    def cost(self, length: int, count: int) -> int:
+        """Of the pages for `count` more tokens."""
+        size = self._format.page_tokens
+        return (ceil_div(length + count, size) - ceil_div(length, size)) * self.page_bytes
+
+    def peak(self, length: int, computed: int = 0) -> int:
+        """The most that a running sequence adds on its way from `computed` tokens to that length."""
+        format, total = self._format, 2 * self.state_bytes  # a step reads one state and writes another
+        for window, page_bytes in zip(format.windows, format.page_bytes, strict=True):
+            held = min(length - computed, (window or length) + self._step_tokens)
+            total += (ceil_div(held, format.page_tokens) + 1) * page_bytes
+        return total
+
+    def longest(self, budget: int) -> int:
+        return max(0, bisect.bisect_right(range(MOST_TOKENS), budget, key=self.peak) - 1)
+
+    def grown(self, sequence: Sequence, count: int) -> Sequence:
+        longer = sequence.grown(self._format, count)
+        if longer.pages is not sequence.pages:
+            groups = len(self._pages)
+            for at in range(sequence.length // self._format.page_tokens * groups, len(longer.pages)):
+                if page := longer.pages[at]:
+                    self._pages[at % groups].add(page)
+        return longer
+
+    def window_starts(self, length: int) -> tuple[int, ...]:
+        """By group, the first token that the next one attends to."""
+        return tuple([max(0, length - window + 1) if window else 0 for window in self._format.windows])
+
+    def can_be_cut(self, length: int) -> bool:
+        """Whether a sequence of that length still holds all that a shorter one needs."""
+        return not self.state_bytes and max(self.window_starts(length), default=0) < self._format.page_tokens

@@ -1,0 +1,94 @@
+"""The next token of every row of a step, each by its own settings, without the host waiting for the device."""
+
+from array import array
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from hf_exq.ops import abi
+from hf_exq.ops.layout import ceil_div
+from hf_exq.ops.library import Library
+from hf_exq.ops.queue import Queue
+from hf_exq.ops.sample import sample_rows
+from hf_exq.scheduler.jobs import Job, Score
+from hf_exq.scheduler.scores import Scores, logprobs_of
+
+
+def upload_indices(kernels: Library, indices: Sequence[int]) -> torch.Tensor:
+    return kernels.upload(array("q", indices).tobytes()).view(torch.int64)
+
+
+class RowSampler:
+    """A job's settings, and its tensors on the device. The kernel counts each token that it draws in them."""
+
+    def __init__(self, kernels: Library, job: Job, tokens: array, vocabulary: int) -> None:
+        self.job, self._kernels, sampling = job, kernels, job.sampling
+        self._bias = self._seen = self._allowed = None
+        if sampling.bias:
+            biased, values = zip(*sampling.bias, strict=True)
+            self._bias = torch.zeros(vocabulary, dtype=torch.float32, device=kernels.device)
+            weights = kernels.upload(array("f", values).tobytes()).view(torch.float32)
+            self._bias.index_add_(0, upload_indices(kernels, biased), weights)
+        if sampling.has_penalties:
+            known, start = upload_indices(kernels, tokens.tolist()), len(job.prompt)
+            self._seen = torch.zeros(vocabulary, dtype=torch.int32, device=kernels.device)
+            self._seen.index_fill_(0, known[:start], 1)
+            self._seen.index_add_(0, known[start:], self._seen.new_full((len(tokens) - start,), 2))
+        if not job.may_end and job.constraint is None:
+            allowed = np.ones(32 * ceil_div(vocabulary, 32), bool)
+            allowed[list(job.end_tokens)] = False
+            self._allowed = kernels.upload(np.packbits(allowed, bitorder="little").tobytes())
+        self.settings = abi.RowSettings(
+            bias=abi.address(self._bias),
+            seen=abi.address(self._seen),
+            allowed=abi.address(self._allowed),
+            seed=sampling.seed,
+            repetition_penalty=sampling.repetition_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            presence_penalty=sampling.presence_penalty,
+            temperature=sampling.temperature,
+            top_k=sampling.top_k if sampling.top_k < vocabulary else 0,
+            dropped_mass=1 - sampling.top_p,
+            min_p=sampling.min_p,
+        )
+
+    def advance(self) -> None:
+        """Before each draw, once the last token is known. It raises ValueError if the constraint is stuck."""
+        job = self.job
+        self.settings.draws = job.answered
+        if job.constraint is not None:
+            self._allowed = self._kernels.upload(job.constraint.allowed())
+            self.settings.allowed = self._allowed.data_ptr()
+        elif self._allowed is not None and job.may_end:
+            self._allowed = self.settings.allowed = None
+
+
+class Draw:
+    """One step's tokens: on the device at once, and on their way to the host."""
+
+    def __init__(self, kernels: Library, logits: torch.Tensor, rows: list[RowSampler]) -> None:
+        """The fp32 logits are overwritten."""
+        self._counts = {index: row.job.best_count for index, row in enumerate(rows) if row.job.best_count is not None}
+        if self._counts:
+            scored = upload_indices(kernels, list(self._counts))
+            logprobs = logprobs_of(logits.index_select(0, scored))
+        settings = b"".join([row.settings for row in rows])
+        results = sample_rows(Queue(kernels), logits, settings, any(row.settings.top_k for row in rows))
+        self.tokens = results[0]
+        self._results = results.to("cpu", non_blocking=True)
+        if self._counts:
+            scores = Scores.of(logprobs, self.tokens.index_select(0, scored), max(self._counts.values()))
+            self._scores = Scores(*(each.to("cpu", non_blocking=True) for each in scores))
+        self._arrived = kernels.new_event()
+        self._arrived.record(kernels.current_stream())
+
+    def wait(self) -> list[tuple[int, int, Score | None]]:
+        """For each row its token, whether it failed, and its score."""
+        self._arrived.synchronize()
+        tokens, failed = self._results.tolist()
+        scores: list[Score | None] = [None] * len(tokens)
+        if self._counts:
+            for (index, count), score in zip(self._counts.items(), self._scores.listed(), strict=True):
+                scores[index] = Score(score.chosen, score.best[:count])
+        return list(zip(tokens, failed, scores, strict=True))

@@ -1,0 +1,247 @@
+"""Continuous batching: which jobs are in each step, and with how many tokens.
+
+The device is always a step ahead of the host. A step takes the last one's tokens straight from the device, and while it
+runs the host reads those tokens, ends jobs and prepares the masks for its draw. So a job that ends by an end token has
+one step too many, which is thrown away.
+"""
+
+import collections
+
+import torch
+
+from hf_exq.engine.pages import Sequence
+from hf_exq.engine.runner import PROMPT_BUCKETS, Runner
+from hf_exq.log import logger
+from hf_exq.scheduler import steps
+from hf_exq.scheduler.jobs import NO_DISTRIBUTION, End, Job, Limits, Load, Update
+from hf_exq.scheduler.memory import Ledger, default_budget
+from hf_exq.scheduler.model import EngineModel
+from hf_exq.scheduler.prefixes import PrefixCache, key_of, shared_tokens
+from hf_exq.scheduler.sampler import Draw, RowSampler
+from hf_exq.scheduler.steps import Piece, Task
+
+# After this many tokens, attending costs about as much as all else. Chunks shrink by that, so pauses stay level.
+ATTENTION_PARITY = 8192
+# A chat's next turn may lack the last few tokens of this one's prompt, such as an opening <think>.
+TURN_MARGIN = 16
+WORTH_SHARING = 64  # tokens that are worth a step's wait, or a snapshot
+
+
+class Scheduler:
+    """One thread calls it, under `torch.no_grad()`."""
+
+    def __init__(self, model: EngineModel, runner: Runner, limits: Limits) -> None:
+        self._model, self._runner, self._limits = model, runner, limits
+        self._step_tokens = limits.step_tokens
+        if model.described.adapters.is_named:  # outside a graph, each adapter costs two launches a linear
+            self._step_tokens = min(limits.step_tokens, PROMPT_BUCKETS[-1])
+        self._ledger, self.prefixes = Ledger(model.format, self._step_tokens), PrefixCache(model.format)
+        self._budget = self._ceiling = limits.kv_bytes or default_budget(model.kernels.device)
+        self.longest = self._ledger.longest(self._budget)  # prompt and answer
+        self._adapter_numbers = {name: number for number, name in enumerate(model.slots)}
+        self._waiting: collections.deque[Task] = collections.deque()
+        self._running: list[Task] = []  # the oldest first
+        self._suspects: list[Task] = []  # of a step that failed, which now each get one alone
+        self._draw: tuple[Draw, list[Task]] | None = None
+        self._updates: list[Update] = []
+        self._preemptions = 0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._running or self._waiting or self._draw or self._updates)
+
+    @property
+    def load(self) -> Load:
+        return Load(len(self._running), len(self._waiting), self._preemptions, self._used(), self._budget)
+
+    def add(self, job: Job) -> None:
+        if len(job.prompt) >= self.longest:
+            problem = f"The prompt has {len(job.prompt):,} tokens, and the cache's memory holds {self.longest:,}."
+            self._updates.append(job.ended(End.REFUSED, problem))
+            return
+        job.max_tokens = min(job.max_tokens, self.longest - len(job.prompt))
+        self._waiting.append(Task(job, job.prompt[:], self._model.slots[job.adapter]))
+
+    def drop_cancelled(self) -> None:
+        for task in self._waiting:
+            task.is_done = task.job.is_cancelled
+        self._waiting = collections.deque(task for task in self._waiting if not task.is_done)
+        for task in [task for task in self._running if task.job.is_cancelled]:
+            self._end(task, None)
+
+    def step(self) -> list[Update]:
+        """Starts a step, and gives the results of the one before. It raises only if the device is lost."""
+        involved: list[Task] = []
+        try:
+            self._run(involved)
+            problem = None
+        except Exception as error:
+            is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
+            problem = "Out of memory." if is_out_of_memory else f"{type(error).__name__}: {error}"
+            if not involved:
+                raise
+            if len(involved) == 1 and not is_out_of_memory:
+                logger.exception("hf-exq: a request failed.")
+        if problem:  # outside the handler, whose traceback holds the step's memory
+            self._recover(involved, problem, is_out_of_memory)
+        if self._ledger.state_bytes:
+            self._make_room(0)  # a prefix that was just kept has a state of its own
+        if not (self._running or self._waiting):
+            self._ceiling = self._budget
+        updates, self._updates = self._updates, []
+        return updates
+
+    def _run(self, involved: list[Task]) -> None:
+        pieces = self._plan(involved)
+        if not pieces:
+            return self._collect()
+        if self._model.described.adapters.is_named:  # a block of rows then reads few adapters
+            pieces.sort(key=lambda piece: piece.task.slots)
+        logits, prompt_scores = steps.forward(self._model, self._runner, pieces, self._draw and self._draw[0].tokens)
+        self._collect()
+        if logits is not None:
+            drawing = [piece.task for piece in pieces if piece.draws]
+            self._draw = Draw(self._model.kernels, logits, [self._sampler(task) for task in drawing]), drawing
+            for row, task in enumerate(drawing):
+                task.drawn = row
+        for task, scores in prompt_scores.items():
+            task.prompt_scores += tuple(scores)
+        for task, grown, _ in pieces:
+            if not task.is_done:
+                starts = self._ledger.window_starts(grown.length)
+                task.sequence = grown.trimmed(self._model.format, starts) if any(starts) or grown.states else grown
+                if grown.length in task.snapshots:
+                    self._remember(task)
+
+    def _plan(self, involved: list[Task]) -> list[Piece]:
+        """A token for each running task, and then chunks of prompts, the oldest first, as far as there is room."""
+        self._suspects = [task for task in self._suspects if task in self._running and task.uncomputed]
+        alone = self._suspects.pop(0) if self._suspects else None
+        pieces, room, preemptions = [], self._step_tokens - len(self._running), self._preemptions
+        index, last_prompt = 0, None
+        while index < len(self._running) or (
+            room > 0 and alone is None and preemptions == self._preemptions and self._admit(last_prompt)
+        ):
+            task, index = self._running[index], index + 1
+            if not (uncomputed := task.uncomputed) or alone not in (None, task):
+                continue
+            count, length = 1, task.sequence.length
+            if uncomputed > 1:
+                weight, last_prompt = 1 + length / ATTENTION_PARITY, task
+                stop = next((each for each in task.snapshots if each > length), length + uncomputed)
+                count = max(1, min(stop - length, uncomputed, int(room / weight)))
+                room -= int(count * weight)
+            elif task.drawn is None:
+                room -= 1
+            if cost := self._ledger.cost(length, count):
+                while not self._make_room(cost) and len(self._running) > max(1, index - 1):
+                    self._preempt()
+                if index > len(self._running):
+                    break
+            involved.append(task)
+            pieces.append(Piece(task, self._ledger.grown(task.sequence, count), count == uncomputed))
+        return pieces
+
+    def _admit(self, last_prompt: Task | None) -> bool:
+        """Moves the next task to those that run, if all its tokens fit and leave each of the others a page."""
+        if not self._waiting or len(self._running) >= self._limits.batch_size or self._waiting[0].drawn is not None:
+            return False
+        task = self._waiting[0]
+        sequence, snapshots, length = Sequence(), set(), len(task.tokens)
+        if self._limits.reuses_prefixes and not task.scores_prompt:
+            key = self._key(task)
+            sequence, shared = self.prefixes.find(self._key(task, length - 1))  # the last token gives the logits
+            if last_prompt and shared_tokens(key, self._key(last_prompt)) >= sequence.length + WORTH_SHARING:
+                return False  # it can have them in the next step
+            if self._ledger.can_be_cut(length):
+                snapshots = {length}
+            else:
+                snapshots = {each for each in (shared, length - TURN_MARGIN) if each >= sequence.length + TURN_MARGIN}
+        cost = self._ledger.peak(length, sequence.length) + len(self._running) * self._ledger.page_bytes
+        if not self._make_room(cost) and self._running:
+            return False
+        task.sequence, task.snapshots, task.reused = sequence, tuple(sorted(snapshots)), sequence.length
+        self._running.append(self._waiting.popleft())
+        return True
+
+    def _used(self) -> int:
+        return self._ledger.used + self._ledger.state_bytes * (2 * len(self._running) + len(self.prefixes))
+
+    def _make_room(self, cost: int) -> bool:
+        while self._used() + cost > self._ceiling:
+            if not self.prefixes.evict():
+                return False
+        return True
+
+    def _preempt(self) -> None:
+        """The youngest task gives up its pages, and will compute its tokens again."""
+        task = self._running.pop()
+        task.sequence, task.sampler = Sequence(), None
+        if task.scores_prompt:
+            task.prompt_scores = ()
+        self._waiting.appendleft(task)
+        self._preemptions += 1
+
+    def _key(self, task: Task, length: int | None = None) -> bytes:
+        return key_of(self._adapter_numbers[task.job.adapter], task.tokens[:length])
+
+    def _remember(self, task: Task) -> None:
+        if self._limits.reuses_prefixes and (length := task.sequence.length):
+            self.prefixes.add(self._key(task), task.sequence, self._ledger.can_be_cut(length))
+
+    def _sampler(self, task: Task) -> RowSampler:
+        if task.sampler is None:
+            task.sampler = RowSampler(self._model.kernels, task.job, task.tokens, self._model.vocabulary)
+        if not task.is_done:
+            try:
+                task.sampler.advance()
+            except ValueError as error:
+                self._end(task, task.job.ended(End.REFUSED, error))
+        return task.sampler
+
+    def _collect(self) -> None:
+        """Waits for the last step's tokens."""
+        if self._draw is None:
+            return
+        draw, tasks = self._draw
+        results, self._draw = draw.wait(), None
+        for task, (token, failed, score) in zip(tasks, results, strict=True):
+            task.drawn = None
+            if task.is_done:
+                continue
+            update = task.job.ended(End.FAILED, NO_DISTRIBUTION) if failed else task.job.accept(token, score)
+            task.tokens.append(token)
+            if task.job.answered == 1:
+                scores = [each for part in task.prompt_scores for each in part.listed()]
+                update = update._replace(reused=task.reused, prompt_scores=scores if task.job.scores_prompt else None)
+                task.prompt_scores = ()
+            if update.end:
+                self._end(task, update)
+            else:
+                self._updates.append(update)
+
+    def _end(self, task: Task, update: Update | None) -> None:
+        if update is None or update.end is not End.FAILED:
+            self._remember(task)
+        (self._running if task in self._running else self._waiting).remove(task)
+        task.is_done, task.sequence = True, Sequence()
+        self._updates += [update] if update else []
+
+    def _recover(self, involved: list[Task], problem: str, is_out_of_memory: bool) -> None:
+        """A step that failed has changed no sequence. A task ends only if it fails alone, with all the memory."""
+        self._runner.drain()
+        self._collect()
+        for task in involved:
+            task.sampler = None  # it may have counted a token that is lost
+        if is_out_of_memory and (self.prefixes or len(self._running) > 1):
+            logger.warning("hf-exq: out of memory, so the cache shrinks until no request is left. Lower its limit.")
+            self._ceiling = min(self._ceiling, self._used() * 3 // 4)
+            if not self.prefixes:
+                self._preempt()
+            self.prefixes.clear()
+            while not self._make_room(0) and len(self._running) > 1:
+                self._preempt()
+        elif len(involved) > 1:
+            self._suspects = involved
+        elif not involved[0].is_done:
+            self._end(involved[0], involved[0].job.ended(End.FAILED, problem))

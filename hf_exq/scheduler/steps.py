@@ -1,0 +1,100 @@
+"""A job's progress, and the launch of one step for several of them."""
+
+import dataclasses
+from array import array
+from typing import NamedTuple
+
+import torch
+
+from hf_exq.engine.batch import Span
+from hf_exq.engine.pages import Sequence
+from hf_exq.engine.runner import Runner
+from hf_exq.scheduler.jobs import Job
+from hf_exq.scheduler.model import EngineModel
+from hf_exq.scheduler.sampler import RowSampler, upload_indices
+from hf_exq.scheduler.scores import ROWS_AT_ONCE, Scores, logprobs_of
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Task:
+    job: Job
+    tokens: array  # the prompt, and as much of the answer as the host knows
+    slots: tuple[int, ...]  # its adapters
+    sequence: Sequence = Sequence()  # noqa: RUF009
+    drawn: int | None = None  # its row in the last step's tokens, while they are only on the device
+    snapshots: tuple[int, ...] = ()  # lengths at which to stop and offer the sequence for reuse
+    sampler: RowSampler | None = None
+    prompt_scores: tuple[Scores, ...] = ()
+    reused: int = 0
+    is_done: bool = False
+
+    @property
+    def uncomputed(self) -> int:
+        """How many tokens it could give a step."""
+        if self.drawn is None:
+            return len(self.tokens) - self.sequence.length
+        return int(self.job.answered + 1 < self.job.max_tokens)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.job.scores_prompt and not self.job.answered and self.drawn is None
+
+
+class Piece(NamedTuple):
+    """A task's part of a step."""
+
+    task: Task
+    grown: Sequence
+    draws: bool  # whether it reaches the task's last token
+
+
+class Forward(NamedTuple):
+    logits: torch.Tensor | None  # for the pieces that draw
+    prompt_scores: dict[Task, list[Scores]]
+
+
+def forward(model: EngineModel, runner: Runner, pieces: list[Piece], drawn: torch.Tensor | None) -> Forward:
+    """It only queues work. `drawn` are the last step's tokens."""
+    spans = [
+        Span(grown, range(task.sequence.length, grown.length), 0, grown.length, task.slots) for task, grown, _ in pieces
+    ]
+    embedded = model.embed(_tokens(model, pieces, drawn))
+    scored: dict[Task, list[Scores]] = {piece.task: [] for piece in pieces if piece.task.scores_prompt}
+    last_only = not scored and len(embedded) > len(pieces)
+    hidden = runner.step(model.described, spans, embedded, last_only)
+
+    rows, end = [], 0
+    for (task, _, draws), span in zip(pieces, spans, strict=True):
+        start, end = end, end + (1 if last_only else len(span.positions))
+        if draws:
+            rows.append(end - 1)
+        if task in scored:
+            following = task.tokens[span.past + 1 : span.sequence.length + 1]
+            for first in range(0, len(following), ROWS_AT_ONCE):
+                chosen = upload_indices(model.kernels, following[first : first + ROWS_AT_ONCE].tolist())
+                logprobs = logprobs_of(model.logits(hidden[start + first : start + first + len(chosen)]))
+                scored[task].append(Scores.of(logprobs, chosen, task.job.best_count or 0))
+    if not rows:
+        return Forward(None, scored)
+    if len(rows) < len(hidden):
+        hidden = hidden.index_select(0, upload_indices(model.kernels, rows))
+    return Forward(model.logits(hidden), scored)
+
+
+def _tokens(model: EngineModel, pieces: list[Piece], drawn: torch.Tensor | None) -> torch.Tensor:
+    if drawn is not None and [piece.task.drawn for piece in pieces] == list(range(len(drawn))):
+        return drawn
+    known: list[int] = []
+    places: list[int] = []  # of each token, among the drawn and then the known ones
+    offset = 0 if drawn is None else len(drawn)
+    for task, grown, _ in pieces:
+        if task.drawn is None:
+            first = offset + len(known)
+            known += task.tokens[task.sequence.length : grown.length]
+            places += range(first, offset + len(known))
+        else:
+            places.append(task.drawn)
+    if drawn is None:
+        return upload_indices(model.kernels, known)
+    uploaded = upload_indices(model.kernels, known + places)
+    return torch.cat([drawn, uploaded[: len(known)]]).index_select(0, uploaded[len(known) :])

@@ -1,0 +1,129 @@
+"""A request's choices, as their tokens arrive."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hf_exq.scheduler.jobs import End, Job, Score, Update
+from hf_exq.serve.errors import ApiError
+from hf_exq.serve.grammars import Grammar
+from hf_exq.serve.parsing import Kind, Piece, Reader
+
+
+class Scored(NamedTuple):
+    token: int
+    score: Score | None  # a prompt's first token has none
+    offset: int  # of its text, from the prompt's start
+    is_content: bool = True  # not reasoning or a call
+
+
+class Delta(NamedTuple):
+    """What is new in a choice, or all of it."""
+
+    number: int
+    pieces: list[Piece]
+    scored: list[Scored]
+    finish_reason: str | None
+
+    def text(self, kind: Kind = Kind.CONTENT) -> str:
+        return "".join([piece.text for piece in self.pieces if piece.kind is kind])
+
+    @property
+    def calls(self) -> list[Piece]:
+        return [piece for piece in self.pieces if piece.kind is Kind.CALL]
+
+
+class Preamble(NamedTuple):
+    """A completion's prompt."""
+
+    text: str = ""
+    offsets: Sequence[int] = ()  # of its tokens
+    is_echoed: bool = False
+    is_all: bool = False  # no token was asked for, so the one that is drawn is dropped
+
+
+class Choice:
+    def __init__(self, job: Job, reader: Reader, preamble: Preamble, is_one_call: bool = False) -> None:
+        self.job, self._reader, self._preamble, self._is_one_call = job, reader, preamble, is_one_call
+        self.pieces: list[Piece] = []
+        self.scored: list[Scored] = []
+        self.finish_reason: str | None = None
+        self.tokens = self.reasoning_tokens = self.reused = 0
+        self._has_called = False
+
+    def _start(self, update: Update) -> None:
+        self.reused = update.reused
+        if self._preamble.is_echoed:
+            self.pieces.append(Piece(Kind.CONTENT, self._preamble.text))
+        if update.prompt_scores is not None:
+            self.scored += map(Scored, self.job.prompt, [None, *update.prompt_scores], self._preamble.offsets)
+
+    def take(self, update: Update) -> None:
+        if update.error is not None:
+            raise ApiError(update.error, status=400 if update.end is End.REFUSED else 500)
+        reader, pieces = self._reader, []
+        if not self.tokens:
+            self._start(update)
+        if update.token is not None and not self._preamble.is_all:
+            self.tokens += 1
+            offset, kind = len(self._preamble.text) + reader.decoder.length, reader.kind
+            pieces = [] if update.end is End.END_TOKEN else reader.add(update.token)
+            if update.score is not None:
+                self.scored.append(Scored(update.token, update.score, offset, kind is reader.kind is Kind.CONTENT))
+            self.reasoning_tokens += reader.kind is Kind.REASONING
+        is_over = update.end is not None or reader.stops.has_matched
+        if is_over:
+            pieces += reader.finish()
+        was_cut = self._preamble.is_all or (update.end is End.LENGTH and not reader.stops.has_matched)
+        for piece in pieces:
+            self.pieces.append(piece)
+            self._has_called |= piece.kind is Kind.CALL
+            if self._has_called and self._is_one_call:
+                is_over, was_cut = True, False
+                break
+        if is_over:
+            self.finish_reason = "length" if was_cut else "tool_calls" if self._has_called else "stop"
+
+
+class Answer:
+    def __init__(self, model: str, choices: list[Choice], n: int, grammar: Grammar | None = None) -> None:
+        self.model, self.choices, self._n, self.grammar = model, choices, n, grammar
+        self._unfinished = {choice.job.id: index for index, choice in enumerate(choices)}
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._unfinished
+
+    def take(self, updates: list[Update]) -> tuple[list[Delta], list[int]]:
+        """One delta for each choice, however many tokens it got, and the jobs that have ended."""
+        marks: dict[int, tuple[int, int]] = {}
+        ended = []
+        for update in updates:
+            if (index := self._unfinished.get(update.job)) is not None:
+                choice = self.choices[index]
+                marks.setdefault(index, (len(choice.pieces), len(choice.scored)))
+                choice.take(update)
+                if choice.finish_reason:
+                    del self._unfinished[update.job]
+                    ended.append(update.job)
+        deltas = itertools.starmap(self._since, marks.items())
+        return [delta for delta in deltas if delta.pieces or delta.scored or delta.finish_reason], ended
+
+    def _since(self, index: int, mark: tuple[int, int] = (0, 0)) -> Delta:
+        choice = self.choices[index]
+        return Delta(index, choice.pieces[mark[0] :], choice.scored[mark[1] :], choice.finish_reason)
+
+    def whole(self) -> list[Delta]:
+        return list(map(self._since, range(len(self.choices))))
+
+    def usage(self) -> dict[str, Any]:
+        """A prompt counts once, whatever n is."""
+        firsts = self.choices[:: self._n]
+        prompt, answer = sum(len(each.job.prompt) for each in firsts), sum(each.tokens for each in self.choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": answer,
+            "total_tokens": prompt + answer,
+            "prompt_tokens_details": {"cached_tokens": sum(each.reused for each in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in self.choices)},
+        }

@@ -1,0 +1,81 @@
+"""The server's end of the pipe to the model's process. All but sending runs on the event loop."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from hf_exq.scheduler.jobs import End, Load, Update
+from hf_exq.serve import limits
+from hf_exq.serve.answers import Answer
+from hf_exq.serve.errors import ApiError, overloaded
+from hf_exq.serve.process import Pipe
+from hf_exq.serve.worker import Order, Report
+
+LOST = "The model's process has ended. The server's log may say why."
+
+
+class Mailbox:
+    """It takes any number of updates, so a slow reader holds up nobody."""
+
+    def __init__(self) -> None:
+        self._updates: list[Update] = []
+        self._filled = asyncio.Event()
+
+    def put(self, update: Update) -> None:
+        self._updates.append(update)
+        self._filled.set()
+
+    async def take_all(self) -> list[Update]:
+        await self._filled.wait()
+        self._filled.clear()
+        updates, self._updates = self._updates, []
+        return updates
+
+
+class ModelClient:
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe, self._sender = pipe, ThreadPoolExecutor(1)
+        self._mailboxes: dict[int, Mailbox] = {}  # by job
+        self.load, self.is_lost = Load(), False
+
+    def listen(self, on_loss: Callable[[], None]) -> None:
+        asyncio.get_running_loop().add_reader(self._pipe.connection, self._receive, on_loss)
+
+    def _receive(self, on_loss: Callable[[], None]) -> None:
+        try:
+            report: Report = self._pipe.receive()
+        except (EOFError, OSError):
+            asyncio.get_running_loop().remove_reader(self._pipe.connection)
+            report = Report([Update(job, None, End.FAILED, error=LOST) for job in self._mailboxes], Load())
+            self.is_lost = True
+            on_loss()
+        self.load = report.load
+        for update in report.updates:
+            if mailbox := self._mailboxes.get(update.job):
+                mailbox.put(update)
+                if update.end:
+                    del self._mailboxes[update.job]
+
+    def require_room(self, sequences: int) -> None:
+        if self.is_lost:
+            raise ApiError(LOST, status=503)
+        if len(self._mailboxes) + sequences > limits.QUEUE:
+            raise overloaded("requests waiting")
+
+    def cancel(self, jobs: list[int]) -> None:
+        """Those that have not ended."""
+        if running := [job for job in jobs if self._mailboxes.pop(job, None)]:
+            self._sender.submit(self._pipe.send, Order(cancelled=running))
+
+    @contextlib.contextmanager
+    def running(self, answer: Answer) -> Iterator[Mailbox]:
+        """However the block ends, the answer's jobs end with it."""
+        jobs, mailbox = [choice.job for choice in answer.choices], Mailbox()
+        self.require_room(len(jobs))
+        self._mailboxes |= {job.id: mailbox for job in jobs}
+        self._sender.submit(self._pipe.send, Order(jobs, answer.grammar))
+        try:
+            yield mailbox
+        finally:
+            self.cancel([job.id for job in jobs])

@@ -1,0 +1,111 @@
+"""What `response_format` and `tool_choice` allow, as a grammar, and the masks that keep an answer within it."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import llguidance
+import llguidance.hf
+import numpy as np
+
+from hf_exq.serve import limits
+from hf_exq.serve.bodies import Function
+from hf_exq.serve.errors import ApiError
+
+# With no bound on space, a small model can write it forever.
+_STYLE = {"x-guidance": {"whitespace_flexible": False, "whitespace_pattern": r"[ \n\t]{1,32}", "coerce_one_of": False}}
+_START = "start: /[ \\n]{1,2}/? "
+
+
+class Thinking(NamedTuple):
+    """The tokens around reasoning, which no grammar applies to."""
+
+    opener: tuple[int, ...]  # empty if the prompt has opened it
+    closer: int
+
+
+class Grammar(NamedTuple):
+    definition: str
+    thinking: Thinking | None = None
+
+
+def _compiled(rules: str, schemas: Sequence[dict[str, Any]], param: str) -> str:
+    """Each schema is a grammar of its own, so that its references stay within it."""
+    named = [{"name": f"schema{index}", "json_schema": each | _STYLE} for index, each in enumerate(schemas)]
+    definition = json.dumps({"grammars": [{"lark_grammar": rules}, *named]})
+    if len(definition) > limits.SCHEMA_BYTES:
+        raise ApiError(f"The schemas have {len(definition):,} bytes, and the limit is {limits.SCHEMA_BYTES:,}.", param)
+    is_error, messages = llguidance.LLMatcher.validate_grammar_with_warnings(definition)
+    if is_error:
+        raise ApiError(f"The schema cannot be enforced: {messages[0]}", param)
+    return definition
+
+
+def for_schema(schema: dict[str, Any]) -> str:
+    return _compiled(_START + "@schema0", [schema], "response_format")
+
+
+def for_calls(functions: Sequence[Function], several: bool) -> str:
+    """{"name": ..., "arguments": ...}, or a list of `several`."""
+    starts = [json.dumps(f'{{"name": {json.dumps(each.name)}, "arguments": ') for each in functions]
+    calls = " | ".join(f'{start} @schema{index} "}}"' for index, start in enumerate(starts))
+    answer = '"[" call (", " call)* "]"' if several else "call"
+    return _compiled(f"{_START}{answer}\ncall: {calls}", [each.parameters for each in functions], "tools")
+
+
+class Guides:
+    """Makes a `Constraint` for each job. Making this takes about a second."""
+
+    def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: frozenset[int]) -> None:
+        self.vocabulary, self.end_tokens = vocabulary, end_tokens
+        self._problem, ends = None, sorted(end_tokens) or tokenizer.eos_token_id
+        try:
+            self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, max(vocabulary, len(tokenizer)), ends)
+        except ValueError as error:
+            self._problem = f"Answers cannot be constrained with this model's tokenizer ({error})."
+
+    def guide(self, grammar: Grammar) -> "Guide":
+        if self._problem:
+            raise ValueError(self._problem)
+        matcher = llguidance.LLMatcher(
+            self._tokenizer, grammar.definition, log_level=0, limits=llguidance.LLParserLimits(verbose_errors=False)
+        )
+        return Guide(matcher, grammar.thinking, self.end_tokens)
+
+
+class Guide:
+    def __init__(self, matcher: Any, thinking: Thinking | None, end_tokens: frozenset[int]) -> None:
+        self._matcher, self._thinking, self._end_tokens = matcher, thinking, end_tokens
+        self._is_first = True
+        self._first_mask = matcher.compute_bitmask()  # the dearest one, so it is made before the job has a step
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise ValueError(f"The schema cannot be enforced: {self._matcher.get_error()}")
+
+    def allowed(self) -> bytes:
+        if self._thinking is None:
+            mask = self._matcher.compute_bitmask()
+            self._check()
+            return mask
+        bits, opener = np.unpackbits(np.frombuffer(self._first_mask, np.uint8), bitorder="little"), self._thinking[0]
+        if not opener:
+            bits[:] = 1
+            bits[list(self._end_tokens)] = 0
+        else:
+            bits &= self._is_first  # the model may answer at once
+            bits[opener[0]] = 1
+        return np.packbits(bits, bitorder="little").tobytes()
+
+    def advance(self, token: int) -> bool:
+        self._is_first = False
+        if self._thinking is not None:
+            opener, closer = self._thinking
+            if not opener or token == opener[0]:
+                self._thinking = None if token == closer else Thinking(opener[1:], closer)
+                return False
+            self._thinking = None
+        self._matcher.consume_token(token)
+        self._check()
+        return self._matcher.is_stopped()

@@ -1,0 +1,177 @@
+"""From a request's body to its jobs. All that is wrong with a request is refused here, before the model has work."""
+
+import itertools
+import secrets
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+from hf_exq.log import warn_once
+from hf_exq.scheduler.jobs import Job, Sampling
+from hf_exq.scheduler.settings import sampling_of
+from hf_exq.serve import grammars, limits
+from hf_exq.serve.answers import Answer, Choice, Preamble
+from hf_exq.serve.bodies import Body, ChatBody, CompletionBody, Function, NamedChoice
+from hf_exq.serve.catalog import Catalog, Entry, Facts
+from hf_exq.serve.errors import ApiError
+from hf_exq.serve.grammars import Grammar
+from hf_exq.serve.parsing import GrammarReader, MarkupReader, Reader, thinking_of
+from hf_exq.serve.prompts import Prompt
+from hf_exq.serve.text import Decoder, Spelling
+from hf_exq.serve.turns import tools_of
+
+DEFAULT_TOKENS = 1024
+
+
+def _definition(body: ChatBody, tools: list[dict[str, Any]]) -> tuple[str | None, bool]:
+    """The answer's grammar, if it has one, and whether that is of tool calls."""
+    choice, form = body.tool_choice, body.response_format
+    functions = [Function.model_validate(tool["function"]) for tool in tools]
+    if isinstance(choice, NamedChoice):
+        name = choice.function.name if choice.function else choice.name
+        functions = [each for each in functions if each.name == name][:1]
+    if choice not in ("none", "auto"):
+        if not functions:
+            raise ApiError("tool_choice asks for a function that is not among the tools.", "tool_choice")
+        return grammars.for_calls(functions, choice == "required" and body.parallel_tool_calls), True
+    if form.type == "text":
+        return None, False
+    if tools:
+        raise ApiError('With tools and a response_format, tool_choice cannot be "auto". Choose one.', "tool_choice")
+    return grammars.for_schema((form.json_schema or form).definition), False
+
+
+class Intake:
+    """Any thread may call it."""
+
+    def __init__(self, catalog: Catalog, facts: Facts) -> None:
+        self.catalog, self._facts, self._ids = catalog, facts, itertools.count()
+        prompter = catalog.find(None)[1].prompter
+        prompter.of_text("a")  # the first call changes a tokenizer's settings, which two threads cannot do at once
+        self.spelling = Spelling(prompter.tokenizer)
+
+    def _settings(self, body: Body) -> dict[str, Any]:
+        settings = self._facts.settings | {"max_new_tokens": None}
+        if body.temperature:  # alone, it would leave a greedy model greedy
+            settings["do_sample"] = True
+        own = {name: getattr(body, name) for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
+        for given in (vars(body.generation_config), own | {"max_new_tokens": body.token_limit}):
+            settings |= {name: value for name, value in given.items() if value is not None}
+        if settings["max_new_tokens"] is None:
+            settings["max_new_tokens"] = max(DEFAULT_TOKENS, self._facts.settings.get("max_new_tokens") or 0)
+        return settings
+
+    def _sampling(self, body: Body, settings: dict[str, Any]) -> Sampling:
+        sampling, vocabulary = sampling_of(settings), self._facts.vocabulary
+        if (token := max(body.logit_bias, default=0)) >= vocabulary:
+            raise ApiError(f"logit_bias has token {token}, and the model has only {vocabulary:,}.", "logit_bias")
+        return sampling._replace(
+            bias=(*(each for each in sampling.bias if 0 <= each[0] < vocabulary), *body.logit_bias.items()),
+            frequency_penalty=body.frequency_penalty,
+            presence_penalty=body.presence_penalty,
+        )
+
+    def _check(self, prompt: Prompt, entry: Entry) -> None:
+        length, context = len(prompt.tokens), entry.prompter.context
+        if not length:
+            raise ApiError("The prompt is empty.")
+        if length >= context:
+            problem = f"The prompt's {length:,} tokens fill the model's context of {context:,}. Shorten it."
+            raise ApiError(problem, code="context_length_exceeded")
+        tokens = set(prompt.tokens)
+        if prompt.images:  # the model never embeds it
+            tokens.discard(getattr(entry.prompter.processor, "image_token_id", -1))
+        if (token := max(tokens, default=0)) >= self._facts.vocabulary:
+            raise ApiError(f"The prompt has token {token}, and the model has only {self._facts.vocabulary:,}.")
+
+    def _jobs(self, body: Body, entry: Entry, prompts: list[Prompt], best_count: int | None, echo: bool) -> list[Job]:
+        """n for each prompt."""
+        settings = self._settings(body)
+        sampling, seed = self._sampling(body, settings), secrets.randbits(64) if body.seed is None else body.seed
+        if not (settings["max_new_tokens"] or echo):
+            raise ApiError("max_tokens must be at least 1.", "max_tokens")
+        jobs = []
+        for prompt in prompts:
+            self._check(prompt, entry)
+            count = max(1, min(settings["max_new_tokens"], entry.prompter.context - len(prompt.tokens)))
+            shared: dict[str, Any] = {
+                "end_tokens": frozenset() if body.ignore_eos else self._facts.end_tokens,
+                "min_tokens": settings.get("min_new_tokens") or 0,
+                "adapter": entry.adapter,
+                "best_count": best_count,
+                "scores_prompt": echo and best_count is not None,
+                "images": prompt.images,
+            }
+            for index in range(body.n):
+                jobs.append(Job(next(self._ids), prompt.tokens, count, sampling.for_choice(seed, index), **shared))
+        if sum(len(job.prompt) for job in jobs) > limits.PROMPT_TOKENS:
+            raise ApiError(f"The prompts, each counted n times, have over {limits.PROMPT_TOKENS:,} tokens. Send fewer.")
+        scored = sum(job.max_tokens + len(job.prompt) * job.scores_prompt for job in jobs)
+        if best_count is not None and scored * (1 + best_count) > limits.LOGPROBS:
+            raise ApiError(f"The answer could have over {limits.LOGPROBS:,} logprobs. Ask for fewer.", "logprobs")
+        return jobs
+
+    def _preamble(self, prompt: Prompt, body: CompletionBody) -> Preamble:
+        if not body.echo and body.logprobs is None:
+            return Preamble()
+        decoder, texts, offsets = Decoder(self.spelling), [], []
+        for token in prompt.tokens:
+            offsets.append(decoder.length)
+            texts.append(decoder.add(token))
+        text = "".join(texts) + decoder.flush() if prompt.text is None else prompt.text
+        return Preamble(text, offsets, body.echo, self._settings(body)["max_new_tokens"] == 0)
+
+    def completion(self, body: CompletionBody) -> Answer:
+        (name, entry), given = self.catalog.find(body.model), body.prompt
+        listed: Any = [given] if isinstance(given, str) or not given or isinstance(given[0], int) else given
+        if body.best_of not in (1, body.n):
+            raise ApiError("best_of is not implemented. Ask for n choices with logprobs, and choose.", "best_of")
+        if len(listed) * body.n > limits.SEQUENCES:
+            raise ApiError(f"The prompts times n are over {limits.SEQUENCES:,}. Send fewer.", "prompt")
+        if sum(len(each) for each in listed if isinstance(each, str)) > limits.PROMPT_CHARACTERS:
+            raise ApiError(f"The prompts have over {limits.PROMPT_CHARACTERS:,} characters. Send less.", "prompt")
+        prompts = [
+            entry.prompter.of_text(each) if isinstance(each, str) else Prompt(array("i", each)) for each in listed
+        ]
+        jobs, choices = iter(self._jobs(body, entry, prompts, body.logprobs, body.echo)), []
+        for prompt in prompts:
+            preamble, after = (
+                self._preamble(prompt, body),
+                prompt.tokens if self.spelling.has_spaces or body.echo else (),
+            )
+            for job in itertools.islice(jobs, body.n):
+                choices.append(Choice(job, Reader(Decoder(self.spelling, after=after), body.stop), preamble))
+        return Answer(name, choices, body.n)
+
+    def chat(self, body: ChatBody) -> Answer:
+        name, entry = self.catalog.find(body.model)
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        tools = [] if body.tool_choice == "none" else tools_of(body.tools)
+        definition, has_calls = _definition(body, tools)
+        if definition and body.generation_config.min_new_tokens:
+            raise ApiError("min_new_tokens cannot be kept to under a schema. Leave it out.", "generation_config")
+        prompt = entry.prompter.of_chat(body, tools)
+        jobs = self._jobs(body, entry, [prompt], body.top_logprobs if body.logprobs else None, False)
+        text, grammar = prompt.text or "", None
+        if definition is None:
+            read = self._free_reader(body, text, tools)
+        else:
+            thinking = thinking_of(self.catalog.response_template, text, entry.prompter.tokenizer, self.spelling)
+            grammar = Grammar(definition, thinking)
+            read = lambda: GrammarReader(self.spelling, body.stop, thinking, has_calls)  # noqa: E731
+        choices = [Choice(job, read(), Preamble(), not body.parallel_tool_calls) for job in jobs]
+        return Answer(name, choices, body.n, grammar)
+
+    def _free_reader(self, body: ChatBody, prompt: str, tools: list[dict[str, Any]]) -> Callable[[], Reader]:
+        template = self.catalog.response_template
+        if tools and not (template and "tool_calls" in template["fields"]):
+            warn_once('with tool_choice "auto", this model\'s calls stay text, as it has no template to parse them by.')
+        elif any(tool["function"].get("strict") for tool in tools):
+            warn_once('with tool_choice "auto", a strict tool\'s arguments are not held to its schema.')
+        if template is None:
+            return lambda: Reader(Decoder(self.spelling), body.stop)
+        if body.tool_choice == "none":
+            fields = {name: field for name, field in template["fields"].items() if name != "tool_calls"}
+            template = template | {"fields": fields}
+        return lambda: MarkupReader(self.spelling, body.stop, template, prompt, tools)

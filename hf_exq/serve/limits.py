@@ -1,0 +1,20 @@
+"""The most that requests may ask for. docs/serving.md states them."""
+
+BODY_BYTES = 32 << 20
+ALL_BODIES_BYTES = 512 << 20  # that are being read or tokenized
+QUEUE = 8192  # sequences that run or wait
+CHOICES = 128  # n
+SEQUENCES = 2048  # of a request: its prompts times n
+PROMPT_TOKENS = 1 << 22  # of those sequences together
+PROMPT_CHARACTERS = 1 << 23
+CHARACTERS_PER_TOKEN = 32  # a text with more for each token of the context is not even tokenized
+MESSAGES = 16384
+STOP_STRINGS = 128
+STOP_CHARACTERS = 1024
+TOP_LOGPROBS = 20
+LOGPROBS = 1 << 22  # values in an answer
+BIASES = 1 << 14
+TOOLS = 512
+SCHEMA_BYTES = 1 << 20
+IMAGES = 64
+PIXELS = 1 << 26  # of all images of a request

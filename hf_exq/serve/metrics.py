@@ -1,0 +1,41 @@
+"""What /metrics shows. No label holds a client's text."""
+
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from hf_exq.scheduler.jobs import Load
+from hf_exq.serve.answers import Answer
+
+_SECONDS = (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 60, 300)
+_GAUGES = {
+    "running": ("sequences_running", "Sequences that are being answered"),
+    "waiting": ("sequences_waiting", "Sequences that wait for room"),
+    "preemptions": ("preemptions", "How often a sequence has given up its pages, to be computed again"),
+    "kv_bytes": ("cache_bytes", "Memory in pages and states, with the prefixes that are kept for reuse"),
+    "kv_budget": ("cache_limit_bytes", "The most memory that those may take"),
+}
+
+
+class Metrics:
+    def __init__(self, load: Callable[[], Load]) -> None:
+        self.registry = CollectorRegistry()
+        ours: dict = {"namespace": "hf_exq", "registry": self.registry}
+        for field, (name, meaning) in _GAUGES.items():
+            Gauge(name, meaning, **ours).set_function(lambda field=field: getattr(load(), field))  # type: ignore[misc]
+        self.requests = Counter(
+            "requests", "Requests for answers, by status; 499 if the client left", ["status"], **ours
+        )
+        self._prompt = Counter("prompt_tokens", "Tokens of prompts", **ours)
+        self._cached = Counter("cached_tokens", "Those of them that were found in the cache", **ours)
+        self._generated = Counter("generated_tokens", "Tokens of answers", **ours)
+        self.first_token = Histogram(
+            "first_token_seconds", "From a request to its first token", buckets=_SECONDS, **ours
+        )
+        self.duration = Histogram("request_seconds", "From a request to its last token", buckets=_SECONDS, **ours)
+
+    def count(self, answer: Answer) -> None:
+        usage = answer.usage()
+        self._prompt.inc(usage["prompt_tokens"])
+        self._cached.inc(usage["prompt_tokens_details"]["cached_tokens"])
+        self._generated.inc(usage["completion_tokens"])

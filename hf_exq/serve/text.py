@@ -1,0 +1,102 @@
+"""From tokens to text, a token at a time."""
+
+import bisect
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+_UNFINISHED = "\ufffd"  # what part of a character decodes to
+_MOST_PENDING = 64  # tokens. So many without a whole character are not text
+_CONTEXT = 4  # tokens, which hold at least one character
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}
+
+
+class Spelling:
+    """What a tokenizer's tokens read as."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        backend = getattr(tokenizer, "backend_tokenizer", None)  # a tenth of the time for each call
+        self.decode = functools.partial((backend or tokenizer).decode, skip_special_tokens=False)
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        self.special = {*tokenizer.all_special_ids, *(token for token, each in added.items() if each.special)}
+        self.added = {each.content: token for token, each in added.items()}
+        self.size = len(tokenizer)  # a model may have more tokens, which read as nothing
+        self.has_spaces = backend is None or backend.decoder is not None  # or they are only put between tokens
+        self._tokenizer, self._before = tokenizer, tokenizer.encode("a", add_special_tokens=False) * self.has_spaces
+        self.of = functools.cache(self._spell)
+
+    def _spell(self, token: int) -> tuple[str, bytes]:
+        """Within a text, where it keeps any space before it."""
+        if token >= self.size:
+            return "", b""
+        text = self.decode([*self._before, token]).removeprefix(self.decode(self._before))
+        if _UNFINISHED in text:
+            name = self._tokenizer.convert_ids_to_tokens(token)
+            if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
+                return text, bytes.fromhex(byte[1])
+            if set(name) <= _BYTE_OF.keys():
+                return text, bytes(map(_BYTE_OF.__getitem__, name))
+        return text, text.encode()
+
+
+class Decoder:
+    """Each token is decoded after the last few, as its text can depend on them."""
+
+    def __init__(self, spelling: Spelling, keeps_special: bool = False, after: Sequence[int] = ()) -> None:
+        self._spelling, self._skipped = spelling, () if keeps_special else spelling.special
+        self._window = [token for token in after[-_CONTEXT:] if self._is_read(token)]
+        self._settled = len(self._window)  # tokens whose text is all given
+        self._given = len(spelling.decode(self._window))  # characters of the window's text
+        self.length = 0  # of all the text so far
+
+    def _is_read(self, token: int) -> bool:
+        return token < self._spelling.size and token not in self._skipped
+
+    def add(self, token: int) -> str:
+        if not self._is_read(token):
+            return ""
+        self._window.append(token)
+        text = self._spelling.decode(self._window)
+        if text.endswith(_UNFINISHED) and len(self._window) - self._settled < _MOST_PENDING:
+            return self._give(text.rstrip(_UNFINISHED))
+        new = self._give(text)
+        del self._window[: self._settled]
+        self._settled, self._given = len(self._window), len(self._spelling.decode(self._window))
+        return new
+
+    def flush(self) -> str:
+        return self._give(self._spelling.decode(self._window))
+
+    def _give(self, text: str) -> str:
+        new = text[self._given :]
+        self._given, self.length = self._given + len(new), self.length + len(new)
+        return new
+
+
+class Stops:
+    """Passes on the text before the first stop string, and holds back what may become one."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings, self._held, self.has_matched = sorted(filter(None, strings)), "", False
+
+    def add(self, new: str) -> str:
+        if not self._strings:
+            return new
+        text = self._held + new
+        if matches := [(at + len(each), at) for each in self._strings if (at := text.find(each)) >= 0]:
+            self._held, self.has_matched = "", True
+            return text[: min(matches)[1]]  # the first to be complete, however the text is cut into tokens
+        safe = next(at for at in range(len(text) + 1) if self._starts_one(text[at:]))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _starts_one(self, text: str) -> bool:
+        place = bisect.bisect_left(self._strings, text)
+        return place < len(self._strings) and self._strings[place].startswith(text)
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

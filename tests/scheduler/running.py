@@ -1,0 +1,56 @@
+"""Jobs through a dispatcher, and the dense fp32 model's opinion of their results."""
+
+import collections
+import itertools
+import random
+from array import array
+
+import torch
+
+from hf_exq.scheduler.dispatcher import Dispatcher, Mail
+from hf_exq.scheduler.jobs import Job, Limits
+
+VOCABULARY = 96
+_ids = itertools.count()
+
+
+def words(count, seed=0):
+    return random.Random(seed).choices(range(2, 90), k=count)
+
+
+def job(prompt, tokens=4, **options):
+    """Its updates have the whole distribution of each token."""
+    return Job(next(_ids), array("i", prompt), tokens, **{"best_count": VOCABULARY} | options)
+
+
+def dispatcher(model, adapters=(), **limits):
+    return Dispatcher(model, Limits(**limits), {name: name for name in adapters})
+
+
+def run(dispatcher, *arrivals):
+    """Each arrival is a turn's `Mail`, or its jobs. It gives each job's updates, by its id."""
+    results, waiting = collections.defaultdict(list), list(arrivals)
+
+    def exchange(updates, is_idle):
+        for update in updates:
+            results[update.job].append(update)
+        mail = waiting.pop(0) if waiting else Mail()
+        return (mail if isinstance(mail, Mail) else Mail(mail))._replace(is_last=not waiting)
+
+    dispatcher.run(exchange)
+    return results
+
+
+def tokens_of(updates):
+    return [update.token for update in updates]
+
+
+@torch.no_grad()
+def error_of(twin, job, updates):
+    """The worst of any token's logits, against one forward over the whole text."""
+    assert [update.error for update in updates] == [None] * job.max_tokens
+    ids = torch.tensor([[*job.prompt, *tokens_of(updates)[:-1]]], device=twin.device)
+    expected = twin(input_ids=ids, use_cache=False).logits[0, -len(updates) :].float().cpu()
+    actual = torch.tensor([[value for _, value in sorted(update.score.best)] for update in updates])
+    actual, expected = (each - each.mean(1, keepdim=True) for each in (actual, expected))
+    return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()

@@ -1,0 +1,167 @@
+"""Whatever else is running, a job gets the logits that the dense fp32 model gives its text alone."""
+
+import gc
+import random
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from hf_exq.engine.pages import Page
+from hf_exq.scheduler import scheduler
+from hf_exq.scheduler.dispatcher import Mail
+from hf_exq.scheduler.jobs import End, Sampling
+from tests.engine.models import fused_model
+from tests.families.models import LIMITS, text_model, vision_model
+from tests.models import dense_twin
+from tests.scheduler.running import dispatcher, error_of, job, run, tokens_of, words
+
+pytestmark = pytest.mark.usefixtures("small_steps")
+LIMIT = LIMITS[torch.float16]
+
+
+def assert_right(twin, jobs, results, limit=LIMIT):
+    assert max(error_of(twin, each, results[each.id]) for each in jobs) < limit
+
+
+def live_pages():
+    gc.collect()
+    return sum(type(each) is Page for each in gc.get_objects())
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3_5", "gemma4 small", "granite", "qwen3_moe", "vision"])
+def test_jobs_that_arrive_at_any_time_share_steps(kernels, steps, caplog, case):
+    model = vision_model(kernels, "qwen2_5_vl") if case == "vision" else text_model(kernels, case)
+    jobs = [job(words(length, length), tokens) for length, tokens in [(3, 6), (37, 2), (1, 4), (9, 1)]]
+    with dispatcher(model, step_tokens=20) as running:
+        steps.clear()
+        results = run(running, jobs[:1], jobs[1:3], [], jobs[3:])
+    assert not caplog.messages
+    assert max(map(sum, steps)) <= 20 and any(1 in step and max(step) > 1 for step in steps)
+    assert_right(dense_twin(model), jobs, results)
+
+
+@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5"])
+def test_a_conversations_next_turn_reuses_the_last(kernels, steps, case):
+    model, first = text_model(kernels, case), job(words(40))
+    with dispatcher(model) as running:
+        results = run(running, [first])
+        following = job([*first.prompt, *tokens_of(results[first.id]), *words(5, 1)])
+        rewritten = job([*first.prompt[:-3], *words(6, 2)])  # as by a template that drops an opening <think>
+        steps.clear()
+        results = run(running, [following, rewritten])
+    reused = [results[each.id][0].reused for each in (following, rewritten)]
+    assert reused == [43, 37 if case == "llama" else 40 - scheduler.TURN_MARGIN]
+    assert sum(map(sum, steps)) == 49 + 43 - sum(reused) + 2 * 3
+    assert_right(dense_twin(model), [following, rewritten], results)
+
+
+def test_choices_compute_their_prompt_once(kernels, steps, monkeypatch):
+    monkeypatch.setattr(scheduler, "WORTH_SHARING", 8)
+    model = fused_model(kernels)
+    jobs = [job(words(21), sampling=Sampling(temperature=1, seed=seed)) for seed in range(3)]
+    with dispatcher(model) as running:
+        results = run(running, jobs)
+    assert [results[each.id][0].reused for each in jobs] == [0, 20, 20]
+    assert len({tuple(tokens_of(results[each.id])) for each in jobs}) == 3
+    assert_right(dense_twin(model), jobs, results)
+
+
+@pytest.mark.parametrize("case", ["llama", "qwen3_5"])
+def test_with_too_few_pages_and_clients_that_leave_all_others_are_answered(kernels, case):
+    model, choose, before = text_model(kernels, case), random.Random(0), live_pages()
+    jobs = [job(words(choose.randint(13, 15), seed % 3), choose.randint(23, 26)) for seed in range(6)]
+    with dispatcher(model) as running:
+        format = running._engine.format
+    budget = 5 * sum(format.page_bytes) + 4 * format.state_bytes
+    with dispatcher(model, kv_bytes=budget) as running:
+        loads, step = [], running._scheduler.step
+        running._scheduler.step = lambda: (step(), loads.append(running.load))[0]
+        results = run(running, jobs, [], [], Mail(cancelled=[jobs[0].id, jobs[5].id]))
+        assert loads[-1].preemptions and max(load.kv_bytes for load in loads) <= budget
+        running._scheduler.prefixes.clear()
+        assert running.load.kv_bytes == 0 and live_pages() == before and not running._jobs
+    assert len(results[jobs[0].id]) < 5 and not results[jobs[5].id]
+    assert_right(dense_twin(model), jobs[1:5], results)
+
+
+def test_a_prompt_beyond_the_memory_is_refused_and_an_answer_ends_with_it(kernels):
+    model = fused_model(kernels)
+    with dispatcher(model) as running:
+        budget = 3 * sum(running._engine.format.page_bytes)
+    too_long, cut = job(words(32)), job(words(29), 50)
+    with dispatcher(model, kv_bytes=budget) as running:
+        results = run(running, [too_long, cut])
+    assert [(each.end, "holds 32" in each.error) for each in results[too_long.id]] == [(End.REFUSED, True)]
+    assert [each.end for each in results[cut.id]] == [None, None, End.LENGTH]
+
+
+@pytest.mark.parametrize(("bits", "limit"), [(8, 0.03), (4, 0.4)])
+def test_a_quantized_cache_takes_less_memory(kernels, bits, limit):
+    model, jobs = fused_model(kernels), [job(words(20)), job(words(5))]
+    with dispatcher(model) as plain, dispatcher(model, kv_bits=bits) as running:
+        results = run(running, jobs)
+        run(plain, [job(each.prompt) for each in jobs])
+        assert running.load.kv_bytes < plain.load.kv_bytes * (bits + 1.5) / 16
+    assert_right(dense_twin(model), jobs, results, limit)
+
+
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_a_prompt_is_scored_in_full_even_if_it_is_cached(kernels, is_fused):
+    model, scored = fused_model(kernels), job(words(45), 1, scores_prompt=True, best_count=2)
+    with dispatcher(model if is_fused else dense_twin(model), step_tokens=20) as running:
+        run(running, [job(scored.prompt)])
+        [update] = run(running, [job(words(3), 5)], [scored])[scored.id]
+    ids = torch.tensor(scored.prompt.tolist(), device=model.device)
+    expected = dense_twin(model)(input_ids=ids[None]).logits[0, :-1].log_softmax(-1)
+    chosen = expected.gather(1, ids[1:, None]).flatten().tolist()
+    assert [each.chosen for each in update.prompt_scores] == pytest.approx(chosen, abs=0.02)
+    assert [each.best[0][1] for each in update.prompt_scores] == pytest.approx(expected.amax(1).tolist(), abs=0.02)
+
+
+ADAPTERS = {
+    "wide": {"target_modules": "all-linear", "r": 16},
+    "narrow": {"target_modules": ["q_proj", "down_proj"], "r": 4},
+    "dora": {"target_modules": ["v_proj"], "use_dora": True},
+    "ends": {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["lm_head"]},
+}
+
+
+def with_adapters(model, state=None):
+    torch.manual_seed(0)
+    configs = {name: LoraConfig(init_lora_weights=False, **each) for name, each in ADAPTERS.items()}
+    model = get_peft_model(model, configs.pop("wide"), "wide")
+    for name, config in configs.items():
+        model.add_adapter(name, config)
+    own = {name: each for name, each in model.named_parameters() if ADAPTERS.keys() & name.split(".")}
+    for name, parameter in own.items():
+        parameter.data.copy_(state[name] if state else parameter * (0.3 if "lora_" in name else -1))
+    return model.eval(), own
+
+
+def test_each_job_has_its_own_adapter_and_shares_no_prefix_with_another(kernels, steps, caplog):
+    base = fused_model(kernels)
+    twin = dense_twin(base)
+    model, state = with_adapters(base)
+    twin, _ = with_adapters(twin, state)
+    names = [None, *ADAPTERS]
+    jobs = [job(words(20), 5 if name in ("dora", "ends") else 14, adapter=name) for name in names]
+    again = [job(words(20), adapter=name) for name in names[:3]]
+    with dispatcher(model, ADAPTERS) as running:
+        results = run(running, *([each] for each in reversed(jobs))) | run(running, again)
+    assert [results[each.id][0].reused for each in jobs + again] == [0] * 5 + [19] * 3
+    assert [1, 1, 1] in steps and len({results[each.id][0].score.chosen for each in jobs}) == 5
+    assert [name for name in ADAPTERS if f"requests for {name!r} are answered one at" in caplog.text] == names[3:]
+    for each in jobs + again:
+        twin.base_model.set_adapter(each.adapter or "none")
+        assert_right(twin, [each], results)
+
+
+def test_past_ropes_steady_length_a_job_goes_through_generate(kernels, caplog):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    model = fused_model(kernels, max_position_embeddings=24, rope_parameters=rope)
+    long, short = job(words(40), 1), job(words(8), 9)
+    with dispatcher(model) as running:
+        results = run(running, [short], [long])
+    assert "may pass 24 tokens" in caplog.text
+    assert_right(dense_twin(model), [short, long], results)
