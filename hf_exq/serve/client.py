@@ -43,13 +43,17 @@ class ModelClient:
         asyncio.get_running_loop().add_reader(self._pipe.connection, self._receive, on_loss)
 
     def _receive(self, on_loss: Callable[[], None]) -> None:
+        """It takes all that has come, so a server that is behind sends more tokens in each event and catches up."""
         try:
-            report: Report = self._pipe.receive()
+            while self._pipe.connection.poll():
+                self._deliver(self._pipe.receive())
         except (EOFError, OSError):
             asyncio.get_running_loop().remove_reader(self._pipe.connection)
-            report = Report([Update(job, None, End.FAILED, error=LOST) for job in self._mailboxes], Load())
+            self._deliver(Report([Update(job, None, End.FAILED, error=LOST) for job in self._mailboxes], Load()))
             self.is_lost = True
             on_loss()
+
+    def _deliver(self, report: Report) -> None:
         self.load = report.load
         for update in report.updates:
             if mailbox := self._mailboxes.get(update.job):
