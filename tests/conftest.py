@@ -8,7 +8,7 @@ import torch
 from hf_exq.log import warn_once
 from hf_exq.ops import cpu
 from tests.models import dense_model, save_tokenizer
-from tests.quick import mark_slow
+from tests.quick import mark_slow, thin_sweeps
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -46,9 +46,15 @@ def dense_folder(tmp_path_factory):
     return folder
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="every case of the sweeps in tests/quick.py")
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     mark_slow(items)
+    if not config.getoption("--exhaustive", False):
+        thin_sweeps(items)
 
 
 def pytest_configure(config):

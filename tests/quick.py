@@ -1,4 +1,7 @@
-"""What `-m "not slow"` leaves out besides the tests that are marked: most cases of each parametrized test."""
+"""What `-m "not slow"` leaves out besides the tests that are marked: most cases of each parametrized test.
+
+Also what only `--exhaustive` runs.
+"""
 
 import collections
 import math
@@ -18,6 +21,24 @@ SLOW = (
     "test_the_plan_allows_for_the_cuda_allocators_whole_blocks",
     "test_the_plan_has_the_exact_sizes_of_producers_checkpoints",
 )
+
+
+# Sweeps that take minutes on the emulator. Every third case runs by default, and every case on a GPU.
+SWEEPS = (
+    "test_a_renamed_name",
+    "test_a_stop_at_each_step",
+    "test_each_kind_of_adapter",
+    "test_switching_any_feature_off_is_noticed",
+)
+
+
+def thin_sweeps(items):
+    seen = collections.Counter()
+    for item in items:
+        if item.originalname in SWEEPS and "cuda" not in item.name:
+            if seen[item.originalname] % 3:
+                item.add_marker(pytest.mark.skip(reason="runs with --exhaustive"))
+            seen[item.originalname] += 1
 
 
 def mark_slow(items):
