@@ -85,6 +85,7 @@ def prefill_milliseconds(models: list[Any]) -> list[float]:
 
 
 def load(folder: Path, **options: Any) -> Any:
+    options = {"speculate": False} | options  # random weights fall into loops, which would be guessed
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=ExqConfig(**options), device_map="cuda")
 
 

@@ -42,7 +42,7 @@ def offloaded(folder: Path) -> None:
     for place, max_memory in (("CPU", {0: LIMIT, "cpu": 8 * LIMIT}), ("Disk", {0: LIMIT})):
         start_afresh()
         model = AutoModelForCausalLM.from_pretrained(
-            folder, quantization_config=ExqConfig(), device_map="auto", max_memory=max_memory
+            folder, quantization_config=ExqConfig(speculate=False), device_map="auto", max_memory=max_memory
         )
         loading = peak()
         torch.cuda.reset_peak_memory_stats()

@@ -72,8 +72,10 @@ def report_rate(model: Any) -> None:
 
 def run(folder: Path, config: LlamaConfig, tokens: int) -> None:
     # This load also pays for the process's first use of the kernels and of cuBLAS.
-    report_rate(load("Rounded, 8-bit head", folder, ExqConfig(calibration=None, quantize_head=True))[0])
-    report_rate(load("Default, dense head", folder, ExqConfig())[0])
+    report_rate(
+        load("Rounded, 8-bit head", folder, ExqConfig(calibration=None, quantize_head=True, speculate=False))[0]
+    )
+    report_rate(load("Default, dense head", folder, ExqConfig(speculate=False))[0])
     text = " ".join(map(str, torch.randint(config.vocab_size, (tokens,)).tolist()))
     label = f"{TEXT_LAYERS} layers on {tokens:,} tokens"
     seconds = load(label, folder, ExqConfig(calibration=[text]), num_hidden_layers=TEXT_LAYERS)[1]

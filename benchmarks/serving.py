@@ -77,7 +77,7 @@ class Server(NamedTuple):
 @contextlib.contextmanager
 def serving(folder: Path, *options: str) -> Iterator[Server]:
     command, started = [sys.executable, "-m", "hf_exq", "serve", str(folder), "--port", "0"], time.perf_counter()
-    with subprocess.Popen([*command, *options], stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([*command, "--no-speculate", *options], stdout=subprocess.PIPE, text=True) as process:
         try:
             yield Server(int(process.stdout.readline().split(":")[-1].split("/")[0]), started)
         finally:

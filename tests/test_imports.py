@@ -31,7 +31,7 @@ MAY_IMPORT = {
     "parallel": _BELOW_THE_ENGINE,
     "loading": _BELOW_THE_ENGINE | {"parallel", "scratch", "integration.config"},  # the options, which it only reads
     "calibration": _BELOW_THE_ENGINE | {"engine", "loading"},
-    "integration": _BELOW_THE_PLUGIN | {"folder_lock"},
+    "integration": _BELOW_THE_PLUGIN | {"folder_lock", "scratch"},
     "patches": _BELOW_THE_PLUGIN | {"integration", "scheduler", "scratch"},
     PUBLIC: _BELOW_THE_PLUGIN | {"integration", "patches"},
     "serve": {"scheduler"},

@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from hf_exq.cli.options import add_dtype, positive
+from hf_exq.cli.options import add_draft, add_dtype, positive
 
 MIB = 2**20
 
@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--adapter", help="a PEFT adapter: a Hub id or a folder")
     parser.add_argument("--image", action="append", metavar="FILE", help="for a vision model; may be repeated")
     parser.add_argument("--max-new-tokens", type=positive, default=256, metavar="N", help="default: %(default)s")
+    add_draft(parser)
     add_dtype(parser)
 
 
@@ -31,15 +32,16 @@ def run(arguments: argparse.Namespace) -> int:
     from transformers import TextStreamer
 
     from hf_exq.cli.images import encode_with_images
-    from hf_exq.cli.inputs import read_inputs
-    from hf_exq.cli.loading import load_model
+    from hf_exq.cli.inputs import read_draft, read_inputs
+    from hf_exq.cli.loading import load_draft, load_model
 
     inputs = read_inputs(arguments.model, arguments.adapter, arguments.dtype, generating=True)
     inputs.check_generates("generate")
+    draft = read_draft(arguments.draft, inputs)
     if arguments.input is not None:
         from hf_exq.cli.generate_file import generate_file
 
-        return generate_file(inputs, arguments)
+        return generate_file(inputs, draft, arguments)
     tokenizer = inputs.tokenizer
     if arguments.image:
         prompt = encode_with_images(inputs, arguments.prompt, arguments.image)
@@ -47,10 +49,10 @@ def run(arguments: argparse.Namespace) -> int:
         prompt = _encode(tokenizer, arguments.prompt)
     limit = min(arguments.max_new_tokens, inputs.room_after(prompt["input_ids"].shape[1]))
 
-    model = load_model(inputs)
+    model, assistant = load_model(inputs), load_draft(draft)
     streamer = _TimedStreamer(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
     prompt = prompt.to(model.device, model.dtype) if arguments.image else prompt.to(model.device)
-    model.generate(**prompt, max_new_tokens=limit, num_beams=1, streamer=streamer)
+    model.generate(**prompt, max_new_tokens=limit, num_beams=1, streamer=streamer, assistant_model=assistant)
 
     if len(streamer.arrivals) == limit:
         reason = "--max-new-tokens" if limit == arguments.max_new_tokens else "the end of the context"

@@ -5,13 +5,13 @@ import sys
 import time
 
 from hf_exq.cli.inputs import Inputs
-from hf_exq.cli.loading import load_model
+from hf_exq.cli.loading import load_draft, load_model
 from hf_exq.cli.served import catalog_of
 from hf_exq.serve.batch import BatchJob
 from hf_exq.serve.batch_files import open_results, read_lines
 
 
-def generate_file(inputs: Inputs, arguments: argparse.Namespace) -> int:
+def generate_file(inputs: Inputs, draft: Inputs | None, arguments: argparse.Namespace) -> int:
     """Fails if any line did."""
     inputs.check_generates("--input", decoder_only=True)
     lines = read_lines(arguments.input, (inputs.name, inputs.adapter, inputs.dtype, arguments.max_new_tokens))
@@ -21,8 +21,8 @@ def generate_file(inputs: Inputs, arguments: argparse.Namespace) -> int:
         if results.written < len(lines):
             catalog = catalog_of(inputs, inputs.name, [])
             job = BatchJob(load_model(inputs), catalog, lines, results, arguments.max_new_tokens)
-            started = time.perf_counter()
-            job.run(arguments.input)
+            assistant, started = load_draft(draft), time.perf_counter()
+            job.run(arguments.input, assistant)
             print(
                 f"{job.tokens:,} new tokens at {job.tokens / (time.perf_counter() - started):,.1f} tokens/s",
                 file=sys.stderr,

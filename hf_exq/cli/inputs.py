@@ -120,6 +120,17 @@ def read_tokenizer(name: str, adapter: str | None, models_own: Any = None) -> An
     return open_tokenizer(name, problem, (ValueError,))
 
 
+def read_draft(name: str | None, target: Inputs) -> Inputs | None:
+    if name is None:
+        return None
+    draft = read_inputs(name, None, target.dtype, generating=True)
+    draft.check_generates("--draft", decoder_only=True)
+    sizes = {each.config.get_text_config().vocab_size for each in (draft, target)}
+    if len(sizes) > 1 or draft.tokenizer.get_vocab() != target.tokenizer.get_vocab():
+        raise ValueError(f"--draft {name} has another vocabulary than {target.name}. Choose one of the same family.")
+    return draft
+
+
 def read_inputs(name: str, adapter: str | None = None, dtype: str = "auto", generating: bool = False) -> Inputs:
     config = read_config(name)
     if adapter is not None:

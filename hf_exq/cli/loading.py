@@ -30,6 +30,10 @@ def load_weights(inputs: Inputs, **options: Any) -> Any:
     return inputs.loading_class.from_pretrained(inputs.name, device_map="auto", trust_remote_code=False, **options)
 
 
+def load_draft(inputs: Inputs | None) -> Any:
+    return inputs and load_model(inputs, ExqConfig(calibration=None))
+
+
 def load_model(
     inputs: Inputs, options: ExqConfig | None = None, adapters: dict[str, str] | None = None, **placement: Any
 ) -> Any:

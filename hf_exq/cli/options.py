@@ -19,5 +19,9 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_draft(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--draft", metavar="MODEL", help="a much smaller model with the same tokens, to guess ahead")
+
+
 def add_column(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--column", metavar="NAME", help="of a .jsonl or .csv FILE; default: text, or messages")

@@ -9,7 +9,7 @@ import os
 import socket
 from functools import partial
 
-from hf_exq.cli.options import add_dtype, positive
+from hf_exq.cli.options import add_draft, add_dtype, positive
 from hf_exq.log import warn_once
 from hf_exq.scratch import scratch_folder
 from hf_exq.serve.process import model_process
@@ -52,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-bits", type=int, choices=(16, 8, 4), default=16, help="of keys and values; default: %(default)s")
     add("--kv-memory", type=_gibibytes, metavar="GIB", help="the most that they take; default: most of what is free")
     add("--max-batch-size", type=_batch_size, default=256, metavar="N", help="sequences at once; default: %(default)s")
+    add("--no-speculate", dest="speculate", action="store_false", help="never guess ahead from a request's own text")
+    add_draft(parser)
     add_dtype(parser)
 
 
@@ -84,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
         model_process() as pipe,
     ):
         from hf_exq.cli import served
-        from hf_exq.cli.inputs import read_inputs
+        from hf_exq.cli.inputs import read_draft, read_inputs
         from hf_exq.scheduler.jobs import Limits
         from hf_exq.serve.worker import Setup
 
@@ -92,7 +94,8 @@ def run(arguments: argparse.Namespace) -> int:
         inputs = read_inputs(arguments.model, bare, arguments.dtype, generating=True)
         inputs.check_generates("serve", decoder_only=True)
         served.check_adapters(name, bare, named)
-        load = partial(served.load_served, inputs, named, offload_folder=str(scratch))
+        draft = read_draft(arguments.draft, inputs)
+        load = partial(served.load_served, inputs, named, draft, arguments.speculate, offload_folder=str(scratch))
         limits = Limits(arguments.max_batch_size, kv_bytes=arguments.kv_memory, kv_bits=arguments.kv_bits)
         with contextlib.suppress(OSError):  # it has ended, which `serve` reports
             pipe.send(Setup(load, inputs.tokenizer, limits, served.choices_of(inputs, name, named)))

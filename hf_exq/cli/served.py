@@ -3,9 +3,10 @@
 import os
 from typing import Any, NamedTuple
 
+from hf_exq import ExqConfig
 from hf_exq.cli.images import open_processor
 from hf_exq.cli.inputs import Inputs, read_adapter_config, read_tokenizer
-from hf_exq.cli.loading import load_model
+from hf_exq.cli.loading import load_draft, load_model
 from hf_exq.corpus.tokens import taking_plain_turns
 from hf_exq.patches.serving import response_template
 from hf_exq.serve.catalog import Catalog, Entry
@@ -57,8 +58,12 @@ def choices_of(inputs: Inputs, name: str, named: list[Named]) -> dict[str, str]:
     return ({_BARE: name} if named and inputs.adapter else {}) | {each.key: each.name for each in named}
 
 
-def load_served(inputs: Inputs, named: list[Named], **placement: Any) -> Any:
-    return load_model(inputs, adapters={each.key: each.path for each in named}, **placement)
+def load_served(
+    inputs: Inputs, named: list[Named], draft: Inputs | None, speculate: bool, **placement: Any
+) -> tuple[Any, Any]:
+    """The model, and any draft model."""
+    adapters = {each.key: each.path for each in named}
+    return load_model(inputs, ExqConfig(speculate=speculate), adapters, **placement), load_draft(draft)
 
 
 def _template(tokenizer: Any, processor: Any, is_adapters: bool) -> Any:

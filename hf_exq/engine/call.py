@@ -107,22 +107,40 @@ class Call:
         runner.set_rope(rotary.tables(like.device))
         self._rescales_from = steady
 
-    def decode(self, runner: Runner, history: History, embedded: torch.Tensor) -> tuple[torch.Tensor, History]:
-        """One more token for each row, after the input. The result is ready once the side stream is."""
-        format, length = history.format, history.length + 1
-        positions = Positions([(row[-1] + length - self.length,) for row in self.positions.rope], [], [])
+    def steady_tokens(self, history: History) -> float:
+        """How many more tokens RoPE's frequencies stay as they are for."""
+        return self.decoder.rotary.steady_length() - (self.positions.rope[0][-1] + 1 + history.length - self.length)
+
+    def extend(
+        self, runner: Runner, history: History, embedded: torch.Tensor, are_guesses: bool = False, aside: bool = False
+    ) -> tuple[torch.Tensor, History]:
+        """Equally many more tokens for each row, after the input. The history has yet to be `settled`.
+
+        If they `are_guesses`, that can be after any of them. If `aside`, the result is ready once the side stream is.
+        """
+        format, past = history.format, history.length
+        count = len(embedded) // len(history.sequences)
+        firsts = [row[-1] + 1 + past - self.length for row in self.positions.rope]
+        positions = Positions([range(first, first + count) for first in firsts], [], [])
         self._set_rope(runner, embedded, positions)
+        states_from = past + (1 if are_guesses else count)
         spans = [
-            Span(sequence.grown(format, 1), position, first, length, slots)
+            Span(sequence.grown(format, count, states_from=states_from), position, first, past + count, slots)
             for sequence, position, first, slots in zip(
                 history.sequences, positions.rope, self.firsts, self._adapters.slots, strict=True
             )
         ]
-        hidden = runner.step(self.model, spans, embedded, aside=True)
-        starts, sequences = history.starts_at(length, self._sliding), [span.sequence for span in spans]
+        hidden = runner.step(self.model, spans, embedded, aside=aside)
+        return hidden, History(format, [span.sequence for span in spans], history.starts)
+
+    def settled(self, history: History, length: int) -> History:
+        """Its first `length` columns, without what they no longer need."""
+        format, sequences, starts = history.format, history.sequences, history.starts_at(length, self._sliding)
+        if length < history.length:
+            sequences = tuple([each.truncated(format, length) for each in sequences])
         if any(starts) or format.state_bytes:
-            sequences = [sequence.trimmed(format, starts, self._recorded is not None) for sequence in sequences]
-        return hidden, History(format, sequences, starts)
+            sequences = tuple([each.trimmed(format, starts, self._recorded is not None) for each in sequences])
+        return history if sequences is history.sequences else History(format, sequences, starts)
 
     def run(
         self,

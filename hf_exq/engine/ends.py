@@ -34,6 +34,16 @@ class Ends:
         ids = [getattr(model.config, name, None) for name in family.placeholders]
         self._placeholders = [each for each in ids if each is not None and self._is_own]
 
+    @property
+    def head(self) -> Any:
+        return self._model.lm_head
+
+    @property
+    def are_watched(self) -> bool:
+        """Whether a hook or a replaced forward would see the tokens that are only guessed."""
+        modules = (*self.body.embed_tokens.modules(), *self.head.modules())
+        return any(each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each) for each in modules)
+
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         """`tokens` are [rows, columns] of text, on the body's device."""
         if self._placeholders:
@@ -48,5 +58,5 @@ class Ends:
         return self._embedded_ids[tokens]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits = self._model.lm_head(hidden)
+        logits = self.head(hidden)
         return self.family.finish_logits(self._model.config, logits) if self._is_own else logits

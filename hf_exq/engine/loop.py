@@ -3,6 +3,9 @@
 Each step starts, on a stream of its own, as soon as its token is sampled. The stopping criteria, the streamer and the
 queueing of the next sample then overlap it. They all run exactly as often as in transformers' loop; only the last step
 can be wasted.
+
+A step may also take guesses at the following tokens. Their logits are then used one at a time, for as long as the
+sampled tokens are the guessed ones, so the processors, the criteria and the streamer see no difference.
 """
 
 from typing import NamedTuple
@@ -11,10 +14,12 @@ import torch
 
 from hf_exq.engine.call import Call
 from hf_exq.engine.ends import Ends
+from hf_exq.engine.guessing import Guesser
 from hf_exq.engine.history import History
 from hf_exq.engine.request import Request
 from hf_exq.engine.runner import Runner
 from hf_exq.engine.sampler import Sampler
+from hf_exq.log import warn_once
 
 
 class Generated(NamedTuple):
@@ -24,20 +29,27 @@ class Generated(NamedTuple):
 
 
 class _Stepper:
-    """Between `start` and `finish` the layers run beside whatever the caller does on the current stream."""
+    """Between `start` and `next_logits` the layers run beside whatever the caller does on the current stream."""
 
-    def __init__(self, ends: Ends, call: Call, runner: Runner, request: Request) -> None:
-        self._ends, self._call, self._runner, self._request = ends, call, runner, request
+    def __init__(self, ends: Ends, call: Call, runner: Runner, request: Request, guesser: Guesser | None) -> None:
+        self._ends, self._call, self._runner, self._request, self.guesser = ends, call, runner, request, guesser
         self._history = call.cache.read()
+        self._length = self._history.length  # of those columns, the ones that are no unconfirmed guess
         self._restart_length = torch.inf if ends.is_wrapped else ends.family.restart_length(ends.body.config)
-        self._started: tuple[torch.Tensor, History] | None = None
+        self._started: tuple[torch.Tensor, History, torch.Tensor | None] | None = None
+        self._hidden: list[torch.Tensor] = []  # for the columns after `_length`, like the next two
+        self._logits: list[torch.Tensor] = []
+        self.guesses: list[int] = []
 
     def prefill(self, prompt: list[torch.Tensor]) -> torch.Tensor:
         """The logits, [rows, 1, vocabulary]. It takes the embeddings out of the list, so that they can be freed."""
-        embedded = prompt.pop()
+        embedded, reader = prompt.pop(), self.guesser if self.guesser and self.guesser.reads_hidden else None
         for chunk in embedded.split(self._request.config.prefill_chunk_size or embedded.shape[1], dim=1):
-            (hidden,), self._history = self._call.run(self._runner, self._history, chunk, last_only=True)
-            logits = self._ends.logits(hidden)
+            (hidden,), self._history = self._call.run(self._runner, self._history, chunk, last_only=reader is None)
+            logits = self._ends.logits(hidden[:, -1:])
+            if reader:
+                reader.computed(hidden[0])
+        self._length = self._history.length
         self.hand_back()
         return logits
 
@@ -45,37 +57,75 @@ class _Stepper:
     def is_running(self) -> bool:
         return self._started is not None
 
-    def start(self, sequences: torch.Tensor, tokens: torch.Tensor) -> None:
-        """`tokens` follow the first `history.length` columns of `sequences`."""
-        call, runner, length = self._call, self._runner, self._history.length
-        tokens = tokens.to(runner.kernels.device)[:, None]
-        if length != self._restart_length:
-            self._started = call.decode(runner, self._history, self._ends.embed(tokens)[:, 0])
-            return
-        text = torch.cat([sequences[:, :length].to(tokens.device).clamp(min=0), tokens], dim=1)  # padding may be -1
-        empty = call.rewind(self._request.positions_up_to(length + 1))
-        (hidden,), history = call.run(runner, empty, self._ends.embed(text), last_only=True)
-        runner.side.wait_for_caller()
-        self._started = hidden[:, 0], history
+    def _settle(self) -> None:
+        self._history = self._call.settled(self._history, self._length)
+        self._hidden, self._logits, self.guesses = [], [], []
 
-    def finish(self) -> torch.Tensor:
-        """The logits. The host does not wait for them."""
-        self._runner.side.make_caller_wait()
-        (hidden, self._history), self._started = self._started, None  # type: ignore[misc]
-        return self._ends.logits(hidden[:, None].clone())  # a hook may keep its input
+    def start(self, sequences: torch.Tensor, tokens: torch.Tensor, room: float, are_seen: bool) -> None:
+        """`tokens` follow the confirmed columns. `room` is for guesses, and the guesser has them if they `are_seen`."""
+        self._settle()
+        call, runner, length = self._call, self._runner, self._length
+        tokens = tokens.to(runner.kernels.device)
+        if length == self._restart_length:
+            text = torch.cat([sequences[:, :length].to(tokens.device).clamp(min=0), tokens[:, None]], dim=1)  # -1 pads
+            empty = call.rewind(self._request.positions_up_to(length + 1))
+            (hidden,), history = call.run(runner, empty, self._ends.embed(text), last_only=True)
+            runner.side.wait_for_caller()
+            self._started = hidden[:, 0], history, None
+        elif not (self.guesser and self._start_guessing(self.guesser, tokens, room, are_seen)):
+            embedded = self._ends.embed(tokens[:, None])[:, 0]
+            self._started = *call.extend(runner, self._history, embedded, aside=True), None
+
+    def _start_guessing(self, guesser: Guesser, token: torch.Tensor, room: float, is_seen: bool) -> bool:
+        if not guesser.count(not is_seen, room):
+            return False
+        unchanged = min(self._call.steady_tokens(self._history), self._restart_length - self._length)
+        if not (count := guesser.count(not is_seen, min(room, unchanged - 1))):
+            return False
+        try:
+            guesses = guesser.guess(None if is_seen else token, count)
+            embedded = self._ends.embed(torch.cat([token, guesses])[None])[0]
+            self._started = *self._call.extend(self._runner, self._history, embedded, True, aside=True), guesses
+        except torch.OutOfMemoryError:
+            warn_once("a call stopped guessing tokens ahead, for lack of memory.")
+            self.guesser = None
+        return self.is_running
+
+    def next_logits(self) -> torch.Tensor:
+        """Of the step that is running, or else for the next guess, which was right. Only guesses make the host wait."""
+        if self._started is None:
+            del self.guesses[0]
+        else:
+            self._runner.side.make_caller_wait()
+            (hidden, self._history, guesses), self._started = self._started, None
+            hidden = hidden.view(len(self._history.sequences), -1, hidden.shape[1]).clone()  # a hook may keep its input
+            logits = self._ends.logits(hidden)
+            self._hidden, self._logits = ([hidden], [logits]) if guesses is None else map(_columns, (hidden, logits))
+            self.guesses = [] if guesses is None else guesses.tolist()
+        hidden, self._length = self._hidden.pop(0), self._length + 1
+        if self.guesser and self.guesser.reads_hidden:
+            self.guesser.computed(hidden[0])
+        return self._logits.pop(0)
 
     def hand_back(self) -> None:
         if self._request.cache_is_returned:
+            self._settle()
             self._call.cache.write(self._history)
 
 
-def generate(request: Request, ends: Ends, call: Call, prompt: list[torch.Tensor]) -> Generated:
+def _columns(tensor: torch.Tensor) -> list[torch.Tensor]:
+    return list(tensor.split(1, dim=1))
+
+
+def generate(
+    request: Request, ends: Ends, call: Call, prompt: list[torch.Tensor], guesser: Guesser | None = None
+) -> Generated:
     if ends.is_wrapped:
         call.confirm()
         logits = request.stock_prefill()
         call.take_over(request.cache)
     with call.engine.borrow(call.decoder) as runner:
-        stepper = _Stepper(ends, call, runner, request)
+        stepper = _Stepper(ends, call, runner, request, guesser)
         if not ends.is_wrapped:
             logits = stepper.prefill(prompt)
         elif not request.cache_is_returned:
@@ -104,8 +154,13 @@ def _loop(request: Request, stepper: _Stepper, sample: Sampler, logits: torch.Te
         sampled, processed = sample(sequences, logits)
         tokens = sampled if pad is None else torch.where(finished, pad, sampled)
         fed = tokens if can_embed_pad else sampled
-        if sequences.shape[1] + 1 < max_length:
-            stepper.start(sequences, fed)
+        room = max_length - sequences.shape[1] - 2
+        if room >= 0 and not stepper.guesses:
+            stepper.start(sequences, fed, room, are_seen=False)
+        if stepper.guesser:
+            stepper.guesser.saw(token := int(tokens))
+        if stepper.guesses and stepper.guesses[0] != token and room >= 0:
+            stepper.start(sequences, fed, room, are_seen=True)
 
         scores = None if scores is None else (*scores, processed)
         raw = None if raw is None else (*raw, logits)
@@ -116,6 +171,6 @@ def _loop(request: Request, stepper: _Stepper, sample: Sampler, logits: torch.Te
             request.streamer.put(tokens.cpu())
         if finished.cpu().all():
             return Generated(sequences, scores, raw)
-        if not stepper.is_running:
-            stepper.start(sequences, fed)
-        logits = stepper.finish()
+        if room < 0:  # a criterion of the caller's has overruled the length
+            stepper.start(sequences, fed, 0, are_seen=True)
+        logits = stepper.next_logits()

@@ -24,6 +24,7 @@ class Engine:
 
     def __init__(self) -> None:
         self.idle: list[Runner] = []
+        self.prediction_layer: Any = None
         self._lock = threading.Lock()
         self._known: tuple[Watch, Decoder | str] | None = None
         self._body_has: tuple[Any, Any] = None, None
@@ -114,6 +115,11 @@ def set_fusing(model: nn.Module, on: bool) -> None:
 
 def is_fusing(module: nn.Module) -> bool:
     return module.__dict__.get(_MARK, False)
+
+
+def speculates(model: Any) -> bool:
+    """Whether to guess tokens unasked."""
+    return getattr(getattr(model.config, "quantization_config", None), "speculate", True)
 
 
 def is_fusing_body(body: nn.Module) -> bool:

@@ -32,11 +32,13 @@ class ExqConfig(QuantizationConfigMixin):
         quantize_head: True or 8 to quantize a dense output head to 8 bits, or 4 for 4 bits.
         symmetric: Whether to quantize without zero points, as vLLM and SGLang need of GPTQ.
         codes: "nf4" gives the weights that bitsandbytes would, with no calibration, for adapters trained on those.
+        speculate: Whether `generate` may check several guessed tokens in a step. It is not saved with the model.
     """
 
     # Defaults, also for options that an earlier release pickled.
     symmetric = False
     codes = "int"
+    speculate = True
 
     __module__ = "hf_exq"  # so that unpickling the options installs the patches, as importing them does
 
@@ -51,6 +53,7 @@ class ExqConfig(QuantizationConfigMixin):
         quantize_head: bool | int = False,
         symmetric: bool = False,
         codes: str = "int",
+        speculate: bool = True,
     ) -> None:
         groups.require("loading")
         check_options(bits, group_size)
@@ -66,7 +69,7 @@ class ExqConfig(QuantizationConfigMixin):
             calibration = calibration_documents(calibration)
         if not (type(quantize_head) is bool or (type(quantize_head) is int and quantize_head in (4, 8))):
             raise ValueError(f"quantize_head must be True, False, 4 or 8, not {quantize_head!r}.")
-        for option, flag in (("fast_decode", fast_decode), ("symmetric", symmetric)):
+        for option, flag in (("fast_decode", fast_decode), ("symmetric", symmetric), ("speculate", speculate)):
             if not isinstance(flag, bool):
                 raise ValueError(f"{option} must be True or False, not {flag!r}.")
         if codes not in ("int", "nf4"):
@@ -78,7 +81,7 @@ class ExqConfig(QuantizationConfigMixin):
         self.group_size = group_size
         self.modules_to_not_convert = list(names) or None
         self.calibration = None if codes == "nf4" else calibration
-        self.fast_decode = fast_decode
+        self.fast_decode, self.speculate = fast_decode, speculate
         self.quantize_head = quantize_head
         self.symmetric, self.codes = symmetric, codes
         self._saved_as: dict[str, Any] | None = None

@@ -15,6 +15,7 @@ from hf_exq.formats import mxfp4
 from hf_exq.formats.module import Origin
 from hf_exq.integration.config import METHOD, ExqConfig
 from hf_exq.integration.dequantizing import dequantize_model
+from hf_exq.integration.prediction_layer import read_tensors
 from hf_exq.integration.saving import standard_checkpoint
 from hf_exq.integration.saving_experts import as_mxfp4, split_experts
 from hf_exq.loading.dtype import dtype_for_bf16
@@ -49,6 +50,7 @@ class ExqQuantizer(HfQuantizer):
     origins: Mapping[str, Origin] = {}
     stacked_settings: Mapping[str, Any] = {}  # of a checkpoint in gpt-oss's format
     format_to_save: str | None = None
+    prediction_tensors: Mapping[str, torch.Tensor] = {}
 
     def __init__(self, quantization_config: ExqConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
@@ -94,6 +96,7 @@ class ExqQuantizer(HfQuantizer):
         self.transforms, self.transposed = self.plan.transforms, self.plan.transposed
         if isinstance(texts := self.quantization_config.calibration, list):
             self.batches = tokenize_texts(texts, read_tokenizer(self.checkpoint), self.skeleton.config)
+        self.prediction_tensors = read_tensors(self.skeleton.config, self.checkpoint.index)
         self.skeleton = self.checkpoint = None
         return self.transforms
 
@@ -141,7 +144,8 @@ class ExqQuantizer(HfQuantizer):
     def _checkpoint_of(self, model: Any, state: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
         if self.stacked_settings and not self.format_to_save and (tensors := as_mxfp4(model, state)):
             return tensors, dict(self.stacked_settings)
-        return standard_checkpoint(*split_experts(model, state), self.transforms, self.origins, self.format_to_save)
+        settings = (self.transforms, self.origins, self.format_to_save, self.prediction_tensors)
+        return standard_checkpoint(*split_experts(model, state), *settings)
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         dtype = dtype or model.dtype

@@ -50,8 +50,12 @@ def standard_checkpoint(
     transforms: list[Any],
     origins: Mapping[str, Origin],
     format: str | None,
+    kept: Mapping[str, torch.Tensor],
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """`state` with standard tensors in place of the kernels' layout, and the `quantization_config` for them."""
+    """`state` with standard tensors in place of the kernels' layout, and the `quantization_config` for them.
+
+    `kept` are dense tensors of the source that the model has no place for.
+    """
     linears = {
         name: each for name, each in model.named_modules() if isinstance(each, QuantLinear) or is_plain_linear(each)
     }
@@ -63,14 +67,15 @@ def standard_checkpoint(
     # The version depends on every layer's zero points. Unpacking twice keeps one layer in memory, not all.
     summaries = Layers(
         {saved[name]: export.summarize(_packed_weight(name, layer, state)) for name, layer in layers.items()},
-        dense=[saved[name] for name in linears if name not in layers],
+        dense=[saved[name] for name in linears if name not in layers]
+        + [name.removesuffix(".weight") for name, tensor in kept.items() if tensor.ndim > 1],
         head=next((saved[name] for name, module in linears.items() if module is head), "lm_head"),
         origins={saved[name]: origin for name, origin in origins.items() if name in saved},
         dtype=model.dtype,
     )
     writer = _writer(model, summaries, format)
     check_places(model, state)
-    tensors = dict(state)
+    tensors = {**state, **kept}
     for name in linears:
         tensors.pop(f"{name}.{LAYOUT_KEY}", None)
     for name, layer in layers.items():

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hf_exq.engine.drafting import Drafter, draft_ends
 from hf_exq.engine.ends import body_of
 from hf_exq.log import logger, warn_once
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
 from hf_exq.scheduler import stock
+from hf_exq.scheduler.checking import Draft
 from hf_exq.scheduler.jobs import NO_DISTRIBUTION, End, Job, Limits, Load, Update
 from hf_exq.scheduler.model import EngineModel
 from hf_exq.scheduler.scheduler import Scheduler
@@ -44,9 +46,9 @@ def _one_at_a_time(what: str, reason: object) -> None:
 
 
 class Dispatcher:
-    def __init__(self, model: Any, limits: Limits, adapters: Mapping[str, str]) -> None:
+    def __init__(self, model: Any, limits: Limits, adapters: Mapping[str, str], draft: Any = None) -> None:
         """`adapters` are those that jobs choose from, by PEFT's name, each with the user's. Use it as a context."""
-        self._model, self._limits, self._adapters = model, limits, adapters
+        self._model, self._limits, self._adapters, self._draft = model, limits, adapters, draft
         self._jobs: dict[int, Job] = {}
         self._queue: collections.deque[Job] = collections.deque()  # for generate()
         self._updates: list[Update] = []
@@ -59,11 +61,14 @@ class Dispatcher:
             self._activate(None)
             try:
                 self._engine = self._on_engine()
-                self._scheduler = Scheduler(self._engine, stack.enter_context(self._engine.runner()), self._limits)
+                runner = stack.enter_context(self._engine.runner())
+                self._scheduler = Scheduler(self._engine, runner, self._limits, self._drafting(stack))
                 for name, reason in self._engine.left_out.items():
                     _one_at_a_time(f"requests for {self._adapters[name]!r} are", reason)
             except Unsupported as reason:
                 _one_at_a_time("requests are", reason)
+                if self._draft is not None:
+                    warn_once("the draft model is unused, as only the scheduler drafts for requests.")
             self._warm_up()
             self._stack = stack.pop_all()
         return self
@@ -82,6 +87,15 @@ class Dispatcher:
         if name := other_setting(vars(model.generation_config)):
             raise Unsupported(f"the model's generation config sets {name}")
         return EngineModel(model, self._limits.kv_bits, list(self._adapters))
+
+    def _drafting(self, stack: contextlib.ExitStack) -> Draft | None:
+        try:
+            if self._draft is not None:
+                ends = draft_ends(self._draft, self._engine.ends)
+                return stack.enter_context(Drafter.of(ends.body, self._engine.kernels.device)), ends
+        except Unsupported as reason:
+            warn_once(f"the draft model is unused, because {reason}.")
+        return None
 
     def _warm_up(self) -> None:
         """A missing compiler then shows at the start, and no job waits for the kernels to build."""

@@ -55,8 +55,8 @@ class Ledger:
     def longest(self, budget: int) -> int:
         return max(0, bisect.bisect_right(range(MOST_TOKENS), budget, key=self.peak) - 1)
 
-    def grown(self, sequence: Sequence, count: int) -> Sequence:
-        longer = sequence.grown(self._format, count)
+    def grown(self, sequence: Sequence, count: int, are_guesses: bool = False) -> Sequence:
+        longer = sequence.grown(self._format, count, states_from=sequence.length + (1 if are_guesses else count))
         if longer.pages is not sequence.pages:
             groups = len(self._pages)
             for at in range(sequence.length // self._format.page_tokens * groups, len(longer.pages)):

@@ -9,7 +9,7 @@ import torch
 from hf_exq.engine.decoder import require_stock_body
 from hf_exq.engine.ends import Ends
 from hf_exq.engine.runner import Model, Runner
-from hf_exq.engine.switch import engine_of, is_fusing
+from hf_exq.engine.switch import engine_of, is_fusing, speculates
 from hf_exq.engine.watch import StaleDescription
 from hf_exq.nn.lora import is_lora_layer, is_parameter_wrapper
 from hf_exq.nn.stock import Unsupported
@@ -22,9 +22,10 @@ class EngineModel:
         """With `adapters`, jobs choose one of those or none, and none may be active. Else all get the active ones."""
         if not is_fusing(model):
             raise Unsupported("fast_decode is off")
-        self._ends = Ends(model)
-        body = self._ends.body
+        self.ends = Ends(model)
+        body = self.ends.body
         require_stock_body(body)
+        self.speculates = speculates(model) and not self.ends.are_watched
         self._engine = engine_of(body)
         self._decoder, self._pinned, unconfirmed = self._engine.describe(body)
         self.kernels, self.dtype = self._decoder.kernels, self._decoder.dtype
@@ -38,7 +39,7 @@ class EngineModel:
         self.format = self._decoder.page_format(kv_bits)
         self.described = Model(self._decoder, self._choice.table, self.format)
         # Beyond it, RoPE's frequencies depend on a sequence's length, so sequences cannot share a step.
-        self.longest = min(self._decoder.rotary.steady_length(), self._ends.family.restart_length(body.config))
+        self.longest = min(self._decoder.rotary.steady_length(), self.ends.family.restart_length(body.config))
         if body.embed_tokens.weight.device != self.kernels.device:
             raise Unsupported("the embeddings are on another device than the layers")
         with torch.no_grad():
@@ -49,7 +50,7 @@ class EngineModel:
 
     def _why_left_out(self, name: str, model: Any) -> str | None:
         """Rows choose their adapters in the blocks' linears alone."""
-        body = self._ends.body
+        body = self.ends.body
         layers = [each for each in body.layers.modules() if is_lora_layer(each) and not is_parameter_wrapper(each)]
         chosen = {id(each) for layer in layers for part in (layer.lora_A, layer.lora_B) for each in part.parameters()}
         try:
@@ -71,8 +72,8 @@ class EngineModel:
             runner.drain()
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self._ends.embed(tokens[None])[0]
+        return self.ends.embed(tokens[None])[0]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """In fp32, and the caller's to overwrite."""
-        return self._ends.logits(hidden[None])[0].to(self.kernels.device, torch.float32).contiguous()
+        return self.ends.logits(hidden[None])[0].to(self.kernels.device, torch.float32).contiguous()

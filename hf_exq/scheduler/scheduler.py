@@ -13,6 +13,7 @@ from hf_exq.engine.pages import Sequence
 from hf_exq.engine.runner import PROMPT_BUCKETS, Runner
 from hf_exq.log import logger
 from hf_exq.scheduler import steps
+from hf_exq.scheduler.checking import Checker, Draft
 from hf_exq.scheduler.jobs import NO_DISTRIBUTION, End, Job, Limits, Load, Update
 from hf_exq.scheduler.memory import Ledger, default_budget
 from hf_exq.scheduler.model import EngineModel
@@ -30,8 +31,8 @@ WORTH_SHARING = 64  # tokens that are worth a step's wait, or a snapshot
 class Scheduler:
     """One thread calls it, under `torch.no_grad()`."""
 
-    def __init__(self, model: EngineModel, runner: Runner, limits: Limits) -> None:
-        self._model, self._runner, self._limits = model, runner, limits
+    def __init__(self, model: EngineModel, runner: Runner, limits: Limits, draft: Draft | None = None) -> None:
+        self._model, self._runner, self._limits, self._draft = model, runner, limits, draft
         self._step_tokens = limits.step_tokens
         if model.described.adapters.is_named:  # outside a graph, each adapter costs two launches a linear
             self._step_tokens = min(limits.step_tokens, PROMPT_BUCKETS[-1])
@@ -43,6 +44,7 @@ class Scheduler:
         self._running: list[Task] = []  # the oldest first
         self._suspects: list[Task] = []  # of a step that failed, which now each get one alone
         self._draw: tuple[Draw, list[Task]] | None = None
+        self._checker: Checker | None = None
         self._updates: list[Update] = []
         self._preemptions = 0
 
@@ -73,7 +75,8 @@ class Scheduler:
         """Starts a step, and gives the results of the one before. It raises only if the device is lost."""
         involved: list[Task] = []
         try:
-            self._run(involved)
+            if not self._speculate(involved):
+                self._run(involved)
             problem = None
         except Exception as error:
             is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
@@ -87,7 +90,7 @@ class Scheduler:
         if self._ledger.state_bytes:
             self._make_room(0)  # a prefix that was just kept has a state of its own
         if not (self._running or self._waiting):
-            self._ceiling = self._budget
+            self._ceiling, self._checker = self._budget, None
         updates, self._updates = self._updates, []
         return updates
 
@@ -108,10 +111,44 @@ class Scheduler:
             task.prompt_scores += tuple(scores)
         for task, grown, _ in pieces:
             if not task.is_done:
-                starts = self._ledger.window_starts(grown.length)
-                task.sequence = grown.trimmed(self._model.format, starts) if any(starts) or grown.states else grown
+                self._settle(task, grown)
                 if grown.length in task.snapshots:
                     self._remember(task)
+
+    def _settle(self, task: Task, sequence: Sequence) -> None:
+        starts = self._ledger.window_starts(sequence.length)
+        task.sequence = sequence.trimmed(self._model.format, starts) if any(starts) or sequence.states else sequence
+
+    def _speculate(self, involved: list[Task]) -> bool:
+        """Whether it has taken the step's place. It draws the very tokens that plain steps would."""
+        task = self._running[0] if len(self._running) == 1 and not self._waiting else None
+        if not (task and (self._draft or self._model.speculates) and task.job.answered and task.uncomputed == 1):
+            self._checker = None
+            return False
+        if self._checker is None or self._checker.task is not task:
+            self._checker = Checker(self._model, self._runner, task, self._draft)
+        if task.refuses_guesses or not self._checker.count():
+            return False
+        involved.append(task)
+        self._collect()
+        count = 0 if task.is_done else self._checker.count()
+        cost = self._ledger.cost(task.sequence.length, 1 + count) + count * self._ledger.state_bytes
+        if not (count and self._make_room(cost)):
+            involved.clear()
+            return False
+        try:
+            guesses, logits = self._checker.check(grown := self._ledger.grown(task.sequence, 1 + count, True))
+        except torch.OutOfMemoryError:
+            task.refuses_guesses = True
+            return True
+        for row, guess in zip(logits.split(1), [*guesses, None], strict=True):
+            self._draw = Draw(self._model.kernels, row, [self._sampler(task)]), [task]
+            self._collect()
+            if task.is_done or task.tokens[-1] != guess:
+                break
+        if not task.is_done:
+            self._settle(task, grown.truncated(self._model.format, len(task.tokens) - 1))
+        return True
 
     def _plan(self, involved: list[Task]) -> list[Piece]:
         """A token for each running task, and then chunks of prompts, the oldest first, as far as there is room."""

@@ -26,6 +26,7 @@ class Task:
     sampler: RowSampler | None = None
     prompt_scores: tuple[Scores, ...] = ()
     reused: int = 0
+    refuses_guesses: bool = False  # as they ran out of memory
     is_done: bool = False
 
     @property

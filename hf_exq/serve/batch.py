@@ -40,9 +40,9 @@ class BatchJob:
     def _guides(self) -> Guides:
         return Guides(self._prompter.tokenizer, self._facts.vocabulary, self._facts.end_tokens)
 
-    def run(self, path: str) -> None:
+    def run(self, path: str, draft: Any) -> None:
         self._path, progress = path, tqdm(total=len(self._lines), initial=self._next, unit="line")
-        with progress as self._progress, Dispatcher(self._model, Limits(), {}) as dispatcher:
+        with progress as self._progress, Dispatcher(self._model, Limits(), {}, draft) as dispatcher:
             dispatcher.run(self._exchange)
 
     def _reply(self, given: dict[str, Any]) -> Reply:

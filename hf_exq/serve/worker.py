@@ -22,7 +22,7 @@ from hf_exq.serve.process import Pipe
 class Setup(NamedTuple):
     """The first message to it. Its own first is `Facts`, or a string that says why it has ended."""
 
-    load: Callable[[], Any]
+    load: Callable[[], tuple[Any, Any]]  # gives the model, and any draft model
     tokenizer: Any
     limits: Limits
     adapters: Mapping[str, str]
@@ -105,9 +105,10 @@ def work(pipe: Pipe) -> None:
         return
     post, is_ready = _Post(pipe), False
     try:
-        facts = Facts.of(model := setup.load())
+        model, draft = setup.load()
+        facts = Facts.of(model)
         post.prepare_grammars(setup.tokenizer, facts)
-        with Dispatcher(model, setup.limits, setup.adapters) as dispatcher:
+        with Dispatcher(model, setup.limits, setup.adapters, draft) as dispatcher:
             pipe.send(facts)
             is_ready = True
             dispatcher.run(functools.partial(post.exchange, dispatcher))

@@ -1,10 +1,10 @@
-"""Run greedy search and sampling in the engine's own loop, which keeps the device busy between steps.
+"""Run greedy search, sampling and assisted generation in the engine's own loop, which keeps the device busy.
 
 `generate()` looks its loop up on the model's class, and its public `custom_generate` hook drops the streamer and
-captures beam search too. So `GenerationMixin._sample` is wrapped. The other loops reach the engine through bodies.py.
+captures beam search too. So the loops themselves are wrapped. Those that stay reach the engine through bodies.py.
 """
 
-import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -21,9 +21,13 @@ from hf_exq.engine.forward import CACHE
 from hf_exq.engine.request import Request
 from hf_exq.engine.switch import is_fusing, on_engine
 from hf_exq.engine.watch import confirming_once
+from hf_exq.integration.speculation import guessing, prediction_tensors
+from hf_exq.log import warn_once
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops import library
 from hf_exq.patches.groups import Patcher
+
+_ASSISTING = ("inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer")
 
 
 def _is_ours(model: Any) -> bool:
@@ -57,6 +61,40 @@ def _require_stock_inputs(model: Any) -> None:
             raise Unsupported(f"{name} was replaced, as by prompt tuning")
 
 
+def _in_our_loop(model: Any, arguments: tuple[Any, ...], model_kwargs: dict[str, Any], assistant: Any = None) -> Any:
+    """What the stock loop would return, or None if that has to run."""
+    input_ids, processors, criteria, config, synced_gpus, streamer = arguments
+    cache = _dynamic_unless_returned(model, model_kwargs.get(CACHE), config)
+    request = Request(
+        model=model,
+        input_ids=input_ids,
+        inputs={name: value for name, value in model_kwargs.items() if name != CACHE},
+        cache=cache,
+        cache_is_returned=_is_returned(cache, config),
+        config=config,
+        pad_token=config._pad_token_tensor,
+        mask_length=getattr(config, "_mask_length", None),
+        processors=processors,
+        criteria=criteria,
+        streamer=streamer,
+        stock_prefill=lambda: model._prefill(input_ids, config, model_kwargs | {CACHE: cache}).logits,
+    )
+
+    def fused() -> loop.Generated:
+        if synced_gpus:
+            raise Unsupported("synced_gpus is set")
+        _require_stock_inputs(model)
+        ends, call, prompt = request.prepare()
+        with guessing(request, ends, call, assistant) as guesser:
+            return loop.generate(request, ends, call, prompt, guesser)
+
+    if (generated := on_engine(body_of(model), fused)) is None:
+        return None
+    if not config.return_dict_in_generate:
+        return generated.sequences
+    return GenerateDecoderOnlyOutput(**generated._asdict(), **{CACHE: cache})
+
+
 def _wrap_sample(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def _sample(
@@ -75,60 +113,78 @@ def _wrap_sample(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not _has_description(self):
             with replaying(self, input_ids, generation_config) as replayed:
                 return stock(replayed, *arguments, **model_kwargs)
-
-        cache = _dynamic_unless_returned(self, model_kwargs.get(CACHE), generation_config)
-        request = Request(
-            model=self,
-            input_ids=input_ids,
-            inputs={name: value for name, value in model_kwargs.items() if name != CACHE},
-            cache=cache,
-            cache_is_returned=_is_returned(cache, generation_config),
-            config=generation_config,
-            pad_token=generation_config._pad_token_tensor,
-            mask_length=getattr(generation_config, "_mask_length", None),
-            processors=logits_processor,
-            criteria=stopping_criteria,
-            streamer=streamer,
-            stock_prefill=lambda: self._prefill(input_ids, generation_config, model_kwargs | {CACHE: cache}).logits,
-        )
-
-        def fused() -> loop.Generated:
-            if synced_gpus:
-                raise Unsupported("synced_gpus is set")
-            _require_stock_inputs(self)
-            return loop.generate(request, *request.prepare())
-
-        generated = on_engine(body_of(self), fused)
-        if generated is None:
-            return stock(self, *arguments, **model_kwargs)
-        if not generation_config.return_dict_in_generate:
-            return generated.sequences
-        return GenerateDecoderOnlyOutput(**generated._asdict(), **{CACHE: cache})
+        output = _in_our_loop(self, arguments, model_kwargs)
+        return stock(self, *arguments, **model_kwargs) if output is None else output
 
     return _sample
 
 
-def _wrap_other(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _wrap_assisted(stock: Callable[..., Any], stock_sample: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
-    def other_loop(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _assisted_decoding(
+        self: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        arguments = (input_ids, logits_processor, stopping_criteria, generation_config, synced_gpus, streamer)
+        model_kwargs = {name: value for name, value in kwargs.items() if name not in _ASSISTING}
+        if _is_ours(self):
+            if not _has_description(self):
+                Unsupported(f"the engine has no description of {self.config.model_type}").report()
+            elif kwargs.get("assistant_tokenizer") is not None:
+                Unsupported("the draft model has a tokenizer of its own").report()
+            elif (output := _in_our_loop(self, arguments, model_kwargs, kwargs.get("assistant_model"))) is not None:
+                return output
+            if CACHE in kwargs:
+                kwargs[CACHE] = _dynamic_unless_returned(self, kwargs[CACHE], generation_config)
+        if (generation_config.use_mtp and prediction_tensors(self)) or _lifts_ban(self):
+            warn_once("this call guesses no tokens, as transformers' own loop cannot for this model.")
+            return stock_sample(self, *arguments, **model_kwargs)
+        return stock(self, *arguments, **kwargs)
+
+    return _assisted_decoding
+
+
+def _lifts_ban(model: Any) -> bool:
+    """transformers 5.17 cannot take a delta net's state back, and so refuses to assist it. The engine can."""
+    return getattr(model, "_is_stateful", False) and is_fusing(model) and _has_description(model)
+
+
+def _wrap_validation(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def _validate_generation_mode(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if _lifts_ban(self):
+            self = copy.copy(self)
+            self._is_stateful = False
+        return stock(self, *args, **kwargs)
+
+    return _validate_generation_mode
+
+
+def _wrap_beam_search(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def _beam_search(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_ours(self):
             return stock(self, *args, **kwargs)
         if not _has_description(self):
-            if stock.__name__ != "_beam_search":
-                Unsupported(f"the engine has no description of {self.config.model_type}").report()
-                return stock(self, *args, **kwargs)
             with replaying(self, args[0], kwargs["generation_config"]) as replayed:
                 return stock(replayed, *args, **kwargs)
         if CACHE in kwargs:
             kwargs[CACHE] = _dynamic_unless_returned(self, kwargs[CACHE], kwargs["generation_config"])
-        # Assisted generation may draft with fewer of the model's own layers, so it has to look at each step.
-        with confirming_once() if stock.__name__ == "_beam_search" else contextlib.nullcontext():
+        with confirming_once():
             return stock(self, *args, **kwargs)
 
-    return other_loop
+    return _beam_search
 
 
 def install(patch: Patcher) -> None:
-    patch(GenerationMixin, "_sample", _wrap_sample(GenerationMixin._sample))
-    for name in ("_beam_search", "_assisted_decoding"):
-        patch(GenerationMixin, name, _wrap_other(getattr(GenerationMixin, name)), reads=["generation_config"])
+    mixin = GenerationMixin
+    patch(mixin, "_assisted_decoding", _wrap_assisted(mixin._assisted_decoding, mixin._sample), reads=_ASSISTING)
+    patch(mixin, "_sample", _wrap_sample(mixin._sample))
+    patch(mixin, "_beam_search", _wrap_beam_search(mixin._beam_search), reads=["generation_config"])
+    patch(mixin, "_validate_generation_mode", _wrap_validation(mixin._validate_generation_mode))

@@ -78,7 +78,7 @@ def test_each_dialect_is_served_as_its_producer_meant(shared, name, tmp_path):
     for file in (shared / "checkpoints" / name / "model").iterdir():
         shutil.copyfile(file, tmp_path / file.name)
     save_tokenizer(tmp_path)
-    model = load_served(read_inputs(str(tmp_path)), [])
+    model, _ = load_served(read_inputs(str(tmp_path)), [], None, True)
     expected = load_file(shared / "checkpoints" / name / "expected.safetensors")
     assert len(quant_layers(model)) == 14
     assert relative_error(logits(model, expected["input_ids"]), expected["logits"]) < 0.05

@@ -23,8 +23,8 @@ def job(prompt, tokens=4, **options):
     return Job(next(_ids), array("i", prompt), tokens, **{"best_count": VOCABULARY} | options)
 
 
-def dispatcher(model, adapters=(), **limits):
-    return Dispatcher(model, Limits(**limits), {name: name for name in adapters})
+def dispatcher(model, adapters=(), draft=None, **limits):
+    return Dispatcher(model, Limits(**limits), {name: name for name in adapters}, draft)
 
 
 def run(dispatcher, *arrivals):
