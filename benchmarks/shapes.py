@@ -9,7 +9,7 @@ import transformers as tf
 from torch import nn
 
 from benchmarks import llama
-from hf_exq import QuantLinear
+from hf_exq import ExqConfig, QuantLinear
 from hf_exq.engine.switch import set_fusing
 from hf_exq.loading.selection import block_linears, features
 from hf_exq.nn.expert_form import Form
@@ -98,6 +98,7 @@ def build(config: Any, make_linear: Callable[[int, int, Any], Any] = exq_linear,
         model.set_submodule(name, QuantExperts(model.get_submodule(name), form, stacks, {}))
     if mixtures:  # the token then outweighs what the layers add, so routers spread their choices as trained ones do
         nn.init.normal_(model.get_input_embeddings().weight, std=EMBEDDING_DEVIATION)
+    model.config.quantization_config = ExqConfig(speculate=False)  # random weights fall into loops
     set_fusing(model.eval(), True)
     return model
 
