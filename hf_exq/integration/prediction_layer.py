@@ -31,7 +31,7 @@ def read_tensors(config: Any, index: Mapping[str, TensorInfo]) -> dict[str, torc
     if not (is_dense and own.keys() > set(_JOIN) and all(each.file.suffix == ".safetensors" for each in own.values())):
         warn_once(f"{PREFIX}* is left out, of saves too, as it is no whole and dense layer in safetensors files.")
         return {}
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for path in {each.file for each in own.values()}:
         with safe_open(path, "pt") as file:
             tensors |= {name: file.get_tensor(name) for name, each in own.items() if each.file == path}

@@ -144,8 +144,10 @@ class ExqQuantizer(HfQuantizer):
     def _checkpoint_of(self, model: Any, state: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
         if self.stacked_settings and not self.format_to_save and (tensors := as_mxfp4(model, state)):
             return tensors, dict(self.stacked_settings)
-        settings = (self.transforms, self.origins, self.format_to_save, self.prediction_tensors)
-        return standard_checkpoint(*split_experts(model, state), *settings)
+        split, by_expert = split_experts(model, state)
+        return standard_checkpoint(
+            split, by_expert, self.transforms, self.origins, self.format_to_save, self.prediction_tensors
+        )
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         dtype = dtype or model.dtype

@@ -146,14 +146,13 @@ def test_a_cache_that_did_not_record_refuses_to_go_back(model):
 
 
 @goes_back
-@pytest.mark.usefixtures("fused_throughout")
-def test_prompt_lookup_gives_the_plain_tokens(model, steps):
-    ids = prompts(model, [6])["input_ids"]
-    options = {"max_new_tokens": 8, "prefix_allowed_tokens_fn": lambda *_: ids[0].tolist()}  # so that it finds repeats
+def test_transformers_own_assisted_loop_takes_the_state_back(kernels, model, steps):
+    ids, draft = prompts(model, [6])["input_ids"], dense_twin(text_model(kernels, "llama"))
+    draft.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
     with stock_path(model):
-        expected = model.generate(ids, **options)
-    assert model.generate(ids, prompt_lookup_num_tokens=3, **options).tolist() == expected.tolist()
-    assert any(1 < count < 6 for (count,) in steps)
+        expected = model.generate(ids, max_new_tokens=8)
+    assert model.generate(ids, max_new_tokens=8, assistant_model=draft).tolist() == expected.tolist()
+    assert steps.count([4]) > 1  # the draft is another model, so its guesses were wrong
 
 
 def test_a_callers_static_cache_is_left_to_transformers(model, caplog):
