@@ -36,14 +36,17 @@ class Mixture:
     name: str
     stock: Any
     form: Form
-    names: dict[str, str]  # of an expert's layers in files, by role
+    names: dict[str, str]  # of an expert's layers, by role
+    aliases: dict[str, str] = field(default_factory=dict)  # for those that files call something else
     prefix: str = ""  # of the checkpoint's keys for single experts
     own_keys: list[str] = field(default_factory=list)  # all of those
     sources: dict[str, StackSource] = field(default_factory=dict)  # by role, if it is to be stacked
     biases: dict[str, list[str]] = field(default_factory=dict)  # by role, if each expert has a tensor of its own
 
     def layers(self, role: str, prefix: str = "") -> list[str]:
-        return [f"{prefix or self.name}.{expert}.{self.names[role]}" for expert in range(self.form.experts)]
+        name = self.names[role]
+        layer = self.aliases.get(name, name) if prefix else name
+        return [f"{prefix or self.name}.{expert}.{layer}" for expert in range(self.form.experts)]
 
     @property
     def all_layers(self) -> list[str]:
@@ -165,6 +168,12 @@ def _naming(form: Form, layers: set[str]) -> dict[str, str]:
     return {role: names[role] for role in form.roles}
 
 
+def _aliases(prefix: str, layers: set[str], renamings: list[Any]) -> dict[str, str]:
+    """A renaming meant for another layer may catch an expert's too: Hy4 saves every gate_proj as linear_gate."""
+    keys = [f"{prefix}.0.{layer}.weight" for layer in layers]
+    return {name.split(".")[-2]: key.split(".")[-2] for key, name in Names(keys, renamings, {}, "").targets.items()}
+
+
 def _find(model: Any, checkpoint: Checkpoint, transforms: list[Any]) -> list[Mixture]:
     usual = {word for each in transforms if _stacks_experts(each) for word in each.source_patterns[0].split(".")}
     mixtures = {}
@@ -182,7 +191,9 @@ def _find(model: Any, checkpoint: Checkpoint, transforms: list[Any]) -> list[Mix
         if mixture := mixtures.get(name):
             matches = by_prefix[probes[probe]]
             mixture.prefix, mixture.own_keys = probes[probe], [match.string for match in matches]
-            mixture.names = _naming(mixture.form, {match[2] for match in matches})
+            layers = {match[2] for match in matches}
+            mixture.names = _naming(mixture.form, layers)
+            mixture.aliases = _aliases(mixture.prefix, layers, renamings)
             if mixture.form.experts > len(checkpoint.index):
                 raise CheckpointError(
                     f"{checkpoint.name}: config.json gives {mixture.name} {mixture.form.experts} experts, but the "

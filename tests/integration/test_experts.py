@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from hf_exq import ExqConfig
 from hf_exq.formats import CheckpointError
 from tests.integration.files import editing_config, editing_tensors
+from tests.integration.model_types import tiny_model
 from tests.integration.packing import as_awq, as_gptq
 from tests.models import (
     dense_model,
@@ -89,6 +90,21 @@ def test_quantizing_on_load(dense, tmp_path, stacked, skipped):
     assert relative_error(logits(model), logits(twin)) < 1e-5
     model.save_pretrained(tmp_path / "gptq")
     assert torch.equal(logits(load(tmp_path / "gptq")), logits(model))
+
+
+@pytest.mark.parametrize("skipped", [None, "model.layers.1.mlp.experts.2"])
+def test_experts_whose_layers_transformers_renames_in_files(tmp_path, skipped):
+    dense = tiny_model("hy_v4")
+    dense.save_pretrained(tmp_path / "dense")
+    load_own = type(dense).from_pretrained
+    model = load_own(
+        tmp_path / "dense", quantization_config=ExqConfig(8, None, skipped and [skipped], calibration=None)
+    )
+    for saved in ("first", "second"):  # the second has the first for its source
+        model.save_pretrained(tmp_path / saved)
+        expected, model = logits(model), load_own(tmp_path / saved, quantization_config=ExqConfig())
+        assert len(mixtures(model)) == (not skipped) and torch.equal(logits(model), expected)
+    assert relative_error(logits(model), logits(dense.eval())) < 1e-2
 
 
 def test_a_renamed_router_gets_the_models_dtype(dense, tmp_path):
