@@ -176,9 +176,13 @@ def _aliases(prefix: str, layers: set[str], renamings: list[Any]) -> dict[str, s
 
 def _find(model: Any, checkpoint: Checkpoint, transforms: list[Any]) -> list[Mixture]:
     usual = {word for each in transforms if _stacks_experts(each) for word in each.source_patterns[0].split(".")}
+    tied = {name.rpartition(".")[0] for pair in model.all_tied_weights_keys.items() for name in pair}
     mixtures = {}
     for name, module in model.named_modules():
-        if form := Form.of(module):
+        form = Form.of(module)
+        if form and name in tied:
+            warn_once(f"the experts of {type(model).__name__} are tied to one another, so they stay dense.")
+        elif form:
             mixtures[f"{name}.0.layer.weight"] = Mixture(name, module, form, _naming(form, usual))
         elif name.endswith(".experts") and any(each.ndim == 3 for each in module.parameters(recurse=False)):
             _note_dense(model)

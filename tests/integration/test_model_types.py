@@ -19,8 +19,8 @@ from tests.models import quant_layers, relative_error
 
 # Each of these needs something that most types do not.
 UNUSUAL = (
-    "blt", "ernie4_5_vl_moe", "gemma4_text", "granitemoe", "imagegpt", "inkling2_text", "lw_detr", "mistral4",
-    "molmo2_text", "poolformer", "qwen3_omni_moe_thinker", "rwkv",
+    "blt", "diffusion_gemma", "ernie4_5_vl_moe", "gemma4_text", "granitemoe", "imagegpt", "inkling2_text", "lw_detr",
+    "mistral4", "molmo2_text", "poolformer", "qwen3_omni_moe_thinker", "rwkv",
 )  # fmt: skip
 SAMPLE = sorted({*random.Random(0).sample(MODEL_TYPES, 12), *set(UNUSUAL).intersection(MODEL_TYPES)})
 
