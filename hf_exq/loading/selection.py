@@ -29,13 +29,17 @@ def is_written_to(model: Any, name: str) -> bool:
     return name.endswith(_RESCALED_BY_RWKV) and getattr(model.config, "rescale_every", 0) > 0
 
 
+def tied_parameters(model: Any) -> set[str]:
+    return {name for pair in model.all_tied_weights_keys.items() for name in pair}
+
+
 def block_linears(model: Any) -> list[str]:
     """The linear layers in the repeated blocks of the language model: no head, router, projector or tower.
 
     A model whose blocks are all in other parts, as a speech encoder's are, gives the layers of those.
     """
     text_config = type(model.config.get_text_config())
-    tied = {name for pair in model.all_tied_weights_keys.items() for name in pair}
+    tied = tied_parameters(model)
 
     def walk(parent: nn.Module, prefix: str, wanted: bool, in_block: bool, anywhere: bool) -> Iterator[str]:
         if hasattr(getattr(parent, "config", None), "model_type"):
