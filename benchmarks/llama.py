@@ -8,9 +8,11 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from hf_exq.formats import export
-from hf_exq.formats.packed import PackedWeight, consecutive_groups
+from hf_exq.formats.packed import NF4, Encoding, PackedWeight, consecutive_groups
 
 GROUP = 128
+FLOATS = {"nf4": (Encoding.TABLE, 64), "nvfp4": (Encoding.NVFP4, 16), "mxfp4": (Encoding.MXFP4, 32)}
+FLOATS |= {"fp8": (Encoding.FP8, -1)}  # with the size of a group
 _NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {
     "llama-3-8b": dict(zip(_NAMES, (4096, 14336, 32, 32, 8), strict=True), vocab_size=128256),
@@ -24,8 +26,23 @@ def config(shape: str = "llama-3-8b", **changes: int) -> LlamaConfig:
     return LlamaConfig(**(SHAPES[shape] | changes), max_position_embeddings=65536, dtype=torch.bfloat16)
 
 
+def random_floats(inputs: int, outputs: int, kind: str, device: Any) -> PackedWeight:
+    encoding, group = FLOATS[kind]
+    codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8, device=device)
+    scales = torch.randint(-1, 1, (outputs, inputs // group if group > 0 else 1), device=device).float().exp2()
+    if encoding == Encoding.FP8:
+        codes = torch.randn(outputs, inputs, device=device).to(torch.float8_e4m3fn).view(torch.uint8)
+    size = 2.0**-7 if kind.endswith("fp4") else 2.0**-5
+    if encoding.has_row_scales:
+        return PackedWeight.of_floats(encoding, codes, scales, group, row_scales=scales.new_full((outputs,), size))
+    table = scales.new_tensor(NF4) if encoding == Encoding.TABLE else None
+    return PackedWeight.of_floats(encoding, codes, scales * size, group, table)
+
+
 def random_weight(inputs: int, outputs: int, kind: str = "symmetric", device: Any = "cuda") -> PackedWeight:
-    """`kind` is symmetric, asymmetric, act-order, 8-bit or "groups of 32". The last three are symmetric too."""
+    """`kind` is one of `FLOATS`, asymmetric, or of these symmetric ones: act-order, 8-bit and "groups of 32"."""
+    if kind in FLOATS:
+        return random_floats(inputs, outputs, kind, device)
     bits, group = 8 if kind == "8-bit" else 4, 32 if kind == "groups of 32" else GROUP
     per_group = (outputs, inputs // group)
 

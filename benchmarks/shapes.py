@@ -1,5 +1,6 @@
 """Models with the shapes of popular ones and random 4-bit weights, built in seconds, with no checkpoint."""
 
+import functools
 import gc
 from collections.abc import Callable
 from typing import Any
@@ -56,6 +57,7 @@ CONFIGS: dict[str, Callable[[], Any]] = {
         **sizes(2048, 6144, 48, 32, 4, 151936), head_dim=128, norm_topk_prob=True
     ),
     "qwen3.6-35b-a3b": lambda: tf.Qwen3_5MoeTextConfig(**sizes(2048, 512, 40, 16, 2, 248320)),
+    "gpt-oss-20b": lambda: tf.GptOssConfig(**sizes(2880, 2880, 24, 64, 8, 201088), num_local_experts=32),
     # The engine has no description of these.
     "aya-8b": lambda: tf.CohereConfig(**sizes(4096, 14336, 32, 32, 8, 256000)),
     "starcoder2-7b": lambda: tf.Starcoder2Config(**sizes(4608, 18432, 32, 36, 4, 49152), sliding_window=4096),
@@ -63,17 +65,21 @@ CONFIGS: dict[str, Callable[[], Any]] = {
 }
 
 
-def exq_linear(inputs: int, outputs: int, device: Any = "cuda") -> nn.Module:
-    return QuantLinear(to_kernel(llama.random_weight(inputs, outputs, device=device)), None, torch.bfloat16)
+def exq_linear(inputs: int, outputs: int, device: Any, kind: str = "symmetric") -> nn.Module:
+    return QuantLinear(to_kernel(llama.random_weight(inputs, outputs, kind, device)), None, torch.bfloat16)
 
 
-def exq_stack(experts: int, inputs: int, outputs: int, device: Any) -> ExpertStack:
-    matrix = to_kernel(llama.random_weight(inputs, experts * outputs, device=device))
+def exq_stack(experts: int, inputs: int, outputs: int, device: Any, kind: str = "symmetric") -> ExpertStack:
+    matrix = to_kernel(llama.random_weight(inputs, experts * outputs, kind, device))
     return ExpertStack(join([matrix], outputs), torch.bfloat16)
 
 
-def build(config: Any, make_linear: Callable[[int, int, Any], Any] = exq_linear, device: Any = "cuda") -> Any:
-    """In bf16, as `from_pretrained` would give it. `make_linear` takes the inputs, the outputs and the device."""
+def build(config: Any, make_linear: Any = None, device: Any = "cuda", kind: str = "symmetric") -> Any:
+    """In bf16, as `from_pretrained` would give it. `make_linear` takes the inputs, the outputs and the device.
+
+    gpt-oss is as published, with MXFP4 experts and all else dense.
+    """
+    make_linear = make_linear or functools.partial(exq_linear, kind=kind)
     gc.collect()
     torch.cuda.empty_cache()
     auto = tf.AutoModelForImageTextToText if hasattr(config, "vision_config") else tf.AutoModelForCausalLM
@@ -81,6 +87,8 @@ def build(config: Any, make_linear: Callable[[int, int, Any], Any] = exq_linear,
         model = auto.from_config(config, dtype=torch.bfloat16)
     linears = {name: model.get_submodule(name) for name in block_linears(model)}
     linears = {name: linear for name, linear in linears.items() if features(linear)[1] >= FEWEST_OUTPUTS}
+    if config.model_type == "gpt_oss":
+        linears, kind = {}, "mxfp4"
     for linear in linears.values():
         linear.sizes, linear.weight = features(linear), nn.Parameter(linear.weight.new_empty(0, 0))
     mixtures = {name: form for name, module in model.named_modules() if (form := Form.of(module))}
@@ -94,7 +102,7 @@ def build(config: Any, make_linear: Callable[[int, int, Any], Any] = exq_linear,
         model.set_submodule(name, layer := make_linear(*linear.sizes, device))
         layer.bias = linear.bias
     for name, form in mixtures.items():
-        stacks = {role: exq_stack(form.experts, *form.features(role), device) for role in form.roles}
+        stacks = {role: exq_stack(form.experts, *form.features(role), device, kind) for role in form.roles}
         model.set_submodule(name, QuantExperts(model.get_submodule(name), form, stacks, {}))
     if mixtures:  # the token then outweighs what the layers add, so routers spread their choices as trained ones do
         nn.init.normal_(model.get_input_embeddings().weight, std=EMBEDDING_DEVIATION)
