@@ -160,14 +160,13 @@ class TmaColumns {
       "+f"(sum[i + 6]), "+f"(sum[i + 7])
 #define EXQ_SUMS_16(i) EXQ_SUMS_8(i), EXQ_SUMS_8(i + 8)
 #define EXQ_SUMS_32(i) EXQ_SUMS_16(i), EXQ_SUMS_16(i + 16)
+#define EXQ_SUMS_48(i) EXQ_SUMS_32(i), EXQ_SUMS_16(i + 32)
 #define EXQ_SUMS_64(i) EXQ_SUMS_32(i), EXQ_SUMS_32(i + 32)
 #define EXQ_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define EXQ_NAMES_16 EXQ_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define EXQ_NAMES_32 EXQ_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define EXQ_NAMES_64                                                                 \
-  EXQ_NAMES_32                                                                       \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define EXQ_NAMES_48 EXQ_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define EXQ_NAMES_64 EXQ_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define EXQ_WGMMA_OF(type, rows, sums, operands)                                                        \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type " {" EXQ_NAMES_##sums \
                "}, " operands ", 1, 1, 1, 0;"                                                           \
@@ -182,6 +181,7 @@ template <class T, int Sums>
 __device__ void add_product(float (&sum)[Sums], const uint32_t (&a)[4], TmaColumns b) {
   EXQ_WGMMA(32, 16, "{%16, %17, %18, %19}, %20");
   EXQ_WGMMA(64, 32, "{%32, %33, %34, %35}, %36");
+  EXQ_WGMMA(96, 48, "{%48, %49, %50, %51}, %52");
   EXQ_WGMMA(128, 64, "{%64, %65, %66, %67}, %68");
 }
 

@@ -126,4 +126,21 @@ __device__ float inverse_rms(const T* row, int size, float eps) {
   return rsqrtf(block_reduce(squares, Add()) / size + eps);
 }
 
+// Waits for the previous kernel, and normalises its one row into `staged`.
+template <class T, class Arguments>
+__device__ void stage_normalised(const Arguments& args, T* staged) {
+  const T* x = static_cast<const T*>(args.x);
+  const int first = 8 * threadIdx.x, step = 8 * blockDim.x;
+#pragma unroll 1
+  for (int i = first; i < args.inputs; i += step) copy_async(staged + i, static_cast<const T*>(args.norm) + i);
+  commit_copies();
+  wait_for_previous_kernel();
+  const float scale = inverse_rms<2>(x, args.inputs, args.norm_eps);
+  wait_for_copies(0);
+#pragma unroll 1
+  for (int i = first; i < args.inputs; i += step)
+    vector_at<8>(staged + i) = normalise(vector_at<8>(x + i), scale, vector_at<8>(staged + i), args.norm_offset);
+  __syncthreads();
+}
+
 }  // namespace exq

@@ -1,4 +1,4 @@
-// Reading the choices of a step, their rows, and the adapters' terms for them.
+// Reading the choices of a step, their rows and weights, and the adapters' terms for them.
 #pragma once
 
 #include "common/launch.cuh"
@@ -26,6 +26,25 @@ __device__ inline int choice_at(const ExqChoices& choices, int place) {
 template <class T>
 __device__ const T* row_of(const ExqExpertInput& input, int choice) {
   return static_cast<const T*>(input.x) + choice / input.fan * input.stride;
+}
+
+struct ExpertTile {
+  const char* record;
+
+  __device__ ExpertTile(const ExqExpertMatmul& args, int expert, int part, int index)
+      : record(static_cast<const char*>(args.parts[part].records) +
+               (int64_t(expert) * args.weights.tiles + index) * args.weights.tile_bytes) {}
+
+  __device__ const char* codes(const ExqWeights&) const { return record; }
+  __device__ const char* scale_rows(const ExqWeights& weights) const { return record + weights.code_bytes; }
+};
+
+// The comparisons keep a NaN.
+template <class T>
+__device__ float gate_of(const ExqGating& gating, float gate, float up) {
+  const float limit = gating.limit;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return apply_gate<T>(gating.activation, gate > limit ? limit : gate, up + gating.up_offset);
 }
 
 // What the adapters add to one output.

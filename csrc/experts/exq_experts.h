@@ -10,6 +10,7 @@ enum ExqExpertSize {
   EXQ_MAX_EXPERTS = 1024,
   EXQ_EXPERT_TERMS = 2,  // adapters on one weight
   EXQ_NARROW_BATCH = 8,  // rows
+  EXQ_HOPPER_BATCH = 128,
 };
 
 // A LoRA: an expert's outputs gain scale * b @ a @ x.
@@ -30,7 +31,7 @@ struct ExqExpertBatch {
 
 struct ExqChoices {
   const int32_t* experts;   // anything that is no expert's number chooses none
-  int32_t* sorted;          // choices, by expert. Without it and the next, each choice is a batch
+  int32_t* sorted;          // choices, by expert, and those of none last. Without it and the next, each is a batch
   ExqExpertBatch* batches;  // [batch_count]
   int32_t count, expert_count, batch_rows, batch_count;
 };
@@ -44,12 +45,16 @@ struct ExqExpertInput {
 
 // The router's logits, and after them that of a shared expert's gate.
 struct ExqScore {
-  ExqExpertInput input;
+  const void* x;       // rows are 16-byte aligned, and `inputs` a multiple of 8
+  const void* norm;    // optional RMSNorm weight applied to x first; one row only
+  void* normed;        // for that row
   const void* weight;  // [experts, inputs], aligned
   const void* bias;    // optional, like the next
   const void* gate;    // [inputs], in the dtype of x
   float* out;          // [rows, experts + 1]
-  int32_t rows, experts, weight_dtype, bias_dtype;
+  int64_t x_stride;
+  int32_t rows, inputs, experts, block_outputs, dtype, weight_dtype, bias_dtype, norm_offset;
+  float norm_eps;
   ExqExpertTerm terms[EXQ_EXPERT_TERMS];
 };
 
@@ -77,11 +82,12 @@ struct ExqExpertShrink {
 
 // out[c, i] = x[c / fan, order[expert, 0, i]], or zero where that is -1.
 struct ExqExpertGather {
-  ExqExpertInput input;  // of any alignment
+  ExqExpertInput input;  // of any alignment, if there is an order
   ExqChoices choices;
-  const int32_t* order;  // [experts, 2, columns]
+  const int32_t* order;  // optional: [experts, 2, columns]
   void* out;
   int32_t columns;
+  int32_t sorts;  // the rows of `out` are in the order of `sorted`
 };
 
 // activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
@@ -104,10 +110,13 @@ struct ExqExpertMatmul {
   const void* bias;   // optional
   const void* gates;  // optional, strided like `out`: the gates for a single part
   void* out;          // [choices, 32 * tiles], with zeros past the outputs. Rows without an expert are left alone
-  int64_t bias_stride;
+  const void* upcoming;  // the next matmul's records, of which the narrow one prefetches each chosen expert's start
+  int64_t bias_stride, upcoming_stride;
+  int32_t upcoming_bytes;  // that each block takes: a multiple of 16, or 0
   int32_t outputs;
   int32_t gated;  // there are two parts, and the first has the gates
-  int32_t warps, depth, shared_bytes;
+  int32_t sorts;  // for the Hopper matmul: the rows of `out` are in the order of `sorted`, as those of its input are
+  int32_t blocks, warps, depth, shared_bytes, grid;  // see hf_exq/ops/launch_shapes.py
   ExqGating gating;
 };
 
@@ -129,5 +138,7 @@ EXQ_API int exq_route(const ExqQueue*, const ExqRoute*);
 EXQ_API int exq_batch_choices(const ExqQueue*, const ExqChoices*);  // fills `sorted` and `batches`
 EXQ_API int exq_expert_shrink(const ExqQueue*, const ExqExpertShrink*);
 EXQ_API int exq_expert_gather(const ExqQueue*, const ExqExpertGather*);
-EXQ_API int exq_expert_matmul(const ExqQueue*, const ExqExpertMatmul*);
+EXQ_API int exq_experts_narrow(const ExqQueue*, const ExqExpertMatmul*);
+EXQ_API int exq_experts_tiled(const ExqQueue*, const ExqExpertMatmul*);
+EXQ_API int exq_experts_hopper(const ExqQueue*, const ExqExpertMatmul*);  // sm_90a has it in place of the last
 EXQ_API int exq_combine(const ExqQueue*, const ExqCombine*);

@@ -1,7 +1,7 @@
 // Each choice's row times its own expert's weight. A block takes one batch, so only chosen experts are read.
 //
-// As for a linear layer, the warps of a narrow block interleave over the columns of one unit of tiles, and those of a
-// tiled block each own a tile. But no weight can be on its way before the previous kernel has ended.
+// As for a linear layer, the warps of a narrow block interleave over the columns of its tiles, and those of a tiled
+// block each own a tile. But no weight can be on its way before the previous kernel has ended.
 #pragma once
 
 #include "experts/choices.cuh"
@@ -12,25 +12,6 @@ namespace exq::experts {
 namespace {
 
 constexpr int kNarrowThreads = 512;
-
-struct ExpertTile {
-  const char* record;
-
-  __device__ ExpertTile(const ExqExpertMatmul& args, int expert, int part, int index)
-      : record(static_cast<const char*>(args.parts[part].records) +
-               (int64_t(expert) * args.weights.tiles + index) * args.weights.tile_bytes) {}
-
-  __device__ const char* codes(const ExqWeights&) const { return record; }
-  __device__ const char* scale_rows(const ExqWeights& weights) const { return record + weights.code_bytes; }
-};
-
-// The comparisons keep a NaN.
-template <class T>
-__device__ float gate_of(const ExqGating& gating, float gate, float up) {
-  const float limit = gating.limit;
-  up = up > limit ? limit : up < -limit ? -limit : up;
-  return apply_gate<T>(gating.activation, gate > limit ? limit : gate, up + gating.up_offset);
-}
 
 // A row of `sums` has `addends` times 32 sums for each of the block's tiles. Not inlined, to build it once.
 template <class T>
@@ -67,14 +48,16 @@ template <class T, class Format>
 __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constant__ ExqExpertMatmul args) {
   using Weights = typename Format::Step;
   let_next_kernel_start();
-  const int warp = uniform_warp_index(), tile_warps = args.warps >> args.gated, part = warp >= tile_warps;
+  const int units = (args.weights.tiles + gridDim.x - 1) / gridDim.x, tile_warps = args.warps / units >> args.gated;
+  const int warp = uniform_warp_index(), own = warp / tile_warps;
+  const int index = min(int(blockIdx.x * units + (own >> args.gated)), args.weights.tiles - 1);
   const int columns = args.weights.stages * kStage, stride = tile_warps * Weights::kColumns;
-  int column = (warp - part * tile_warps) * Weights::kColumns;
+  int column = (warp - own * tile_warps) * Weights::kColumns;
   wait_for_previous_kernel();
   const ExqExpertBatch batch = batch_at(args.choices, blockIdx.y);
   if (!batch.rows) return;
 
-  const ExpertTile tile(args, batch.expert, part, blockIdx.x);
+  const ExpertTile tile(args, batch.expert, own & args.gated, index);
   Weights step(args.weights, tile, column);
   step.fetch();
   typename Format::template Sums<T, 1> sums(args.weights, tile.record);
@@ -93,10 +76,15 @@ __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constan
     column += stride;
   }
 
+  // Memory would idle from here until the next kernel has started.
+  if (threadIdx.x == 0 && args.upcoming_bytes) {
+    const char* record = static_cast<const char*>(args.upcoming) + batch.expert * args.upcoming_stride;
+    prefetch_and_pause(record + blockIdx.x * args.upcoming_bytes, args.upcoming_bytes, 0);
+  }
   float* const shared = reinterpret_cast<float*>(dynamic_shared());
   sums.store(shared + warp * kTile, args.warps * kTile, batch.rows);
   __syncthreads();
-  write_batch<T>(args, batch, 1, shared, args.warps * kTile, tile_warps);
+  write_batch<T>(args, batch, units, shared, args.warps * kTile, tile_warps);
 }
 
 template <class T, class Format, int Rows>
@@ -125,14 +113,19 @@ __global__ void __launch_bounds__(32 * kTiledWarps, Rows <= 32 ? 4 : 2)
   write_batch<T>(args, batch, units, shared, stride, 1);
 }
 
+inline Grid grid_for(const ExqExpertMatmul& args) {
+  return {dim3(args.blocks, args.choices.batch_count), 32 * args.warps, args.shared_bytes};
+}
+
 template <class T, class Format>
-cudaError_t launch_matmul(const ExqQueue& queue, const ExqExpertMatmul& args) {
-  const bool is_narrow = args.choices.batch_rows <= EXQ_NARROW_BATCH;
-  const int blocks = ceil_div(args.weights.tiles, is_narrow ? 1 : args.warps >> args.gated);
-  const Grid grid{dim3(blocks, args.choices.batch_count), 32 * args.warps, args.shared_bytes};
-  if (is_narrow) return launch<narrow<T, Format>>(queue, grid, args);
+cudaError_t launch_narrow(const ExqQueue& queue, const ExqExpertMatmul& args) {
+  return launch<narrow<T, Format>>(queue, grid_for(args), args);
+}
+
+template <class T, class Format>
+cudaError_t launch_tiled(const ExqQueue& queue, const ExqExpertMatmul& args) {
   return with_constant<32, 64>(args.choices.batch_rows, [&](auto rows) {
-    return launch<tiled<T, Format, decltype(rows)::value>, kAllShared>(queue, grid, args);
+    return launch<tiled<T, Format, decltype(rows)::value>, kAllShared>(queue, grid_for(args), args);
   });
 }
 

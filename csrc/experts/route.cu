@@ -1,131 +1,136 @@
-// From a token's hidden state to its experts and their weights, and from all tokens' choices to batches.
+// From a token's logits to its experts and their weights, and from all tokens' choices to batches.
 #include "experts/choices.cuh"
 
 namespace exq::experts {
 namespace {
 
 constexpr int kMost = EXQ_MAX_EXPERTS;
-constexpr int kScoreWarps = 4, kScoreRows = 4;
+constexpr int kRouteWarps = 4;
 
-template <class T>
-__device__ Vector<float, 8> read_floats(const void* values, int dtype, int64_t first) {
-  if (dtype == EXQ_F32) return vector_at<8>(static_cast<const float*>(values) + first);
-  const Vector<T, 8> narrow = vector_at<8>(static_cast<const T*>(values) + first);
-  Vector<float, 8> wide;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) wide.at[i] = to_float(narrow.at[i]);
-  return wide;
+// An integer that sorts as the float does, NaNs included, and is never 0.
+__device__ uint32_t key_of(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0f);
+  return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
 }
 
-// A warp takes one expert and a few tokens. The sums stay in fp32, as rounding them would change some choices.
-template <class T>
-__global__ void __launch_bounds__(32 * kScoreWarps) score(const __grid_constant__ ExqScore args) {
-  let_next_kernel_start();
-  const int expert = blockIdx.y * kScoreWarps + warp_index(), inputs = args.input.inputs;
-  const int first_row = blockIdx.x * kScoreRows, rows = min(kScoreRows, args.rows - first_row);
-  const bool is_gate = expert == args.experts, works = expert < args.experts || (is_gate && args.gate);
-  const void* weight = is_gate ? args.gate : args.weight;
-  const int dtype = is_gate ? args.input.dtype : args.weight_dtype, bytes = dtype == EXQ_F32 ? 4 : 2;
-  const int64_t first = is_gate ? 0 : int64_t(expert) * inputs;
-  for (int at = 128 * lane_index(); works && at < inputs * bytes; at += 128 * 32)
-    prefetch_to_l2(static_cast<const char*>(weight) + first * bytes + at);
-  wait_for_previous_kernel();
-  if (!works) return;
+__device__ float value_of(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
 
-  float sums[kScoreRows] = {};
+// The place of the first greatest key, which becomes 0. A lane touches only every 32nd key.
+__device__ __forceinline__ int take_best(uint32_t* keys, int count) {
+  uint32_t best = 0, place = 0;
 #pragma unroll 4
-  for (int column = 8 * lane_index(); column < inputs; column += 8 * 32) {
-    const Vector<float, 8> weights = read_floats<T>(weight, dtype, first + column);
+  for (int i = lane_index(); i < count; i += 32) {
+    if (const uint32_t key = keys[i]; key > best) best = key, place = i;
+  }
+  place = ~warp_max(best == warp_max(best) ? ~place : 0);
+  if (place % 32 == lane_index()) keys[place] = 0;
+  return place;
+}
+
+__device__ void drop_groups(const ExqRoute& args, uint32_t* keys, uint32_t* group_keys) {
+  const int size = args.experts / args.groups;
+  __syncwarp();
+#pragma unroll 1
+  for (int group = lane_index(); group < args.groups; group += 32) {
+    uint32_t best = 0, second = 0;
+    for (int i = group * size; i < (group + 1) * size; ++i)
+      second = max(second, min(best, keys[i])), best = max(best, keys[i]);
+    group_keys[group] = key_of(value_of(best) + value_of(second));
+  }
+#pragma unroll 1
+  for (int kept = 0; kept < args.kept_groups; ++kept) take_best(group_keys, args.groups);
+  __syncwarp();
+#pragma unroll 1
+  for (int expert = lane_index(); expert < args.experts; expert += 32) {
+    if (group_keys[expert / size]) keys[expert] = key_of(-INFINITY);
+  }
+  __syncwarp();
+}
+
+// A warp takes a token.
+template <class T>
+__global__ void __launch_bounds__(32 * kRouteWarps) route(const __grid_constant__ ExqRoute args) {
+  let_next_kernel_start();
+  const int64_t row = blockIdx.x * kRouteWarps + warp_index();
+  const int lane = lane_index(), count = args.experts;
+  if (row >= args.rows) return;
+  uint32_t *const keys = reinterpret_cast<uint32_t*>(dynamic_shared()) + 3 * count * warp_index(),
+                  *const chosen = keys + count;
+  float* const logits = reinterpret_cast<float*>(chosen + count);
+#pragma unroll 1
+  for (int expert = lane; expert < count; expert += 32)
+    logits[expert] = args.preferences ? read_float<T>(args.preferences, args.preferences_dtype, expert) : 0;
+  const bool is_filler = args.slots && args.slots[row * args.slots_stride] < 0;
+  wait_for_previous_kernel();
+
+  auto sigmoid = [](float logit) { return 1 / (1 + expf(-logit)); };
+  constexpr int kAtOnce = 8;
+#pragma unroll 1
+  for (int first = lane; first < count; first += 32 * kAtOnce) {
+    float own[kAtOnce];
+    auto read = [&](int dtype) {
 #pragma unroll
-    for (int row = 0; row < kScoreRows; ++row) {
-      if (row >= rows) break;
-      const Vector<T, 8> x = vector_at<8>(row_of<T>(args.input, first_row + row) + column);
+      for (int i = 0; i < kAtOnce; ++i)
+        own[i] = read_float<T>(args.logits, dtype, row * args.logits_stride + min(first + 32 * i, count - 1));
+    };
+    args.logits_dtype == EXQ_F32 ? read(EXQ_F32) : read(EXQ_F16);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[row] += weights.at[i] * to_float(x.at[i]);
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int expert = first + 32 * i;
+      if (expert >= count) break;
+      const float logit = args.logit_scale * own[i];
+      keys[expert] = key_of(logits[expert] + (args.sigmoid ? sigmoid(logit) : logit)), logits[expert] = logit;
     }
   }
-  float own = 0;
+  if (args.kept_groups < args.groups) drop_groups(args, keys, chosen);
+#pragma unroll 1
+  for (int rank = 0; rank < args.k; ++rank) {
+    if (const int expert = take_best(keys, count); lane == 0) chosen[rank] = expert;
+  }
+  __syncwarp();
+
+  const float top = logits[chosen[0]];
+  auto weight_of = [&](int expert) { return args.sigmoid ? sigmoid(logits[expert]) : expf(logits[expert] - top); };
+  float total = 0;
+#pragma unroll 1
+  for (int i = lane; i < (args.normalises ? args.k : count); i += 32) total += weight_of(args.normalises ? chosen[i] : i);
+  total = args.normalises || !args.sigmoid ? warp_reduce(total, Add()) + 1e-20f : 1;
+#pragma unroll 1
+  for (int rank = lane; rank < args.k; rank += 32) {
+    const int expert = chosen[rank];
+    const float scale = args.expert_scales ? read_float<T>(args.expert_scales, args.expert_scales_dtype, expert) : 1;
+    args.choices[row * args.k + rank] = is_filler ? -1 : expert;
+    args.weights[row * args.k + rank] = weight_of(expert) / total * scale * args.weight_scale;
+  }
+}
+
+// Calls `visit(choice, expert)` for the thread's share.
+template <class Visit>
+__device__ __forceinline__ void for_each_choice(const ExqChoices& choices, Visit visit) {
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < choices.count; first += kAtOnce * blockDim.x) {
+    int experts[kAtOnce];
 #pragma unroll
-  for (int row = 0; row < kScoreRows; ++row) {
-    const float sum = warp_reduce(sums[row], Add());
-    if (row == lane_index()) own = sum;
+    for (int i = 0; i < kAtOnce; ++i) experts[i] = expert_of(choices, min(int(first + i * blockDim.x), choices.count - 1));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (const int choice = first + i * blockDim.x; choice < choices.count) visit(choice, experts[i]);
+    }
   }
-  if (lane_index() >= rows) return;
-  const int row = first_row + lane_index();
-  if (!is_gate) own += expand<T>(args.terms, row, 0, expert);
-  if (!is_gate && args.bias) own += read_float<T>(args.bias, args.bias_dtype, expert);
-  args.out[int64_t(row) * (args.experts + 1) + expert] = own;
-}
-
-// The place of this thread's value among those of the first `count` threads, from the greatest down. As integers even
-// NaNs are in order, so every place is taken once.
-__device__ int rank_among(float value, int count) {
-  __shared__ int keys[kMost];
-  const int bits = __float_as_uint(value + 0.0f), key = bits ^ (bits >> 31 & 0x7fffffff), own = threadIdx.x;
-  __syncthreads();
-  keys[own] = key;
-  __syncthreads();
-  int rank = 0;
-#pragma unroll 8
-  for (int other = 0; other < count; ++other) rank += keys[other] > key || (keys[other] == key && other < own);
-  return own < count ? rank : kMost;
-}
-
-__device__ bool is_in_kept_group(const ExqRoute& args, float preference) {
-  __shared__ float preferences[kMost];
-  __shared__ bool is_kept[kMost];
-  const int size = args.experts / args.groups, own = threadIdx.x;
-  preferences[own] = preference;
-  __syncthreads();
-  float best = -INFINITY, second = -INFINITY;
-  for (int i = 0; own < args.groups && i < size; ++i) {
-    const float value = preferences[own * size + i];
-    second = fmaxf(second, fminf(best, value)), best = fmaxf(best, value);
-  }
-  is_kept[own] = rank_among(best + second, args.groups) < args.kept_groups;
-  __syncthreads();
-  return is_kept[own / size];
-}
-
-// A block takes a token, and a thread an expert.
-template <class T>
-__global__ void __launch_bounds__(kMost) route(const __grid_constant__ ExqRoute args) {
-  let_next_kernel_start();
-  const int64_t row = blockIdx.x;
-  const int expert = min(int(threadIdx.x), args.experts - 1);
-  float preference = args.preferences ? read_float<T>(args.preferences, args.preferences_dtype, expert) : 0;
-  const float scale = args.expert_scales ? read_float<T>(args.expert_scales, args.expert_scales_dtype, expert) : 1;
-  wait_for_previous_kernel();
-  const bool is_filler = args.slots && args.slots[row * args.slots_stride] < 0;
-  const float logit =
-      args.logit_scale * read_float<T>(args.logits, args.logits_dtype, row * args.logits_stride + expert);
-  float weight = args.sigmoid ? 1 / (1 + expf(-logit)) : logit;
-  preference += weight;
-  if (args.kept_groups < args.groups && !is_in_kept_group(args, preference)) preference = -INFINITY;
-  const int rank = rank_among(preference, args.experts);
-
-  __shared__ float top;
-  if (rank == 0) top = logit;
-  __syncthreads();
-  if (!args.sigmoid) weight = expf(logit - top);
-  const float total = block_reduce(rank < (args.normalises ? args.k : args.experts) ? weight : 0.0f, Add());
-  if (args.normalises || !args.sigmoid) weight /= total + 1e-20f;
-  if (rank >= args.k) return;
-  args.choices[row * args.k + rank] = is_filler ? -1 : expert;
-  args.weights[row * args.k + rank] = weight * scale * args.weight_scale;
 }
 
 // One block sorts by counting. The order within an expert varies, but a row's result does not depend on its place.
 __global__ void __launch_bounds__(kMost) batch_choices(const __grid_constant__ ExqChoices args) {
   let_next_kernel_start();
-  __shared__ int counts[kMost], next_places[kMost], used_batches;
+  __shared__ int counts[kMost], next_places[kMost], used_batches, next_unchosen;
   const int own = threadIdx.x, height = args.batch_rows;
   counts[own] = 0;
   wait_for_previous_kernel();
   __syncthreads();
-  for (int choice = own; choice < args.count; choice += blockDim.x) {
-    if (const int expert = expert_of(args, choice); expert >= 0) atomicAdd(counts + expert, 1);
-  }
+  for_each_choice(args, [&](int, int expert) {
+    if (expert >= 0) atomicAdd(counts + expert, 1);
+  });
   __syncthreads();
   if (own < args.expert_count) {
     const int shift = __ffs(height) - 1;
@@ -135,14 +140,13 @@ __global__ void __launch_bounds__(kMost) batch_choices(const __grid_constant__ E
     next_places[own] = place;
     for (int done = 0; done < counts[own]; done += height)
       args.batches[batch++] = {own, place + done, min(height, counts[own] - done)};
-    if (own == args.expert_count - 1) used_batches = batch;
+    if (own == args.expert_count - 1) used_batches = batch, next_unchosen = place + counts[own];
   }
   __syncthreads();
   for (int batch = used_batches + own; batch < args.batch_count; batch += blockDim.x) args.batches[batch] = {};
-  for (int choice = own; choice < args.count; choice += blockDim.x) {
-    if (const int expert = expert_of(args, choice); expert >= 0)
-      args.sorted[atomicAdd(next_places + expert, 1)] = choice;
-  }
+  for_each_choice(args, [&](int choice, int expert) {
+    args.sorted[atomicAdd(expert < 0 ? &next_unchosen : next_places + expert, 1)] = choice;
+  });
 }
 
 }  // namespace
@@ -151,13 +155,9 @@ __global__ void __launch_bounds__(kMost) batch_choices(const __grid_constant__ E
 using namespace exq;
 using namespace exq::experts;
 
-int exq_score(const ExqQueue* queue, const ExqScore* args) {
-  const Grid grid{dim3(ceil_div(args->rows, kScoreRows), ceil_div(args->experts + 1, kScoreWarps)), 32 * kScoreWarps};
-  return with_dtype(args->input.dtype, [&](auto dtype) { return launch<score<decltype(dtype)>>(*queue, grid, *args); });
-}
-
 int exq_route(const ExqQueue* queue, const ExqRoute* args) {
-  const Grid grid{dim3(args->rows), int(32 * ceil_div(args->experts, 32))};
+  const int warps = args->rows < kRouteWarps ? args->rows : kRouteWarps;
+  const Grid grid{dim3(ceil_div(args->rows, kRouteWarps)), 32 * warps, 3 * 4 * args->experts * warps};
   return with_dtype(args->dtype, [&](auto dtype) { return launch<route<decltype(dtype)>>(*queue, grid, *args); });
 }
 

@@ -28,13 +28,17 @@ __global__ void __launch_bounds__(kThreads) shrink(const __grid_constant__ ExqEx
 __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ ExqExpertGather args) {
   let_next_kernel_start();
   wait_for_previous_kernel();
-  const int choice = blockIdx.x, expert = expert_of(args.choices, choice);
-  if (expert < 0) return;
+  const int choice = args.sorts ? args.choices.sorted[blockIdx.x] : blockIdx.x;
   const uint16_t* x = row_of<uint16_t>(args.input, choice);
-  const int32_t* order = args.order + int64_t(expert) * 2 * args.columns;
-  uint16_t* out = static_cast<uint16_t*>(args.out) + int64_t(choice) * args.columns;
+  uint16_t* out = static_cast<uint16_t*>(args.out) + int64_t(blockIdx.x) * args.columns;
+  if (!args.order) {
+#pragma unroll 4
+    for (int i = 8 * threadIdx.x; i < args.columns; i += 8 * blockDim.x) vector_at<8>(out + i) = vector_at<8>(x + i);
+  } else if (const int expert = expert_of(args.choices, choice); expert >= 0) {
+    const int32_t* order = args.order + int64_t(expert) * 2 * args.columns;
 #pragma unroll 8
-  for (int i = threadIdx.x; i < args.columns; i += kThreads) out[i] = order[i] < 0 ? 0 : x[order[i]];
+    for (int i = threadIdx.x; i < args.columns; i += blockDim.x) out[i] = order[i] < 0 ? 0 : x[order[i]];
+  }
 }
 
 // A thread writes 8 adjacent values. It adds in the order of the choices, so that results repeat.
@@ -44,23 +48,38 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ ExqC
   wait_for_previous_kernel();
   const int token = blockIdx.x, column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
   if (column >= args.width) return;
-  float sums[8] = {};
-  auto add = [&](float weight, const void* values, int64_t first) {
-    const Vector<T, 8> read = vector_at<8>(static_cast<const T*>(values) + first + column);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i] += weight * to_float(read.at[i]);
+  auto read = [&](const void* values, int64_t first) {
+    return values ? vector_at<8>(static_cast<const T*>(values) + first + column) : Vector<T, 8>{};
   };
-#pragma unroll 8
-  for (int choice = token * args.k; choice < (token + 1) * args.k; ++choice) {
-    if (expert_of(args.choices, choice) >= 0) add(args.weights[choice], args.results, choice * args.results_stride);
-  }
   const int64_t first = int64_t(token) * args.width;
-  if (args.shared) {
-    const void* gate = args.shared_gate;
-    const float logit = gate ? read_float<T>(gate, args.shared_gate_dtype, token * args.shared_gate_stride) : INFINITY;
-    add(1 / (1 + expf(-logit)), args.shared, first);
+  const Vector<T, 8> shared = read(args.shared, first), residual = read(args.residual, first);
+  const void* gate = args.shared_gate;
+  const float logit = gate ? read_float<T>(gate, args.shared_gate_dtype, token * args.shared_gate_stride) : INFINITY;
+
+  float sums[8] = {};
+  auto add = [&](float weight, Vector<T, 8> values) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] += weight * to_float(values.at[i]);
+  };
+  constexpr int kAtOnce = 8;  // reads under way, also of rows that then turn out to have no expert
+#pragma unroll 1
+  for (int done = 0; done < args.k; done += kAtOnce) {
+    Vector<T, 8> results[kAtOnce];
+    float weights[kAtOnce];
+    unsigned experts[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int choice = token * args.k + min(done + i, args.k - 1);
+      results[i] = vector_at<8>(static_cast<const T*>(args.results) + choice * args.results_stride + column);
+      weights[i] = read_early(args.weights + choice), experts[i] = args.choices.experts[choice];
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const bool counts = done + i < args.k && experts[i] < unsigned(args.choices.expert_count);
+      add(counts ? weights[i] : 0, counts ? results[i] : Vector<T, 8>{});
+    }
   }
-  if (args.residual) add(1, args.residual, first);
+  add(1 / (1 + expf(-logit)), shared), add(1, residual);
   Vector<T, 8> result;
 #pragma unroll
   for (int i = 0; i < 8; ++i) result.at[i] = from_float<T>(sums[i]);
@@ -81,7 +100,7 @@ int exq_expert_shrink(const ExqQueue* queue, const ExqExpertShrink* args) {
 }
 
 int exq_expert_gather(const ExqQueue* queue, const ExqExpertGather* args) {
-  return launch<gather>(*queue, {dim3(args->choices.count), kThreads}, *args);
+  return launch<gather>(*queue, {dim3(args->choices.count), args->order ? kThreads : kThreads / 4}, *args);
 }
 
 int exq_combine(const ExqQueue* queue, const ExqCombine* args) {

@@ -3,4 +3,6 @@
 
 #include "experts/exq_experts.h"
 
-EXQ_API int exq_expert_matmul_floats(const ExqQueue*, const ExqExpertMatmul*);
+EXQ_API int exq_experts_narrow_floats(const ExqQueue*, const ExqExpertMatmul*);
+EXQ_API int exq_experts_tiled_floats(const ExqQueue*, const ExqExpertMatmul*);
+EXQ_API int exq_experts_hopper_floats(const ExqQueue*, const ExqExpertMatmul*);

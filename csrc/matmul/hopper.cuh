@@ -27,9 +27,8 @@ __device__ __forceinline__ void fetch(const Arguments& arguments, Ring<Bits, Row
   }
 }
 
-template <class T, class Reader, int Rows>
-__device__ __forceinline__ void add_stages(float (&sums)[Rows / 2], Reader& reader, Ring<Reader::kBits, Rows>& ring,
-                                           int tile, int stages) {
+template <class T, int Count, class Reader, class Stages>
+__device__ __forceinline__ void add_stages(float (&sums)[Count], Reader& reader, Stages& ring, int tile, int stages) {
   auto settle = [&] {
     wait_for_products<0>();
 #pragma unroll
@@ -69,14 +68,12 @@ __device__ __forceinline__ void multiply(const ExqMatmul& args, Ring<Reader::kBi
     const OutputTile<Rows> output_tile(args, number);
     wait_for_previous_kernel();
     if (warpgroup * kWarpgroupTiles >= output_tile.tiles) {
-#pragma unroll 1
-      for (int stage = 0; stage < output_tile.stages; ++stage, ring.move_on()) ring.leave(ring.enter());
+      ring.skip(output_tile.stages);
       continue;
     }
     float sums[Rows / 2] = {};
-    const Tile tile(args.weights, output_tile.first_tile + min(warp / 2, output_tile.tiles - 1), args.gated);
-    reader.start(tile.codes(args.weights));
-    add_stages<T, Reader, Rows>(sums, reader, ring, warp / 2, output_tile.stages);
+    reader.start(output_tile.place(args, warp / 2).codes(args.weights));
+    add_stages<T>(sums, reader, ring, warp / 2, output_tile.stages);
     reader.finish(sums);
     if (args.partials) {
       write_partials(args, output_tile, warp, sums, reader.kUnit);

@@ -25,25 +25,29 @@ __device__ __forceinline__ void write_partials(const ExqMatmul& args, OutputTile
 // A warpgroup's outputs pass through shared memory, where the halves of a gate meet and rows become whole.
 constexpr int kStagedStride = kWarpgroupTiles * kTile + 8;  // the lanes' rows lie in different banks
 
-// Adds the bias, and rounds.
+// Adds a bias to each of the lane's two outputs, and rounds.
+template <class T, int Count>
+__device__ __forceinline__ void stage_sums(const float (&sums)[Count], int warp, float unit, float2 bias, T* staged) {
+  T* const to =
+      staged + 2 * (lane_index() % 4) * kStagedStride + warp / 2 % kWarpgroupTiles * kTile + lane_output(warp);
+#pragma unroll
+  for (int i = 0; i < Count / 2; ++i) {
+    const int below = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
+    *reinterpret_cast<uint32_t*>(to + below * kStagedStride) =
+        T::narrow(fmaf(sums[at], 1 / unit, bias.x), fmaf(sums[at + 2], 1 / unit, bias.y));
+  }
+}
+
 template <class T, int Rows>
 __device__ __forceinline__ void stage_outputs(const ExqMatmul& args, OutputTile<Rows> output_tile, int warp,
                                               const float (&sums)[Rows / 2], float unit, T* staged) {
-  const Tile tile(args.weights, output_tile.first_tile + min(warp / 2, output_tile.tiles - 1), args.gated);
+  const Tile tile = output_tile.place(args, warp / 2);
   const ExqWeight& part = args.weights.parts[tile.part];
   const int output = tile.index * kTile + lane_output(warp);
   auto bias = [&](int at) {
     return part.bias && at < part.outputs ? to_float(static_cast<const T*>(part.bias)[at]) : 0;
   };
-  const float first = bias(output), second = bias(output + 1);
-  T* const to =
-      staged + 2 * (lane_index() % 4) * kStagedStride + warp / 2 % kWarpgroupTiles * kTile + lane_output(warp);
-#pragma unroll
-  for (int i = 0; i < Rows / 4; ++i) {
-    const int below = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-    *reinterpret_cast<uint32_t*>(to + below * kStagedStride) =
-        T::narrow(fmaf(sums[at], 1 / unit, first), fmaf(sums[at + 2], 1 / unit, second));
-  }
+  stage_sums(sums, warp, unit, {bias(output), bias(output + 1)}, staged);
 }
 
 // The gate and the residual, rounded as in epilogue.cuh. A thread takes 8 outputs of some rows.

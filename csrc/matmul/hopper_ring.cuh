@@ -33,6 +33,10 @@ struct OutputTile {
     tiles = min(int(kWarpgroupTiles * (each + (block < wide))), args.weights.tiles - first_tile);
   }
 
+  __device__ Tile place(const ExqMatmul& args, int tile) const {
+    return Tile(args.weights, first_tile + min(tile, tiles - 1), args.gated);
+  }
+
  private:
   static __device__ unsigned row_blocks(const ExqMatmul& args) { return unsigned(args.rows + Rows - 1) / Rows; }
 };
@@ -43,14 +47,14 @@ struct RingBarriers {
 
 // A warp's place in the ring. Shared memory holds each slot's activations, then each slot's weights, then the rest.
 // A tile's stage is its codes and then its scale rows.
-template <int Bits, int Rows>
+template <int Bits, int Rows, class Arguments = ExqMatmul>
 class Ring {
   static constexpr int kTmaBytes = 2 * Rows * kTmaColumns;
   static constexpr int kActivationBytes = 2 * Rows * kStage;
   static constexpr int kCodeBytes = kTile * kStage * Bits / 8;
 
  public:
-  __device__ explicit Ring(const ExqMatmul& args)
+  __device__ explicit Ring(const Arguments& args)
       : args_(args),
         tile_bytes_(args.weights.stage_bytes),
         slot_bytes_(args.warps / 2 * tile_bytes_),
@@ -83,23 +87,34 @@ class Ring {
     if (++slot_ == args_.depth) slot_ = 0, parity_ ^= 1;
   }
 
-  // By the first lane of one warp.
-  __device__ __forceinline__ void fetch_activations(const TmaMatrix& x, OutputTile<Rows> output_tile) {
+  // For a warpgroup that has no share of an output tile.
+  __device__ __forceinline__ void skip(int stages) {
+#pragma unroll 1
+    for (; stages > 0; --stages, move_on()) leave(enter());
+  }
+
+  // By the first lane of one warp. It takes `rows`, in TMA tiles of `TmaRows`.
+  template <int TmaRows = Rows, class Work>
+  __device__ __forceinline__ void fetch_activations(const TmaMatrix& x, Work output_tile, int rows = Rows) {
 #pragma unroll 1
     for (int stage = 0; stage < output_tile.stages; ++stage, move_on()) {
       Barrier& filled = claim();
-      filled.arrive_and_announce(kActivationBytes);
+      filled.arrive_and_announce(2 * rows * kStage);
+#pragma unroll 1
+      for (int row = 0; row < rows; row += TmaRows) {
 #pragma unroll
-      for (int tma_tile = 0; tma_tile < kStage / kTmaColumns; ++tma_tile)
-        copy_tma_tile(activations() + tma_tile * kTmaBytes, x, output_tile.row,
-                      (output_tile.first_stage + stage) * kStage + tma_tile * kTmaColumns, filled);
+        for (int tma_tile = 0; tma_tile < kStage / kTmaColumns; ++tma_tile)
+          copy_tma_tile(activations() + tma_tile * kTmaBytes + 2 * row * kTmaColumns, x, output_tile.row + row,
+                        (output_tile.first_stage + stage) * kStage + tma_tile * kTmaColumns, filled);
+      }
     }
   }
 
   // By three warps. A lane takes a tile's codes or its scale rows.
-  __device__ __forceinline__ void fetch_weights(int warp, OutputTile<Rows> output_tile) {
+  template <class Work>
+  __device__ __forceinline__ void fetch_weights(int warp, Work output_tile) {
     const int tile = warp + lane_index() / 2 * 3, scales = lane_index() % 2;
-    const Tile place(args_.weights, output_tile.first_tile + min(tile, output_tile.tiles - 1), args_.gated);
+    const auto place = output_tile.place(args_, tile);
     const int bytes = scales ? tile_bytes_ - kCodeBytes : kCodeBytes;
     const char* from =
         (scales ? place.scale_rows(args_.weights) : place.codes(args_.weights)) + output_tile.first_stage * bytes;
@@ -116,7 +131,7 @@ class Ring {
   __device__ char* activations() const { return activations_ + slot_ * kActivationBytes; }
   __device__ Barrier& claim() const { return barriers_.emptied[slot_].wait(parity_ ^ 1), barriers_.filled[slot_]; }
 
-  const ExqMatmul& args_;
+  const Arguments& args_;
   const int tile_bytes_, slot_bytes_;
   char *const activations_, *const weights_;
   RingBarriers& barriers_;

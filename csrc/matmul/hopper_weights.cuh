@@ -142,4 +142,16 @@ class WeightReader {
   Scaler<T, Bits, Centred> scaler_;
 };
 
+// Calls `body(T(), a null pointer to the reader)`.
+template <class Body>
+cudaError_t with_integer_reader(int dtype, const ExqWeights& weights, Body body) {
+  if (dtype == EXQ_BF16 && weights.bits == 4 && !weights.has_zeros && weights.scale_dtype != EXQ_F32)
+    return body(BF16(), static_cast<WeightReader<BF16, 4, true>*>(nullptr));
+  return with_dtype(dtype, [&](auto type) {
+    return with_constant<4, 8>(weights.bits, [&](auto bits) {
+      return body(type, static_cast<WeightReader<decltype(type), decltype(bits)::value, false>*>(nullptr));
+    });
+  });
+}
+
 }  // namespace exq

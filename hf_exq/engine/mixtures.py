@@ -34,9 +34,9 @@ class Mixture(NamedTuple):
 
     def run(self, step: Step, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None) -> torch.Tensor:
         queue, gate = step.queue, self.shared_gate
-        x = x if norm is None else rowwise.rms_norm(queue, x, norm)
+        plain_gate = None if isinstance(gate, Projection) else gate
+        x, logits, gate_logits = routing.score(queue, x, self.scorer, plain_gate, norm)
         shared = self.shared.run(step, x, None, None) if self.shared else None
-        logits, gate_logits = routing.score(queue, x, self.scorer, None if isinstance(gate, Projection) else gate)
         if isinstance(gate, Projection):
             gate_logits = gate.run(step, x)
         chosen = routing.route(queue, logits, self.rule, x.dtype, step.slots)

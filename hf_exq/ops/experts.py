@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops import abi, rowwise
-from hf_exq.ops.launch_shapes import expert_batch_rows, expert_shape
+from hf_exq.ops.launch_shapes import HOPPER_BATCH, NARROW_BATCH, expert_batch_rows, expert_shape
 from hf_exq.ops.layout import TILE, KernelWeight, ceil_div
 from hf_exq.ops.matmul import describe_weights
 from hf_exq.ops.queue import Queue
@@ -15,6 +15,7 @@ from hf_exq.ops.rowwise import Activation
 
 MAX_EXPERTS = abi.CONSTANTS["MAX_EXPERTS"]
 MAX_TERMS = abi.CONSTANTS["EXPERT_TERMS"]
+PREFETCHED_BYTES = 8 << 20  # about what memory delivers between two kernels
 
 
 class Term(NamedTuple):
@@ -57,9 +58,11 @@ class Choices:
     def __init__(self, queue: Queue, experts: torch.Tensor, count: int) -> None:
         """`experts` is contiguous int32 [tokens, k]."""
         self.k, choices = experts.shape[1], experts.numel()
-        rows = expert_batch_rows(len(experts), choices, count)
+        rows = expert_batch_rows(queue.library.limits, len(experts), choices, count)
         batches = min(choices, (choices + (rows - 1) * count) // rows)
         self.struct = abi.Choices(experts.data_ptr(), None, None, choices, count, rows, batches)
+        self.needs_sorted_rows = rows == HOPPER_BATCH
+        self.kernel = f"exq_experts_{'narrow' if rows <= NARROW_BATCH else 'hopper' if rows == HOPPER_BATCH else 'tiled'}"
         self._tensors = [experts]
         if rows > 1:
             self._tensors += [queue.empty(shape, torch.int32) for shape in ((choices,), (batches, 3))]
@@ -83,23 +86,35 @@ def shrink(queue: Queue, x: torch.Tensor, choices: Any, terms: Sequence[Term]) -
     return described, lows
 
 
-def _columns(queue: Queue, x: torch.Tensor, weight: KernelWeight, choices: Any) -> torch.Tensor:
-    """Aligned rows of x, in the order of each expert's columns."""
-    if weight.order is not None:
-        out = queue.empty((choices.count, weight.layout.columns), x.dtype)
-        pointers = weight.order.data_ptr(), out.data_ptr()
-        given = describe_input(x, choices.count // len(x))
-        queue.run("exq_expert_gather", abi.ExpertGather(given, choices, *pointers, weight.layout.columns))
-        return out
-    if (x.shape[1] | x.stride(0)) % 8 or x.data_ptr() % 16:
-        return rowwise.gather(queue, x, 8 * ceil_div(x.shape[1], 8), None, None)
-    return x
+def _columns(queue: Queue, x: torch.Tensor, weight: KernelWeight, choices: Any, sorts: bool) -> torch.Tensor:
+    """Aligned rows of x, in the order of each expert's columns. If it `sorts`, each expert's rows lie together."""
+    if weight.order is None and ((x.shape[1] | x.stride(0)) % 8 or x.data_ptr() % 16):
+        x = rowwise.gather(queue, x, 8 * ceil_div(x.shape[1], 8), None, None)
+    if weight.order is None and not sorts:
+        return x
+    out = queue.empty((choices.count, x.shape[1] if weight.order is None else weight.layout.columns), x.dtype)
+    given, pointers = describe_input(x, choices.count // len(x)), map(abi.address, (weight.order, out))
+    queue.run("exq_expert_gather", abi.ExpertGather(given, choices, *pointers, out.shape[1], sorts))
+    return out
+
+
+def _passes_sorted(choices: Choices, upcoming: Stacks) -> bool:
+    return choices.needs_sorted_rows and not upcoming.terms and upcoming.stacks[0].weight.order is None
 
 
 def project(
-    queue: Queue, x: torch.Tensor, parameter: Stacks, choices: Choices, out: torch.Tensor | None = None
+    queue: Queue,
+    x: torch.Tensor,
+    parameter: Stacks,
+    choices: Choices,
+    out: torch.Tensor | None = None,
+    upcoming: Stacks | None = None,
+    is_sorted: bool = False,
 ) -> torch.Tensor:
-    """x has adjacent columns, and a row for each token or for each choice. `out` is as wide as whole tiles."""
+    """x has adjacent columns, and a row for each token or for each choice. `out` is as wide as whole tiles.
+
+    If the result is only for an `upcoming` projection, its rows are as that one takes them: see `_passes_sorted`.
+    """
     stacks, bias, terms, gating = parameter
     layout, struct = stacks[0].weight.layout, choices.struct
     described, lows = shrink(queue, x, struct, terms)
@@ -107,7 +122,7 @@ def project(
     together = all(stack.weight.layout == layout and stack.weight.order is None for stack in stacks)
     for turn, own in enumerate([stacks] if together else [(stack,) for stack in stacks]):
         layout, gated = own[0].weight.layout, len(own) == 2
-        columns = _columns(queue, x, own[0].weight, struct)
+        columns = _columns(queue, x, own[0].weight, struct, choices.needs_sorted_rows and not is_sorted)
         shape = expert_shape(queue.library.limits, struct.batch_rows, struct.batch_count, layout, gated)
         arguments = abi.ExpertMatmul(
             input=describe_input(columns, struct.count // len(columns)),
@@ -121,12 +136,20 @@ def project(
             out=out.data_ptr(),
             outputs=layout.out_features,
             gated=gated,
+            sorts=upcoming is not None and _passes_sorted(choices, upcoming),
+            blocks=shape.blocks,
+            grid=shape.grid,
             warps=shape.warps,
             depth=shape.depth,
             shared_bytes=shape.shared_bytes,
             gating=gating or (),
         )
-        queue.run(layout.kernel("exq_expert_matmul"), arguments)
+        if upcoming is not None and struct.batch_rows == 1:
+            records = upcoming.stacks[0].weight.records
+            arguments.upcoming, arguments.upcoming_stride = records.data_ptr(), records.nbytes // len(records)
+            share = min(arguments.upcoming_stride, PREFETCHED_BYTES // struct.count) // shape.blocks
+            arguments.upcoming_bytes = share - share % 16
+        queue.run(layout.kernel(choices.kernel), arguments)
     del lows
     return out[:, : layout.out_features]
 
@@ -149,7 +172,9 @@ class GatedExperts(NamedTuple):
     ) -> torch.Tensor:
         """residual + each token's experts, by their fp32 `weights` + sigmoid(shared_gate) * shared"""
         choices = Choices(queue, experts, len(self.down.stacks[0].weight.records))
-        results = project(queue, project(queue, x, self.gate_up, choices), self.down, choices)
+        inner = project(queue, x, self.gate_up, choices, upcoming=self.down)
+        results = project(queue, inner, self.down, choices, is_sorted=_passes_sorted(choices, self.down))
+        del inner
         out = queue.empty((len(x), results.shape[1]), x.dtype)
         arguments = abi.Combine(
             choices.struct,

@@ -9,6 +9,8 @@ from hf_exq.ops.layout import STAGE, TILE, Layout, ceil_div
 
 NARROW_ROWS = CONSTANTS["NARROW_ROWS"]
 NARROW_BATCH = CONSTANTS["NARROW_BATCH"]
+HOPPER_BATCH = CONSTANTS["HOPPER_BATCH"]
+MOST_EXPERT_STEPS = 8  # of a warp, or the last blocks would run alone for long
 FEWEST_BLOCK_WARPS = 8  # smaller blocks land unevenly on the multiprocessors
 WAVE_BLOCK_WARPS = 16  # so then larger ones take turns
 MOST_TILE_WARPS = 28  # which leaves room for the small kernel before it
@@ -75,21 +77,39 @@ def tiled_shape(
     return MatmulShape(block_rows, blocks, warps, depth, splits, max(depth * slot_bytes, sums_bytes))
 
 
-def expert_batch_rows(tokens: int, choices: int, experts: int) -> int:
+def dense_block_outputs(limits: Limits, rows: int, outputs: int) -> int:
+    """Of an unquantized weight. Wide blocks read the activations less often, but there may be too few of them."""
+    return TILE if rows > NARROW_ROWS and 2 * ceil_div(rows, 32) * ceil_div(outputs, TILE) > limits.multiprocessors else 8
+
+
+def expert_batch_rows(limits: Limits, tokens: int, choices: int, experts: int) -> int:
     """1 where few experts are chosen twice, so that sorting would cost more than reading them again."""
     if tokens == 1 or 4 * choices <= experts:
         return 1
-    return NARROW_BATCH if choices <= NARROW_BATCH * experts else 32 if choices <= 32 * experts else 64
+    if choices <= NARROW_BATCH * experts:
+        return NARROW_BATCH
+    return HOPPER_BATCH if limits.hopper else 32 if choices <= 32 * experts else 64
 
 
 def expert_shape(limits: Limits, batch_rows: int, batches: int, layout: Layout, gated: bool) -> MatmulShape:
+    per_unit = 1 + gated
+    if batch_rows == HOPPER_BATCH:
+        pairs = ceil_div(per_unit * layout.tiles, WARPGROUP_TILES)
+        blocks = ceil_div(pairs, 4)
+        warpgroups = max(2, ceil_div(pairs, blocks))
+        depth, shared_bytes = _ring(limits, batch_rows, warpgroups, layout.stage_bytes, stages_outputs=True)
+        grid = min(blocks * batches, limits.multiprocessors)
+        return MatmulShape(batch_rows, blocks, 4 * warpgroups, depth, 1, shared_bytes, grid)
     if batch_rows > NARROW_BATCH:  # a block also lists its rows
-        return tiled_shape(limits, batch_rows, 1, 1, layout.stage_bytes, BLOCK_OVERHEAD_BYTES + 8 * batch_rows)
-    per_unit, steps = 1 + gated, layout.stages * layout.bits // 4
+        shape = tiled_shape(limits, batch_rows, 1, 1, layout.stage_bytes, BLOCK_OVERHEAD_BYTES + 8 * batch_rows)
+        return shape._replace(blocks=ceil_div(per_unit * layout.tiles, shape.warps))
+    steps = layout.stages * layout.bits // 4
     most = 32 // (per_unit * ceil_div(batches * layout.tiles, limits.multiprocessors))
-    most = min(max(most, FEWEST_BLOCK_WARPS // per_unit), WAVE_BLOCK_WARPS // per_unit)
-    warps = per_unit * ceil_div(steps, ceil_div(steps, most))
-    return MatmulShape(batch_rows, layout.tiles, warps, 1, 1, 4 * batch_rows * warps * TILE)
+    most = min(max(most, ceil_div(steps, MOST_EXPERT_STEPS)), WAVE_BLOCK_WARPS // per_unit)
+    unit_warps = per_unit * ceil_div(steps, ceil_div(steps, most))
+    blocks = ceil_div(layout.tiles, max(1, FEWEST_BLOCK_WARPS // unit_warps))
+    warps = unit_warps * ceil_div(layout.tiles, blocks)
+    return MatmulShape(batch_rows, blocks, warps, 1, 1, 4 * batch_rows * warps * TILE)
 
 
 class Cut(NamedTuple):
@@ -120,16 +140,20 @@ def _cuts(multiprocessors: int, rows: int, tiles: int, stages: int) -> Iterator[
         yield Cut(cycles, block_rows, warpgroups, splits, blocks, blocks * copies)
 
 
-def hopper_shape(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulShape:
-    """Takes the cut that should end first, and gives its ring all the shared memory that is left."""
-    _, block_rows, warpgroups, splits, blocks, output_tiles = min(_cuts(limits.multiprocessors, rows, tiles, stages))
-    slot_bytes = 2 * block_rows * STAGE + warpgroups * WARPGROUP_TILES * stage_bytes
-    other_bytes = 16 * MOST_SLOTS + (splits == 1) * warpgroups * block_rows * 2 * (
-        WARPGROUP_TILES * TILE + 8
-    )  # staged outputs
+def _ring(limits: Limits, rows: int, warpgroups: int, stage_bytes: int, stages_outputs: bool) -> tuple[int, int]:
+    """Its depth, which takes all the shared memory that is left, and the block's bytes."""
+    slot_bytes = 2 * rows * STAGE + warpgroups * WARPGROUP_TILES * stage_bytes
+    other_bytes = 16 * MOST_SLOTS + stages_outputs * warpgroups * rows * 2 * (WARPGROUP_TILES * TILE + 8)
     depth = min(MOST_SLOTS, (limits.shared_bytes - other_bytes) // slot_bytes)
+    return depth, depth * slot_bytes + other_bytes
+
+
+def hopper_shape(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes: int) -> MatmulShape:
+    """Takes the cut that should end first."""
+    _, block_rows, warpgroups, splits, blocks, output_tiles = min(_cuts(limits.multiprocessors, rows, tiles, stages))
+    depth, shared_bytes = _ring(limits, block_rows, warpgroups, stage_bytes, stages_outputs=splits == 1)
     grid = min(output_tiles, limits.multiprocessors)
-    return MatmulShape(block_rows, blocks, 4 * warpgroups, depth, splits, depth * slot_bytes + other_bytes, grid)
+    return MatmulShape(block_rows, blocks, 4 * warpgroups, depth, splits, shared_bytes, grid)
 
 
 def decode_splits(limits: Limits, head_blocks: int) -> int:

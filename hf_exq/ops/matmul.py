@@ -9,7 +9,7 @@ import torch
 
 from hf_exq.ops import abi, rowwise
 from hf_exq.ops.graph import Graph
-from hf_exq.ops.launch_shapes import NARROW_ROWS, Limits, MatmulShape, hopper_shape, narrow_shape, tiled_shape
+from hf_exq.ops.launch_shapes import NARROW_ROWS, Limits, MatmulShape, dense_block_outputs, hopper_shape, narrow_shape, tiled_shape
 from hf_exq.ops.layout import STAGE, TILE, KernelWeight, Layout, ceil_div, input_columns
 from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, LowRank, Mix
 from hf_exq.ops.queue import Queue
@@ -40,6 +40,11 @@ def shared_format(layout: Layout) -> Layout:
     return layout._replace(out_features=0)
 
 
+def can_stage_norm(x: torch.Tensor) -> bool:
+    """Whether each block of a matmul can normalise x for itself."""
+    return len(x) == 1 and x.shape[1] <= STAGED_NORM_INPUTS
+
+
 def matmul(
     queue: Queue,
     x: torch.Tensor,
@@ -61,6 +66,7 @@ def matmul(
     _, order, layout = parts[0].weight
     is_dense, low_rank = layout.bits == DENSE_BITS, None
     is_narrow = rows <= NARROW_ROWS and not is_dense
+    through_cublas = (is_dense or rows >= queue.library.limits.cublas_rows) and not isinstance(queue, Graph)
     in_matmul = is_narrow and rows <= IN_MATMUL_ROWS and order is None  # A needs the inputs in their own order
     if isinstance(queue, Graph) and any(part.adapters.terms for part in parts):
         low_rank = LowRank(queue, x, [part.adapters for part in parts], mix, in_matmul)
@@ -71,13 +77,13 @@ def matmul(
         or (inputs | x.stride(0)) % 8
         or x.data_ptr() % 16
         or (rows > NARROW_ROWS and x.stride(0) < inputs)  # a tensor copy takes no rows that overlap
-        or (norm is not None and (rows > 1 or is_dense or inputs > STAGED_NORM_INPUTS))
+        or (norm is not None and (through_cublas or not can_stage_norm(x)))
     ):
         columns = layout.columns if order is not None else ceil_div(inputs, 8) * 8
         x, norm = rowwise.gather(queue, x, columns, order, norm), None
     if low_rank is not None and order is None and not in_matmul:
         low_rank.shrink(x, norm)  # after the gather, which then hides the reading of A
-    if (is_dense or rows >= queue.library.limits.cublas_rows) and not isinstance(queue, Graph):
+    if through_cublas:
         _matmul_through_cublas(queue, x, parts, out, activation if gated else None, residual)
         return
 
@@ -96,7 +102,7 @@ def matmul(
     if low_rank is not None:
         low_rank.add_to(arguments)
     expands = low_rank is not None and not is_narrow
-    if arguments.splits > 1 or expands or is_dense:
+    if arguments.splits > 1 or expands or (is_dense and gated):
         shape = (arguments.splits, rows, TILE * arguments.weights.tiles)
         partials = queue.empty(shape, torch.float32)
         arguments.partials = partials.data_ptr()
@@ -118,7 +124,8 @@ def _prepare(
     """The kernel and its arguments, less the pointers."""
     tiles, first = sum(layout.tiles for layout in layouts), layouts[0]
     if first.bits == DENSE_BITS:
-        kernel, launch_shape = "exq_matmul_dense", MatmulShape(0, tiles, 1, 1, 1, 0)
+        blocks = TILE * tiles // dense_block_outputs(limits, rows, TILE * tiles)
+        kernel, launch_shape = "exq_matmul_dense", MatmulShape(0, blocks, 1, 1, 1, 0)
     elif rows <= NARROW_ROWS:
         steps = first.stages * first.bits // 4
         kernel, launch_shape = "exq_matmul_narrow", narrow_shape(limits, rows, tiles, gated, steps, 2 * inputs * norm)

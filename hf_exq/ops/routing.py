@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from hf_exq.ops import abi
-from hf_exq.ops.experts import Term, describe_input, shrink
+from hf_exq.ops import abi, rowwise
+from hf_exq.ops.experts import Term, shrink
+from hf_exq.ops.launch_shapes import dense_block_outputs
+from hf_exq.ops.matmul import can_stage_norm
 from hf_exq.ops.queue import Queue
+from hf_exq.ops.rowwise import Norm
 
 
 class Scorer(NamedTuple):
@@ -35,15 +38,34 @@ def _dtype_code(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else abi.DTYPE_CODES[tensor.dtype]
 
 
-def score(queue: Queue, x: torch.Tensor, scorer: Scorer, gate: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-    """The experts' logits in fp32, and those of a shared expert's `gate` if there is one."""
+def score(
+    queue: Queue, x: torch.Tensor, scorer: Scorer, gate: torch.Tensor | None, norm: Norm | None = None
+) -> tuple[torch.Tensor, ...]:
+    """norm(x), its logits for the experts in fp32, and those of a shared expert's `gate` if there is one."""
     weight, bias, terms = scorer
+    if norm is not None and (terms or not can_stage_norm(x)):
+        x, norm = rowwise.rms_norm(queue, x, norm), None
     described, lows = shrink(queue, x, abi.Choices(count=len(x), expert_count=1), terms)
+    normed = x if norm is None else queue.empty(x.shape, x.dtype)
     out = queue.empty((len(x), len(weight) + 1), torch.float32)
-    pointers, dtypes = map(abi.address, (weight, bias, gate, out)), map(_dtype_code, (weight, bias))
-    queue.run("exq_score", abi.Score(describe_input(x), *pointers, len(x), len(weight), *dtypes, described))
+    tensors = {"x": x, "normed": normed, "weight": weight, "bias": bias, "gate": gate, "out": out}
+    arguments = abi.Score(
+        **{name: abi.address(tensor) for name, tensor in tensors.items()},
+        x_stride=x.stride(0),
+        rows=len(x),
+        inputs=x.shape[1],
+        experts=len(weight),
+        block_outputs=dense_block_outputs(queue.library.limits, len(x), len(weight)),
+        dtype=_dtype_code(x),
+        weight_dtype=_dtype_code(weight),
+        bias_dtype=_dtype_code(bias),
+        terms=described,
+    )
+    if norm is not None:
+        norm.add_to(arguments)
+    queue.run("exq_score", arguments)
     del lows
-    return out[:, :-1], out[:, -1]
+    return normed, out[:, :-1], out[:, -1]
 
 
 def route(

@@ -14,12 +14,12 @@ from hf_exq.ops.graph import Graph
 from hf_exq.ops.layout import DTYPES, to_kernel
 from hf_exq.ops.queue import Queue
 from hf_exq.ops.routing import Rule, Scorer
-from hf_exq.ops.rowwise import SILU, Activation
+from hf_exq.ops.rowwise import SILU, Activation, Norm
 from tests import emulator
-from tests.kernels import LIMITS, error, randn
+from tests.kernels import LIMITS, error, on_both_matmuls, randn
 from tests.weights import FLOATS, random_floats, random_weight
 
-# Tokens, each with two choices among 4 experts, for: no sorting, and batches of 8, 32 and 64 rows.
+# Tokens, each with two choices among 4 experts, for: no sorting, and batches of 8 rows and of more.
 TOKENS = [1, 11, 40, 150]
 
 
@@ -51,6 +51,7 @@ def check_product(kernels, dtype, stack, dense, experts):
     assert torch.equal(*out)
 
 
+@on_both_matmuls
 @pytest.mark.parametrize("seed", range(16))
 def test_any_format_and_size(kernels, seed):
     rng = random.Random(seed)
@@ -62,6 +63,7 @@ def test_any_format_and_size(kernels, seed):
     check_product(kernels, rng.choice(kernels.dtypes), stack, dense, chosen(kernels, TOKENS[seed % 4], 4))
 
 
+@on_both_matmuls
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("kind", FLOATS)
 def test_floats(kernels, kind, tokens):
@@ -75,10 +77,19 @@ def test_tables_that_differ_are_not_stacked():
         stack_of([random_floats("nf4", 64, 32, seed=seed) for seed in range(2)])
 
 
+@on_both_matmuls
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_all_tokens_choose_one_expert_of_many(kernels, tokens):
     stack, dense = integers(kernels, 6, 64, 32, 32)
     check_product(kernels, torch.float16, stack, dense, torch.full((tokens, 1), 4, device=kernels.device).int())
+
+
+@on_both_matmuls
+def test_batches_of_every_height_over_several_blocks(kernels):
+    heights = torch.tensor([1, 32, 33, 0, 64, 65, 96, 97, 128, 129])
+    experts = torch.arange(10).repeat_interleave(heights)[randn(int(heights.sum())).argsort(), None]
+    stack, dense = integers(kernels, 10, 136, 330, 128, symmetric=True)
+    check_product(kernels, kernels.dtypes[-1], stack, dense, experts.to(kernels.device, torch.int32))
 
 
 def test_long_rows_and_many_experts(kernels):
@@ -100,6 +111,7 @@ def random_term(count, inputs, outputs, rank, **options):
     return Term(a, b, a.stride(), b.stride(), rank, 0.5), 0.5 * b.double() @ a.double()
 
 
+@on_both_matmuls
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("case", ["plain", "gpt-oss", "act-order", "two adapters"])
 def test_whole_experts_in_a_graph(kernels, case, tokens):
@@ -138,19 +150,19 @@ def test_whole_experts_in_a_graph(kernels, case, tokens):
     assert error(out, residual + routed + gate.sigmoid() * shared) <= 2 * LIMITS[dtype]
 
 
-@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize(("tokens", "count", "inputs"), [(1, 16, 2200), (7, 12, 328), (2200, 36, 72)])
 @pytest.mark.parametrize("is_wide", [False, True])
-def test_scores(kernels, dtype, tokens, is_wide):
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_scores(kernels, dtype, tokens, count, inputs, is_wide, is_adapted):
     options = {"dtype": torch.float32 if is_wide else dtype, "device": kernels.device}
-    x, gate = (randn(rows, 328, seed=rows, dtype=dtype, device=kernels.device) for rows in (tokens, 2))
-    weight, bias, (term, update) = (
-        randn(12, 328, seed=9, **options),
-        randn(12, **options),
-        random_term(1, 328, 12, 5, **options),
-    )
-    logits, gates = routing.score(Queue(kernels), x, Scorer(weight, bias, (term,)), gate[0])
-    assert error(logits, x.double() @ (weight + update[0]).T + bias) < 1e-5
-    assert error(gates, x.double() @ gate[0].double()) < 1e-5
+    x, (gate, gains) = (randn(rows, inputs, seed=rows, dtype=dtype, device=kernels.device) for rows in (tokens, 2))
+    weight, bias = randn(count, inputs, seed=9, **options), randn(count, **options)
+    term, update = random_term(1, inputs, count, 5, **options)
+    scorer = Scorer(weight, bias, (term,) * is_adapted)
+    normed, logits, gates = routing.score(Queue(kernels), x, scorer, gate, Norm(gains, 1e-6))
+    assert error(normed, torch.rms_norm(x.double(), [inputs], gains.double(), 1e-6)) <= LIMITS[dtype]
+    assert error(logits, normed.double() @ (weight + is_adapted * update[0]).T + bias) < 1e-5
+    assert error(gates, normed.double() @ gate.double()) < 1e-5
 
 
 def stated_route(logits, rule):

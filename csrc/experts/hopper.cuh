@@ -1,0 +1,173 @@
+// The experts' matmul for wide batches on sm_90a. It works as matmul/hopper.cuh does, on rows that are sorted by expert.
+//
+// A batch has up to 128 rows, but is multiplied only as far as it is filled, in steps of 32.
+#pragma once
+
+#include "experts/choices.cuh"
+#include "matmul/hopper.cuh"
+
+namespace exq::experts {
+namespace {
+
+constexpr int kBatchRows = EXQ_HOPPER_BATCH, kRowStep = 32;
+
+struct Arguments {
+  TmaMatrix x;
+  ExqExpertMatmul matmul;
+};
+
+// Some tiles of one batch. Gated tiles alternate, so that a warpgroup holds both halves of an output.
+struct BatchTile {
+  static constexpr int first_stage = 0;
+  int expert = 0, row = 0, rows = 0, first_tile, tiles, stages;
+
+  __device__ BatchTile(const ExqExpertMatmul& args, unsigned number)
+      : first_tile(number % unsigned(args.blocks) * (args.warps / 2)),
+        tiles(min(args.warps / 2, (args.weights.tiles << args.gated) - first_tile)),
+        stages(args.weights.stages) {
+    if (const int at = number / unsigned(args.blocks); at < args.choices.batch_count) {
+      const ExqExpertBatch batch = args.choices.batches[at];
+      expert = batch.expert, row = batch.first, rows = batch.rows;
+    }
+  }
+
+  __device__ ExpertTile place(const ExqExpertMatmul& args, int tile) const {
+    tile = first_tile + min(tile, tiles - 1);
+    return ExpertTile(args, expert, tile & args.gated, tile >> args.gated);
+  }
+};
+
+template <int Bits>
+using BatchRing = Ring<Bits, kBatchRows, ExqExpertMatmul>;
+
+template <int Bits>
+__device__ __forceinline__ void fetch(const Arguments& arguments, BatchRing<Bits> ring, int warp) {
+  if (warp == 3 && lane_index() > 0) return;
+#pragma unroll 1
+  for (unsigned number = blockIdx.x;; number += gridDim.x) {
+    const BatchTile work(arguments.matmul, number);
+    if (!work.rows) return;
+    if (warp == 3) ring.template fetch_activations<kRowStep>(arguments.x, work, (work.rows + kRowStep - 1) & -kRowStep);
+    else ring.fetch_weights(warp, work);
+  }
+}
+
+// Adapters and the gate. A thread takes 8 outputs of some rows.
+template <class T>
+__device__ __forceinline__ void write_staged(const ExqExpertMatmul& args, BatchTile work, T* staged, int first_tile) {
+  const int thread = threadIdx.x % kWarpgroupThreads, shift = args.gated ? 2 : 3, column = 8 * (thread & (1 << shift) - 1);
+  const int first = (first_tile >> args.gated) * kTile + column, width = args.weights.tiles * kTile;
+  if (first >= width) return;
+  const int step = kWarpgroupThreads >> shift, count = args.outputs - first;
+  const int32_t* const sorted = args.choices.sorted + work.row;
+#pragma unroll 1
+  for (int row = thread >> shift; args.terms[0].rank && row < work.rows; row += step) {
+#pragma unroll 1
+    for (int i = 0; i < min(count, 8) << args.gated; ++i) {
+      const ExqExpertPart& part = args.parts[i & args.gated];
+      T& value = staged[row * kStagedStride + column + (i & args.gated) * kTile + (i >> args.gated)];
+      const int output = part.first + (first + (i >> args.gated)) * part.step;
+      value = from_float<T>(to_float(value) + expand<T>(args.terms, sorted[row], work.expert, output));
+    }
+  }
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (int row = thread >> shift; row < work.rows; row += kAtOnce * step) {
+    int places[kAtOnce];
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n)
+      places[n] = args.sorts ? work.row + row + n * step : sorted[min(row + n * step, work.rows - 1)];
+#pragma unroll
+    for (int n = 0; n < kAtOnce; ++n) {
+      if (row + n * step >= work.rows) break;
+      const T* from = staged + (row + n * step) * kStagedStride + column;
+      const int64_t at = int64_t(places[n]) * width + first;
+      Vector<T, 8> values = vector_at<8>(from + args.gated * kTile);
+      if (args.gated || args.gates) {
+        const Vector<T, 8> gates = vector_at<8>(args.gated ? from : static_cast<const T*>(args.gates) + at);
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          values.at[i] = from_float<T>(gate_of<T>(args.gating, to_float(gates.at[i]), to_float(values.at[i])));
+      }
+      if (count < 8) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values.at[i] = i < count ? values.at[i] : T{};
+      }
+      vector_at<8>(static_cast<T*>(args.out) + at) = values;
+    }
+  }
+}
+
+template <class T, int Rows, class Reader>
+__device__ __forceinline__ void stage_products(const ExqExpertMatmul& args, const BatchTile& work, Reader& reader,
+                                               BatchRing<Reader::kBits>& ring, int warp, T* staged) {
+  float sums[Rows / 2] = {};
+  add_stages<T>(sums, reader, ring, warp / 2, work.stages);
+  reader.finish(sums);
+  const int tile = work.first_tile + warp / 2, output = (tile >> args.gated) * kTile + lane_output(warp);
+  const ExqExpertPart& part = args.parts[tile & args.gated];
+  auto bias = [&](int at) {
+    const int64_t among_all = work.expert * args.bias_stride + part.first + at * part.step;
+    return args.bias && at < args.outputs ? to_float(static_cast<const T*>(args.bias)[among_all]) : 0;
+  };
+  const float2 biases = {bias(output), bias(output + 1)};
+  meet_warpgroup(warp / 4);
+  stage_sums(sums, warp, reader.kUnit, biases, staged);
+}
+
+template <class T, class Reader>
+__device__ __forceinline__ void multiply(const ExqExpertMatmul& args, BatchRing<Reader::kBits> ring, int warp) {
+  Reader reader(args.weights, warp);
+  const int warpgroup = warp / 4;
+  T* const staged = reinterpret_cast<T*>(ring.end()) + warpgroup * kBatchRows * kStagedStride;
+#pragma unroll 1
+  for (unsigned number = blockIdx.x;; number += gridDim.x) {
+    const BatchTile work(args, number);
+    const int rows = __shfl_sync(kAllLanes, work.rows, 0);  // wgmma is serialized behind a branch that could diverge
+    if (!rows) return;
+    if (warpgroup * kWarpgroupTiles >= work.tiles) {
+      ring.skip(work.stages);
+      continue;
+    }
+    reader.start(work.place(args, warp / 2).record);
+    if (rows <= kRowStep) stage_products<T, kRowStep>(args, work, reader, ring, warp, staged);
+    else if (rows <= 2 * kRowStep) stage_products<T, 2 * kRowStep>(args, work, reader, ring, warp, staged);
+    else if (rows <= 3 * kRowStep) stage_products<T, 3 * kRowStep>(args, work, reader, ring, warp, staged);
+    else stage_products<T, kBatchRows>(args, work, reader, ring, warp, staged);
+    meet_warpgroup(warpgroup);
+    write_staged(args, work, staged, work.first_tile + warpgroup * kWarpgroupTiles);
+    __syncwarp();
+  }
+}
+
+template <class T, class Reader>
+__global__ void __launch_bounds__(5 * kWarpgroupThreads, 1) hopper(const __grid_constant__ Arguments arguments) {
+  const ExqExpertMatmul& args = arguments.matmul;
+  let_next_kernel_start();
+  const int warp = uniform_warp_index();
+  const BatchRing<Reader::kBits> ring(args);
+  ring.reset();
+  __syncthreads();
+  wait_for_previous_kernel();
+  if (warp >= args.warps) {
+    keep_registers<32>();
+    fetch(arguments, ring, warp - args.warps);
+  } else {
+    take_registers<112>();
+    multiply<T, Reader>(args, ring, warp);
+  }
+}
+
+template <class T, class Reader>
+cudaError_t launch_hopper(const ExqQueue& queue, const ExqExpertMatmul& args) {
+  Arguments arguments{{}, args};
+  const ExqExpertInput& input = args.input;
+  if (cudaError_t error =
+          describe_tma_tiles(arguments.x, input.x, args.choices.count, input.inputs, input.stride, kRowStep))
+    return error;
+  const Grid grid{dim3(args.grid), 32 * args.warps + kWarpgroupThreads, args.shared_bytes};
+  return launch<hopper<T, Reader>, kAllShared>(queue, grid, arguments);
+}
+
+}  // namespace
+}  // namespace exq::experts

@@ -1,0 +1,63 @@
+// The router's logits. They stay in fp32, as rounding them would change some choices.
+#include "experts/choices.cuh"
+#include "matmul/dense.cuh"
+
+namespace exq::experts {
+namespace {
+
+// Eight fp32 weights are the sum of two terms in T: their rounding, and what that left.
+template <class T>
+__device__ uint4 term_of(const float* weights, int term) {
+  Vector<float, 8> values = vector_at<8>(weights);
+#pragma unroll
+  for (float& value : values.at) value -= term ? rounded<T>(value) : 0;
+  auto pair = [&](int i) { return T::narrow(values.at[2 * i], values.at[2 * i + 1]); };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+template <class T, int Count, bool Wide>
+__global__ void __launch_bounds__(DenseBlock<T, Count>::kThreads) score(const __grid_constant__ ExqScore args) {
+  using Weight = std::conditional_t<Wide, float, T>;
+  let_next_kernel_start();
+  const int first = blockIdx.y * Count, count = min(Count, args.experts - first);
+  const Weight* const weights = static_cast<const Weight*>(args.weight) + int64_t(first) * args.inputs;
+  DenseBlock<T, Count>::prefetch(weights, sizeof(Weight) * count * args.inputs);
+  auto read = [](const T* from) { return *reinterpret_cast<const uint4*>(from); };
+  const DenseSums sums = DenseBlock<T, Count>::multiply(args, 1 + Wide, [&](int output, int column, int term) {
+    if (output >= count)
+      return output == count && args.gate && !term ? read(static_cast<const T*>(args.gate) + column) : uint4{};
+    if constexpr (Wide) return term_of<T>(weights + output * args.inputs + column, term);
+    else return read(weights + output * args.inputs + column);
+  });
+  for (int i = threadIdx.x; args.norm && blockIdx.y == 0 && 8 * i < args.inputs; i += blockDim.x)
+    static_cast<uint4*>(args.normed)[i] = reinterpret_cast<const uint4*>(dynamic_shared())[i];
+  if (!sums.are_present) return;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int expert = first + sums.first + i;
+    float logit = sums.values.at[i];
+    if (expert < args.experts && args.terms[0].rank) logit += expand<T>(args.terms, sums.row, 0, expert);
+    if (expert < args.experts && args.bias) logit += read_float<T>(args.bias, args.bias_dtype, expert);
+    if (expert <= args.experts) args.out[int64_t(sums.row) * (args.experts + 1) + expert] = logit;
+  }
+}
+
+template <class T, int Count, bool Wide>
+cudaError_t launch_score(const ExqQueue& queue, const ExqScore& args) {
+  const Grid grid = DenseBlock<T, Count>::grid(args, args.experts + (args.gate != nullptr));
+  return launch<score<T, Count, Wide>, Count < kTile ? kUsualSharedPercent : kAllShared>(queue, grid, args);
+}
+
+}  // namespace
+}  // namespace exq::experts
+
+int exq_score(const ExqQueue* queue, const ExqScore* args) {
+  using namespace exq;
+  using namespace exq::experts;
+  return with_dtype(args->dtype, [&](auto dtype) {
+    using T = decltype(dtype);
+    if (args->weight_dtype == EXQ_F32) return launch_score<T, 8, true>(*queue, *args);
+    return args->block_outputs == kTile ? launch_score<T, kTile, false>(*queue, *args)
+                                        : launch_score<T, 8, false>(*queue, *args);
+  });
+}

@@ -1,0 +1,95 @@
+// A block's product with a few outputs of an unquantized weight.
+//
+// Activations are the A operand and weights the B operand, so a block can own as few as 8 outputs, and even a small
+// weight has many blocks. Warps interleave over the columns, and a lane holds 8 adjacent ones.
+#pragma once
+
+#include "matmul/epilogue.cuh"
+
+namespace exq {
+
+// Four adjacent sums of a row, numbered within the block. Not every thread gets some.
+struct DenseSums {
+  bool are_present;
+  int row, first;
+  Vector<float, 4> values;
+};
+
+template <class T, int Outputs>
+struct DenseBlock {
+  static constexpr int kEights = Outputs / 8, kWarps = kEights == 1 ? 16 : 8, kThreads = 32 * kWarps;
+  static constexpr int kRowTiles = kEights == 1 ? 1 : 2, kRows = 16 * kRowTiles;
+
+  // `args` are an ExqMatmul, or have its fields for x and its norm.
+  template <class Arguments>
+  static Grid grid(const Arguments& args, int outputs) {
+    return {dim3(ceil_div(args.rows, kRows), ceil_div(outputs, Outputs)), kThreads, args.norm ? 2 * args.inputs : 0};
+  }
+
+  // What does not fit the registers can still be on its way before the previous kernel has ended.
+  static __device__ void prefetch(const void* weights, int bytes) {
+    if (blockIdx.x > 0) return;
+#pragma unroll 1
+    for (int at = 128 * threadIdx.x; at < bytes; at += 128 * kThreads)
+      prefetch_to_l2(static_cast<const char*>(weights) + at);
+  }
+
+  // `read(output, column, term)` gives 8 weights, of one of the `terms` that add up to the weight. It waits for the
+  // previous kernel, and with a norm it leaves the normalised row in dynamic shared memory.
+  template <class Arguments, class Read>
+  static __device__ __forceinline__ DenseSums multiply(const Arguments& args, int terms, Read read) {
+    constexpr int kAtOnce = 4, kStride = kWarps * kAtOnce * kChunk;
+    const int q = lane_index() / 4, t = lane_index() % 4, warp_column = uniform_warp_index() * kAtOnce * kChunk;
+    const int first_row = blockIdx.x * kRows, rows = min(kRows, int(args.rows) - first_row);
+    uint4 weights[kEights][kAtOnce];
+    auto fetch = [&](int first, int term) {
+#pragma unroll
+      for (int i = 0; i < kEights * kAtOnce; ++i) {
+        const int column = first + i % kAtOnce * kChunk + 8 * t;
+        weights[i / kAtOnce][i % kAtOnce] = column < args.inputs ? read(i / kAtOnce * 8 + q, column, term) : uint4{};
+      }
+    };
+    fetch(warp_column, 0);
+    T* const staged = reinterpret_cast<T*>(dynamic_shared());
+    if (args.norm) stage_normalised(args, staged);
+    else wait_for_previous_kernel();
+    const T* const x = args.norm ? staged : static_cast<const T*>(args.x) + first_row * args.x_stride;
+
+    float sums[kRowTiles][kEights][4] = {};
+#pragma unroll 1
+    for (int first = warp_column, term = 0; first < args.inputs; fetch(first, term)) {
+#pragma unroll
+      for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
+        if (16 * row_tile >= rows) break;
+        uint4 halves[2][kAtOnce] = {};
+#pragma unroll
+        for (int i = 0; i < 2 * kAtOnce; ++i) {
+          const int row = 16 * row_tile + i / kAtOnce * 8 + q, column = first + i % kAtOnce * kChunk + 8 * t;
+          if (row < rows && column < args.inputs)
+            halves[i / kAtOnce][i % kAtOnce] = *reinterpret_cast<const uint4*>(x + row * args.x_stride + column);
+        }
+#pragma unroll
+        for (int i = 0; i < kEights * kAtOnce; ++i) {
+          const uint4 low = halves[0][i / kEights], high = halves[1][i / kEights], b = weights[i % kEights][i / kEights];
+          T::mma(sums[row_tile][i % kEights], {low.x, high.x, low.y, high.y}, b.x, b.y);
+          T::mma(sums[row_tile][i % kEights], {low.z, high.z, low.w, high.w}, b.z, b.w);
+        }
+      }
+      if (++term == terms) term = 0, first += kStride;
+    }
+
+    __shared__ Vector<float, Outputs> of_warp[kWarps][kRows];
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles * kEights; ++i) {
+      const int half = i % 2, eight = i / 2 % kEights, row_tile = i / 2 / kEights;
+      const float* pair = sums[row_tile][eight] + 2 * half;
+      vector_at<2>(of_warp[warp_index()][16 * row_tile + 8 * half + q].at + 8 * eight + 2 * t) = {pair[0], pair[1]};
+    }
+    __syncthreads();
+    const int row = threadIdx.x / (Outputs / 4), first = threadIdx.x % (Outputs / 4) * 4;
+    if (row >= rows) return {};
+    return {true, first_row + row, first, add_partials<4>(of_warp[0][row].at + first, kWarps, kRows * Outputs)};
+  }
+};
+
+}  // namespace exq
