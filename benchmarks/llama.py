@@ -11,6 +11,8 @@ from hf_exq.formats import export
 from hf_exq.formats.packed import NF4, Encoding, PackedWeight, consecutive_groups
 
 GROUP = 128
+FEWEST_OUTPUTS = 128  # checkpoints leave narrower linears dense, such as a delta net's gates
+EMBEDDING_DEVIATION = 30.0  # a token then outweighs what layers add, so routers spread their choices as trained ones do
 FLOATS = {"nf4": (Encoding.TABLE, 64), "nvfp4": (Encoding.NVFP4, 16), "mxfp4": (Encoding.MXFP4, 32)}
 FLOATS |= {"fp8": (Encoding.FP8, -1)}  # with the size of a group
 _NAMES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -59,21 +61,32 @@ def random_weight(inputs: int, outputs: int, kind: str = "symmetric", device: An
     return PackedWeight(weights, scales.half(), zeros, groups, bits, group)
 
 
-def write_checkpoint(folder: Path, settings: LlamaConfig, kind: str = "symmetric") -> None:
-    """GPTQ v1, with a bf16 embedding and head."""
+def write_checkpoint(folder: Path, settings: Any, kind: str = "symmetric") -> None:
+    """GPTQ v1, with a bf16 embedding and head. A projection's experts are copies of one."""
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(settings)
+        skeleton = AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16)
     tensors, summaries = {}, {}
+
+    def pack(modules: list[str], outputs: int, inputs: int) -> None:
+        weight = random_weight(inputs, outputs, kind)
+        summaries.update(dict.fromkeys(modules, export.summarize(weight)))
+        for key, tensor in export.write(weight, "gptq").items():
+            tensors.update({f"{module}.{key}": tensor.to("cpu", copy=True) for module in modules})
+
+    has_experts = any(".experts." in name for name in skeleton.state_dict())
     for name, parameter in skeleton.named_parameters():
-        module = name.removesuffix(".weight")
-        if module.endswith("_proj"):
-            weight = random_weight(parameter.shape[1], parameter.shape[0], kind)
-            summaries[module] = export.summarize(weight)
-            tensors |= {f"{module}.{key}": tensor.cpu() for key, tensor in export.write(weight, "gptq").items()}
+        (module, own), shape = name.rsplit(".", 1), parameter.shape
+        if module.endswith(".experts"):
+            for part in (parts := ["gate_proj", "up_proj"] if own == "gate_up_proj" else [own]):
+                pack([f"{module}.{expert}.{part}" for expert in range(shape[0])], shape[1] // len(parts), shape[2])
+        elif "_proj" in module and shape[0] >= FEWEST_OUTPUTS:
+            pack([module], *shape)
         else:
-            values = 0.02 * torch.randn(parameter.shape, dtype=torch.bfloat16, device="cuda")
+            deviation = EMBEDDING_DEVIATION if has_experts and "embed_tokens" in name else 0.02
+            values = deviation * torch.randn(shape, dtype=torch.bfloat16, device="cuda")
             tensors[name] = (values + (parameter.ndim == 1)).cpu()
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    skeleton.config.quantization_config = export.quantization_config(summaries, ["lm_head"])
+    dense = [name for name, each in skeleton.named_modules() if type(each) is torch.nn.Linear and name not in summaries]
+    skeleton.config.quantization_config = export.quantization_config(summaries, dense)
     skeleton.config.save_pretrained(folder)

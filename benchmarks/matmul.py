@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -16,7 +17,7 @@ from benchmarks import llama
 from benchmarks.timing import machine, replay_microseconds
 from hf_exq import QuantLinear
 from hf_exq.formats import export
-from hf_exq.formats.packed import PackedWeight
+from hf_exq.formats.packed import PackedWeight, to_e8m0
 
 LAYERS = 4
 Linear = Callable[[torch.Tensor], torch.Tensor]
@@ -30,14 +31,25 @@ def cublas(weight: PackedWeight, dtype: torch.dtype) -> Linear:
     return functools.partial(torch.nn.functional.linear, weight=weight.dequantize().to(dtype))
 
 
-def humming(weight: PackedWeight, dtype: torch.dtype) -> Linear:
+def humming_tensors(weight: PackedWeight, dtype: torch.dtype) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """Its settings for this weight, and the tensors that it then loads."""
+    if not weight.encoding:
+        tensors = export.write(weight, "gptq")
+        scheme = {"quant_method": "gptq", "bits": 4, "group_size": llama.GROUP, "sym": True}
+        return scheme, {"qweight": tensors["qweight"], "scales": tensors["scales"].to(dtype)}
+    codes = weight.codes[:, ::2] | weight.codes[:, 1::2] << 4
+    if weight.row_scales is None:
+        return {"quant_method": "mxfp4"}, {"weight": codes, "weight_scale": to_e8m0(weight.scales)}
+    scales = {"weight_scale": weight.scales.to(torch.float8_e4m3fn), "weight_scale_2": weight.row_scales[:1]}
+    return {"quant_method": "modelopt", "quant_algo": "nvfp4"}, {"weight": codes} | scales
+
+
+def humming(weight: PackedWeight, dtype: torch.dtype, experts: int | None = None) -> Any:
     from humming.layer import HummingLayer
 
-    outputs, inputs = weight.codes.shape
-    scheme = {"quant_method": "gptq", "bits": 4, "group_size": llama.GROUP, "sym": True}
-    layer = HummingLayer(shape_n=outputs, shape_k=inputs, weight_config=scheme, torch_dtype=dtype).cuda()
-    tensors = export.write(weight, "gptq")
-    layer.load_from_tensors({"qweight": tensors["qweight"], "scales": tensors["scales"].to(dtype)})
+    (outputs, inputs), (scheme, tensors) = weight.codes.shape, humming_tensors(weight, dtype)
+    layer = HummingLayer(outputs, inputs, scheme, num_experts=experts, torch_dtype=dtype).cuda()
+    layer.load_from_tensors({key: each.expand(experts, -1, -1) if experts else each for key, each in tensors.items()})
     layer.transform()
     return layer
 
@@ -48,7 +60,9 @@ CONTENDERS = {
     "hf-exq act-order": (ours, "act-order"),
     "hf-exq groups of 32": (ours, "groups of 32"),
     "hf-exq 8-bit": (ours, "8-bit"),
+    **{f"hf-exq {kind}": (ours, kind) for kind in llama.FLOATS},
     "Humming": (humming, "symmetric"),
+    **{f"Humming {kind}": (humming, kind) for kind in ("nvfp4", "mxfp4")},
     "cuBLAS dense": (cublas, "symmetric"),
 }
 
@@ -85,7 +99,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     dtype, shapes = getattr(torch, options.dtype), layer_shapes(options.shape)
 
-    names = [name for name in options.only if name != "Humming" or importlib.util.find_spec("humming")]
+    names = [name for name in options.only if "Humming" not in name or importlib.util.find_spec("humming")]
     linears = {}
     for name in names:
         make, kind = CONTENDERS[name]

@@ -19,9 +19,6 @@ from hf_exq.nn.mixture import QuantExperts
 from hf_exq.ops.experts_layout import join
 from hf_exq.ops.layout import to_kernel
 
-EMBEDDING_DEVIATION = 30.0
-FEWEST_OUTPUTS = 128  # checkpoints leave narrower linears dense, such as a delta net's gates
-
 
 def sizes(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, int]:
     return {
@@ -86,7 +83,7 @@ def build(config: Any, make_linear: Any = None, device: Any = "cuda", kind: str 
     with torch.device("meta"):
         model = auto.from_config(config, dtype=torch.bfloat16)
     linears = {name: model.get_submodule(name) for name in block_linears(model)}
-    linears = {name: linear for name, linear in linears.items() if features(linear)[1] >= FEWEST_OUTPUTS}
+    linears = {name: linear for name, linear in linears.items() if features(linear)[1] >= llama.FEWEST_OUTPUTS}
     if config.model_type == "gpt_oss":
         linears, kind = {}, "mxfp4"
     for linear in linears.values():
@@ -104,8 +101,8 @@ def build(config: Any, make_linear: Any = None, device: Any = "cuda", kind: str 
     for name, form in mixtures.items():
         stacks = {role: exq_stack(form.experts, *form.features(role), device, kind) for role in form.roles}
         model.set_submodule(name, QuantExperts(model.get_submodule(name), form, stacks, {}))
-    if mixtures:  # the token then outweighs what the layers add, so routers spread their choices as trained ones do
-        nn.init.normal_(model.get_input_embeddings().weight, std=EMBEDDING_DEVIATION)
+    if mixtures:
+        nn.init.normal_(model.get_input_embeddings().weight, std=llama.EMBEDDING_DEVIATION)
     model.config.quantization_config = ExqConfig(speculate=False)  # random weights fall into loops
     set_fusing(model.eval(), True)
     return model

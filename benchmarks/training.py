@@ -76,10 +76,11 @@ def report_loads(shape: str) -> None:
     print(f"| {shape} | {size / 1e6:,.0f} MB | {through_peft:.2f} s | {through_transformers:.2f} s |", flush=True)
 
 
-def report_step(label: str, base: Any, tokens: int = TOKENS) -> None:
+def report_step(label: str, base: Any, tokens: int = TOKENS, **lora: Any) -> None:
     """Forward, backward and AdamW, under bf16 autocast."""
-    config = LoraConfig(r=TRAINED_RANK, target_modules=LINEARS, task_type="CAUSAL_LM")
-    model = get_peft_model(base, config).train()
+    config = LoraConfig(**{"r": TRAINED_RANK, "target_modules": LINEARS} | lora, task_type="CAUSAL_LM")
+    with torch.device("cuda"):
+        model = get_peft_model(base, config).train()
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=2e-4, fused=True)
     ids = torch.randint(base.config.vocab_size, (1, tokens), device="cuda")
     losses = []

@@ -41,7 +41,7 @@ struct Context {
     end = token.slot + 1, first = args.window ? max(token.first, end - args.window) : token.first;
     const int tiles = (end + kTokens - 1) / kTokens - first / kTokens;
     // Merging splits costs about as much as a second tile for each warp.
-    split_tiles = tiles <= 2 * warps ? tiles : max(warps, (tiles + args.splits - 1) / args.splits);
+    split_tiles = tiles <= args.unsplit_tiles ? tiles : max(warps, (tiles + args.splits - 1) / args.splits);
     splits = (tiles + split_tiles - 1) / split_tiles;
   }
 
@@ -68,6 +68,11 @@ __device__ inline void prefetch_upcoming(const ExqAttention& args, const Context
 // come. A small batch has all of it in the first lines.
 __device__ inline void prefetch_table(const ExqPages& pages) {
   if (threadIdx.x < 32) prefetch_to_l2(pages.table + 4 * threadIdx.x);
+}
+
+__device__ inline void prefetch_norms(const ExqHeads& heads, int size) {
+  const char* norm = static_cast<const char*>(lane_index() % 2 ? heads.key_norm : heads.query_norm);
+  if (norm && threadIdx.x / 2 * 64 < size) prefetch_to_l2(norm + threadIdx.x / 2 * 128);
 }
 
 // The addresses of a warp's tiles, which are `Step` tokens apart. A lane looks one up, so the loop never waits for the

@@ -5,8 +5,6 @@
 
 namespace exq::attention::decode {
 
-constexpr int kPrefetchedTiles = 2;
-
 // One warp's sums. Lane 4q + t has heads 2t and 2t + 1 at dimensions 8q..8q+7 of each 64.
 template <class T, int Size>
 struct RunningSums {
@@ -118,7 +116,9 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   __shared__ Vector<T, Width + 32> queries[kHeads];  // padded against bank conflicts
   __shared__ __align__(16) float of_warp[kWarps][kHeads][partial_floats(kSlice)];
   compute_angles(cos, sin, args, frequency, newest.position);
-  for (int i = 0; i < kPrefetchedTiles; ++i) prefetch_tile(i);
+  prefetch_norms(shape, size);
+#pragma unroll 1
+  for (int i = 0; i < args.prefetched_tiles; ++i) prefetch_tile(i);
   __syncthreads();
   wait_for_previous_kernel();
 
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const int loop_end = split_end + (kSlices > 1 ? warp_first - split_first : 0);
   for (int token = warp_first, number = 0; token < loop_end; token += kStride, ++number) {
     walk.enter(number);
-    prefetch_tile(number + kPrefetchedTiles);
+    if (args.prefetched_tiles) prefetch_tile(number + args.prefetched_tiles);
     const char* keys = walk.keys(number) + 2 * slice_first;
     auto complete = [&](float (&products)[2][4]) {
       if constexpr (General) {

@@ -11,6 +11,7 @@ enum ExqExpertSize {
   EXQ_EXPERT_TERMS = 2,  // adapters on one weight
   EXQ_NARROW_BATCH = 8,  // rows
   EXQ_HOPPER_BATCH = 128,
+  EXQ_BATCH_WARPGROUPS = 3,  // the most that multiply one
 };
 
 // A LoRA: an expert's outputs gain scale * b @ a @ x.

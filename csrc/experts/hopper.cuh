@@ -52,7 +52,21 @@ __device__ __forceinline__ void fetch(const Arguments& arguments, BatchRing<Bits
   }
 }
 
-// Adapters and the gate. A thread takes 8 outputs of some rows.
+// A thread takes one output of every other row.
+template <class T>
+__device__ __forceinline__ void adapt_staged(const ExqExpertMatmul& args, BatchTile work, T* staged, int first_tile) {
+  constexpr int kOutputs = kWarpgroupTiles * kTile;
+  const int column = threadIdx.x % kOutputs, tile = first_tile + column / kTile;
+  const int output = among_all(args, tile & args.gated, (tile >> args.gated) * kTile + column % kTile);
+  const Share rows{int(threadIdx.x % kWarpgroupThreads / kOutputs), kWarpgroupThreads / kOutputs};
+  add_terms<T, 16>(args.terms, args.choices.sorted, {work.expert, work.row, work.rows}, output, {}, rows,
+                   [&](int row, float more) {
+                     T& value = staged[row * kStagedStride + column];
+                     value = from_float<T>(to_float(value) + more);
+                   });
+}
+
+// The gate. A thread takes 8 outputs of some rows.
 template <class T>
 __device__ __forceinline__ void write_staged(const ExqExpertMatmul& args, BatchTile work, T* staged, int first_tile) {
   const int thread = threadIdx.x % kWarpgroupThreads, shift = args.gated ? 2 : 3, column = 8 * (thread & (1 << shift) - 1);
@@ -60,16 +74,6 @@ __device__ __forceinline__ void write_staged(const ExqExpertMatmul& args, BatchT
   if (first >= width) return;
   const int step = kWarpgroupThreads >> shift, count = args.outputs - first;
   const int32_t* const sorted = args.choices.sorted + work.row;
-#pragma unroll 1
-  for (int row = thread >> shift; args.terms[0].rank && row < work.rows; row += step) {
-#pragma unroll 1
-    for (int i = 0; i < min(count, 8) << args.gated; ++i) {
-      const ExqExpertPart& part = args.parts[i & args.gated];
-      T& value = staged[row * kStagedStride + column + (i & args.gated) * kTile + (i >> args.gated)];
-      const int output = part.first + (first + (i >> args.gated)) * part.step;
-      value = from_float<T>(to_float(value) + expand<T>(args.terms, sorted[row], work.expert, output));
-    }
-  }
   constexpr int kAtOnce = 4;
 #pragma unroll 1
   for (int row = thread >> shift; row < work.rows; row += kAtOnce * step) {
@@ -102,14 +106,10 @@ template <class T, int Rows, class Reader>
 __device__ __forceinline__ void stage_products(const ExqExpertMatmul& args, const BatchTile& work, Reader& reader,
                                                BatchRing<Reader::kBits>& ring, int warp, T* staged) {
   float sums[Rows / 2] = {};
-  add_stages<T>(sums, reader, ring, warp / 2, work.stages);
+  add_stages<T>(sums, reader, ring, warp / 2, args.weights.stages);
   reader.finish(sums);
   const int tile = work.first_tile + warp / 2, output = (tile >> args.gated) * kTile + lane_output(warp);
-  const ExqExpertPart& part = args.parts[tile & args.gated];
-  auto bias = [&](int at) {
-    const int64_t among_all = work.expert * args.bias_stride + part.first + at * part.step;
-    return args.bias && at < args.outputs ? to_float(static_cast<const T*>(args.bias)[among_all]) : 0;
-  };
+  auto bias = [&](int at) { return bias_of<T>(args, work.expert, tile & args.gated, at); };
   const float2 biases = {bias(output), bias(output + 1)};
   meet_warpgroup(warp / 4);
   stage_sums(sums, warp, reader.kUnit, biases, staged);
@@ -135,13 +135,16 @@ __device__ __forceinline__ void multiply(const ExqExpertMatmul& args, BatchRing<
     else if (rows <= 3 * kRowStep) stage_products<T, 3 * kRowStep>(args, work, reader, ring, warp, staged);
     else stage_products<T, kBatchRows>(args, work, reader, ring, warp, staged);
     meet_warpgroup(warpgroup);
-    write_staged(args, work, staged, work.first_tile + warpgroup * kWarpgroupTiles);
+    const int first_tile = work.first_tile + warpgroup * kWarpgroupTiles;
+    if (args.terms[0].rank) adapt_staged(args, work, staged, first_tile), meet_warpgroup(warpgroup);
+    write_staged(args, work, staged, first_tile);
     __syncwarp();
   }
 }
 
+// One more warpgroup would leave too few registers, and the compiler would then serialize wgmma.
 template <class T, class Reader>
-__global__ void __launch_bounds__(5 * kWarpgroupThreads, 1) hopper(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__((EXQ_BATCH_WARPGROUPS + 1) * kWarpgroupThreads, 1) hopper(const __grid_constant__ Arguments arguments) {
   const ExqExpertMatmul& args = arguments.matmul;
   let_next_kernel_start();
   const int warp = uniform_warp_index();
@@ -153,7 +156,7 @@ __global__ void __launch_bounds__(5 * kWarpgroupThreads, 1) hopper(const __grid_
     keep_registers<32>();
     fetch(arguments, ring, warp - args.warps);
   } else {
-    take_registers<112>();
+    take_registers<160>();
     multiply<T, Reader>(args, ring, warp);
   }
 }

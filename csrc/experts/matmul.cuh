@@ -13,34 +13,41 @@ namespace {
 
 constexpr int kNarrowThreads = 512;
 
-// A row of `sums` has `addends` times 32 sums for each of the block's tiles. Not inlined, to build it once.
+// A warp's sums for one tile, which it has just stored, gain its share of the adapters.
 template <class T>
-__device__ __noinline__ void write_batch(const ExqExpertMatmul& args, ExqExpertBatch batch, int units,
-                                         const float* sums, int stride, int addends) {
-  const int unit = threadIdx.x / 8 % units, first = threadIdx.x % 8 * 4;
-  const int output = (blockIdx.x * units + unit) * kTile + first, width = args.weights.tiles * kTile;
-  if (output >= width) return;
+__device__ __forceinline__ void adapt(const ExqExpertMatmul& args, ExqExpertBatch batch, int output, Share ranks,
+                                      float* sums, int stride) {
+  if (!args.terms[0].rank) return;
+  __syncwarp();
+  add_terms<T, 4>(args.terms, args.choices.sorted, batch, output, ranks, {},
+                  [&](int row, float more) { sums[row * stride + lane_index()] += more; });
+}
+
+// A row of `sums` has `addends` times 32 sums for each of the block's tiles. A thread takes `Width` outputs.
+template <class T, int Width>
+__device__ __forceinline__ void write_batch(const ExqExpertMatmul& args, ExqExpertBatch batch, int units,
+                                            const float* sums, int stride, int addends) {
+  const int first = threadIdx.x * Width % kTile, width = args.weights.tiles * kTile;
 #pragma unroll 1
-  for (int row = threadIdx.x / 8 / units; row < batch.rows; row += blockDim.x / 8 / units) {
-    const int choice = choice_at(args.choices, batch.first + row);
-    const int64_t at = int64_t(choice) * width + output;
-    Vector<T, 4> result = args.gates ? vector_at<4>(static_cast<const T*>(args.gates) + at) : Vector<T, 4>{};
+  for (int job = threadIdx.x * Width / kTile; job < batch.rows * units; job += blockDim.x * Width / kTile) {
+    const int row = units == 1 ? job : job / units, unit = job - row * units;
+    const int output = (blockIdx.x * units + unit) * kTile + first;
+    if (output >= width) continue;
+    const int64_t at = int64_t(choice_at(args.choices, batch.first + row)) * width + output;
+    Vector<T, Width> result = {};
+    if (args.gates) result = vector_at<Width>(static_cast<const T*>(args.gates) + at);
 #pragma unroll 1
     for (int part = 0; part <= args.gated; ++part) {
       const float* own = sums + row * stride + ((unit << args.gated) + part) * addends * kTile + first;
-      const Vector<float, 4> values = addends == 1 ? vector_at<4>(own) : add_partials<4>(own, addends, kTile);
+      const Vector<float, Width> values = Width > 1 ? vector_at<Width>(own) : add_partials<Width>(own, addends, kTile);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (output + i >= args.outputs) break;
-        const int among_all = args.parts[part].first + (output + i) * args.parts[part].step;
-        float value = values.at[i];
-        if (args.terms[0].rank) value += expand<T>(args.terms, choice, batch.expert, among_all);
-        if (args.bias) value += to_float(static_cast<const T*>(args.bias)[batch.expert * args.bias_stride + among_all]);
+      for (int i = 0; i < Width; ++i) {
+        float value = values.at[i] + bias_of<T>(args, batch.expert, part, output + i);
         if (part || args.gates) value = gate_of<T>(args.gating, to_float(result.at[i]), rounded<T>(value));
-        result.at[i] = from_float<T>(value);
+        result.at[i] = from_float<T>(output + i < args.outputs ? value : 0);
       }
     }
-    vector_at<4>(static_cast<T*>(args.out) + at) = result;
+    vector_at<Width>(static_cast<T*>(args.out) + at) = result;
   }
 }
 
@@ -52,7 +59,9 @@ __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constan
   const int warp = uniform_warp_index(), own = warp / tile_warps;
   const int index = min(int(blockIdx.x * units + (own >> args.gated)), args.weights.tiles - 1);
   const int columns = args.weights.stages * kStage, stride = tile_warps * Weights::kColumns;
-  int column = (warp - own * tile_warps) * Weights::kColumns;
+  const Share ranks{warp - own * tile_warps, tile_warps};
+  auto output = [&] { return among_all(args, own & args.gated, index * kTile + lane_index()); };
+  int column = ranks.first * Weights::kColumns;
   wait_for_previous_kernel();
   const ExqExpertBatch batch = batch_at(args.choices, blockIdx.y);
   if (!batch.rows) return;
@@ -60,6 +69,8 @@ __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constan
   const ExpertTile tile(args, batch.expert, own & args.gated, index);
   Weights step(args.weights, tile, column);
   step.fetch();
+  if (args.terms[0].rank) prefetch_terms(args.terms, batch.expert, output(), ranks);
+  if (args.bias) prefetch_to_l2(static_cast<const T*>(args.bias) + batch.expert * args.bias_stride + output());
   typename Format::template Sums<T, 1> sums(args.weights, tile.record);
   const T* x = row_of<T>(args.input, choice_at(args.choices, batch.first + min(lane_index() / 4, batch.rows - 1)));
   for (;;) {
@@ -83,8 +94,9 @@ __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constan
   }
   float* const shared = reinterpret_cast<float*>(dynamic_shared());
   sums.store(shared + warp * kTile, args.warps * kTile, batch.rows);
+  adapt<T>(args, batch, output(), ranks, shared + warp * kTile, args.warps * kTile);
   __syncthreads();
-  write_batch<T>(args, batch, units, shared, args.warps * kTile, tile_warps);
+  write_batch<T, 1>(args, batch, units, shared, args.warps * kTile, tile_warps);
 }
 
 template <class T, class Format, int Rows>
@@ -109,8 +121,10 @@ __global__ void __launch_bounds__(32 * kTiledWarps, Rows <= 32 ? 4 : 2)
   float* const shared = reinterpret_cast<float*>(dynamic_shared());
   const int stride = args.warps * kTile + 4;
   sums.store(shared + warp * kTile, stride, batch.rows);
+  adapt<T>(args, batch, among_all(args, warp & args.gated, index * kTile + lane_index()), {}, shared + warp * kTile,
+           stride);
   __syncthreads();
-  write_batch<T>(args, batch, units, shared, stride, 1);
+  write_batch<T, 4>(args, batch, units, shared, stride, 1);
 }
 
 inline Grid grid_for(const ExqExpertMatmul& args) {

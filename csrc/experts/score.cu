@@ -22,24 +22,28 @@ __global__ void __launch_bounds__(DenseBlock<T, Count>::kThreads) score(const __
   const int first = blockIdx.y * Count, count = min(Count, args.experts - first);
   const Weight* const weights = static_cast<const Weight*>(args.weight) + int64_t(first) * args.inputs;
   DenseBlock<T, Count>::prefetch(weights, sizeof(Weight) * count * args.inputs);
+  if (int(threadIdx.x) < count) {
+    prefetch_terms(args.terms, 0, first + threadIdx.x, {0, 8});
+    if (args.bias) prefetch_to_l2(static_cast<const char*>(args.bias) + first * (args.bias_dtype == EXQ_F32 ? 4 : 2));
+  }
   auto read = [](const T* from) { return *reinterpret_cast<const uint4*>(from); };
-  const DenseSums sums = DenseBlock<T, Count>::multiply(args, 1 + Wide, [&](int output, int column, int term) {
+  auto weights_at = [&](int output, int column, int term) {
     if (output >= count)
       return output == count && args.gate && !term ? read(static_cast<const T*>(args.gate) + column) : uint4{};
     if constexpr (Wide) return term_of<T>(weights + output * args.inputs + column, term);
     else return read(weights + output * args.inputs + column);
-  });
+  };
+  auto finish = [&](int row, int output, float logit) {
+    const int expert = first + output;
+    if (output < count) {
+      if (args.bias) logit += read_float<T>(args.bias, args.bias_dtype, expert);
+      add_terms<T, 16>(args.terms, nullptr, {0, row, 1}, expert, {}, {}, [&](int, float more) { logit += more; });
+    }
+    if (expert <= args.experts) args.out[int64_t(row) * (args.experts + 1) + expert] = logit;
+  };
+  DenseBlock<T, Count>::multiply(args, 1 + Wide, weights_at, finish);
   for (int i = threadIdx.x; args.norm && blockIdx.y == 0 && 8 * i < args.inputs; i += blockDim.x)
     static_cast<uint4*>(args.normed)[i] = reinterpret_cast<const uint4*>(dynamic_shared())[i];
-  if (!sums.are_present) return;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int expert = first + sums.first + i;
-    float logit = sums.values.at[i];
-    if (expert < args.experts && args.terms[0].rank) logit += expand<T>(args.terms, sums.row, 0, expert);
-    if (expert < args.experts && args.bias) logit += read_float<T>(args.bias, args.bias_dtype, expert);
-    if (expert <= args.experts) args.out[int64_t(sums.row) * (args.experts + 1) + expert] = logit;
-  }
 }
 
 template <class T, int Count, bool Wide>

@@ -119,6 +119,34 @@ class Table {
   uint4 bytes_[2];
 };
 
+// Permuting bytes takes longer than memory does to deliver them. So in the narrow matmul some words are looked up two
+// codes at a time, in a table that each warp has in shared memory. All of them would wait for its banks.
+template <class T>
+class TableWithPairs : public Table<T> {
+ public:
+  __device__ void start(const char* trailer) {
+    Table<T>::start(trailer);
+    const float* values = reinterpret_cast<const float*>(trailer);
+    const Vector<float, 8> firsts = vector_at<8>(values + lane_index() % 2 * 8);
+    Vector<uint32_t, 8> own;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) own.at[i] = T::narrow(firsts.at[i], values[lane_index() / 2]);
+    vector_at<8>(reinterpret_cast<uint32_t*>(pairs_) + 8 * lane_index()) = own;
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void look_up(uint32_t (&out)[4], uint32_t word) const {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      const uint32_t offset = __dp4a(word >> 4 * (r % 2) & 0x0f0f0f0f, 0x00400004u << 8 * (r / 2), 0u);
+      out[r] = *reinterpret_cast<const uint32_t*>(pairs_ + offset);
+    }
+  }
+
+ private:
+  char* const pairs_ = dynamic_shared() + uniform_warp_index() * EXQ_PAIR_TABLE_BYTES;
+};
+
 // Byte 0 would be 2^-127. No 16-bit output can tell that from 0.
 __device__ inline float e8m0_at(uint32_t bytes, int index) {
   return __uint_as_float((index == 3 ? bytes >> 1 : bytes << (23 - 8 * index)) & 0x7f800000);

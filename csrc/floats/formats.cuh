@@ -5,6 +5,9 @@
 #include "floats/codes.cuh"
 #include "matmul/step.cuh"
 
+#ifndef LOOKS
+#define LOOKS 10
+#endif
 namespace exq {
 
 template <class T, class Format, int RowTiles>
@@ -69,6 +72,12 @@ class FloatSums : TileSums<T, RowTiles> {
       if constexpr (Format::kSpan < kChunk) factors = Decoder::factors(scales, half);
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
+        if constexpr (Format::kWarpBytes > 0) {
+          if (LOOKS >> (2 * half + step) & 1) {
+            decoder_.look_up(out.at[half][step], words.at[2 * half + step]);
+            continue;
+          }
+        }
         if (Format::kBits == 4) decoder_(out.at[half][step], words.at[2 * half + step], factors);
         else decoder_(out.at[half][step], words.at[2 * step], words.at[2 * step + 1]);
       }
@@ -137,6 +146,7 @@ struct Floats {
   using Decoder = Codes<T>;
   using Scales = std::conditional_t<ScaleType == EXQ_F32, Vector<float, 4>, uint32_t>;
   static constexpr int kBits = Codes<F16>::kBits, kScaleType = ScaleType, kSpan = Span;
+  static constexpr int kWarpBytes = std::is_same_v<Codes<F16>, TableWithPairs<F16>> ? EXQ_PAIR_TABLE_BYTES : 0;
   static constexpr bool kIsRare = Rare, kHasRowScales = kBits == 8 || ScaleType == EXQ_E4M3;
 
   using Step = FloatStep<Floats>;

@@ -16,17 +16,18 @@ __global__ void __launch_bounds__(DenseBlock<T, Count>::kThreads, Count < kTile 
   const int first = min(int(tile.index) * kTile + in_tile, part.outputs - 1), count = min(Count, part.outputs - first);
   const T* const weights = static_cast<const T*>(part.records) + int64_t(first) * args.inputs;
   DenseBlock<T, Count>::prefetch(weights, 2 * count * args.inputs);
-  const DenseSums sums = DenseBlock<T, Count>::multiply(args, 1, [&](int output, int column, int) {
+  if (part.bias) prefetch_to_l2(static_cast<const T*>(part.bias) + first);
+  auto weights_at = [&](int output, int column, int) {
     return *reinterpret_cast<const uint4*>(weights + min(output, count - 1) * args.inputs + column);
+  };
+  DenseBlock<T, Count>::multiply(args, 1, weights_at, [&](int64_t row, int output, float sum) {
+    if (args.partials) {
+      args.partials[(row * args.weights.tiles + number) * kTile + in_tile + output] = sum;
+    } else {
+      const Outputs<T, 1> outputs(args, tile, row, in_tile + output);
+      outputs.write(args, outputs.read_residual(args), [&](int) { return Vector<float, 1>{sum}; });
+    }
   });
-  if (!sums.are_present) return;
-  if (args.partials) {
-    vector_at<4>(args.partials + (int64_t(sums.row) * args.weights.tiles + number) * kTile + in_tile + sums.first) =
-        sums.values;
-    return;
-  }
-  const Outputs<T, 4> outputs(args, tile, sums.row, in_tile + sums.first);
-  outputs.write(args, outputs.read_residual(args), [&](int) { return sums.values; });
 }
 
 }  // namespace

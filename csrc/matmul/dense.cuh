@@ -8,13 +8,6 @@
 
 namespace exq {
 
-// Four adjacent sums of a row, numbered within the block. Not every thread gets some.
-struct DenseSums {
-  bool are_present;
-  int row, first;
-  Vector<float, 4> values;
-};
-
 template <class T, int Outputs>
 struct DenseBlock {
   static constexpr int kEights = Outputs / 8, kWarps = kEights == 1 ? 16 : 8, kThreads = 32 * kWarps;
@@ -34,10 +27,12 @@ struct DenseBlock {
       prefetch_to_l2(static_cast<const char*>(weights) + at);
   }
 
-  // `read(output, column, term)` gives 8 weights, of one of the `terms` that add up to the weight. It waits for the
-  // previous kernel, and with a norm it leaves the normalised row in dynamic shared memory.
-  template <class Arguments, class Read>
-  static __device__ __forceinline__ DenseSums multiply(const Arguments& args, int terms, Read read) {
+  // `read(output, column, term)` gives 8 weights, of one of the `terms` that add up to the weight, and
+  // `finish(row, output, sum)` takes each result. Outputs are numbered within the block.
+  //
+  // It waits for the previous kernel, and with a norm it leaves the normalised row in dynamic shared memory.
+  template <class Arguments, class Read, class Finish>
+  static __device__ __forceinline__ void multiply(const Arguments& args, int terms, Read read, Finish finish) {
     constexpr int kAtOnce = 4, kStride = kWarps * kAtOnce * kChunk;
     const int q = lane_index() / 4, t = lane_index() % 4, warp_column = uniform_warp_index() * kAtOnce * kChunk;
     const int first_row = blockIdx.x * kRows, rows = min(kRows, int(args.rows) - first_row);
@@ -86,9 +81,9 @@ struct DenseBlock {
       vector_at<2>(of_warp[warp_index()][16 * row_tile + 8 * half + q].at + 8 * eight + 2 * t) = {pair[0], pair[1]};
     }
     __syncthreads();
-    const int row = threadIdx.x / (Outputs / 4), first = threadIdx.x % (Outputs / 4) * 4;
-    if (row >= rows) return {};
-    return {true, first_row + row, first, add_partials<4>(of_warp[0][row].at + first, kWarps, kRows * Outputs)};
+#pragma unroll 1
+    for (int row = threadIdx.x / Outputs, output = threadIdx.x % Outputs; row < rows; row += kThreads / Outputs)
+      finish(first_row + row, output, add_partials<1>(of_warp[0][row].at + output, kWarps, kRows * Outputs).at[0]);
   }
 };
 

@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
   if (kTwoSteps && column + stride < columns) second_step.fetch();
   typename Format::template Sums<T, RowTiles> sums(args.weights, tile.codes(args.weights));
 
-  float* const partials = reinterpret_cast<float*>(dynamic_shared());  // [row][warp][output]
+  // [row][warp][output], after what the format keeps for each warp
+  float* const partials = reinterpret_cast<float*>(dynamic_shared() + Format::kWarpBytes * args.warps);
   const int row_floats = args.warps * kTile, lane_column = 8 * (lane_index() % 4);
   const bool adapted = Adapts && args.low_rank.values,
              in_pieces = RowTiles == 1 && Adapts && args.low_rank.shrinking_blocks;

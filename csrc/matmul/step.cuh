@@ -67,7 +67,7 @@ class Step {
 
 template <int Bits, int Span>
 struct Integers {
-  static constexpr int kBits = Bits, kSpan = Span;
+  static constexpr int kBits = Bits, kSpan = Span, kWarpBytes = 0;
   using Step = exq::Step<Bits, Span>;
   template <class T, int RowTiles>
   using Sums = exq::Sums<T, Bits, RowTiles>;

@@ -77,13 +77,14 @@ __device__ uint32_t draw(const Filters& filters, const float* scores, float top,
 
 // As torch.argmax: the first of the best, and a NaN beats all.
 __device__ int best_token(const float* scores, int vocabulary) {
-  uint64_t best = 0;
+  float best = -INFINITY;
+  uint32_t place = threadIdx.x;
 #pragma unroll 32
   for (int token = threadIdx.x; token < vocabulary; token += kThreads) {
     const float score = scores[token];
-    best = Max()(best, uint64_t(score == score ? rank_of(score) : ~0u) << 32 | ~uint32_t(token));
+    if (!(score <= best) && best == best) best = score, place = token;
   }
-  return ~uint32_t(block_reduce(best, Max()));
+  return ~uint32_t(block_reduce(uint64_t(best == best ? rank_of(best) : ~0u) << 32 | ~place, Max()));
 }
 
 // Only thread 0 is sure to get the token. It is kNoToken if the scores are no distribution.

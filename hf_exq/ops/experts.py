@@ -160,6 +160,10 @@ class GatedExperts(NamedTuple):
     gate_up: Stacks
     down: Stacks
 
+    def products(self, queue: Queue, x: torch.Tensor, choices: Choices) -> torch.Tensor:
+        inner = project(queue, x, self.gate_up, choices, upcoming=self.down)
+        return project(queue, inner, self.down, choices, is_sorted=_passes_sorted(choices, self.down))
+
     def run(
         self,
         queue: Queue,
@@ -172,9 +176,7 @@ class GatedExperts(NamedTuple):
     ) -> torch.Tensor:
         """residual + each token's experts, by their fp32 `weights` + sigmoid(shared_gate) * shared"""
         choices = Choices(queue, experts, len(self.down.stacks[0].weight.records))
-        inner = project(queue, x, self.gate_up, choices, upcoming=self.down)
-        results = project(queue, inner, self.down, choices, is_sorted=_passes_sorted(choices, self.down))
-        del inner
+        results = self.products(queue, x, choices)
         out = queue.empty((len(x), results.shape[1]), x.dtype)
         arguments = abi.Combine(
             choices.struct,

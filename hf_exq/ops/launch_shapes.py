@@ -95,7 +95,7 @@ def expert_shape(limits: Limits, batch_rows: int, batches: int, layout: Layout, 
     per_unit = 1 + gated
     if batch_rows == HOPPER_BATCH:
         pairs = ceil_div(per_unit * layout.tiles, WARPGROUP_TILES)
-        blocks = ceil_div(pairs, 4)
+        blocks = ceil_div(pairs, CONSTANTS["BATCH_WARPGROUPS"])
         warpgroups = max(2, ceil_div(pairs, blocks))
         depth, shared_bytes = _ring(limits, batch_rows, warpgroups, layout.stage_bytes, stages_outputs=True)
         grid = min(blocks * batches, limits.multiprocessors)
@@ -159,6 +159,11 @@ def hopper_shape(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes
 def decode_splits(limits: Limits, head_blocks: int) -> int:
     """The most blocks that share a context."""
     return max(1, min(MOST_SPLITS, limits.multiprocessors // head_blocks))
+
+
+def prefetched_tiles(limits: Limits, head_blocks: int) -> int:
+    """With many blocks, what they ask for early would leave L2 before it is read."""
+    return 2 if head_blocks <= limits.multiprocessors else 0
 
 
 def tile_blocks(limits: Limits, kv_heads: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hf_exq.formats.packed import Encoding
 from hf_exq.ops import abi, rowwise
 from hf_exq.ops.graph import Graph
 from hf_exq.ops.launch_shapes import NARROW_ROWS, Limits, MatmulShape, dense_block_outputs, hopper_shape, narrow_shape, tiled_shape
@@ -129,6 +130,9 @@ def _prepare(
     elif rows <= NARROW_ROWS:
         steps = first.stages * first.bits // 4
         kernel, launch_shape = "exq_matmul_narrow", narrow_shape(limits, rows, tiles, gated, steps, 2 * inputs * norm)
+        if first.encoding == Encoding.TABLE:
+            pair_tables = launch_shape.warps * abi.CONSTANTS["PAIR_TABLE_BYTES"]
+            launch_shape = launch_shape._replace(shared_bytes=launch_shape.shared_bytes + pair_tables)
     elif limits.hopper:
         kernel, launch_shape = "exq_matmul_hopper", hopper_shape(limits, rows, tiles, first.stages, first.stage_bytes)
     else:

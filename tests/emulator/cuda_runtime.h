@@ -156,6 +156,10 @@ inline unsigned atomicInc(unsigned* at, unsigned last) {
   *at = old >= last ? 0 : old + 1;
   return old;
 }
+inline uint32_t __dp4a(uint32_t a, uint32_t b, uint32_t sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
+  return sum;
+}
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t out = 0;
   for (int i = 0; i < 4; ++i)

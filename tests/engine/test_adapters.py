@@ -24,7 +24,7 @@ NOT_FUSED = {"LoRA then DoRA", "DoRA then LoRA", "aLoRA", "block-diagonal"}
 
 def check(model, twin, lengths=(6,), **options):
     inputs = prompts(model, lengths)
-    output = traced(model, inputs, 3, **options)
+    output = traced(model, inputs, 3, suppress_tokens=[17], **options)  # PEFT looks for aLoRA's only in the prompt
     assert worst_error(output, teacher_forced(twin, inputs, output, **options)) <= LIMITS[model.dtype]
 
 
