@@ -41,7 +41,7 @@ struct Context {
     end = token.slot + 1, first = args.window ? max(token.first, end - args.window) : token.first;
     const int tiles = (end + kTokens - 1) / kTokens - first / kTokens;
     // Merging splits costs about as much as a second tile for each warp.
-    split_tiles = tiles <= args.unsplit_tiles ? tiles : max(warps, (tiles + args.splits - 1) / args.splits);
+    split_tiles = tiles <= 2 * warps ? tiles : max(warps, (tiles + args.splits - 1) / args.splits);
     splits = (tiles + split_tiles - 1) / split_tiles;
   }
 

@@ -197,7 +197,9 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
     float product = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) product += own_query.at[i] * key.at[i];
-    merged.add({value.at[0], value.at[1], value.at[2], value.at[3]}, warp_reduce(product, Add()) * scale, 1);
+    const float score = warp_reduce(product, Add()) * scale;
+    merged.rescale(fmaxf(merged.top, score));
+    merged.add({value.at[0], value.at[1], value.at[2], value.at[3]}, 1, exp2f(score - merged.top));
   }
   if (context.splits > 1) {
     const SplitSums splits(args, out_head, size);

@@ -11,34 +11,33 @@ struct RunningSums {
   float sums[Size / 16][4] = {};
   Softmax softmax;
 
-  // Tokens of the tile outside [first, end) may hold anything, and are not read. Tokens are `stride` values apart,
-  // and the slice has `size` of them. `complete` turns its products into the head's.
-  template <bool MayBeEmpty, class Complete>
+  // Tokens of the tile outside [first, end) may hold anything, so the nearest is read instead. Tokens are `stride`
+  // values apart, and the slice has `size` of them. `complete` turns its products into the head's.
+  template <bool MayBeNarrow, bool MayBeEmpty, class Complete>
   __device__ __forceinline__ void add_tile(const T* query, const T* keys, const T* values, int first, int end,
                                            int stride, int size, float scale, Complete complete) {
     const int q = lane_index() / 4, t = lane_index() % 4;
     auto present = [&](int token) { return token >= first && token < end; };
-    auto inside = [&](int dimension) { return size >= Size || dimension < size; };
-    Vector<uint32_t, 4> key[2][Size / 32] = {}, value[4][Size / 64] = {};
+    Vector<uint32_t, 4> key[2][Size / 32], value[4][Size / 64];
     auto read = [](const T* from) { return vector_at<4>(reinterpret_cast<const uint32_t*>(from)); };
+    auto place = [&](int token, int dimension) {
+      return max(0, min(max(token, first), end - 1)) * stride + (MayBeNarrow ? min(dimension, size - 8) : dimension);
+    };
 #pragma unroll
     for (int i = 0; i < Size / 16; ++i) {
-      const int token = 8 * (i / (Size / 32)) + q, chunk = i % (Size / 32);
-      if (present(token) && inside(32 * chunk + 8 * t))
-        key[i / (Size / 32)][chunk] = read(keys + token * stride + 32 * chunk + 8 * t);
+      const int half = i / (Size / 32), chunk = i % (Size / 32);
+      key[half][chunk] = read(keys + place(8 * half + q, 32 * chunk + 8 * t));
     }
 #pragma unroll
     for (int i = 0; i < Size / 16; ++i) {
-      const int token = summed_token(i / (Size / 64)), chunk = i % (Size / 64);
-      if (present(token) && inside(64 * chunk + 8 * q))
-        value[i / (Size / 64)][chunk] = read(values + token * stride + 64 * chunk + 8 * q);
+      const int token = i / (Size / 64), chunk = i % (Size / 64);
+      value[token][chunk] = read(values + place(summed_token(token), 64 * chunk + 8 * q));
     }
 
     float products[2][4] = {};
 #pragma unroll
     for (int chunk = 0; chunk < Size / 32; ++chunk) {
-      const Vector<uint32_t, 4> head =
-          inside(32 * chunk + 8 * t) ? read(query + 32 * chunk + 8 * t) : Vector<uint32_t, 4>{};
+      const Vector<uint32_t, 4> head = read(query + 32 * chunk + 8 * t);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int half = i % 2, word = i / 2 * 2;
@@ -105,20 +104,15 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const int warp_first = split_first + warp_index() / kSlices * kTokens, to_values = paged.to_values();
   TileWalk<kStride> walk(paged, warp_first, split_end);
   char* const new_key = paged.key(newest.slot);
-  auto prefetch_tile = [&](int number) {
-    const int at = slice_first * kTokens + lane_index() * 64;
-    const char* line = walk.keys(number) + 2 * at;
-    if (warp_first + number * kStride >= split_end || at >= kTokens * size) return;
-    prefetch_to_l2(line), prefetch_to_l2(line + to_values);
-  };
 
   __shared__ T cos[Width / 2], sin[Width / 2];
   __shared__ Vector<T, Width + 32> queries[kHeads];  // padded against bank conflicts
   __shared__ __align__(16) float of_warp[kWarps][kHeads][partial_floats(kSlice)];
   compute_angles(cos, sin, args, frequency, newest.position);
   prefetch_norms(shape, size);
-#pragma unroll 1
-  for (int i = 0; i < args.prefetched_tiles; ++i) prefetch_tile(i);
+  if (General && args.variant.sinks) prefetch_to_l2(static_cast<const T*>(args.variant.sinks) + heads.first);
+  for (int i = threadIdx.x; General && i < kHeads * (Width - size); i += blockDim.x)
+    queries[i % kHeads].at[size + i / kHeads] = T{};
   __syncthreads();
   wait_for_previous_kernel();
 
@@ -142,8 +136,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
   const int loop_end = split_end + (kSlices > 1 ? warp_first - split_first : 0);
   for (int token = warp_first, number = 0; token < loop_end; token += kStride, ++number) {
     walk.enter(number);
-    if (args.prefetched_tiles) prefetch_tile(number + args.prefetched_tiles);
-    const char* keys = walk.keys(number) + 2 * slice_first;
+    const char* const tile = walk.keys(number);
+    const char* keys = (kSlices == 1 || token < split_end ? tile : new_key) + 2 * slice_first;
     auto complete = [&](float (&products)[2][4]) {
       if constexpr (General) {
         float own[] = {products[0][0], products[0][1], products[1][0], products[1][1]};
@@ -152,7 +146,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
         for (int i = 0; i < 4; ++i) products[i / 2][i % 2] = own[i];
       }
     };
-    sums.template add_tile<(kSlices > 1)>(
+    sums.template add_tile<General, (kSlices > 1)>(
         query, reinterpret_cast<const T*>(keys), reinterpret_cast<const T*>(keys + to_values), context.first - token,
         (kSlices > 1 ? split_end : context.end) - token, size, size - slice_first, args.score_scale * kLog2e, complete);
   }
@@ -171,7 +165,9 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
       if (head < heads.count && (!General || at < size)) body(merged[slice], slice, at);
     }
   };
-  for_own([&](Merged& own, int slice, int) {
+  Vector<T, 4> gates[kSlices];
+  for_own([&](Merged& own, int slice, int at) {
+    gates[slice] = read_gates<General, 4, T>(args, row, heads.first + head, at);
     own = merge_warps(of_warp[slice][head], kSlices * kHeads * partial_floats(kSlice), kSlice, dimension, kTileWarps);
   });
   if (context.splits > 1) {
@@ -180,13 +176,12 @@ __global__ void __launch_bounds__(32 * kWarps, 2) attend(const __grid_constant__
     if (!arrives_last(args.arrivals + out_head, context.splits)) return;
     for_own([&](Merged& own, int, int at) { own = splits.merge_all(context.splits, at); });
   }
-  for_own([&](Merged& own, int, int at) {
-    const float total = total_weight<General, T>(args, heads.first + head, own.top, own.weight);
+  for_own([&](Merged& own, int slice, int at) {
+    const float inverse = __fdividef(1, total_weight<General, T>(args, heads.first + head, own.top, own.weight));
     Vector<T, 4> result;
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      result.at[i] =
-          from_float<T>(gate_output<General, T>(args, row, heads.first + head, at + i, own.values.at[i] / total));
+      result.at[i] = from_float<T>(gate_output<General>(args, gates[slice].at[i], own.values.at[i] * inverse));
     vector_at<4>(static_cast<T*>(args.out) + out_head * size + at) = result;
   });
 }

@@ -87,8 +87,6 @@ struct ExqAttention {
   int64_t upcoming_bytes;   // of each; may be 0
   ExqVariant variant;
   int32_t stages;  // for tiles of heads that are cut into slices
-  int32_t prefetched_tiles;  // that each warp of a 16-bit decode kernel asks L2 for ahead of its reads
-  int32_t unsplit_tiles;
 };
 
 enum ExqDirection { EXQ_TO_PAGES = 0, EXQ_FROM_PAGES = 1, EXQ_UNPACKED_FROM_PAGES = 2 };

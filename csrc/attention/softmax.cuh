@@ -16,13 +16,18 @@ struct Merged {
   Vector<float, 4> values = {};
   float top = kNoScore, weight = 0;
 
-  __device__ __forceinline__ void add(float4 other_values, float other_top, float other_weight) {
-    const float new_top = fmaxf(top, other_top), kept = exp2f(top - new_top), added = exp2f(other_top - new_top);
-    const float parts[] = {other_values.x, other_values.y, other_values.z, other_values.w};
+  __device__ __forceinline__ void rescale(float new_top) {
+    const float kept = exp2f(top - new_top);
 #pragma unroll
-    for (int j = 0; j < 4; ++j) values.at[j] = values.at[j] * kept + parts[j] * added;
-    weight = weight * kept + other_weight * added;
-    top = new_top;
+    for (float& value : values.at) value *= kept;
+    weight *= kept, top = new_top;
+  }
+
+  __device__ __forceinline__ void add(float4 other, float other_weight, float factor) {
+    const float parts[] = {other.x, other.y, other.z, other.w};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) values.at[j] += parts[j] * factor;
+    weight += other_weight * factor;
   }
 
   __device__ __forceinline__ void store(float* to, int size, int dimension) const {
@@ -33,11 +38,21 @@ struct Merged {
 
 template <class Load>
 __device__ __forceinline__ Merged merge(const float* first, int count, int stride, int size, int dimension, Load load) {
+  constexpr int kAtOnce = 8;  // reads under way. Those past the end repeat the last, and count for nothing
   Merged out;
-#pragma unroll 8
-  for (int i = 0; i < count; ++i) {
-    const float4 values = load(first + i * stride + dimension), totals = load(first + i * stride + size);
-    out.add(values, totals.x, totals.y);
+#pragma unroll 1
+  for (; count > 0; count -= kAtOnce, first += kAtOnce * stride) {
+    float4 values[kAtOnce], totals[kAtOnce];
+    float top = out.top;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const float* own = first + min(i, count - 1) * stride;
+      values[i] = load(own + dimension), totals[i] = load(own + size);
+      top = fmaxf(top, totals[i].x);
+    }
+    out.rescale(top);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) out.add(values[i], totals[i].y, i < count ? exp2f(totals[i].x - top) : 0);
   }
   return out;
 }

@@ -182,6 +182,10 @@ struct RunningSums {
       const float inverse = total == 0 ? 0 : 1 / total_weight<General, T>(args, head, top[half], total);
       T* const out = queries.template out<T>(number);
       float* const partial = partials + number * partial_floats(size);
+      Vector<T, 2> gates[kSlice / 8];
+#pragma unroll
+      for (int i = 0; i < kSlice / 8; ++i)
+        gates[i] = read_gates<General, 2, T>(args, row, head, min(first + 8 * i, size - 8) + 2 * t);
 #pragma unroll
       for (int i = 0; i < kSlice / 8; ++i) {
         if (first + 8 * i >= size) break;
@@ -190,8 +194,8 @@ struct RunningSums {
         if (partials) vector_at<2>(partial + at) = {low, high};
         else
           *reinterpret_cast<uint32_t*>(out + at) =
-              T::narrow(gate_output<General, T>(args, row, head, at, low * inverse),
-                        gate_output<General, T>(args, row, head, at + 1, high * inverse));
+              T::narrow(gate_output<General>(args, gates[i].at[0], low * inverse),
+                        gate_output<General>(args, gates[i].at[1], high * inverse));
       }
       if (partials && t == 0 && first == 0) vector_at<4>(partial + size) = {top[half], total, 0, 0};
     }
@@ -232,15 +236,14 @@ __device__ __forceinline__ void attend_tile(const Queries<General>& queries) {
   if (!arrives_last(args.arrivals + place, tile.splits)) return;
   for (int i = threadIdx.x; i < queries.count() * size / 4; i += blockDim.x) {
     const int query = i / (size / 4), dimension = i % (size / 4) * 4, head = queries.head(query);
+    const Vector<T, 4> gates = read_gates<General, 4, T>(args, queries.row(query), head, dimension);
     const Merged merged =
         merge_splits(partials + query * partial_floats(size), tile.splits, split_floats, size, dimension);
-    const float total = total_weight<General, T>(args, head, merged.top, merged.weight);
+    const float inverse = merged.weight == 0 ? 0 : 1 / total_weight<General, T>(args, head, merged.top, merged.weight);
     Vector<T, 4> result;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const float value = merged.weight == 0 ? 0 : merged.values.at[j] / total;
-      result.at[j] = from_float<T>(gate_output<General, T>(args, queries.row(query), head, dimension + j, value));
-    }
+    for (int j = 0; j < 4; ++j)
+      result.at[j] = from_float<T>(gate_output<General>(args, gates.at[j], merged.values.at[j] * inverse));
     vector_at<4>(queries.template out<T>(query) + dimension) = result;
   }
 }

@@ -53,16 +53,20 @@ __device__ void prepare_head(T* to, const T* from, const ExqAttention& args, Rol
     return pair < rotated && !variant.adjacent ? Places{pair, pair + rotated} : Places{2 * pair, 2 * pair + 1};
   };
 
-  float low[kPairs] = {}, high[kPairs] = {}, squares = 0;
+  // Lanes past the head repeat its last pair, so that no read waits behind a branch.
+  float low[kPairs], high[kPairs], low_gain[kPairs], high_gain[kPairs], squares = 0;
 #pragma unroll
   for (int i = 0; i < kPairs; ++i) {
-    const int pair = lane_index() + 32 * i;
-    if (pair < half) low[i] = to_float(from[places(pair).low]), high[i] = to_float(from[places(pair).high]);
-    squares += low[i] * low[i] + high[i] * high[i];
+    const Places at = places(min(lane_index() + 32 * i, half - 1));
+    const T* gains = norm ? norm : from;
+    low[i] = to_float(from[at.low]), high[i] = to_float(from[at.high]);
+    low_gain[i] = to_float(gains[at.low]), high_gain[i] = to_float(gains[at.high]);
+    squares += lane_index() + 32 * i < half ? low[i] * low[i] + high[i] * high[i] : 0;
   }
+  __syncwarp();
   const float scale = normalises ? rsqrtf(warp_reduce(squares, Add()) / args.heads.head_size + args.heads.norm_eps) : 1;
-  auto normalised = [&](float value, int at) {
-    return rounded<T>(value * scale * (norm ? to_float(norm[at]) + variant.norm_offset : 1));
+  auto normalised = [&](float value, float gain) {
+    return rounded<T>(value * scale * (norm ? gain + variant.norm_offset : 1));
   };
   const bool grows = role == kQuery && variant.growth_period;
   const float growth =
@@ -72,7 +76,7 @@ __device__ void prepare_head(T* to, const T* from, const ExqAttention& args, Rol
     const int pair = lane_index() + 32 * i;
     if (pair >= half) continue;
     const Places at = places(pair);
-    const float first = normalised(low[i], at.low), second = normalised(high[i], at.high);
+    const float first = normalised(low[i], low_gain[i]), second = normalised(high[i], high_gain[i]);
     const float c = pair < rotated ? to_float(cos[pair]) : 1, s = pair < rotated ? to_float(sin[pair]) : 0;
     to[at.low] = from_float<T>((first * c - second * s) * growth);
     to[at.high] = from_float<T>((second * c + first * s) * growth);
@@ -114,12 +118,16 @@ __device__ float total_weight(const ExqAttention& args, int head, float top, flo
   return weight + exp2f(to_float(static_cast<const T*>(args.variant.sinks)[head]) * kLog2e - top);
 }
 
-// One value of a head's output.
+// The gates' logits for `N` adjacent values of a head's output.
+template <bool General, int N, class T>
+__device__ Vector<T, N> read_gates(const ExqAttention& args, int64_t row, int head, int dimension) {
+  if (!General || !args.variant.gated) return {};
+  return vector_at<N>(head_of<true, const T>(args, row, head) + args.heads.head_size + dimension);
+}
+
 template <bool General, class T>
-__device__ float gate_output(const ExqAttention& args, int64_t row, int head, int dimension, float value) {
-  if (!General || !args.variant.gated) return value;
-  const T gate = head_of<true, T>(args, row, head)[args.heads.head_size + dimension];
-  return __fdividef(value, 1 + __expf(-to_float(gate)));
+__device__ float gate_output(const ExqAttention& args, T gate, float value) {
+  return General && args.variant.gated ? __fdividef(value, 1 + __expf(-to_float(gate))) : value;
 }
 
 }  // namespace exq::attention

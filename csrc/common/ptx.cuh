@@ -106,15 +106,6 @@ __device__ inline void load_matrices(uint32_t (&out)[4], const void* row) {
   }
 }
 
-__device__ inline uint32_t warp_max(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(~0u, value);
-#else
-  for (int distance = 16; distance > 0; distance /= 2) value = max(value, __shfl_xor_sync(~0u, value, distance));
-  return value;
-#endif
-}
-
 // Programmatic dependent launch. Every kernel waits before it reads activations or writes anything,
 // so a kernel that has waited knows that all earlier ones are complete.
 __device__ inline void let_next_kernel_start() {

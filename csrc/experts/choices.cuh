@@ -7,20 +7,21 @@
 
 namespace exq::experts {
 
-// -1 for none.
+// These three read past L1, as they may be called before the wait. An expert is -1 for none.
 __device__ inline int expert_of(const ExqChoices& choices, int choice) {
-  const int expert = choices.experts ? choices.experts[choice] : 0;
+  const int expert = choices.experts ? __ldcg(choices.experts + choice) : 0;
   return unsigned(expert) < unsigned(choices.expert_count) ? expert : -1;
 }
 
 __device__ inline ExqExpertBatch batch_at(const ExqChoices& choices, int number) {
-  if (choices.batches) return choices.batches[number];
+  if (const ExqExpertBatch* all = choices.batches)
+    return {__ldcg(&all[number].expert), __ldcg(&all[number].first), __ldcg(&all[number].rows)};
   const int expert = expert_of(choices, number);
   return {expert, number, expert >= 0};
 }
 
 __device__ inline int choice_at(const ExqChoices& choices, int place) {
-  return choices.sorted ? choices.sorted[place] : place;
+  return choices.sorted ? __ldcg(choices.sorted + place) : place;
 }
 
 template <class T>

@@ -54,7 +54,7 @@ struct ExqScore {
   const void* gate;    // [inputs], in the dtype of x
   float* out;          // [rows, experts + 1]
   int64_t x_stride;
-  int32_t rows, inputs, experts, block_outputs, dtype, weight_dtype, bias_dtype, norm_offset;
+  int32_t rows, inputs, experts, block_outputs, warps, dtype, weight_dtype, bias_dtype, norm_offset;
   float norm_eps;
   ExqExpertTerm terms[EXQ_EXPERT_TERMS];
 };
@@ -111,11 +111,10 @@ struct ExqExpertMatmul {
   const void* bias;   // optional
   const void* gates;  // optional, strided like `out`: the gates for a single part
   void* out;          // [choices, 32 * tiles], with zeros past the outputs. Rows without an expert are left alone
-  const void* upcoming;  // the next matmul's records, of which the narrow one prefetches each chosen expert's start
-  int64_t bias_stride, upcoming_stride;
-  int32_t upcoming_bytes;  // that each block takes: a multiple of 16, or 0
+  int64_t bias_stride;
   int32_t outputs;
   int32_t gated;  // there are two parts, and the first has the gates
+  int32_t follows;  // a narrow matmul with these choices has been queued before
   int32_t sorts;  // for the Hopper matmul: the rows of `out` are in the order of `sorted`, as those of its input are
   int32_t blocks, warps, depth, shared_bytes, grid;  // see hf_exq/ops/launch_shapes.py
   ExqGating gating;

@@ -1,7 +1,8 @@
 // Each choice's row times its own expert's weight. A block takes one batch, so only chosen experts are read.
 //
 // As for a linear layer, the warps of a narrow block interleave over the columns of its tiles, and those of a tiled
-// block each own a tile. But no weight can be on its way before the previous kernel has ended.
+// block each own a tile. No weight can be on its way before the choices are known. So a narrow matmul lets the next
+// kernel start only then, and one that `follows` it reads the choices at once.
 #pragma once
 
 #include "experts/choices.cuh"
@@ -54,7 +55,6 @@ __device__ __forceinline__ void write_batch(const ExqExpertMatmul& args, ExqExpe
 template <class T, class Format>
 __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constant__ ExqExpertMatmul args) {
   using Weights = typename Format::Step;
-  let_next_kernel_start();
   const int units = (args.weights.tiles + gridDim.x - 1) / gridDim.x, tile_warps = args.warps / units >> args.gated;
   const int warp = uniform_warp_index(), own = warp / tile_warps;
   const int index = min(int(blockIdx.x * units + (own >> args.gated)), args.weights.tiles - 1);
@@ -62,9 +62,10 @@ __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constan
   const Share ranks{warp - own * tile_warps, tile_warps};
   auto output = [&] { return among_all(args, own & args.gated, index * kTile + lane_index()); };
   int column = ranks.first * Weights::kColumns;
-  wait_for_previous_kernel();
+  if (!args.follows) wait_for_previous_kernel();
+  let_next_kernel_start();
   const ExqExpertBatch batch = batch_at(args.choices, blockIdx.y);
-  if (!batch.rows) return;
+  if (!batch.rows) return wait_for_previous_kernel();
 
   const ExpertTile tile(args, batch.expert, own & args.gated, index);
   Weights step(args.weights, tile, column);
@@ -73,6 +74,7 @@ __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constan
   if (args.bias) prefetch_to_l2(static_cast<const T*>(args.bias) + batch.expert * args.bias_stride + output());
   typename Format::template Sums<T, 1> sums(args.weights, tile.record);
   const T* x = row_of<T>(args.input, choice_at(args.choices, batch.first + min(lane_index() / 4, batch.rows - 1)));
+  wait_for_previous_kernel();
   for (;;) {
     uint4 activations[1][Weights::kChunks];
 #pragma unroll
@@ -87,11 +89,6 @@ __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constan
     column += stride;
   }
 
-  // Memory would idle from here until the next kernel has started.
-  if (threadIdx.x == 0 && args.upcoming_bytes) {
-    const char* record = static_cast<const char*>(args.upcoming) + batch.expert * args.upcoming_stride;
-    prefetch_and_pause(record + blockIdx.x * args.upcoming_bytes, args.upcoming_bytes, 0);
-  }
   float* const shared = reinterpret_cast<float*>(dynamic_shared());
   sums.store(shared + warp * kTile, args.warps * kTile, batch.rows);
   adapt<T>(args, batch, output(), ranks, shared + warp * kTile, args.warps * kTile);

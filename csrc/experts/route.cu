@@ -5,103 +5,75 @@ namespace exq::experts {
 namespace {
 
 constexpr int kMost = EXQ_MAX_EXPERTS;
-constexpr int kRouteWarps = 4;
 
-// An integer that sorts as the float does, NaNs included, and is never 0.
-__device__ uint32_t key_of(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.0f);
-  return max(bits >> 31 ? ~bits : bits | 0x80000000, 1u);
-}
-
-__device__ float value_of(uint32_t key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
-
-// The place of the first greatest key, which becomes 0. A lane touches only every 32nd key.
-__device__ __forceinline__ int take_best(uint32_t* keys, int count) {
-  uint32_t best = 0, place = 0;
+// How many of the keys, a multiple of 4, come before the one at `own`.
+__device__ int place_among(const int* keys, int count, int own) {
+  const int key = keys[own];
+  int place = 0;
 #pragma unroll 4
-  for (int i = lane_index(); i < count; i += 32) {
-    if (const uint32_t key = keys[i]; key > best) best = key, place = i;
+  for (int first = 0; first < count; first += 4) {
+    const Vector<int, 4> others = vector_at<4>(keys + first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) place += others.at[i] > key - (first + i < own);
   }
-  place = ~warp_max(best == warp_max(best) ? ~place : 0);
-  if (place % 32 == lane_index()) keys[place] = 0;
   return place;
 }
 
-__device__ void drop_groups(const ExqRoute& args, uint32_t* keys, uint32_t* group_keys) {
-  const int size = args.experts / args.groups;
+// The place of this thread's value among those of the first `count` threads, from the greatest down, or at least
+// `wanted` if it is not among that many. As integers even NaNs are in order, so every place is taken once.
+__device__ int rank_among(float value, int count, int wanted) {
+  __shared__ __align__(16) int keys[kMost], finalists[kMost];
+  const int bits = __float_as_uint(value + 0.0f), own = threadIdx.x;
+  const int key = keys[own] = own < count ? max(bits ^ (bits >> 31 & 0x7fffffff), INT32_MIN + 2) : INT32_MIN + 1;
   __syncwarp();
-#pragma unroll 1
-  for (int group = lane_index(); group < args.groups; group += 32) {
-    uint32_t best = 0, second = 0;
-    for (int i = group * size; i < (group + 1) * size; ++i)
-      second = max(second, min(best, keys[i])), best = max(best, keys[i]);
-    group_keys[group] = key_of(value_of(best) + value_of(second));
-  }
-#pragma unroll 1
-  for (int kept = 0; kept < args.kept_groups; ++kept) take_best(group_keys, args.groups);
-  __syncwarp();
-#pragma unroll 1
-  for (int expert = lane_index(); expert < args.experts; expert += 32) {
-    if (group_keys[expert / size]) keys[expert] = key_of(-INFINITY);
-  }
-  __syncwarp();
+  const int in_warp = place_among(keys + 32 * warp_index(), 32, lane_index()), each = min(32, (wanted + 3) & -4);
+  if (in_warp < each) finalists[warp_index() * each + in_warp] = key;
+  __syncthreads();
+  return in_warp < each ? place_among(finalists, blockDim.x / 32 * each, warp_index() * each + in_warp) : kMost;
 }
 
-// A warp takes a token.
+__device__ bool is_in_kept_group(const ExqRoute& args, float preference) {
+  __shared__ float preferences[kMost];
+  __shared__ bool is_kept[kMost];
+  const int size = args.experts / args.groups, own = threadIdx.x;
+  preferences[own] = preference;
+  __syncthreads();
+  float best = -INFINITY, second = -INFINITY;
+  for (int i = 0; own < args.groups && i < size; ++i) {
+    const float value = preferences[own * size + i];
+    second = fmaxf(second, fminf(best, value)), best = fmaxf(best, value);
+  }
+  is_kept[own] = rank_among(best + second, args.groups, args.kept_groups) < args.kept_groups;
+  __syncthreads();
+  return is_kept[own / size];
+}
+
+// A block takes a token, and a thread an expert.
 template <class T>
-__global__ void __launch_bounds__(32 * kRouteWarps) route(const __grid_constant__ ExqRoute args) {
+__global__ void __launch_bounds__(kMost) route(const __grid_constant__ ExqRoute args) {
   let_next_kernel_start();
-  const int64_t row = blockIdx.x * kRouteWarps + warp_index();
-  const int lane = lane_index(), count = args.experts;
-  if (row >= args.rows) return;
-  uint32_t *const keys = reinterpret_cast<uint32_t*>(dynamic_shared()) + 3 * count * warp_index(),
-                  *const chosen = keys + count;
-  float* const logits = reinterpret_cast<float*>(chosen + count);
-#pragma unroll 1
-  for (int expert = lane; expert < count; expert += 32)
-    logits[expert] = args.preferences ? read_float<T>(args.preferences, args.preferences_dtype, expert) : 0;
+  const int64_t row = blockIdx.x;
+  const int expert = min(int(threadIdx.x), args.experts - 1);
+  float preference = args.preferences ? read_float<T>(args.preferences, args.preferences_dtype, expert) : 0;
+  const float scale = args.expert_scales ? read_float<T>(args.expert_scales, args.expert_scales_dtype, expert) : 1;
   const bool is_filler = args.slots && args.slots[row * args.slots_stride] < 0;
   wait_for_previous_kernel();
+  const float logit =
+      args.logit_scale * read_float<T>(args.logits, args.logits_dtype, row * args.logits_stride + expert);
+  float weight = args.sigmoid ? 1 / (1 + expf(-logit)) : logit;
+  preference += weight;
+  if (args.kept_groups < args.groups && !is_in_kept_group(args, preference)) preference = -INFINITY;
+  const int rank = rank_among(preference, args.experts, args.k);
 
-  auto sigmoid = [](float logit) { return 1 / (1 + expf(-logit)); };
-  constexpr int kAtOnce = 8;
-#pragma unroll 1
-  for (int first = lane; first < count; first += 32 * kAtOnce) {
-    float own[kAtOnce];
-    auto read = [&](int dtype) {
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        own[i] = read_float<T>(args.logits, dtype, row * args.logits_stride + min(first + 32 * i, count - 1));
-    };
-    args.logits_dtype == EXQ_F32 ? read(EXQ_F32) : read(EXQ_F16);
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int expert = first + 32 * i;
-      if (expert >= count) break;
-      const float logit = args.logit_scale * own[i];
-      keys[expert] = key_of(logits[expert] + (args.sigmoid ? sigmoid(logit) : logit)), logits[expert] = logit;
-    }
-  }
-  if (args.kept_groups < args.groups) drop_groups(args, keys, chosen);
-#pragma unroll 1
-  for (int rank = 0; rank < args.k; ++rank) {
-    if (const int expert = take_best(keys, count); lane == 0) chosen[rank] = expert;
-  }
-  __syncwarp();
-
-  const float top = logits[chosen[0]];
-  auto weight_of = [&](int expert) { return args.sigmoid ? sigmoid(logits[expert]) : expf(logits[expert] - top); };
-  float total = 0;
-#pragma unroll 1
-  for (int i = lane; i < (args.normalises ? args.k : count); i += 32) total += weight_of(args.normalises ? chosen[i] : i);
-  total = args.normalises || !args.sigmoid ? warp_reduce(total, Add()) + 1e-20f : 1;
-#pragma unroll 1
-  for (int rank = lane; rank < args.k; rank += 32) {
-    const int expert = chosen[rank];
-    const float scale = args.expert_scales ? read_float<T>(args.expert_scales, args.expert_scales_dtype, expert) : 1;
-    args.choices[row * args.k + rank] = is_filler ? -1 : expert;
-    args.weights[row * args.k + rank] = weight_of(expert) / total * scale * args.weight_scale;
-  }
+  __shared__ float top;
+  if (rank == 0) top = logit;
+  __syncthreads();
+  if (!args.sigmoid) weight = expf(logit - top);
+  const float total = block_reduce((args.normalises ? rank < args.k : threadIdx.x < args.experts) ? weight : 0.0f, Add());
+  if (args.normalises || !args.sigmoid) weight /= total + 1e-20f;
+  if (rank >= args.k) return;
+  args.choices[row * args.k + rank] = is_filler ? -1 : expert;
+  args.weights[row * args.k + rank] = weight * scale * args.weight_scale;
 }
 
 // Calls `visit(choice, expert)` for the thread's share.
@@ -156,8 +128,7 @@ using namespace exq;
 using namespace exq::experts;
 
 int exq_route(const ExqQueue* queue, const ExqRoute* args) {
-  const int warps = args->rows < kRouteWarps ? args->rows : kRouteWarps;
-  const Grid grid{dim3(ceil_div(args->rows, kRouteWarps)), 32 * warps, 3 * 4 * args->experts * warps};
+  const Grid grid{dim3(args->rows), int(32 * ceil_div(args->experts, 32))};
   return with_dtype(args->dtype, [&](auto dtype) { return launch<route<decltype(dtype)>>(*queue, grid, *args); });
 }
 

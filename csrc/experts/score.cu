@@ -16,7 +16,7 @@ __device__ uint4 term_of(const float* weights, int term) {
 }
 
 template <class T, int Count, bool Wide>
-__global__ void __launch_bounds__(DenseBlock<T, Count>::kThreads) score(const __grid_constant__ ExqScore args) {
+__global__ void __launch_bounds__(DenseBlock<T, Count>::kMostThreads) score(const __grid_constant__ ExqScore args) {
   using Weight = std::conditional_t<Wide, float, T>;
   let_next_kernel_start();
   const int first = blockIdx.y * Count, count = min(Count, args.experts - first);

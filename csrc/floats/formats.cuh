@@ -5,9 +5,6 @@
 #include "floats/codes.cuh"
 #include "matmul/step.cuh"
 
-#ifndef LOOKS
-#define LOOKS 10
-#endif
 namespace exq {
 
 template <class T, class Format, int RowTiles>
@@ -73,7 +70,7 @@ class FloatSums : TileSums<T, RowTiles> {
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
         if constexpr (Format::kWarpBytes > 0) {
-          if (LOOKS >> (2 * half + step) & 1) {
+          if (step == 1) {
             decoder_.look_up(out.at[half][step], words.at[2 * half + step]);
             continue;
           }

@@ -7,7 +7,7 @@ namespace exq {
 namespace {
 
 template <class T, int Count>
-__global__ void __launch_bounds__(DenseBlock<T, Count>::kThreads, Count < kTile ? 2 : 1)
+__global__ void __launch_bounds__(DenseBlock<T, Count>::kMostThreads, Count < kTile ? 2 : 1)
     matmul_dense(const __grid_constant__ ExqMatmul args) {
   let_next_kernel_start();
   const int number = blockIdx.y * Count / kTile, in_tile = blockIdx.y * Count % kTile;

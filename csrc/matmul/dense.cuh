@@ -10,20 +10,20 @@ namespace exq {
 
 template <class T, int Outputs>
 struct DenseBlock {
-  static constexpr int kEights = Outputs / 8, kWarps = kEights == 1 ? 16 : 8, kThreads = 32 * kWarps;
+  static constexpr int kEights = Outputs / 8, kMostWarps = kEights == 1 ? 16 : 8, kMostThreads = 32 * kMostWarps;
   static constexpr int kRowTiles = kEights == 1 ? 1 : 2, kRows = 16 * kRowTiles;
 
-  // `args` are an ExqMatmul, or have its fields for x and its norm.
+  // `args` are an ExqMatmul, or have its fields for x, its norm and the warps.
   template <class Arguments>
   static Grid grid(const Arguments& args, int outputs) {
-    return {dim3(ceil_div(args.rows, kRows), ceil_div(outputs, Outputs)), kThreads, args.norm ? 2 * args.inputs : 0};
+    return {dim3(ceil_div(args.rows, kRows), ceil_div(outputs, Outputs)), 32 * args.warps, args.norm ? 2 * args.inputs : 0};
   }
 
   // What does not fit the registers can still be on its way before the previous kernel has ended.
   static __device__ void prefetch(const void* weights, int bytes) {
     if (blockIdx.x > 0) return;
 #pragma unroll 1
-    for (int at = 128 * threadIdx.x; at < bytes; at += 128 * kThreads)
+    for (int at = 128 * threadIdx.x; at < bytes; at += 128 * blockDim.x)
       prefetch_to_l2(static_cast<const char*>(weights) + at);
   }
 
@@ -33,8 +33,8 @@ struct DenseBlock {
   // It waits for the previous kernel, and with a norm it leaves the normalised row in dynamic shared memory.
   template <class Arguments, class Read, class Finish>
   static __device__ __forceinline__ void multiply(const Arguments& args, int terms, Read read, Finish finish) {
-    constexpr int kAtOnce = 4, kStride = kWarps * kAtOnce * kChunk;
-    const int q = lane_index() / 4, t = lane_index() % 4, warp_column = uniform_warp_index() * kAtOnce * kChunk;
+    constexpr int kAtOnce = kChunks;
+    const int q = lane_index() / 4, t = lane_index() % 4, warp_column = uniform_warp_index() * kStage;
     const int first_row = blockIdx.x * kRows, rows = min(kRows, int(args.rows) - first_row);
     uint4 weights[kEights][kAtOnce];
     auto fetch = [&](int first, int term) {
@@ -70,10 +70,10 @@ struct DenseBlock {
           T::mma(sums[row_tile][i % kEights], {low.z, high.z, low.w, high.w}, b.z, b.w);
         }
       }
-      if (++term == terms) term = 0, first += kStride;
+      if (++term == terms) term = 0, first += args.warps * kStage;
     }
 
-    __shared__ Vector<float, Outputs> of_warp[kWarps][kRows];
+    __shared__ Vector<float, Outputs> of_warp[kMostWarps][kRows];
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles * kEights; ++i) {
       const int half = i % 2, eight = i / 2 % kEights, row_tile = i / 2 / kEights;
@@ -82,8 +82,8 @@ struct DenseBlock {
     }
     __syncthreads();
 #pragma unroll 1
-    for (int row = threadIdx.x / Outputs, output = threadIdx.x % Outputs; row < rows; row += kThreads / Outputs)
-      finish(first_row + row, output, add_partials<1>(of_warp[0][row].at + output, kWarps, kRows * Outputs).at[0]);
+    for (int row = threadIdx.x / Outputs, output = threadIdx.x % Outputs; row < rows; row += blockDim.x / Outputs)
+      finish(first_row + row, output, add_partials<1>(of_warp[0][row].at + output, args.warps, kRows * Outputs).at[0]);
   }
 };
 

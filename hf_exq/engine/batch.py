@@ -13,7 +13,7 @@ from hf_exq.ops.attention import Tokens
 from hf_exq.ops.delta import States
 from hf_exq.ops.launch_shapes import MOST_SPLITS
 
-FEWEST_SPLIT_KEYS = 256
+FEWEST_SPLIT_KEYS = 128
 TOKEN_BYTES, TILE_BYTES, STATE_BYTES = 16, 48, 24  # abi.Token, abi.QueryTile and abi.DeltaToken
 _HEADER_BYTES = 16  # the count of tiles
 _FILLER = array("i", (0, -1, 0, 0))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops import abi, kv_entry
-from hf_exq.ops.launch_shapes import decode_splits, prefetched_tiles, wide_tile_stages
+from hf_exq.ops.launch_shapes import decode_splits, wide_tile_stages
 from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.queue import Queue
 
@@ -20,7 +20,6 @@ TO_PAGES, FROM_PAGES, UNPACKED_FROM_PAGES = (
 )
 _PLAIN_DECODE_SIZES = (64, 128)
 _TOTALS = 4  # floats after a partial sum's values
-UNSPLIT = 16
 
 
 class Variant(NamedTuple):
@@ -152,8 +151,6 @@ def decode(
         partials=partials.data_ptr(),
         arrivals=arrivals.data_ptr(),
         splits=splits,
-        prefetched_tiles=prefetched_tiles(queue.library.limits, head_blocks),
-        unsplit_tiles=UNSPLIT,
         upcoming=tuple(weight.data_ptr() for weight in upcoming),
         upcoming_bytes=min((weight.nbytes for weight in upcoming), default=0),
     )

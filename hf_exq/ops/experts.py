@@ -15,7 +15,6 @@ from hf_exq.ops.rowwise import Activation
 
 MAX_EXPERTS = abi.CONSTANTS["MAX_EXPERTS"]
 MAX_TERMS = abi.CONSTANTS["EXPERT_TERMS"]
-PREFETCHED_BYTES = 8 << 20  # about what memory delivers between two kernels
 
 
 class Term(NamedTuple):
@@ -109,14 +108,15 @@ def project(
     choices: Choices,
     out: torch.Tensor | None = None,
     upcoming: Stacks | None = None,
-    is_sorted: bool = False,
+    follows: bool = False,
 ) -> torch.Tensor:
     """x has adjacent columns, and a row for each token or for each choice. `out` is as wide as whole tiles.
 
-    If the result is only for an `upcoming` projection, its rows are as that one takes them: see `_passes_sorted`.
+    If the result is only for an `upcoming` projection, which then `follows`, its rows may stay sorted by expert.
     """
     stacks, bias, terms, gating = parameter
     layout, struct = stacks[0].weight.layout, choices.struct
+    is_sorted = follows and _passes_sorted(choices, parameter)
     described, lows = shrink(queue, x, struct, terms)
     out = queue.empty((struct.count, layout.tiles * TILE), x.dtype) if out is None else out
     together = all(stack.weight.layout == layout and stack.weight.order is None for stack in stacks)
@@ -137,6 +137,7 @@ def project(
             outputs=layout.out_features,
             gated=gated,
             sorts=upcoming is not None and _passes_sorted(choices, upcoming),
+            follows=follows,
             blocks=shape.blocks,
             grid=shape.grid,
             warps=shape.warps,
@@ -144,11 +145,6 @@ def project(
             shared_bytes=shape.shared_bytes,
             gating=gating or (),
         )
-        if upcoming is not None and struct.batch_rows == 1:
-            records = upcoming.stacks[0].weight.records
-            arguments.upcoming, arguments.upcoming_stride = records.data_ptr(), records.nbytes // len(records)
-            share = min(arguments.upcoming_stride, PREFETCHED_BYTES // struct.count) // shape.blocks
-            arguments.upcoming_bytes = share - share % 16
         queue.run(layout.kernel(choices.kernel), arguments)
     del lows
     return out[:, : layout.out_features]
@@ -162,7 +158,7 @@ class GatedExperts(NamedTuple):
 
     def products(self, queue: Queue, x: torch.Tensor, choices: Choices) -> torch.Tensor:
         inner = project(queue, x, self.gate_up, choices, upcoming=self.down)
-        return project(queue, inner, self.down, choices, is_sorted=_passes_sorted(choices, self.down))
+        return project(queue, inner, self.down, choices, follows=True)
 
     def run(
         self,

@@ -14,6 +14,7 @@ MOST_EXPERT_STEPS = 8  # of a warp, or the last blocks would run alone for long
 FEWEST_BLOCK_WARPS = 8  # smaller blocks land unevenly on the multiprocessors
 WAVE_BLOCK_WARPS = 16  # so then larger ones take turns
 MOST_TILE_WARPS = 28  # which leaves room for the small kernel before it
+RESIDENT_WARPS = 32  # that have 64 registers each
 TILED_WARPS = 4
 FEWEST_SPLIT_STAGES = 4
 BLOCK_OVERHEAD_BYTES = 1024  # of shared memory, for the driver
@@ -77,9 +78,13 @@ def tiled_shape(
     return MatmulShape(block_rows, blocks, warps, depth, splits, max(depth * slot_bytes, sums_bytes))
 
 
-def dense_block_outputs(limits: Limits, rows: int, outputs: int) -> int:
-    """Of an unquantized weight. Wide blocks read the activations less often, but there may be too few of them."""
-    return TILE if rows > NARROW_ROWS and 2 * ceil_div(rows, 32) * ceil_div(outputs, TILE) > limits.multiprocessors else 8
+def dense_shape(limits: Limits, rows: int, outputs: int, stages: int) -> tuple[int, int]:
+    """A block's outputs and warps, for an unquantized weight. Wide blocks read the activations less often."""
+    if rows > NARROW_ROWS and 2 * ceil_div(rows, 32) * ceil_div(outputs, TILE) > limits.multiprocessors:
+        return TILE, 8
+    blocks = ceil_div(rows, NARROW_ROWS) * ceil_div(outputs, 8)
+    most = max(4, min(16, RESIDENT_WARPS // ceil_div(blocks, limits.multiprocessors)))  # so that all blocks run at once
+    return 8, ceil_div(stages, ceil_div(stages, most))
 
 
 def expert_batch_rows(limits: Limits, tokens: int, choices: int, experts: int) -> int:
@@ -104,7 +109,7 @@ def expert_shape(limits: Limits, batch_rows: int, batches: int, layout: Layout, 
         shape = tiled_shape(limits, batch_rows, 1, 1, layout.stage_bytes, BLOCK_OVERHEAD_BYTES + 8 * batch_rows)
         return shape._replace(blocks=ceil_div(per_unit * layout.tiles, shape.warps))
     steps = layout.stages * layout.bits // 4
-    most = 32 // (per_unit * ceil_div(batches * layout.tiles, limits.multiprocessors))
+    most = RESIDENT_WARPS // (per_unit * ceil_div(batches * layout.tiles, limits.multiprocessors))
     most = min(max(most, ceil_div(steps, MOST_EXPERT_STEPS)), WAVE_BLOCK_WARPS // per_unit)
     unit_warps = per_unit * ceil_div(steps, ceil_div(steps, most))
     blocks = ceil_div(layout.tiles, max(1, FEWEST_BLOCK_WARPS // unit_warps))
@@ -159,11 +164,6 @@ def hopper_shape(limits: Limits, rows: int, tiles: int, stages: int, stage_bytes
 def decode_splits(limits: Limits, head_blocks: int) -> int:
     """The most blocks that share a context."""
     return max(1, min(MOST_SPLITS, limits.multiprocessors // head_blocks))
-
-
-def prefetched_tiles(limits: Limits, head_blocks: int) -> int:
-    """With many blocks, what they ask for early would leave L2 before it is read."""
-    return 2 if head_blocks <= limits.multiprocessors else 0
 
 
 def tile_blocks(limits: Limits, kv_heads: int) -> int:

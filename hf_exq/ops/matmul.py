@@ -10,7 +10,7 @@ import torch
 from hf_exq.formats.packed import Encoding
 from hf_exq.ops import abi, rowwise
 from hf_exq.ops.graph import Graph
-from hf_exq.ops.launch_shapes import NARROW_ROWS, Limits, MatmulShape, dense_block_outputs, hopper_shape, narrow_shape, tiled_shape
+from hf_exq.ops.launch_shapes import NARROW_ROWS, Limits, MatmulShape, dense_shape, hopper_shape, narrow_shape, tiled_shape
 from hf_exq.ops.layout import STAGE, TILE, KernelWeight, Layout, ceil_div, input_columns
 from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, LowRank, Mix
 from hf_exq.ops.queue import Queue
@@ -125,8 +125,8 @@ def _prepare(
     """The kernel and its arguments, less the pointers."""
     tiles, first = sum(layout.tiles for layout in layouts), layouts[0]
     if first.bits == DENSE_BITS:
-        blocks = TILE * tiles // dense_block_outputs(limits, rows, TILE * tiles)
-        kernel, launch_shape = "exq_matmul_dense", MatmulShape(0, blocks, 1, 1, 1, 0)
+        outputs, warps = dense_shape(limits, rows, TILE * tiles, first.stages)
+        kernel, launch_shape = "exq_matmul_dense", MatmulShape(0, TILE * tiles // outputs, warps, 1, 1, 0)
     elif rows <= NARROW_ROWS:
         steps = first.stages * first.bits // 4
         kernel, launch_shape = "exq_matmul_narrow", narrow_shape(limits, rows, tiles, gated, steps, 2 * inputs * norm)

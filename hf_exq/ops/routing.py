@@ -6,7 +6,8 @@ import torch
 
 from hf_exq.ops import abi, rowwise
 from hf_exq.ops.experts import Term, shrink
-from hf_exq.ops.launch_shapes import dense_block_outputs
+from hf_exq.ops.launch_shapes import dense_shape
+from hf_exq.ops.layout import STAGE, ceil_div
 from hf_exq.ops.matmul import can_stage_norm
 from hf_exq.ops.queue import Queue
 from hf_exq.ops.rowwise import Norm
@@ -48,6 +49,7 @@ def score(
     described, lows = shrink(queue, x, abi.Choices(count=len(x), expert_count=1), terms)
     normed = x if norm is None else queue.empty(x.shape, x.dtype)
     out = queue.empty((len(x), len(weight) + 1), torch.float32)
+    block_outputs, warps = dense_shape(queue.library.limits, len(x), len(weight), ceil_div(x.shape[1], STAGE))
     tensors = {"x": x, "normed": normed, "weight": weight, "bias": bias, "gate": gate, "out": out}
     arguments = abi.Score(
         **{name: abi.address(tensor) for name, tensor in tensors.items()},
@@ -55,7 +57,8 @@ def score(
         rows=len(x),
         inputs=x.shape[1],
         experts=len(weight),
-        block_outputs=dense_block_outputs(queue.library.limits, len(x), len(weight)),
+        block_outputs=block_outputs,
+        warps=warps,
         dtype=_dtype_code(x),
         weight_dtype=_dtype_code(weight),
         bias_dtype=_dtype_code(bias),

@@ -199,11 +199,6 @@ void load_matrices(uint32_t (&out)[4], const void* row) {
   }
 }
 inline uint32_t twice(uint32_t pair, bool second) { return (second ? pair >> 16 : pair & 0xffff) * 0x10001; }
-inline uint32_t warp_max(uint32_t mine) {
-  const char* slots = share_with_warp(&mine, sizeof mine);
-  for (int lane = 0; lane < 32; ++lane) mine = max(mine, *reinterpret_cast<const uint32_t*>(slots + 32 * lane));
-  return mine;
-}
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 inline void read_once(uint32_t (&words)[4], const void* from) {
