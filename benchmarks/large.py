@@ -1,24 +1,25 @@
 """Models that are large for their card, on GPTQ checkpoints with random weights.
 
-The Llama-3-8B shape runs under a `max_memory` of 3 GiB. The Llama-2-70B shape generates with a rank-64 adapter after
-4,096 tokens; its checkpoint takes 37 GB of the temporary folder. Rates are measured as in `benchmarks.generate`.
+Two shapes run under a `max_memory`. The Llama-2-70B shape generates with a rank-64 adapter after 4,096 tokens; its
+checkpoint takes 37 GB of the temporary folder.
 """
 
 import argparse
+import functools
 import gc
 import tempfile
+import time
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from benchmarks import llama
-from benchmarks.generate import Case, call_seconds, load, rate
+from benchmarks import calls, llama, shapes
+from benchmarks.generate import Case, load, rate
 from benchmarks.timing import machine
 from hf_exq import ExqConfig
 
-LIMIT = 3 << 30
 CONTEXT = 4096
 
 
@@ -34,23 +35,28 @@ def peak() -> str:
 
 
 @torch.no_grad()
-def offloaded(folder: Path) -> None:
+def limited(folder: Path, gpu_gib: int, context: int) -> None:
+    """Beside accelerate's offloading, which a hand-written map gets."""
     ids = torch.randint(30000, (1, 128), device="cuda")
-    expected = load(folder, fast_decode=False)(ids).logits.cpu()  # fused layers would round differently
-    print("| Offloaded to | Blocks on the GPU | Peak, loading | Peak, running | Largest logit error | Tokens/s |")
-    print("|---|---|---|---|---|---|")
-    for place, max_memory in (("CPU", {0: LIMIT, "cpu": 8 * LIMIT}), ("Disk", {0: LIMIT})):
+    whole = load(folder)
+    expected, children = whole(ids).logits.cpu(), dict(whole.model.named_children())
+    share = 1 - (0.8 * (gpu_gib << 30) - 2 * whole.lm_head.weight.nbytes) / shapes.packed_bytes(whole)
+    layers = len(children.pop("layers"))
+    by_hand = {f"model.{name}": 0 for name in children} | {"lm_head": 0}
+    by_hand |= {f"model.layers.{at}": "cpu" if layers - at <= share * layers else 0 for at in range(layers)}
+    del whole, children
+    print("| Rest in | Load | Peak | Largest logit error | Prefill of 2,048 | Tokens/s |\n|---|---|---|---|---|---|")
+    for place, device_map in (("Pinned memory", "auto"), ("accelerate", by_hand)):
         start_afresh()
-        model = AutoModelForCausalLM.from_pretrained(
-            folder, quantization_config=ExqConfig(speculate=False), device_map="auto", max_memory=max_memory
-        )
-        loading = peak()
-        torch.cuda.reset_peak_memory_stats()
-        resident = [not block.mlp.up_proj.qweight.is_meta for block in model.model.layers]
-        error = (model(ids).logits.cpu().float() - expected).abs().max()
-        long, short = (call_seconds(model, Case(""), tokens) for tokens in (5, 1))
-        blocks = f"{sum(resident)} of {len(resident)}"
-        print(f"| {place} | {blocks} | {loading} | {peak()} | {error:.3g} | {4 / (long - short):.2f} |", flush=True)
+        options = {"quantization_config": ExqConfig(speculate=False), "max_memory": {0: gpu_gib << 30, "cpu": 64 << 30}}
+        started = time.perf_counter()
+        model = AutoModelForCausalLM.from_pretrained(folder, device_map=device_map, **options)
+        loading, error = time.perf_counter() - started, (model(ids).logits.cpu().float() - expected).abs().max()
+        prefill = calls.first_token_ms(model, 2048, calls=1 if device_map is by_hand else 3)
+        text, steps = calls.prompt(1, 128 if device_map is by_hand else context), 2 if device_map is by_hand else 64
+        _, short, long = (calls.call_seconds(model, text, tokens) for tokens in (2, 2, 2 + steps))
+        figures = f"{loading:.1f} s | {peak()} | {error:.3g} | {prefill:,.0f} ms | {steps / (long - short):.1f}"
+        print(f"| {place} | {figures} |", flush=True)
         del model
 
 
@@ -64,18 +70,22 @@ def adapted(folder: Path) -> None:
     print(f"Rank 64 in fp32, after {CONTEXT:,} tokens: {tokens:.1f} tokens/s, peak {peak()} with loading", flush=True)
 
 
-RUNS = {"llama-3-8b": offloaded, "llama-2-70b": adapted}
+RUNS = {
+    "llama-3-8b": functools.partial(limited, gpu_gib=3, context=128),
+    "qwen3.6-35b-a3b": functools.partial(limited, gpu_gib=8, context=8192),
+    "llama-2-70b": adapted,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=RUNS, help="one of the two shapes")
+    parser.add_argument("--only", choices=RUNS, help="one of the shapes")
     only = parser.parse_args().only
     print(machine())
     for shape in [only] if only else RUNS:
         print(f"\n{shape}\n")
         with tempfile.TemporaryDirectory() as folder:
-            llama.write_checkpoint(Path(folder), llama.config(shape))
+            llama.write_checkpoint(Path(folder), shapes.CONFIGS[shape]() if shape in shapes.CONFIGS else llama.config(shape))
             RUNS[shape](Path(folder))
 
 

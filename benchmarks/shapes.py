@@ -108,6 +108,10 @@ def build(config: Any, make_linear: Any = None, device: Any = "cuda", kind: str 
     return model
 
 
+def packed_bytes(model: Any) -> int:
+    return sum(each.nbytes for name, each in model.named_parameters() if name.endswith(".qweight"))
+
+
 def weight_bytes(model: Any) -> int:
     """What a decode step must read: the language model, less unchosen experts and an embedding that is not the head."""
     tensors = {*model.get_decoder().parameters()} - {model.get_input_embeddings().weight}

@@ -79,8 +79,8 @@ class Offsets(NamedTuple):
 
 
 class Batch:
-    def __init__(self, spans: Items[Span], format: PageFormat) -> None:
-        self.spans, self._format = spans, format
+    def __init__(self, spans: Items[Span], format: PageFormat, stage: int = 0) -> None:
+        self.spans, self._format, self.stage = spans, format, stage
         self.rows, self._tokens, self._tables = 0, array("i"), []
         table, groups = 0, len(format.windows)
         for sequence, positions, first, _, _, _, _ in spans:
@@ -155,12 +155,12 @@ class Batch:
         words = array("Q")
         for span in self.spans:
             sequence, past, count = span.sequence, span.past, len(span.positions)
-            earlier = dict(sequence.states)[past].address if past > sequence.start else 0
+            earlier = dict(sequence.states)[past][self.stage].address if past > sequence.start else 0
             own = array("Q", (earlier, 0, 0)) * count
             own[2::3] = array("Q", range(count))
-            for length, page in sequence.states:
+            for length, pages in sequence.states:
                 if length > past:
-                    own[3 * (length - past) - 2] = page.address
+                    own[3 * (length - past) - 2] = pages[self.stage].address
             for index in (*range(min(count, span.first - past)), *range(max(0, span.end - past), count)):
                 own[3 * index + 2] |= _PADDING
             words += own

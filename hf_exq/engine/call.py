@@ -15,7 +15,7 @@ from hf_exq.engine.rows import Padding, Positions, read_images, read_mask
 from hf_exq.engine.runner import Model, Runner
 from hf_exq.engine.switch import engine_of
 from hf_exq.engine.watch import StaleDescription
-from hf_exq.nn.stock import Unsupported
+from hf_exq.nn.stock import Unsupported, is_only_placed
 from hf_exq.ops import long_attention
 
 
@@ -73,6 +73,8 @@ class Call:
         """The first layer's input, and any extras, from a body's arguments."""
         decoder, embedded = self.decoder, arguments.get("inputs_embeds")
         embedded = body.embed_tokens(arguments["input_ids"]) if embedded is None else embedded
+        if is_only_placed(body.layers[0]):
+            embedded = embedded.to(decoder.kernels.device)
         expected = (decoder.hidden_size,), decoder.dtype, decoder.kernels.device
         if (embedded.shape[2:], embedded.dtype, embedded.device) != expected:
             raise Unsupported("the embeddings differ from the layers in size, dtype or device")

@@ -10,7 +10,7 @@ from hf_exq.engine.capture_cache import require_mirrorable
 from hf_exq.engine.watch import Watch
 from hf_exq.nn.experts import Experts
 from hf_exq.nn.lora import is_lora_layer
-from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
+from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, is_only_placed, require_stock
 
 
 def require_capturable_class(model: Any) -> None:
@@ -39,7 +39,7 @@ def require_capturable(model: Any) -> None:
             raise Unsupported("dropout is on; call model.eval()")
         if is_lora_layer(module) and any(getattr(module, "use_dora", {}).values()):
             raise Unsupported("a DoRA adapter is checked on the host")
-    if len({parameter.device for parameter in model.parameters()}) > 1:
+    if len({parameter.device for parameter in model.parameters()}) > 1 or is_only_placed(model):
         raise Unsupported(NOT_ON_ONE_DEVICE)
 
 

@@ -1,7 +1,8 @@
 """A model between its embedding and its head, as the engine sees it. Those two stay modules, and may be anything."""
 
+import itertools
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +15,7 @@ from hf_exq.engine.step import Step
 from hf_exq.engine.watch import Watch, detach
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.nn.lora import in_use, is_lora_layer, is_parameter_wrapper
-from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
+from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, is_only_placed, require_stock
 from hf_exq.ops import attention, library
 from hf_exq.ops.launch_shapes import tile_blocks
 from hf_exq.ops.rowwise import gather, rms_norm
@@ -56,32 +57,58 @@ def watch_body(body: Any, watch: Watch) -> None:
     watch.start()
 
 
+class Stage(NamedTuple):
+    """A run of layers on one device."""
+
+    kernels: library.Library
+    layers: range
+
+
+def _kernels_of(module: Any) -> library.Library:
+    if (kernels := library.find(next(module.parameters()).device)) is None:
+        raise Unsupported(NOT_ON_ONE_DEVICE)
+    return kernels
+
+
+def _stages(layers: list[Any]) -> tuple[Stage, ...]:
+    runs = itertools.groupby(range(len(layers)), lambda index: _kernels_of(layers[index]))
+    return tuple(Stage(kernels, range((own := list(run))[0], own[-1] + 1)) for kernels, run in runs)
+
+
 class Decoder:
     """It refers to the model's tensors weakly, and holds only while its watch does."""
 
     def __init__(self, body: Any) -> None:
         config, family = body.config, family_of(body.config)
         require_stock(in_use(body.norm), *family.named("RMSNorm"), liger="LigerRMSNorm")
-        norm_weight = next(body.norm.parameters())
-        kernels = library.find(norm_weight.device)
-        if kernels is None:
-            raise Unsupported(NOT_ON_ONE_DEVICE)
-        self.kernels, self.dtype, self.hidden_size = kernels, norm_weight.dtype, config.hidden_size
-        if self.dtype not in kernels.dtypes:
-            raise Unsupported(f"the model is {self.dtype}; load it with dtype={kernels.dtypes[-1]}")
+        self.norm_kernels, self.dtype = _kernels_of(body.norm), next(body.norm.parameters()).dtype
+        self.stages = _stages(list(body.layers)[: config.num_hidden_layers])
+        if not self.stages:
+            raise Unsupported("the model has no layers")
+        self.stage_kernels = tuple(stage.kernels for stage in self.stages)
+        self.kernels, self.hidden_size = self.stage_kernels[0], config.hidden_size
+        self.is_spread = len({*self.stage_kernels, self.norm_kernels}) > 1
+        for each in {*self.stage_kernels, self.norm_kernels}:
+            if self.dtype not in each.dtypes:
+                raise Unsupported(f"the model is {self.dtype}; load it with dtype={each.dtypes[-1]}")
+        if self.is_spread and not all(is_only_placed(body.layers[stage.layers[0]]) for stage in self.stages):
+            raise Unsupported("the model's layers are on several devices, but not by a device_map")
 
-        read = Reader(family, body, self.dtype, kernels.device)
-        (self.blocks, self.norm), self.signature = detach((read.blocks(body.layers), read.norm(body.norm)))
+        read = Reader(family, body, self.dtype, self.kernels.device)
+        blocks = read.blocks(body.layers, [stage.layers[0] for stage in self.stages])
+        read.device = self.norm_kernels.device
+        (self.blocks, self.norm), self.signature = detach((blocks, read.norm(body.norm)))
         self.family, self.rotary, self.lora_layers = family, read.rotary, LoraLayers(read.lora_layers)
         self.heads = [block.mixer.heads for block in self.blocks]
         self.attention_heads = [heads for heads in self.heads if isinstance(heads, attention.Heads)]
         self.tile_tokens = min(heads.tile_tokens for heads in self.attention_heads)
-        self.tile_blocks = tile_blocks(kernels.limits, max(heads.kv_heads for heads in self.attention_heads))
+        self.tile_blocks = tile_blocks(self.kernels.limits, max(heads.kv_heads for heads in self.attention_heads))
         self._formats: dict[int, tuple[PageFormat, bool]] = {}
 
     def page_format(self, bits: int) -> PageFormat:
         if bits not in self._formats:
-            format = PageFormat.of(self.kernels, self.dtype, bits, self.heads)
+            stages = [(kernels, self.heads[layers.start : layers.stop]) for kernels, layers in self.stages]
+            format = PageFormat.of(self.dtype, bits, *stages)
             self._formats[bits] = format, all(attention.can_decode(heads, bits) for heads in self.attention_heads)
         return self._formats[bits][0]
 
@@ -95,15 +122,17 @@ class Decoder:
         inputs: list[torch.Tensor] | None = None,
         wanted: tuple[Step, torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """From embeddings, and any extras after them, to the last norm's output. Each layer's input joins `inputs`.
+        """The step's stage, from its input and any extras after it. Unless the model is spread, also the last norm.
 
-        If only some rows are `wanted`, with a step of their own, the others skip the last feed-forward.
+        Each layer's input joins `inputs`. If only some rows are `wanted`, with a step of their own, the others skip the
+        last feed-forward.
         """
         size, extras = self.hidden_size, None
         if hidden.shape[1] > size:
             hidden, extras = gather(step.queue, hidden[:, :size], size, None, None), hidden[:, size:]
         shared: SharedQkv = {}
-        for layer, block in enumerate(self.blocks):
+        for layer in self.stages[step.stage].layers:
+            block = self.blocks[layer]
             if inputs is not None:
                 inputs.append(hidden)
             hidden = block.mix(step, layer, hidden, shared)
@@ -111,4 +140,4 @@ class Decoder:
                 step, hidden = wanted[0], hidden.index_select(0, wanted[1])
                 extras = None if extras is None else extras.index_select(0, wanted[1])
             hidden = block.feed(step, layer, hidden, extras)
-        return rms_norm(step.queue, hidden, self.norm)
+        return hidden if self.is_spread else rms_norm(step.queue, hidden, self.norm)

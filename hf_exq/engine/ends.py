@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from hf_exq.engine.architectures import family_of
-from hf_exq.nn.stock import require_stock
+from hf_exq.nn.stock import is_only_placed, require_stock
 
 # Like a family's own vision model, these do nothing to a new token or its logits. They may hold any family.
 _VISION_MODELS = ("Llava", "Mistral3")
@@ -42,13 +42,15 @@ class Ends:
     def are_watched(self) -> bool:
         """Whether a hook or a replaced forward would see the tokens that are only guessed."""
         modules = (*self.body.embed_tokens.modules(), *self.head.modules())
-        return any(each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each) for each in modules)
+        is_replaced = any("forward" in vars(each) and not is_only_placed(each) for each in modules)
+        return is_replaced or any(each._forward_hooks or each._forward_pre_hooks for each in modules)
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         """`tokens` are [rows, columns] of text, on the body's device."""
         if self._placeholders:
             tokens = self._without_placeholders(tokens)
-        return self.family.first_input(self.body, self.body.embed_tokens(tokens), {"input_ids": tokens})
+        embedded = self.body.embed_tokens(tokens).to(tokens.device)
+        return self.family.first_input(self.body, embedded, {"input_ids": tokens})
 
     def _without_placeholders(self, tokens: torch.Tensor) -> torch.Tensor:
         if self._embedded_ids is None:
@@ -58,5 +60,5 @@ class Ends:
         return self._embedded_ids[tokens]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits = self.head(hidden)
+        logits = self.head(hidden).to(hidden.device)
         return self.family.finish_logits(self._model.config, logits) if self._is_own else logits

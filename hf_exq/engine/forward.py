@@ -75,6 +75,7 @@ def forward(body: Any, arguments: dict[str, Any]) -> Any:
             runner, call.cache.read(), embedded, every_layer=every_layer, keeps=cache is not None
         )
     call.cache.write(history)
+    states[-1] = states[-1].to(call.decoder.norm_kernels.device)
     hidden_states = tuple(states) if every_layer else None
     output = _output_class(type(body).forward)(
         last_hidden_state=states[-1], hidden_states=hidden_states, **{CACHE: cache}

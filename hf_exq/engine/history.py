@@ -48,8 +48,9 @@ class History:
         return all(sequence.has_state(length) for sequence in self.sequences)
 
     def _state_views(self, layer: int, length: int) -> list[Pair]:
-        offset, heads = self.format.layers[layer]
-        return [heads.views(dict(each.states)[length].memory[offset:], self.format.dtype) for each in self.sequences]
+        offset, heads, stage = self.format.layers[layer]
+        pages = [dict(each.states)[length][stage] for each in self.sequences]
+        return [heads.views(page.memory[offset:], self.format.dtype) for page in pages]
 
     def states(self, layer: int, length: int) -> Pair:
         """A delta net's last inputs and its matrices after that many columns, as transformers has them."""
@@ -63,7 +64,7 @@ class History:
         if format.bits != attention.UNQUANTIZED:
             size, dtype = attention.entry_bytes(size, format.bits), torch.uint8
         shape = (len(self.sequences), place.kv_heads, self.length - first, size)
-        keys, values = (torch.empty(shape, dtype=dtype, device=format.kernels.device) for _ in range(2))
+        keys, values = (torch.empty(shape, dtype=dtype, device=format.home_of(layer).device) for _ in range(2))
         self._transfer(
             attention.FROM_PAGES, self.upload_tables() if tables is None else tables, layer, first, keys, values
         )
@@ -77,13 +78,15 @@ class History:
             for sequence in self.sequences:
                 words.extend((table, 0, max(start, sequence.start), 0))
                 table += len(sequence.pages) // groups
-        return self.format.kernels.upload(b"".join([words, *(sequence.addresses for sequence in self.sequences)]))
+        return self.format.stages[0].upload(b"".join([words, *(sequence.addresses for sequence in self.sequences)]))
 
     def _transfer(self, direction: int, tables: torch.Tensor, layer: int, first: int, *both: torch.Tensor) -> None:
+        kernels = self.format.home_of(layer)
+        tables = tables.to(kernels.device)
         group_bytes, address = 16 * len(self.sequences), tables.data_ptr()
         pages = self.format.describe(layer, address + group_bytes * len(self.starts))
         sequences = address + group_bytes * self.format.layers[layer].group
-        attention.transfer(Queue(self.format.kernels), direction, pages, sequences, first, *both)
+        attention.transfer(Queue(kernels), direction, pages, sequences, first, *both)
 
     def starts_at(self, length: int, sliding: tuple[bool, ...]) -> tuple[int, ...]:
         """What `starts` become at that length, if the groups that are `sliding` keep only their window."""

@@ -170,7 +170,8 @@ def page(layer: Any, history: History, index: int, sliding: tuple[bool, ...]) ->
     """Makes `history` the contents of a layer, paged or not."""
     if type(layer) in _PAGED:
         layer.__class__ = _PAGED[type(layer)]
-        vars(layer).update(layer.attributes(), device=history.format.kernels.device, dtype=history.format.dtype)
+        format = history.format
+        vars(layer).update(layer.attributes(), device=format.home_of(index).device, dtype=format.dtype)
         _paged_layers.add(layer)
     layer.index, layer.sliding = index, sliding
     layer.hold(history)

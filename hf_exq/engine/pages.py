@@ -33,48 +33,58 @@ class LayerPlace(NamedTuple):
     offset: int  # in bytes, within the group's pages
     kv_heads: int
     head_size: int
+    stage: int
     is_shared: bool = False  # an earlier layer fills it
 
 
 class StatePlace(NamedTuple):
-    offset: int  # in bytes, within a state
+    offset: int  # in bytes, within its stage's page of a state
     heads: DeltaHeads
+    stage: int
 
 
 class PageFormat(NamedTuple):
-    """Layers with the same window are a group. They share pages, as they need the same tokens."""
+    """A stage's layers with the same window are a group. They share pages, as they need the same tokens."""
 
-    kernels: Library
+    stages: tuple[Library, ...]
     dtype: torch.dtype
     bits: int
     page_tokens: int
-    windows: tuple[int | None, ...]  # by group
-    page_bytes: tuple[int, ...]  # by group
+    windows: tuple[int | None, ...]  # by group, like the next two
+    page_bytes: tuple[int, ...]
+    homes: tuple[Library, ...]
     layers: tuple[Any, ...]  # a LayerPlace or a StatePlace each
+    stage_state_bytes: tuple[int, ...]
     state_bytes: int
 
     @classmethod
-    def of(cls, kernels: Library, dtype: torch.dtype, bits: int, layers: list[Heads | DeltaHeads]) -> "PageFormat":
-        """A layer that shares keys and values reads those of the last one with its window that stores them."""
-        windows = tuple(dict.fromkeys(heads.window for heads in layers if isinstance(heads, Heads)))
-        sizes, state_bytes = [0] * len(windows), 0
+    def of(cls, dtype: torch.dtype, bits: int, *stages: tuple[Library, list[Heads | DeltaHeads]]) -> "PageFormat":
+        """A layer that shares keys and values reads those of the last one in its group that stores them."""
+        layers = [(stage, heads) for stage, (_, own) in enumerate(stages) for heads in own]
+        groups = list(dict.fromkeys((stage, heads.window) for stage, heads in layers if isinstance(heads, Heads)))
+        sizes, states = [0] * len(groups), [0] * len(stages)
         places: list[LayerPlace | StatePlace] = []
         last: dict[int, LayerPlace] = {}  # by group
-        for heads in layers:
+        for stage, heads in layers:
             if isinstance(heads, DeltaHeads):
-                places.append(StatePlace(state_bytes, heads))
-                state_bytes += heads.state_bytes
+                places.append(StatePlace(states[stage], heads, stage))
+                states[stage] += heads.state_bytes
                 continue
-            group = windows.index(heads.window)
+            group = groups.index((stage, heads.window))
             if not heads.variant.shares_kv:
-                last[group] = LayerPlace(group, sizes[group], heads.kv_heads, heads.size)
+                last[group] = LayerPlace(group, sizes[group], heads.kv_heads, heads.size, stage)
                 sizes[group] += 2 * heads.kv_heads * PAGE_TOKENS * entry_bytes(heads.size, bits)
             places.append(last[group]._replace(is_shared=heads.variant.shares_kv))
-        return cls(kernels, dtype, bits, PAGE_TOKENS, windows, tuple(sizes), tuple(places), state_bytes)
+        kernels = tuple(own for own, _ in stages)
+        by_group = tuple(window for _, window in groups), tuple(sizes), tuple(kernels[stage] for stage, _ in groups)
+        return cls(kernels, dtype, bits, PAGE_TOKENS, *by_group, tuple(places), tuple(states), sum(states))
+
+    def home_of(self, layer: int) -> Library:
+        return self.stages[self.layers[layer].stage]
 
     def describe(self, layer: int, table: int) -> Any:
         """For the kernels. `table` is the address of some sequences' `addresses`, one after another."""
-        group, offset, _, _, _ = self.layers[layer]
+        group, offset = self.layers[layer][:2]
         return abi.Pages(table + 8 * group, offset, len(self.windows), self.page_tokens.bit_length() - 1, self.bits)
 
 
@@ -134,6 +144,10 @@ def _pool(device: torch.device, stream: int | None, page_bytes: int) -> _Pool:
     return _Pool(device, page_bytes)
 
 
+def _pools(homes: Iterable[Library], sizes: Iterable[int]) -> list[_Pool]:
+    return [_pool(kernels.device, kernels.stream_handle(), size) for kernels, size in zip(homes, sizes, strict=True)]
+
+
 class Sequence(NamedTuple):
     """Slots [start, length) hold tokens; those before `start` were padding, and were never computed."""
 
@@ -141,7 +155,7 @@ class Sequence(NamedTuple):
     length: int = 0
     pages: tuple[Page | None, ...] = ()  # [page number, group]; None where no token is needed
     addresses: bytes = b""
-    states: tuple[tuple[int, Page], ...] = ()  # of all delta nets, each after that many slots; the newest last
+    states: tuple[tuple[int, tuple[Page, ...]], ...] = ()  # of delta nets after that many slots, by stage; newest last
 
     def grown(
         self, format: PageFormat, count: int, starts: tuple[int, ...] | None = None, states_from: int = sys.maxsize
@@ -156,13 +170,13 @@ class Sequence(NamedTuple):
         with _claiming:
             if format.state_bytes:
                 lengths = range(max(self.length + 1, min(states_from, length)), length + 1)
-                pool = _pool(format.kernels.device, format.kernels.stream_handle(), format.state_bytes)
-                states += tuple([(each, pool.take(each)) for each in lengths])
+                pools = _pools(format.stages, [max(1, each) for each in format.stage_state_bytes])
+                states += tuple([(each, tuple([pool.take(each) for pool in pools])) for each in lengths])
             tail = [page and page.claim(self.length, length) for page in self.pages[first:]]
             if len(self.pages) == end and None not in tail:
                 return Sequence(self.start, length, self.pages, self.addresses, states)
             tail += [None] * (end - first - len(tail))
-            pools = [_pool(format.kernels.device, format.kernels.stream_handle(), each) for each in format.page_bytes]
+            pools = _pools(format.homes, format.page_bytes)
             for at in range(first, end):
                 if tail[at - first] is None and (starts is None or (at // groups + 1) * size > starts[at % groups]):
                     page = tail[at - first] = pools[at % groups].take(length)

@@ -8,7 +8,7 @@ import torch
 
 from hf_exq.engine.projection import Projection
 from hf_exq.engine.step import Step
-from hf_exq.ops import rowwise
+from hf_exq.ops import pinned, rowwise
 from hf_exq.ops.attention import Heads
 from hf_exq.ops.delta import DeltaHeads, DeltaRule
 from hf_exq.ops.rowwise import Activation, Norm
@@ -95,6 +95,8 @@ class GatedMlp(NamedTuple):
     @property
     def first_weights(self) -> Sequence[torch.Tensor]:
         records = [part.weight.records for part in self.gate_up.parts]
+        if any(map(pinned.holds, records)):
+            return ()
         return records if len(records) == 2 else records[0].chunk(2)
 
     def run(self, step: Step, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None) -> torch.Tensor:

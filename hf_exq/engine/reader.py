@@ -1,6 +1,6 @@
 """Turns transformers' modules into parts, or says why one of them cannot be stood in for."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -37,13 +37,16 @@ class Reader:
         self._index = 0  # of the layer that is being read
         self._last_stored: dict[int | None, Attention] = {}  # by window
 
-    def blocks(self, layers: Any) -> tuple[Block, ...]:
+    def blocks(self, layers: Any, stage_starts: Container[int] = ()) -> tuple[Block, ...]:
+        """A layer among the `stage_starts` may be on another device than the one before it."""
         blocks = []
         for index, layer in enumerate(list(layers)[: self.config.num_hidden_layers]):
             self._index = index
+            if index in stage_starts:
+                self.device, self._last_stored = next(layer.parameters()).device, {}
             require_stock(layer, *self.family.named("DecoderLayer"))
             blocks.append(self.family.describe(layer, self))
-        if not self._last_stored:
+        if not any(isinstance(block.mixer, Attention) for block in blocks):
             raise Unsupported("the model has no attention")
         return tuple(blocks)
 
@@ -150,7 +153,7 @@ class Reader:
         if variant.shares_kv:
             source = self._last_stored.get(window)
             if source is None or not source.is_shared or source.heads[:3] != heads[:3]:
-                raise Unsupported("a layer shares the keys and values of another than the last of its type")
+                raise Unsupported("a layer shares the keys and values of another than the last of its type and device")
             qkv = self.projection([module.q_proj], hidden, [queries])
         elif hasattr(module, "qkv_proj"):
             qkv = self.projection([module.qkv_proj], hidden, [queries + 2 * keys])

@@ -19,6 +19,7 @@ from hf_exq.ops.attention import MAX_HEAD_SIZE
 from hf_exq.ops.graph import Graph
 from hf_exq.ops.library import Library
 from hf_exq.ops.queue import Queue, SideStream
+from hf_exq.ops.rowwise import rms_norm
 
 # A step is padded to the next of these token counts. Beyond the last, the device is slower than the host's launches.
 DECODE_BUCKETS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -44,7 +45,9 @@ class BuiltStep(NamedTuple):
 class Runner:
     """Graphs, and the memory that they share. One call has it at a time."""
 
-    def __init__(self, kernels: Library) -> None:
+    def __init__(self, kernels: Library, *later: Library) -> None:
+        """For the first stage. It has a runner for each of the `later` ones."""
+        self._later = [Runner(each) for each in later]
         self.kernels, self.side = kernels, SideStream(kernels)
         self._graphs: dict[Any, BuiltStep] = {}  # the most recently used last
         self._arena: list[torch.UntypedStorage] = []
@@ -56,19 +59,23 @@ class Runner:
         with torch.inference_mode(False):  # a later call may be outside it
             return torch.empty(size, dtype=dtype, device=self.kernels.device)
 
-    def serves(self, kernels: Library) -> bool:
-        """Its memory belongs to the stream that it was made on, where its last kernels may still be running."""
-        return kernels is self.kernels and kernels.stream_handle() == self.side.caller.cuda_stream
+    def serves(self, *stages: Library) -> bool:
+        """Its memory belongs to the streams that it was made on, where its last kernels may still be running."""
+        own = [(runner.kernels, runner.side.caller.cuda_stream) for runner in (self, *self._later)]
+        return own == [(kernels, kernels.stream_handle()) for kernels in stages]
 
     def drain(self) -> None:
-        self.side.stream.synchronize()
-        self.side.caller.synchronize()
+        for runner in (self, *self._later):
+            runner.side.stream.synchronize()
+            runner.side.caller.synchronize()
 
     def set_rope(self, tables: Sequence[tuple[torch.Tensor, float]]) -> None:
         """Each has its frequencies, and the factor of its sines and cosines."""
         for own, (frequencies, _) in zip(self._frequencies.view(MAX_TABLES, -1), tables, strict=False):
             own[: len(frequencies)] = frequencies
         self._rope_scales = tuple([scale for _, scale in tables])
+        for runner in self._later:
+            runner.set_rope(tables)
 
     def step(
         self,
@@ -84,7 +91,27 @@ class Runner:
         It holds until the next step. If `last_only`, it has a row for each span. If `aside`, the step may run on the
         side stream, which the caller then waits for.
         """
-        batch = Batch(spans, model.format)
+        decoder = model.decoder
+        if not decoder.is_spread:
+            return self._run(model, 0, spans, embedded, last_only, layer_inputs, aside)
+        hidden, extras = embedded.tensor_split([decoder.hidden_size], dim=1)
+        for stage, runner in enumerate((self, *self._later)):  # torch's copies order the devices' streams
+            given = torch.cat([each.to(runner.kernels.device) for each in (hidden, extras)], dim=1)
+            hidden = runner._run(model, stage, spans, given, last_only and stage == len(self._later), layer_inputs)
+        last = decoder.norm_kernels
+        return rms_norm(Queue(last), hidden.to(last.device), decoder.norm).to(self.kernels.device)
+
+    def _run(
+        self,
+        model: Model,
+        stage: int,
+        spans: Sequence[Span],
+        embedded: torch.Tensor,
+        last_only: bool,
+        layer_inputs: list[torch.Tensor] | None,
+        aside: bool = False,
+    ) -> torch.Tensor:
+        batch = Batch(spans, model.format, stage)
         decodes = all(span.decodes for span in spans)
         buckets = DECODE_BUCKETS if decodes else PROMPT_BUCKETS
         blocks = model.decoder.tile_blocks
@@ -106,7 +133,7 @@ class Runner:
         shape = (rows, embedded.shape[1], decodes, batch.is_spatial)
         key = (model.decoder.signature, model.adapters.signature, model.format.bits, self._rope_scales, shape)
         built = self._graphs.pop(key, None)
-        built = self._graphs[key] = built or self._build(model, rows, embedded.shape[1], offsets, decodes)
+        built = self._graphs[key] = built or self._build(model, rows, embedded.shape[1], offsets, decodes, stage)
         side = self.side if aside else None
         self.kernels.upload(data, self._batch, side.stream if side else None)  # it overlaps the head and the sampler
         is_full = batch.rows == rows
@@ -126,14 +153,14 @@ class Runner:
         adapters, states = model.adapters.linears, offsets.states_at(address)
         return Step(queue, model.format, tokens, address + offsets.table, adapters=adapters, states=states, **more)
 
-    def _build(self, model: Model, rows: int, width: int, offsets: Offsets, decodes: bool) -> BuiltStep:
+    def _build(self, model: Model, rows: int, width: int, offsets: Offsets, decodes: bool, stage: int) -> BuiltStep:
         if len(self._graphs) >= MAX_GRAPHS:
             self.drain()
             del self._graphs[next(iter(self._graphs))]
         graph, slices = Graph(self.kernels, self._arena), model.adapters.mix_slices(rows)
         mix = lora.Mix(self._batch.data_ptr() + offsets.mix, slices, model.adapters.is_named) if slices else None
         tiles = Tiles(model.decoder.tile_blocks, model.decoder.tile_blocks)
-        step = self._describe(graph, model, self._batch, offsets, decodes=decodes, tiles=tiles, mix=mix)
+        step = self._describe(graph, model, self._batch, offsets, stage=stage, decodes=decodes, tiles=tiles, mix=mix)
         step = step._replace(slots=(step.tokens[0].tokens + abi.Token.slot.offset, TOKEN_BYTES // 4))
         with graph.building():
             embedded = graph.empty((rows, width), model.decoder.dtype)
@@ -157,7 +184,7 @@ class Runner:
             offsets = batch.offsets(batch.rows, batch.tile_count)
             uploads.append(self.kernels.upload(batch.pack(offsets)))
             tiles = Tiles(batch.tile_count, decoder.tile_blocks) if batch.tile_count else None
-            runs = {"adapter_runs": batch.adapter_runs(), "long_runs": batch.long_runs}
+            runs = {"stage": batch.stage, "adapter_runs": batch.adapter_runs(), "long_runs": batch.long_runs}
             return self._describe(queue, model, uploads[-1], offsets, decodes=decodes, tiles=tiles, **runs)
 
         if not embedded.is_contiguous() or embedded.data_ptr() % 16:
@@ -166,7 +193,7 @@ class Runner:
         has_long_runs = any(taken) and long_attention.is_available(queue)
         step = described(batch, long_attention.FEWEST_TOKENS if has_long_runs else torch.inf)
         if step.long_runs and not all(taken):
-            step = step._replace(in_tiles=described(Batch(batch.spans, model.format), torch.inf))
+            step = step._replace(in_tiles=described(Batch(batch.spans, model.format, batch.stage), torch.inf))
         wanted = None
         if last_only:
             wanted = step._replace(adapter_runs=batch.adapter_runs(last_only=True)), self._last_rows(batch)

@@ -26,6 +26,7 @@ class Step(NamedTuple):
     tiles: Tiles | None
     adapters: Sequence[lora.Adapters]  # by linear; empty without any
     states: delta.States
+    stage: int = 0  # the run of layers that it is for
     mix: lora.Mix | None = None  # in a graph
     slots: tuple[int | None, int] = (None, 0)  # there too, where some rows only fill it: their address and stride
     adapter_runs: lora.Runs = ()  # outside one, like the next two

@@ -56,9 +56,9 @@ class Engine:
     def borrow(self, decoder: Decoder) -> Iterator[Runner]:
         """An idle runner or a new one, so calls never wait for or disturb each other."""
         with self._lock:
-            runner = next((each for each in reversed(self.idle) if each.serves(decoder.kernels)), None)
+            runner = next((each for each in reversed(self.idle) if each.serves(*decoder.stage_kernels)), None)
             self.idle[:] = [each for each in self.idle if each is not runner]
-        runner = runner or Runner(decoder.kernels)
+        runner = runner or Runner(*decoder.stage_kernels)
         try:
             yield runner
         except StaleDescription:

@@ -22,6 +22,7 @@ from hf_exq.quantize.search import chunk_elements
 ACTIVATION_SHARE = 0.1  # of the limit of the device that runs offloaded layers, for activations and the KV cache
 UNSPLIT_BYTES = 1 << 20  # torch's CUDA allocator gives a larger tensor all of a block, unless more than this is left
 PACKING_TENSORS = 4  # the most large ones that packing a layer holds at once
+FETCHED_AT_ONCE = 2  # pinned layers of the largest size: an MLP's first two
 USUAL_TOP_K = 8  # the experts that a token goes to
 
 DeviceMap = dict[str, Any]
@@ -63,6 +64,15 @@ class Budget:
         self.plan.packed_on_host = self._packing(device_map)[1]
         return device_map
 
+    def fits_pinned(self, gpu: Any, names: list[str]) -> bool:
+        """Whether a GPU has room for the whole model, less these modules. It notes them in the plan."""
+        self.plan.pinned = dict.fromkeys(names, torch.empty(0))
+        self.plan.packed_on_host = self._packing({"": gpu})[1]
+        return gpu not in self._excess({"": gpu})
+
+    def pinned_bytes(self, name: str) -> int:
+        return self.sizes[f"{name}.qweight" if name in self.shapes else f"{name}.weight"]
+
     def _report(self, place: Any, over: int) -> None:
         problem = f"{self.limits[place]:,} bytes on {'the CPU' if place == 'cpu' else f'GPU {place}'} are too few"
         if self.calibrates and place != "cpu":
@@ -82,6 +92,9 @@ class Budget:
         held = self._slacks(device_map)
         for name, place in device_map.items():
             held[place] += self.sizes[name]
+        for size in map(self.pinned_bytes, self.plan.pinned):
+            held[device_map[""]] -= size + _slack(size, device_map[""])
+            held["cpu"] += size
         return held
 
     def _largest_layer(self, device_map: DeviceMap, among: set[str]) -> int:
@@ -92,7 +105,8 @@ class Budget:
         main, held = _main_place(device_map), self._held(device_map)
         away = {"cpu", "disk"} - {main}
         work = Counter({"cpu": 2 * self._largest_layer(device_map, {"disk"})})  # its file's pages, and their copy
-        if visitor := self._largest_layer(device_map, away):
+        fetched = [FETCHED_AT_ONCE * self.pinned_bytes(name) * (name in self.shapes) for name in self.plan.pinned]
+        if (visitor := max([self._largest_layer(device_map, away), *fetched])) or fetched:
             visitor += _slack(visitor, main)
             work[main] = max(work[main], visitor) + int(ACTIVATION_SHARE * self.limits.get(main, 0))
         if self.calibrates:
@@ -112,7 +126,8 @@ class Budget:
         on_host, most = set(), 0
         for name in reversed(packing_order(self.model, self.plan, devices)):
             place, work = devices[name], self._packing_work(name)
-            to_come[place] += self.sizes[name] + _slack(self.sizes[f"{name}.qweight"], place)
+            home = "cpu" if name in self.plan.pinned else place
+            to_come[home] += self.sizes[name] + _slack(self.sizes[f"{name}.qweight"], home)
             if place not in ("cpu", "disk"):
                 if held[place] - to_come[place] + work + _slack(work, place, PACKING_TENSORS) <= self.limits[place]:
                     continue

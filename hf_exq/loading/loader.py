@@ -13,7 +13,7 @@ from hf_exq.formats.errors import CheckpointError, unsupported
 from hf_exq.formats.module import Origin, PackedModule
 from hf_exq.formats.packed import PackedWeight
 from hf_exq.loading.expert_sources import DenseExperts, PackedExperts
-from hf_exq.loading.placement import DiskIndex
+from hf_exq.loading.placement import DiskIndex, pin
 from hf_exq.loading.plan import Plan
 from hf_exq.loading.tensors import TensorReader, TensorSlice
 from hf_exq.loading.unused import unused_tensor
@@ -88,6 +88,8 @@ class Loader(TensorReader):
                 self._fill_stack(name, module, device)
             else:
                 (self._fill_layer if name in self.plan.quantized else self._fill_dense)(name, module, device)
+            if name in self.plan.pinned:
+                pin(module, "qweight", self.plan.pinned.pop(name))
             keys += [key for key, _ in module.named_parameters(name) if not key.endswith(".bias")]
             if disk is not None and devices[name] == "disk":
                 disk.take(name, module)
@@ -169,7 +171,6 @@ def places(plan: Plan, device_map: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def packing_order(model: Any, plan: Plan, devices: dict[str, Any]) -> list[str]:
-    """Those for the disk, then the largest first: a layer's working memory fits in the room of later ones."""
-    return sorted(
-        plan.quantized, key=lambda name: (devices[name] != "disk", -model.get_submodule(name).qweight.numel())
-    )
+    """Those for the disk or pinned memory, then the largest: a layer's working memory fits in the room of later ones."""
+    stays = {name: devices[name] != "disk" and name not in plan.pinned for name in plan.quantized}
+    return sorted(plan.quantized, key=lambda name: (stays[name], -model.get_submodule(name).qweight.numel()))

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from hf_exq.log import warn_once
+from hf_exq.ops import pinned
 from hf_exq.ops.layout import KernelWeight
 from hf_exq.scratch import scratch_folder
 
@@ -60,6 +61,13 @@ class DiskIndex(dict[str, dict[str, Any]]):
                 for name in {key} | (partners - self.keys()):
                     self.store(name, load_file(file)[key])
                 Path(file).unlink()
+
+
+def pin(module: nn.Module, key: str, memory: torch.Tensor) -> None:
+    loaded = module.get_parameter(key)
+    moved = nn.Parameter(pinned.copy_to(memory, loaded), loaded.requires_grad)
+    vars(moved).update(vars(loaded))
+    module.register_parameter(key, moved)
 
 
 def is_offloaded(model: nn.Module) -> bool:

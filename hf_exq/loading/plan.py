@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -45,6 +46,7 @@ class Plan:
     activation_scales: list[str] = field(default_factory=list)  # keys too
     transposed: set[str] = field(default_factory=set)  # GPT-2's Conv1D, whose dense weight is [in, out]
     packed_on_host: set[str] = field(default_factory=set)  # as their GPU has room for the result, but not for the work
+    pinned: dict[str, torch.Tensor] = field(default_factory=dict)  # host memory, for modules that the GPU has no room for
 
     @property
     def is_from_dense(self) -> bool:

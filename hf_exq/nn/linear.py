@@ -9,6 +9,7 @@ from torch import nn
 from hf_exq.formats.packed import Encoding, PackedWeight
 from hf_exq.nn.state import LAYOUT_KEY, layout_entry, stored_weight
 from hf_exq.nn.weight import ReadOnlyWeight, refuse_write
+from hf_exq.ops import pinned
 from hf_exq.ops.layout import KernelWeight, Layout, to_kernel
 from hf_exq.ops.linear import dequantize, linear
 from hf_exq.quantize.rounding import round_to_nearest
@@ -32,6 +33,10 @@ class PackedLayer(nn.Module):
         return KernelWeight(parameters["qweight"], parameters["order"], self.layout)
 
     def set_kernel_weight(self, weight: KernelWeight) -> None:
+        """A layer in pinned host memory stays there."""
+        old, new = self._parameters.get("qweight"), weight.records
+        if old is not None and old.device == new.device and pinned.holds(old) and not pinned.holds(new):
+            weight = weight._replace(records=pinned.copy_to(pinned.reserve(new.device, new.nbytes), new))
         for name, tensor in (("qweight", weight.records), ("order", weight.order)):
             parameter: Any = None if tensor is None else nn.Parameter(tensor, requires_grad=False)
             if parameter is not None:

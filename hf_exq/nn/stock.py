@@ -3,6 +3,7 @@
 from collections.abc import Container
 from typing import Any, Literal
 
+from accelerate.hooks import AlignDevicesHook
 from torch import nn
 from torch.nn.modules import module as torch_module
 
@@ -37,6 +38,14 @@ def runs_liger(module: Any, name: str) -> bool:
     return getattr(forward, "__module__", "").startswith("liger_kernel.") and name in forward.__qualname__.split(".")  # type: ignore[union-attr]
 
 
+def is_only_placed(module: Any) -> bool:
+    """Whether it has accelerate's hook, which only moves its inputs to where its weights are, around its own forward."""
+    hook, wrapped = vars(module).get("_hf_hook"), getattr(vars(module).get("forward"), "func", None)
+    if type(hook) is not AlignDevicesHook or hook.offload or getattr(wrapped, "__module__", "") != "accelerate.hooks":
+        return False
+    return getattr(module._old_forward, "__func__", None) is type(module).forward
+
+
 def require_stock(module: Any, *class_names: str, understood_hooks: Container[Any] = (), liger: str = "") -> None:
     """`liger` names a replacement of Liger's that computes the same in inference."""
     attributes, kind = vars(module), type(module)
@@ -45,10 +54,10 @@ def require_stock(module: Any, *class_names: str, understood_hooks: Container[An
     is_liger = bool(liger) and kind.__name__ in (*class_names, liger) and runs_liger(module, liger)
     if not is_liger and (kind.__name__ not in class_names or not kind.forward.__module__.startswith(_LIBRARIES)):
         raise Unsupported(f"the model has a {kind.__module__}.{kind.__name__} in place of a stock {class_names[0]}")
-    if "_hf_hook" in attributes:
+    if (is_placed := "_hf_hook" in attributes) and not is_only_placed(module):
         raise Unsupported(NOT_ON_ONE_DEVICE)
     # The `kernels` package swaps in equivalent code for the classes that it names.
-    if "forward" in attributes and not is_liger and not hasattr(module, "kernel_layer_name"):
+    if "forward" in attributes and not (is_liger or is_placed or hasattr(module, "kernel_layer_name")):
         raise Unsupported(f"the forward of a {kind.__name__} was replaced")
     if module._compiled_call_impl is not None:
         raise Unsupported(f"a {kind.__name__} was compiled")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_exq.ops import abi, rowwise
+from hf_exq.ops import abi, pinned, rowwise
 from hf_exq.ops.launch_shapes import HOPPER_BATCH, NARROW_BATCH, expert_batch_rows, expert_shape
 from hf_exq.ops.layout import TILE, KernelWeight, ceil_div
 from hf_exq.ops.matmul import describe_weights
@@ -117,6 +117,8 @@ def project(
     stacks, bias, terms, gating = parameter
     layout, struct = stacks[0].weight.layout, choices.struct
     is_sorted = follows and _passes_sorted(choices, parameter)
+    if struct.batch_rows > NARROW_BATCH:
+        stacks = tuple([stack._replace(weight=pinned.fetched(queue, stack.weight)) for stack in stacks])
     described, lows = shrink(queue, x, struct, terms)
     out = queue.empty((struct.count, layout.tiles * TILE), x.dtype) if out is None else out
     together = all(stack.weight.layout == layout and stack.weight.order is None for stack in stacks)

@@ -68,6 +68,11 @@ class Library:
         self.call("exq_upload", to.data_ptr(), data, len(data), handle)
         return to
 
+    def alias(self, memory: Any) -> torch.Tensor:
+        """A tensor that keeps this object alive, and has the memory of its `__cuda_array_interface__`."""
+        with torch.cuda.device(self.device):
+            return torch.as_tensor(memory)
+
     def _on_device(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> int:
         # The public equivalents of these calls cost more than a small matmul's launch.
         previous = torch.cuda._exchange_device(self.device.index)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from hf_exq.log import warn_once
-from hf_exq.ops import cpu, library, matmul, reference
+from hf_exq.ops import cpu, library, matmul, pinned, reference
 from hf_exq.ops.checks import check_arguments, check_weight
+from hf_exq.ops.launch_shapes import NARROW_ROWS
 from hf_exq.ops.layout import DTYPES, KernelWeight, Layout
 from hf_exq.ops.queue import Queue
 from hf_exq.ops.repeat import LaunchLog
@@ -83,6 +84,7 @@ def _linear_on_cuda(
     rows = x.reshape(-1, layout.in_features)
     rows = rows if rows.stride(1) == 1 else rows.contiguous()
     repeats = x.is_contiguous() and bias is given_bias and len(rows) < kernels.limits.cublas_rows
+    repeats = repeats and (len(rows) <= NARROW_ROWS or not pinned.holds(records))  # a fetched copy would move
     queue = LaunchLog(kernels, rows, out) if repeats else Queue(kernels)
     matmul.matmul(queue, rows, (matmul.Part(weight, bias),), out.view(-1, layout.out_features))
     if isinstance(queue, LaunchLog):

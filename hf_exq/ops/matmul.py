@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.formats.packed import Encoding
-from hf_exq.ops import abi, rowwise
+from hf_exq.ops import abi, pinned, rowwise
 from hf_exq.ops.graph import Graph
 from hf_exq.ops.launch_shapes import NARROW_ROWS, Limits, MatmulShape, dense_shape, hopper_shape, narrow_shape, tiled_shape
 from hf_exq.ops.layout import STAGE, TILE, KernelWeight, Layout, ceil_div, input_columns
@@ -69,6 +69,8 @@ def matmul(
     is_narrow = rows <= NARROW_ROWS and not is_dense
     through_cublas = (is_dense or rows >= queue.library.limits.cublas_rows) and not isinstance(queue, Graph)
     in_matmul = is_narrow and rows <= IN_MATMUL_ROWS and order is None  # A needs the inputs in their own order
+    if not (is_narrow or is_dense or through_cublas) and any(pinned.holds(part.weight.records) for part in parts):
+        parts = [part._replace(weight=pinned.fetched(queue, part.weight)) for part in parts]
     if isinstance(queue, Graph) and any(part.adapters.terms for part in parts):
         low_rank = LowRank(queue, x, [part.adapters for part in parts], mix, in_matmul)
         if order is not None:

@@ -20,8 +20,9 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + unused
 
 
-def default_budget(device: torch.device) -> int:
-    free = free_bytes(device)
+def default_budget(format: PageFormat) -> int:
+    """With several devices, as if the fullest held all pages."""
+    free = min(free_bytes(kernels.device) for kernels in format.stages)
     return int(max(free * FREE_SHARE - SPARE_BYTES, free / 2))
 
 

@@ -12,7 +12,7 @@ from hf_exq.engine.runner import Model, Runner
 from hf_exq.engine.switch import engine_of, is_fusing, speculates
 from hf_exq.engine.watch import StaleDescription
 from hf_exq.nn.lora import is_lora_layer, is_parameter_wrapper
-from hf_exq.nn.stock import Unsupported
+from hf_exq.nn.stock import Unsupported, is_only_placed
 
 
 class EngineModel:
@@ -40,7 +40,7 @@ class EngineModel:
         self.described = Model(self._decoder, self._choice.table, self.format)
         # Beyond it, RoPE's frequencies depend on a sequence's length, so sequences cannot share a step.
         self.longest = min(self._decoder.rotary.steady_length(), self.ends.family.restart_length(body.config))
-        if body.embed_tokens.weight.device != self.kernels.device:
+        if body.embed_tokens.weight.device != self.kernels.device and not is_only_placed(body.embed_tokens):
             raise Unsupported("the embeddings are on another device than the layers")
         with torch.no_grad():
             embedded = self.embed(torch.zeros(1, dtype=torch.long, device=self.kernels.device))
@@ -76,4 +76,4 @@ class EngineModel:
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """In fp32, and the caller's to overwrite."""
-        return self.ends.logits(hidden[None])[0].to(self.kernels.device, torch.float32).contiguous()
+        return self.ends.logits(hidden[None])[0].float().contiguous()

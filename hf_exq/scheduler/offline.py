@@ -21,7 +21,7 @@ from hf_exq.scheduler.settings import other_setting, sampling_of, token_set
 def _limits(model: EngineModel, sizes: Any) -> Limits:
     """`sizes` is a ContinuousBatchingConfig, whose fields differ between releases, or None."""
     given = {name: value for name, value in (vars(sizes) if sizes else {}).items() if value is not None}
-    budget = default_budget(model.kernels.device)
+    budget = default_budget(model.format)
     if "max_memory_percent" in given:
         budget = int(free_bytes(model.kernels.device) * given["max_memory_percent"])
     if "num_blocks" in given:

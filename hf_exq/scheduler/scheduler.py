@@ -37,7 +37,7 @@ class Scheduler:
         if model.described.adapters.is_named:  # outside a graph, each adapter costs two launches a linear
             self._step_tokens = min(limits.step_tokens, PROMPT_BUCKETS[-1])
         self._ledger, self.prefixes = Ledger(model.format, self._step_tokens), PrefixCache(model.format)
-        self._budget = self._ceiling = limits.kv_bytes or default_budget(model.kernels.device)
+        self._budget = self._ceiling = limits.kv_bytes or default_budget(model.format)
         self.longest = self._ledger.longest(self._budget)  # prompt and answer
         self._adapter_numbers = {name: number for number, name in enumerate(model.slots)}
         self._waiting: collections.deque[Task] = collections.deque()

@@ -2,6 +2,7 @@
 
 A quantizer is not told `max_memory`, so `_get_device_map` is wrapped. transformers would read offloaded tensors from
 the checkpoint, where they are not in the kernels' layout, so the two calls that set up the disk are wrapped too.
+The second also keeps accelerate's hooks from a model whose weights are pinned.
 """
 
 import functools
@@ -10,7 +11,8 @@ from typing import Any
 from transformers import modeling_utils
 
 from hf_exq.integration.budget import Budget, has_ample_room
-from hf_exq.integration.quantizer import loading_quantizer
+from hf_exq.integration.pinning import pin_embeddings, pin_in_place_of_offloading
+from hf_exq.integration.quantizer import ExqQuantizer, loading_quantizer
 from hf_exq.loading.loader import Loader
 from hf_exq.loading.placement import DiskIndex
 from hf_exq.patches.groups import Patcher
@@ -33,7 +35,8 @@ def install(patch: Patcher) -> None:
             with Loader(hf_quantizer.plan) as loader:
                 loader.measure(model)
         calibration = hf_quantizer.quantization_config.calibration
-        return Budget(model, hf_quantizer.plan, calibration, hf_quantizer.batches, max_memory).fit(infer)
+        budget = Budget(model, hf_quantizer.plan, calibration, hf_quantizer.batches, max_memory)
+        return pin_in_place_of_offloading(budget, budget.fit(infer))
 
     @functools.wraps(stock_offload)
     def disk_offload(model: Any, disk_offload_folder: Any, checkpoint_files: Any, *args: Any, **kwargs: Any) -> Any:
@@ -51,6 +54,8 @@ def install(patch: Patcher) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        if isinstance(hf_quantizer, ExqQuantizer) and hf_quantizer.loader and hf_quantizer.loader.plan.pinned:
+            return pin_embeddings(model, hf_quantizer.loader.plan)
         folder = offload_index.folder if isinstance(offload_index, DiskIndex) else offload_folder
         return stock_dispatch(model, hf_quantizer, device_map, folder, offload_index, *args, **kwargs)
 

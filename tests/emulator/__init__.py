@@ -3,6 +3,7 @@
 import platform
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
@@ -29,6 +30,10 @@ class ImmediateStream:
 class EmulatedLibrary(library.Library):
     def _on_device(self, function, arguments):
         return function(*arguments)
+
+    def alias(self, memory):
+        memory.__array_interface__ = memory.__cuda_array_interface__ | {"version": 3}
+        return torch.from_numpy(np.asarray(memory))
 
     def stream_handle(self):
         return None

@@ -113,6 +113,12 @@ inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, int
   return memcpy(to, from, bytes), cudaSuccess;
 }
 
+enum { cudaHostAllocMapped };
+inline cudaError_t cudaHostAlloc(void** address, size_t bytes, int) {
+  return cudaError_t(posix_memalign(address, 4096, bytes) != 0);
+}
+inline cudaError_t cudaFreeHost(void* address) { return free(address), cudaSuccess; }
+
 // Intrinsics.
 int __syncthreads_count(int predicate);
 inline void __syncthreads() { __syncthreads_count(0); }

@@ -35,7 +35,7 @@ class Twins(NamedTuple):
 class Bench:
     def __init__(self, kernels, dtype, bits, layers):
         self.kernels, self.dtype, self.bits, self.layers = kernels, dtype, bits, layers
-        self.format = PageFormat.of(kernels, dtype, bits, layers)
+        self.format = PageFormat.of(dtype, bits, (kernels, layers))
         self.frequencies = (1e4 ** -torch.linspace(0, 1, layers[0].variant.pairs or layers[0].size // 2)).to(
             kernels.device
         )

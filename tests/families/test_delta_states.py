@@ -59,7 +59,7 @@ def test_the_kernels_do_not_drift_from_the_definition(kernels, dtype, counts):
     norm = Norm(1 + randn(128, seed=1, **like) / 3, 1e-6)
     rule = delta.DeltaRule(heads, randn(heads.channels, 1, 4, **like) / 2, decay_log, randn(2, seed=2, **like), norm)
     projected, rates = randn(tokens, heads.channels + 256, seed=3, **like), 2 * randn(tokens, 4, seed=4, **like)
-    format = PageFormat.of(kernels, dtype, UNQUANTIZED, [heads, heads, Heads(1, 1, 16, 1.0)])
+    format = PageFormat.of(dtype, UNQUANTIZED, (kernels, [heads, heads, Heads(1, 1, 16, 1.0)]))
 
     sequence, outputs = Sequence(), []
     for own, own_rates in zip(projected.split(counts), rates.split(counts), strict=True):
@@ -113,7 +113,7 @@ def test_copies_of_a_cache_go_their_own_ways(model):
 
 def test_only_the_newest_state_is_held(model):
     cache = traced(model, prompts(model, [4]), 4)[CACHE]
-    ((length, state),) = cache.layers[0].history.sequences[0].states
+    ((length, (state,)),) = cache.layers[0].history.sequences[0].states
     state = weakref.ref(state)
     del cache
     assert (length, state()) == (7, None)

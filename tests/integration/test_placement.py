@@ -13,6 +13,7 @@ from hf_exq.integration.quantizer import ExqQuantizer
 from hf_exq.loading.loader import Loader, packing_order, places
 from hf_exq.ops import library
 from hf_exq.ops.layout import to_kernel
+from hf_exq.patches import groups
 from hf_exq.quantize.rounding import round_to_nearest
 from tests.adapters.files import save_adapter, with_load_adapter
 from tests.conftest import needs_gpu
@@ -29,14 +30,19 @@ class Planned(Exception):
     pass
 
 
-def planned(folder, **options):
+def ignore_devices(*args, **kwargs):
+    groups.require("loading.device_maps")
+
+
+def planned(folder, pins=False, **options):
     """The quantizer's plan, the device map and each module's expected bytes, for GPUs that need not exist."""
 
     def stop(model, state, files, config):
         raise Planned(model.hf_quantizer.plan, config.device_map, compute_module_sizes(model)[0])
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Planned) as stopped:
-        patch.setattr(ExqQuantizer, "validate_environment", lambda *args, **kwargs: None)
+        patch.setattr(ExqQuantizer, "validate_environment", ignore_devices)
+        patch.setattr(torch.cuda, "is_available", lambda: pins)
         patch.setattr(PreTrainedModel, "_load_pretrained_model", staticmethod(stop))
         load(folder, **({"device_map": "auto"} | options))
     return stopped.value.args
