@@ -23,6 +23,8 @@ __device__ float to_float(T value) {
   return T::widen(value.bits).x;
 }
 
+__device__ inline float to_float(float value) { return value; }
+
 template <class T>
 __device__ T from_float(float value) {
   return {static_cast<uint16_t>(T::narrow(value, 0))};

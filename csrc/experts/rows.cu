@@ -7,22 +7,39 @@ namespace {
 constexpr int kThreads = 256, kFewestThreads = 32;
 constexpr int kFewChoices = 256;
 
-// A block takes one rank of one choice.
-template <class T>
+// A block takes one rank of one choice, or for many choices one rank in each of its warps.
+template <class T, bool ByWarp>
 __global__ void __launch_bounds__(kThreads) shrink(const __grid_constant__ ExqExpertShrink args) {
   let_next_kernel_start();
-  wait_for_previous_kernel();
   const ExqExpertTerm& term = args.term;
-  const int choice = blockIdx.x, rank = blockIdx.y, expert = expert_of(args.choices, choice);
-  if (expert < 0) return;
+  const int choice = blockIdx.x, rank = ByWarp ? blockIdx.y * (kThreads / 32) + warp_index() : blockIdx.y;
+  const int own = ByWarp ? lane_index() : threadIdx.x, sharing = ByWarp ? 32 : kThreads;
+  wait_for_previous_kernel();
+  const int expert = expert_of(args.choices, choice), inputs = args.input.inputs;
+  if (expert < 0 || rank >= term.rank) return;
   const T* x = row_of<T>(args.input, choice);
   const int64_t first = expert * term.a_strides[0] + rank * term.a_strides[1];
   float sum = 0;
-#pragma unroll 8
-  for (int i = threadIdx.x; i < args.input.inputs; i += blockDim.x)
-    sum += to_float(x[i]) * read_float<T>(term.a, term.dtype, first + i * term.a_strides[2]);
-  sum = block_reduce(sum, Add());
-  if (threadIdx.x == 0) term.low[int64_t(choice) * term.rank + rank] = sum;
+  auto add_eights = [&](auto* a) {
+#pragma unroll 4
+    for (int at = 8 * own; at < inputs; at += 8 * sharing) {
+      const Vector<T, 8> values = vector_at<8>(x + at);
+      const auto factors = vector_at<8>(a + first + at);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sum += to_float(values.at[i]) * to_float(factors.at[i]);
+    }
+  };
+  if (term.a_strides[2] != 1 || (first | inputs) % 8 || (uintptr_t(x) | uintptr_t(term.a)) % 16) {
+#pragma unroll 1
+    for (int i = own; i < inputs; i += sharing)
+      sum += to_float(x[i]) * read_float<T>(term.a, term.dtype, first + i * term.a_strides[2]);
+  } else if (term.dtype == EXQ_F32) {
+    add_eights(static_cast<const float*>(term.a));
+  } else {
+    add_eights(static_cast<const T*>(term.a));
+  }
+  sum = ByWarp ? warp_reduce(sum, Add()) : block_reduce(sum, Add());
+  if (own == 0) term.low[int64_t(choice) * term.rank + rank] = sum;
 }
 
 __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ ExqExpertGather args) {
@@ -94,9 +111,12 @@ using namespace exq::experts;
 
 int exq_expert_shrink(const ExqQueue* queue, const ExqExpertShrink* args) {
   const int count = args->choices.count;
-  const Grid grid{dim3(count, args->term.rank), count <= kFewChoices ? kThreads : kFewestThreads};
-  return with_dtype(args->input.dtype,
-                    [&](auto dtype) { return launch<shrink<decltype(dtype)>>(*queue, grid, *args); });
+  const int rank = args->term.rank;
+  return with_dtype(args->input.dtype, [&](auto dtype) {
+    using T = decltype(dtype);
+    if (count <= kFewChoices) return launch<shrink<T, false>>(*queue, {dim3(count, rank), kThreads}, *args);
+    return launch<shrink<T, true>>(*queue, {dim3(count, ceil_div(rank, kThreads / 32)), kThreads}, *args);
+  });
 }
 
 int exq_expert_gather(const ExqQueue* queue, const ExqExpertGather* args) {
