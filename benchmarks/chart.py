@@ -5,17 +5,20 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
+COLOURS = ("#2563a8", "#8a8f98", "#c9ccd1")
 
-def draw(path: Path, title: str, rates: dict[str, float], floor: float) -> None:
-    figure = Figure(figsize=(8, 2.8), layout="constrained")
-    axes = figure.subplots()
-    colours = ["#2563a8" if name.startswith("hf-exq") else "#8a8f98" for name in rates]
-    axes.bar_label(axes.barh(list(rates), list(rates.values()), color=colours), fmt="%.0f", padding=4)
-    axes.axvline(floor, color="#444444", linestyle=":")
-    axes.annotate(f"memory floor at 4 bits: {floor:.0f} ", (floor, len(rates) - 1), ha="right", va="center")
-    axes.invert_yaxis()
+
+def draw(path: Path, title: str, series: tuple[str, ...], rates: dict[str, tuple[float, ...]]) -> None:
+    """Each model has a rate for each of the series."""
+    figure = Figure(figsize=(8, 3.4), layout="constrained")
+    axes, width = figure.subplots(), 0.8 / len(series)
+    for index, (name, own, colour) in enumerate(zip(series, zip(*rates.values(), strict=True), COLOURS, strict=True)):
+        places = [at + (index - 1) * width for at in range(len(rates))]
+        axes.bar_label(axes.bar(places, own, width, label=name, color=colour), fmt="%.0f", padding=2, fontsize=9)
+    axes.set_xticks(range(len(rates)), list(rates), fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("tokens/s")
+    axes.set_ylabel("tokens/s")
+    figure.legend(loc="outside lower center", ncols=len(series), frameon=False)
     figure.suptitle(title, fontsize=11)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "hf-exq"}):
         figure.savefig(path, metadata={"Date": None})

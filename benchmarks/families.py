@@ -5,19 +5,24 @@ this run: they are of f5e6915c2 at Q4_0 on an H100 80GB HBM3, where it has a 6-b
 """
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks import calls, shapes
+from benchmarks import calls, llama, shapes
 from benchmarks.generate import read_bandwidth
 from benchmarks.timing import machine
 from hf_exq.engine.switch import set_fusing
 
 ROWS, SHORT_PROMPT, LONG_PROMPT = 32, 100, 2048
 IMAGE_PATCHES = 16  # on each side
-LLAMA_CPP = {"qwen3.6-27b": "94 / 926 / 611", "gemma-3-12b": "183 / 2,098 / 286"}
-LLAMA_CPP |= {"qwen3-30b-a3b": "326 / 1,833 / 153", "qwen3.6-35b-a3b": "266 / 1,503 / 189"}
+LLAMA_CPP = {
+    "llama-3-8b": (311, 3387, 171), "gemma-3-12b": (183, 2098, 286), "qwen3.6-27b": (94, 926, 611),
+    "qwen3-30b-a3b": (326, 1833, 153), "qwen3.6-35b-a3b": (266, 1503, 189), "gpt-oss-20b": (317, 1736, 157),
+}  # fmt: skip
+NAMES = [*shapes.CONFIGS, *(f"llama-3-8b:{kind}" for kind in llama.FLOATS)]
+STOCK_STEPS = 8
 COLUMNS = (
     "Shape", "Batch 1, tokens/s", "Share of the floor", f"Batch {ROWS}", f"Prefill of {LONG_PROMPT:,}, ms",
     f"First token after {SHORT_PROMPT}, in steps", "Batch 1, `fast_decode=False`", "llama.cpp: 1 / 32 / prefill",
@@ -43,24 +48,41 @@ def rate(model: Any, rows: int = 1) -> float:
     return calls.rate(model, ids, **(with_image(model, ids) if hasattr(model.config, "vision_config") else {}))
 
 
-def report(name: str, model: Any, bandwidth: float) -> None:
+def stock_rate(model: Any) -> float:
+    set_fusing(model, False)
+    ids = calls.prompt(1, 128)
+    long, short = (min(calls.call_seconds(model, ids, tokens) for _ in range(2)) for tokens in (2 + STOCK_STEPS, 2))
+    return STOCK_STEPS / (long - short)
+
+
+def report(name: str, bandwidth: float) -> tuple[float, float]:
+    """Returns its rates at batch 1: ours, and that of `fast_decode=False`."""
+    shape, _, kind = name.partition(":")
+    model = shapes.build(shapes.CONFIGS[shape](), kind=kind or "symmetric")
     single, batch = rate(model), rate(model, ROWS)
     prefill = min(calls.call_seconds(model, calls.prompt(1, LONG_PROMPT), 1) for _ in range(2))
     first_token = calls.first_token_ms(model, SHORT_PROMPT)
-    share = single * shapes.weight_bytes(model) / bandwidth
-    print(f"| {name} | {single:,.1f} | {share:.0%} | {batch:,.0f} | {1e3 * prefill:.0f} |", end=" ", flush=True)
-    set_fusing(model, False)
-    print(f"{first_token * single / 1e3:.1f} | {rate(model):,.1f} | {LLAMA_CPP.get(name, '')} |", flush=True)
+    share, stock = single * shapes.weight_bytes(model) / bandwidth, stock_rate(model)
+    peer = " / ".join(f"{figure:,}" for figure in LLAMA_CPP.get(name, ()))
+    print(f"| {name} | {single:,.1f} | {share:.0%} | {batch:,.0f} | {1e3 * prefill:.1f} |", end=" ")
+    print(f"{first_token * single / 1e3:.1f} | {stock:,.1f} | {peer} |", flush=True)
+    return single, stock
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=shapes.CONFIGS, default=list(shapes.CONFIGS))
-    names, bandwidth = parser.parse_args().shapes, read_bandwidth()
+    parser.add_argument("--shapes", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the comparison in; needs matplotlib")
+    options, bandwidth = parser.parse_args(arguments), read_bandwidth()
     print(f"{machine()}; memory reads at {bandwidth / 1e9:,.0f} GB/s. A vision model's rates are after an image.\n")
     print("|", " | ".join(COLUMNS), "|\n" + "|---" * len(COLUMNS) + "|")
-    for name in names:
-        report(name, shapes.build(shapes.CONFIGS[name]()), bandwidth)
+    rates = {name: report(name, bandwidth) for name in options.shapes}
+    if options.chart:
+        from benchmarks.chart import draw
+
+        bars = {name: (rates[name][0], peer[0], rates[name][1]) for name, peer in LLAMA_CPP.items() if name in rates}
+        series = ("hf-exq", "llama.cpp", "transformers' own loop, on the same 4-bit layers")
+        draw(options.chart, f"generate() at batch 1, {torch.cuda.get_device_name()}", series, bars)
 
 
 if __name__ == "__main__":

@@ -111,14 +111,13 @@ def report_memory(model: Any) -> None:
     print("GB allocated (reserved) after every 25 of 200 mixed calls:", ", ".join(marks))
 
 
-def report_rate(label: str, model: Any, case: Case, bandwidth: float) -> float:
+def report_rate(label: str, model: Any, case: Case, bandwidth: float) -> None:
     tokens = rate(model, case)
     read = step_bytes(model, case) * tokens / case.rows
     print(f"| {label} | {case.name} | {tokens:,.1f} | {read / 1e9:,.0f} | {read / bandwidth:.0%} |", flush=True)
-    return tokens
 
 
-def run(folder: Path, chart: Path | None) -> None:
+def run(folder: Path) -> None:
     bandwidth = read_bandwidth()
     print(f"{machine()}; memory reads at {bandwidth / 1e9:,.0f} GB/s\n")
     model = report_load(folder)
@@ -130,25 +129,16 @@ def run(folder: Path, chart: Path | None) -> None:
         dense = AutoModelForCausalLM.from_config(llama.config()).eval()
     print("Prefill of 2,048 tokens: {:.1f} ms, dense bf16 {:.1f} ms".format(*prefill_milliseconds([model, dense])))
     print("\n| Model | Case | Tokens/s | GB/s | Share of the floor |\n|---|---|---|---|---|")
-    rates = [report_rate("hf-exq", model, case, bandwidth) for case in CASES]
-    unfused = report_rate("hf-exq, `fast_decode=False`", load(folder, fast_decode=False), CASES[0], bandwidth)
-    stock = report_rate("Dense bf16", dense, CASES[0], bandwidth)
-    if chart:
-        from benchmarks.chart import draw
-
-        bars = {"hf-exq": rates[0], "hf-exq, sampling and streaming": rates[1], "hf-exq after 8,192 tokens": rates[2]}
-        bars |= {"hf-exq, fast_decode=False": unfused, "transformers, dense bf16": stock}
-        title = f"generate() at batch 1, Llama-3-8B shape, {torch.cuda.get_device_name()}"
-        draw(chart, title, bars, floor=bandwidth / step_bytes(model, CASES[0]))
+    for case in CASES:
+        report_rate("hf-exq", model, case, bandwidth)
+    report_rate("Dense bf16", dense, CASES[0], bandwidth)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--chart", type=Path, help="an SVG file to draw the comparison in; needs matplotlib")
-    chart = parser.parse_args().chart
+    argparse.ArgumentParser(description=__doc__).parse_args()
     with tempfile.TemporaryDirectory() as folder:
         llama.write_checkpoint(Path(folder), llama.config())
-        run(Path(folder), chart)
+        run(Path(folder))
 
 
 if __name__ == "__main__":

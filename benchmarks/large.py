@@ -35,8 +35,8 @@ def peak() -> str:
 
 
 @torch.no_grad()
-def limited(folder: Path, gpu_gib: int, context: int) -> None:
-    """Beside accelerate's offloading, which a hand-written map gets."""
+def limited(folder: Path, gpu_gib: int, context: int, has_peer: bool = False) -> None:
+    """The peer is accelerate's offloading, which a hand-written map gets."""
     ids = torch.randint(30000, (1, 128), device="cuda")
     whole = load(folder)
     expected, children = whole(ids).logits.cpu(), dict(whole.model.named_children())
@@ -46,7 +46,7 @@ def limited(folder: Path, gpu_gib: int, context: int) -> None:
     by_hand |= {f"model.layers.{at}": "cpu" if layers - at <= share * layers else 0 for at in range(layers)}
     del whole, children
     print("| Rest in | Load | Peak | Largest logit error | Prefill of 2,048 | Tokens/s |\n|---|---|---|---|---|---|")
-    for place, device_map in (("Pinned memory", "auto"), ("accelerate", by_hand)):
+    for place, device_map in (("Pinned memory", "auto"), ("accelerate", by_hand))[: 1 + has_peer]:
         start_afresh()
         options = {"quantization_config": ExqConfig(speculate=False), "max_memory": {0: gpu_gib << 30, "cpu": 64 << 30}}
         started = time.perf_counter()
@@ -71,7 +71,7 @@ def adapted(folder: Path) -> None:
 
 
 RUNS = {
-    "llama-3-8b": functools.partial(limited, gpu_gib=3, context=128),
+    "llama-3-8b": functools.partial(limited, gpu_gib=3, context=128, has_peer=True),
     "qwen3.6-35b-a3b": functools.partial(limited, gpu_gib=8, context=8192),
     "llama-2-70b": adapted,
 }
@@ -85,7 +85,7 @@ def main() -> None:
     for shape in [only] if only else RUNS:
         print(f"\n{shape}\n")
         with tempfile.TemporaryDirectory() as folder:
-            llama.write_checkpoint(Path(folder), shapes.CONFIGS[shape]() if shape in shapes.CONFIGS else llama.config(shape))
+            llama.write_checkpoint(Path(folder), shapes.CONFIGS.get(shape, functools.partial(llama.config, shape))())
             RUNS[shape](Path(folder))
 
 

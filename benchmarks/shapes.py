@@ -28,6 +28,8 @@ def sizes(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocab
 
 
 CONFIGS: dict[str, Callable[[], Any]] = {
+    "llama-3-8b": llama.config,
+    "llama-3.2-1b": lambda: llama.config("llama-3.2-1b"),
     "qwen3.6-27b": lambda: tf.Qwen3_5TextConfig(
         **sizes(5120, 17408, 64, 24, 4, 248320), head_dim=256, linear_num_value_heads=48
     ),

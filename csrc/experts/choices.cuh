@@ -101,7 +101,8 @@ __device__ __forceinline__ void add_terms(const ExqExpertTerm (&terms)[EXQ_EXPER
         const float* low = term.low + int64_t(sorted ? sorted[batch.first + row] : batch.first + row) * term.rank;
         float total = 0;
 #pragma unroll
-        for (int i = 0; i < AtOnce; ++i) total += (first + i * ranks.step < term.rank ? factors[i] : 0) * low[rank_at(i)];
+        for (int i = 0; i < AtOnce; ++i)
+          total += (first + i * ranks.step < term.rank ? factors[i] : 0) * low[rank_at(i)];
         add(row, term.scale * total);
       }
     }

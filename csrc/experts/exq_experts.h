@@ -113,9 +113,9 @@ struct ExqExpertMatmul {
   void* out;          // [choices, 32 * tiles], with zeros past the outputs. Rows without an expert are left alone
   int64_t bias_stride;
   int32_t outputs;
-  int32_t gated;  // there are two parts, and the first has the gates
+  int32_t gated;    // there are two parts, and the first has the gates
   int32_t follows;  // a narrow matmul with these choices has been queued before
-  int32_t sorts;  // for the Hopper matmul: the rows of `out` are in the order of `sorted`, as those of its input are
+  int32_t sorts;    // for the Hopper matmul: the rows of `out` are in the order of `sorted`, as those of its input are
   int32_t blocks, warps, depth, shared_bytes, grid;  // see hf_exq/ops/launch_shapes.py
   ExqGating gating;
 };

@@ -1,4 +1,5 @@
-// The experts' matmul for wide batches on sm_90a. It works as matmul/hopper.cuh does, on rows that are sorted by expert.
+// The experts' matmul for wide batches on sm_90a. It works as matmul/hopper.cuh does, on rows that are sorted by
+// expert.
 //
 // A batch has up to 128 rows, but is multiplied only as far as it is filled, in steps of 32.
 #pragma once
@@ -69,7 +70,8 @@ __device__ __forceinline__ void adapt_staged(const ExqExpertMatmul& args, BatchT
 // The gate. A thread takes 8 outputs of some rows.
 template <class T>
 __device__ __forceinline__ void write_staged(const ExqExpertMatmul& args, BatchTile work, T* staged, int first_tile) {
-  const int thread = threadIdx.x % kWarpgroupThreads, shift = args.gated ? 2 : 3, column = 8 * (thread & (1 << shift) - 1);
+  const int thread = threadIdx.x % kWarpgroupThreads, shift = args.gated ? 2 : 3,
+            column = 8 * (thread & (1 << shift) - 1);
   const int first = (first_tile >> args.gated) * kTile + column, width = args.weights.tiles * kTile;
   if (first >= width) return;
   const int step = kWarpgroupThreads >> shift, count = args.outputs - first;
@@ -144,7 +146,8 @@ __device__ __forceinline__ void multiply(const ExqExpertMatmul& args, BatchRing<
 
 // One more warpgroup would leave too few registers, and the compiler would then serialize wgmma.
 template <class T, class Reader>
-__global__ void __launch_bounds__((EXQ_BATCH_WARPGROUPS + 1) * kWarpgroupThreads, 1) hopper(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__((EXQ_BATCH_WARPGROUPS + 1) * kWarpgroupThreads, 1)
+    hopper(const __grid_constant__ Arguments arguments) {
   const ExqExpertMatmul& args = arguments.matmul;
   let_next_kernel_start();
   const int warp = uniform_warp_index();

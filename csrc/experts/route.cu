@@ -69,7 +69,8 @@ __global__ void __launch_bounds__(kMost) route(const __grid_constant__ ExqRoute 
   if (rank == 0) top = logit;
   __syncthreads();
   if (!args.sigmoid) weight = expf(logit - top);
-  const float total = block_reduce((args.normalises ? rank < args.k : threadIdx.x < args.experts) ? weight : 0.0f, Add());
+  const float total =
+      block_reduce((args.normalises ? rank < args.k : threadIdx.x < args.experts) ? weight : 0.0f, Add());
   if (args.normalises || !args.sigmoid) weight /= total + 1e-20f;
   if (rank >= args.k) return;
   args.choices[row * args.k + rank] = is_filler ? -1 : expert;
@@ -84,7 +85,8 @@ __device__ __forceinline__ void for_each_choice(const ExqChoices& choices, Visit
   for (int first = threadIdx.x; first < choices.count; first += kAtOnce * blockDim.x) {
     int experts[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) experts[i] = expert_of(choices, min(int(first + i * blockDim.x), choices.count - 1));
+    for (int i = 0; i < kAtOnce; ++i)
+      experts[i] = expert_of(choices, min(int(first + i * blockDim.x), choices.count - 1));
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (const int choice = first + i * blockDim.x; choice < choices.count) visit(choice, experts[i]);

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(DenseBlock<T, Count>::kMostThreads) score(cons
 template <class T, int Count, bool Wide>
 cudaError_t launch_score(const ExqQueue& queue, const ExqScore& args) {
   const Grid grid = DenseBlock<T, Count>::grid(args, args.experts + (args.gate != nullptr));
-  return launch<score<T, Count, Wide>, Count < kTile ? kUsualSharedPercent : kAllShared>(queue, grid, args);
+  return launch < score<T, Count, Wide>, Count<kTile ? kUsualSharedPercent : kAllShared>(queue, grid, args);
 }
 
 }  // namespace

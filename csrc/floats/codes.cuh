@@ -119,8 +119,8 @@ class Table {
   uint4 bytes_[2];
 };
 
-// Permuting bytes takes longer than memory does to deliver them. So in the narrow matmul every other word is looked up two
-// codes at a time, in a table that each warp has in shared memory. All of them would wait for its banks.
+// Permuting bytes takes longer than memory does to deliver them. So in the narrow matmul every other word is looked up
+// two codes at a time, in a table that each warp has in shared memory. All of them would wait for its banks.
 template <class T>
 class TableWithPairs : public Table<T> {
  public:

@@ -40,7 +40,7 @@ int exq_matmul_dense(const ExqQueue* queue, const ExqMatmul* args) {
       using T = decltype(dtype);
       constexpr int kCount = decltype(count)::value;
       const Grid grid = DenseBlock<T, kCount>::grid(*args, kTile * args->weights.tiles);
-      return launch<matmul_dense<T, kCount>, kCount < kTile ? kUsualSharedPercent : kAllShared>(*queue, grid, *args);
+      return launch < matmul_dense<T, kCount>, kCount<kTile ? kUsualSharedPercent : kAllShared>(*queue, grid, *args);
     });
   });
   return error ? error : finish_partials(*queue, *args);

@@ -16,7 +16,8 @@ struct DenseBlock {
   // `args` are an ExqMatmul, or have its fields for x, its norm and the warps.
   template <class Arguments>
   static Grid grid(const Arguments& args, int outputs) {
-    return {dim3(ceil_div(args.rows, kRows), ceil_div(outputs, Outputs)), 32 * args.warps, args.norm ? 2 * args.inputs : 0};
+    return {dim3(ceil_div(args.rows, kRows), ceil_div(outputs, Outputs)), 32 * args.warps,
+            args.norm ? 2 * args.inputs : 0};
   }
 
   // What does not fit the registers can still be on its way before the previous kernel has ended.
@@ -65,7 +66,8 @@ struct DenseBlock {
         }
 #pragma unroll
         for (int i = 0; i < kEights * kAtOnce; ++i) {
-          const uint4 low = halves[0][i / kEights], high = halves[1][i / kEights], b = weights[i % kEights][i / kEights];
+          const uint4 low = halves[0][i / kEights], high = halves[1][i / kEights],
+                      b = weights[i % kEights][i / kEights];
           T::mma(sums[row_tile][i % kEights], {low.x, high.x, low.y, high.y}, b.x, b.y);
           T::mma(sums[row_tile][i % kEights], {low.z, high.z, low.w, high.w}, b.z, b.w);
         }

@@ -14,6 +14,7 @@ from hf_exq.nn.stock import Unsupported
 FIRST_CHECKS = 2  # steps after the captured one. A value that was baked in is right only at that one
 # Of logits from a static cache against a dynamic one's. Attention adds in another order, and layers amplify that.
 TOLERANCES = {torch.bfloat16: 0.15, torch.float16: 0.03, torch.float32: 1e-3}
+TRIES, NOISE_MARGIN = 6, 1.5
 UNSEEN = 64.0  # in the slots that attention must not read
 MASK = "attention_mask"
 
@@ -108,13 +109,23 @@ class CapturedStep:
         return self.mirror.run(lambda: model(**self._inputs))
 
     def _replay_and_check(self, model: Any, inputs: Inputs, length: int) -> None:
-        """The graph has the eager step's kernels, so it must give the same bits, whatever the unused slots hold."""
+        """The graph has the eager step's kernels, so it must give the same bits, whatever the unused slots hold.
+
+        Some kernels, such as cuDNN's attention, do not repeat themselves. Then it may differ as much as eager steps do.
+        """
         self.mirror.take_back(inputs[CACHE], states_only=True)
-        self._load(inputs, length)
-        self.mirror.fill_unused(length, 0)
-        expected = self._forward(model).logits
-        self.mirror.load(inputs[CACHE], length)
-        self.mirror.fill_unused(length, UNSEEN)
-        self._replay()
-        if not torch.equal(self._logits, expected):
+        expected: list[torch.Tensor] = []
+        for _ in range(TRIES):
+            self._load(inputs, length)
+            self.mirror.fill_unused(length, 0)
+            expected.append(self._forward(model).logits)
+            self.mirror.load(inputs[CACHE], length)
+            self.mirror.fill_unused(length, UNSEEN)
+            self._replay()
+            if any(torch.equal(self._logits, each) for each in expected):
+                return
+        noise = max(_difference(each, expected[0]) for each in expected)
+        if not min(_difference(self._logits, each) for each in expected) < min(
+            NOISE_MARGIN * noise, self._tolerance / 4
+        ):
             raise Unsupported("a replayed step gave other logits than the same step in Python")

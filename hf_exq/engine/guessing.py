@@ -20,9 +20,9 @@ STATES_BYTES = 1 << 29  # a delta net keeps a state for each guess
 
 
 class Costs(NamedTuple):
-    """In plain steps."""
+    """In plain steps, as measured on an H100."""
 
-    check: float = 0.25  # of checking any guesses: other attention kernels, and a device that waits for the host
+    check: float = 0.35  # of checking any guesses: other attention kernels, and a device that waits for the host
     guess: float = 0.01
     most: int = MOST_GUESSES
 

@@ -20,6 +20,7 @@ from hf_exq.quantize.rounding import CHUNK_ELEMENTS
 from hf_exq.quantize.search import chunk_elements
 
 ACTIVATION_SHARE = 0.1  # of the limit of the device that runs offloaded layers, for activations and the KV cache
+PINNED_ACTIVATION_SHARE = 0.2  # as a pinned layer costs far less time than an offloaded one
 UNSPLIT_BYTES = 1 << 20  # torch's CUDA allocator gives a larger tensor all of a block, unless more than this is left
 PACKING_TENSORS = 4  # the most large ones that packing a layer holds at once
 FETCHED_AT_ONCE = 2  # pinned layers of the largest size: an MLP's first two
@@ -108,7 +109,8 @@ class Budget:
         fetched = [FETCHED_AT_ONCE * self.pinned_bytes(name) * (name in self.shapes) for name in self.plan.pinned]
         if (visitor := max([self._largest_layer(device_map, away), *fetched])) or fetched:
             visitor += _slack(visitor, main)
-            work[main] = max(work[main], visitor) + int(ACTIVATION_SHARE * self.limits.get(main, 0))
+            share = PINNED_ACTIVATION_SHARE if fetched else ACTIVATION_SHARE
+            work[main] = max(work[main], visitor) + int(share * self.limits.get(main, 0))
         if self.calibrates:
             runs_on = {name: main if at in away else at for name, at in places(self.plan, device_map).items()}
             for place in set(runs_on.values()):

@@ -61,7 +61,9 @@ class Choices:
         batches = min(choices, (choices + (rows - 1) * count) // rows)
         self.struct = abi.Choices(experts.data_ptr(), None, None, choices, count, rows, batches)
         self.needs_sorted_rows = rows == HOPPER_BATCH
-        self.kernel = f"exq_experts_{'narrow' if rows <= NARROW_BATCH else 'hopper' if rows == HOPPER_BATCH else 'tiled'}"
+        self.kernel = (
+            f"exq_experts_{'narrow' if rows <= NARROW_BATCH else 'hopper' if rows == HOPPER_BATCH else 'tiled'}"
+        )
         self._tensors = [experts]
         if rows > 1:
             self._tensors += [queue.empty(shape, torch.int32) for shape in ((choices,), (batches, 3))]

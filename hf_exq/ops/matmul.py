@@ -10,7 +10,15 @@ import torch
 from hf_exq.formats.packed import Encoding
 from hf_exq.ops import abi, pinned, rowwise
 from hf_exq.ops.graph import Graph
-from hf_exq.ops.launch_shapes import NARROW_ROWS, Limits, MatmulShape, dense_shape, hopper_shape, narrow_shape, tiled_shape
+from hf_exq.ops.launch_shapes import (
+    NARROW_ROWS,
+    Limits,
+    MatmulShape,
+    dense_shape,
+    hopper_shape,
+    narrow_shape,
+    tiled_shape,
+)
 from hf_exq.ops.layout import STAGE, TILE, KernelWeight, Layout, ceil_div, input_columns
 from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, LowRank, Mix
 from hf_exq.ops.queue import Queue

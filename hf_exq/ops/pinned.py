@@ -21,7 +21,12 @@ class _Allocation:
         address = ctypes.c_void_p()
         kernels.call("exq_pin", ctypes.byref(address), ctypes.c_int64(size))
         weakref.finalize(self, kernels.call, "exq_unpin", address).atexit = False
-        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address.value, False), "version": 2}
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address.value, False),
+            "version": 2,
+        }
 
 
 def reserve(device: torch.device, size: int) -> torch.Tensor:

@@ -34,7 +34,14 @@ def test_a_python_value_that_was_baked_into_the_graph_is_caught_however_slight(
 
     generate_and_check(model, logits_processor=[processor])
     assert refusals(caplog) == ["a replayed step gave other logits than the same step in Python."]
-    assert graphs["replayed"] == 1
+    assert graphs["replayed"] == capture_step.TRIES
+
+
+def test_kernels_that_do_not_repeat_themselves_are_no_reason_to_give_up(kernels, graphs, monkeypatch, caplog):
+    model, calls = undescribed(kernels), torch.zeros((), device=kernels.device)
+    replace_rope(model, monkeypatch, lambda queries, _: (queries * (1 + calls.add_(1).sin() / 1024)).to(queries.dtype))
+    generate_and_check(model)
+    assert not refusals(caplog) and graphs["replayed"] > capture_step.TRIES
 
 
 def test_a_model_that_reads_unused_slots_is_caught_even_if_zeros_there_pass(kernels, graphs, monkeypatch, caplog):

@@ -10,8 +10,8 @@ from tests.engine.models import prompts
 from tests.families.table import TEXT_MODELS, VISION_MODELS
 from tests.models import SIZES, dense_model, load
 
-# Of logits against the dense fp32 twin.
-LIMITS = {torch.float16: 0.008, torch.bfloat16: 0.1}
+# Of logits against the dense fp32 twin. The small Gemma 4, dense in fp16 on stock code, is 0.009 from it.
+LIMITS = {torch.float16: 0.01, torch.bfloat16: 0.1}
 IMAGE, VIDEO, AUDIO, IMAGE_START = 91, 92, 93, 94  # the prompts' words end at 89
 IMAGE_TOKENS = 9
 

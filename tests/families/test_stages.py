@@ -28,7 +28,13 @@ def spread(kernels, monkeypatch):
         model, other = copy.deepcopy(model), copy.copy(kernels)
         body = model.model
         homes.update(dict.fromkeys(body.layers[start:], other) | {body.norm: copy.copy(kernels)})
-        names = ["", "lm_head", "model.norm", "model.embed_tokens", *(f"model.layers.{at}" for at in range(len(body.layers)))]
+        names = [
+            "",
+            "lm_head",
+            "model.norm",
+            "model.embed_tokens",
+            *(f"model.layers.{at}" for at in range(len(body.layers))),
+        ]
         attach_align_device_hook_on_blocks(model, dict.fromkeys(names, kernels.device), dict.fromkeys(names, False))
         return model
 
