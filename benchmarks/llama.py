@@ -71,7 +71,8 @@ def write_checkpoint(folder: Path, settings: Any, kind: str = "symmetric") -> No
         weight = random_weight(inputs, outputs, kind)
         summaries.update(dict.fromkeys(modules, export.summarize(weight)))
         for key, tensor in export.write(weight, "gptq").items():
-            tensors.update({f"{module}.{key}": tensor.to("cpu", copy=True) for module in modules})
+            on_host = tensor.cpu()
+            tensors.update({f"{module}.{key}": on_host.clone() for module in modules})
 
     has_experts = any(".experts." in name for name in skeleton.state_dict())
     for name, parameter in skeleton.named_parameters():

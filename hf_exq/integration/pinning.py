@@ -20,7 +20,7 @@ def _cheapest_first(budget: Budget) -> list[str]:
     tied = {name.rpartition(".")[0] for name in tied_parameters(budget.model)}
     embeddings = [name for name, module in budget.model.named_modules() if type(module) is nn.Embedding]
     embeddings = [name for name in embeddings if name not in tied and name not in budget.plan.dense]
-    return embeddings + sorted(reversed(budget.shapes), key=lambda name: name not in budget.experts)
+    return embeddings + sorted(budget.shapes, key=lambda name: name not in budget.experts)
 
 
 def _reserve(budget: Budget, gpu: Any) -> None:

@@ -171,6 +171,6 @@ def places(plan: Plan, device_map: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def packing_order(model: Any, plan: Plan, devices: dict[str, Any]) -> list[str]:
-    """Those for the disk or pinned memory, then the largest: a layer's working memory fits in the room of later ones."""
+    """Those that leave their device, then the largest: a layer's working memory fits in the room of later ones."""
     stays = {name: devices[name] != "disk" and name not in plan.pinned for name in plan.quantized}
     return sorted(plan.quantized, key=lambda name: (stays[name], -model.get_submodule(name).qweight.numel()))

@@ -39,7 +39,7 @@ def runs_liger(module: Any, name: str) -> bool:
 
 
 def is_only_placed(module: Any) -> bool:
-    """Whether it has accelerate's hook, which only moves its inputs to where its weights are, around its own forward."""
+    """Whether its own forward is within a hook of accelerate's that only moves inputs to where its weights are."""
     hook, wrapped = vars(module).get("_hf_hook"), getattr(vars(module).get("forward"), "func", None)
     if type(hook) is not AlignDevicesHook or hook.offload or getattr(wrapped, "__module__", "") != "accelerate.hooks":
         return False
