@@ -101,9 +101,8 @@ struct ExqTransfer {
   int32_t rows, slot, columns, kv_heads, head_size, dtype, direction;
 };
 
-// These two take one token of each sequence: they rotate it, store it and attend. The first has heads of 64 and 128.
+// It takes one token of each sequence, with heads of 64 or 128: it rotates it, stores it and attends.
 EXQ_API int exq_decode(const ExqQueue*, const ExqAttention*);
-EXQ_API int exq_decode_quantized(const ExqQueue*, const ExqAttention*);
 EXQ_API int exq_append(const ExqQueue*, const ExqAttention*);        // rotates any tokens in place, and stores them
 EXQ_API int exq_attend_tiles(const ExqQueue*, const ExqAttention*);  // follows it
 EXQ_API int exq_transfer(const ExqQueue*, const ExqTransfer*);

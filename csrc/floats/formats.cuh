@@ -156,6 +156,9 @@ using Mxfp4 = Floats<E2m1, EXQ_E8M0, 32>;
 using Indices = Floats<Table, EXQ_F32, 64>;
 using Fp8 = Floats<E4m3, EXQ_F32, 128>;
 
+template <class Format>
+using NarrowFormat = std::conditional_t<std::is_same_v<Format, Indices>, Floats<TableWithPairs, EXQ_F32, 64>, Format>;
+
 // Calls `body(Format())`, for kernels that read the span from the weights.
 template <class Body>
 cudaError_t with_encoding(const ExqWeights& weights, Body body) {

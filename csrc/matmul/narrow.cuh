@@ -117,22 +117,33 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
   }
 }
 
-// A format that is `Rare` is built as the general variant alone.
-template <class T, class Format, bool Rare = false>
-cudaError_t launch_narrow(const ExqQueue& queue, const ExqMatmul& args, bool has_wide_scales = false) {
+template <class T, class Format, bool Adapts, bool General>
+cudaError_t launch_variant(const ExqQueue& queue, const ExqMatmul& args) {
   const Grid grid{dim3(args.blocks), 32 * args.warps, args.shared_bytes};
-  const bool general = has_wide_scales || args.inputs < args.weights.stages * kStage || args.low_rank.mix;
   return with_constant<8, 16>(args.block_rows, [&](auto rows) {
     constexpr int kRowTiles = decltype(rows)::value / 8;
-    if constexpr (!Rare) {
-      if (!general && !args.low_rank.values)
-        return launch<matmul_narrow<T, Format, kRowTiles, false, false>>(queue, grid, args);
-      if constexpr (Format::kBits == 4 && kRowTiles == 1) {
-        if (!general) return launch<matmul_narrow<T, Format, kRowTiles, true, false>>(queue, grid, args);
-      }
-    }
-    return launch<matmul_narrow<T, Format, kRowTiles, true, true>>(queue, grid, args);
+    constexpr bool kGeneral = General || (Adapts && (Format::kBits != 4 || kRowTiles > 1));
+    return launch<matmul_narrow<T, Format, kRowTiles, Adapts, kGeneral>>(queue, grid, args);
   });
+}
+
+inline bool needs_general(const ExqMatmul& args, bool has_wide_scales) {
+  return has_wide_scales || args.inputs < args.weights.stages * kStage || args.low_rank.mix;
+}
+
+template <class T, class Format>
+cudaError_t launch_plain(const ExqQueue& queue, const ExqMatmul& args, bool has_wide_scales = false) {
+  if (args.low_rank.values || needs_general(args, has_wide_scales)) return cudaErrorInvalidValue;
+  return launch_variant<T, Format, false, false>(queue, args);
+}
+
+// A format that is `Rare` is built as the general variant alone.
+template <class T, class Format, bool Rare = false>
+cudaError_t launch_general(const ExqQueue& queue, const ExqMatmul& args, bool has_wide_scales = false) {
+  if constexpr (!Rare) {
+    if (!needs_general(args, has_wide_scales)) return launch_variant<T, Format, true, false>(queue, args);
+  }
+  return launch_variant<T, Format, true, true>(queue, args);
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ from hf_exq.ops.launch_shapes import (
     narrow_shape,
     tiled_shape,
 )
-from hf_exq.ops.layout import STAGE, TILE, KernelWeight, Layout, ceil_div, input_columns
+from hf_exq.ops.layout import SCALE_TYPES, STAGE, TILE, KernelWeight, Layout, ceil_div, input_columns
 from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, LowRank, Mix
 from hf_exq.ops.queue import Queue
 from hf_exq.ops.rowwise import SILU, Activation, Norm
@@ -99,7 +99,8 @@ def matmul(
         return
 
     layouts = tuple([part.weight.layout for part in parts])
-    kernel, template = _prepare(queue.library.limits, layouts, *x.shape, x.dtype, gated, norm is not None)
+    options = gated, norm is not None, low_rank is not None
+    kernel, template = _prepare(queue.library.limits, layouts, *x.shape, x.dtype, *options)
     arguments = abi.Matmul.from_buffer_copy(template)
     _point_at(arguments.weights, parts)
     arguments.x, arguments.x_stride = x.data_ptr(), x.stride(0)
@@ -131,6 +132,7 @@ def _prepare(
     dtype: torch.dtype,
     gated: bool,
     norm: bool,
+    is_adapted: bool,
 ) -> tuple[str, bytes]:
     """The kernel and its arguments, less the pointers."""
     tiles, first = sum(layout.tiles for layout in layouts), layouts[0]
@@ -139,7 +141,10 @@ def _prepare(
         kernel, launch_shape = "exq_matmul_dense", MatmulShape(0, TILE * tiles // outputs, warps, 1, 1, 0)
     elif rows <= NARROW_ROWS:
         steps = first.stages * first.bits // 4
-        kernel, launch_shape = "exq_matmul_narrow", narrow_shape(limits, rows, tiles, gated, steps, 2 * inputs * norm)
+        has_rare_scales = SCALE_TYPES[first.scale_type] == torch.float32 and (not first.encoding or first.span == 32)
+        is_general = is_adapted or has_rare_scales or inputs < first.columns
+        kernel = "exq_matmul_general" if is_general else "exq_matmul_narrow"
+        launch_shape = narrow_shape(limits, rows, tiles, gated, steps, 2 * inputs * norm)
         if first.encoding == Encoding.TABLE:
             pair_tables = launch_shape.warps * abi.CONSTANTS["PAIR_TABLE_BYTES"]
             launch_shape = launch_shape._replace(shared_bytes=launch_shape.shared_bytes + pair_tables)

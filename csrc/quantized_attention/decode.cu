@@ -4,6 +4,8 @@
 // 4 bytes but a tile to 16, so each warp stages its tiles in shared memory. The new token is attended to unrounded.
 #include "attention/decode.cuh"
 
+#include "quantized_attention/exq_quantized_attention.h"
+
 namespace exq::attention {
 namespace {
 
