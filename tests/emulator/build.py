@@ -2,6 +2,7 @@
 
 import fcntl
 import functools
+import os
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,9 @@ BUILT = HERE / "__pycache__" / "built"
 FLAGS = ["-std=c++17", "-O1", "-mavx2", "-mf16c", "-fPIC", "-fno-plt", "-fno-strict-aliasing", "-w"]
 # A misaligned access, which a GPU would fault on, stops the process.
 FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", f"-I{HERE}", f"-I{SOURCES}"]
+# With AddressSanitizer preloaded, so does an access outside a tensor. It cannot follow the coroutines' stacks.
+SANITIZER = ["-fsanitize=address", "--param=asan-stack=0"] if "libasan" in os.environ.get("LD_PRELOAD", "") else []
+FLAGS += SANITIZER
 PRELUDE = ("cuda_runtime.h", "hopper.h")
 KERNEL_FLAGS = ["-fvisibility=hidden", "-Wno-psabi", *(word for name in PRELUDE for word in ("-include", name))]
 RUNTIME_FLAGS = ["-O3", "-mfma", "-fno-semantic-interposition"]
@@ -49,7 +53,7 @@ def _object(unit):
 def _linked(name, units, *libraries):
     with ThreadPoolExecutor(2) as pool:
         objects = list(pool.map(_object, units))
-    return _made(f"{name}.so", ["-shared", "-Wl,--no-undefined", *objects, *libraries])
+    return _made(f"{name}.so", ["-shared", "-Wl,--no-undefined", *SANITIZER[:1], *objects, *libraries])
 
 
 def kernel_library(name, units):

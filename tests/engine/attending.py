@@ -36,9 +36,9 @@ class Bench:
     def __init__(self, kernels, dtype, bits, layers):
         self.kernels, self.dtype, self.bits, self.layers = kernels, dtype, bits, layers
         self.format = PageFormat.of(dtype, bits, (kernels, layers))
-        self.frequencies = (1e4 ** -torch.linspace(0, 1, layers[0].variant.pairs or layers[0].size // 2)).to(
-            kernels.device
-        )
+        self.pairs = layers[0].variant.pairs or layers[0].size // 2
+        frequencies = (1e4 ** -torch.linspace(0, 1, self.pairs)).to(kernels.device)
+        self.frequencies = torch.nn.functional.pad(frequencies, (0, layers[0].size // 2 - self.pairs), value=torch.nan)
         self.seed = 0
 
     def random(self, *shape):
@@ -71,7 +71,9 @@ class Bench:
             q = rms_norm(q, [heads.size], heads.query_norm.double() + variant.norm_offset, heads.norm_eps)
             k = rms_norm(k, [heads.size], heads.key_norm.double() + variant.norm_offset, heads.norm_eps)
         v = rms_norm(v, [heads.size], eps=heads.norm_eps) if variant.normalises_values else v
-        angles = (torch.tensor(positions, device=qkv.device)[:, None] * self.frequencies).repeat(1, 2).double()
+        angles = (
+            (torch.tensor(positions, device=qkv.device)[:, None] * self.frequencies[: self.pairs]).repeat(1, 2).double()
+        )
         rotate = (modeling_glm4 if variant.adjacent else modeling_phi3).apply_rotary_pos_emb
         q, k = rotate(q, k, ROPE_SCALE * angles.cos(), ROPE_SCALE * angles.sin())
         return [each.transpose(0, 1) for each in (q, k, v, gates)]

@@ -64,7 +64,8 @@ def test_the_kernels_run_and_the_fused_step_is_declined_once(pair, request, tmp_
     _, expected = jobs.generate(folder, settings, adapter=tmp_path, device_map=pair.device)
     for (_, scores), kernels, messages in pair.run(jobs.on_kernels, jobs.generate, folder, settings, **options):
         assert relative_error(scores[0], expected[0]) < 6e-3
-        assert "exq_matmul_narrow" in kernels and {"exq_matmul_tiled", "exq_matmul_hopper"} & kernels
+        assert {"exq_matmul_narrow", "exq_matmul_general"} & kernels
+        assert {"exq_matmul_tiled", "exq_matmul_hopper"} & kernels
         assert "exq_graph_create" not in kernels
         assert len(messages) == 1 and NOT_ON_ONE_DEVICE in messages[0]
 

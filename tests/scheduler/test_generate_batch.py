@@ -43,7 +43,7 @@ def test_its_outputs_are_those_of_transformers_own(kernels, launches):
     with stock_path(model):
         launches.clear()
         theirs = outputs()
-    assert launches["exq_matmul_narrow"] and not launches["exq_graph_launch"]
+    assert launches["exq_matmul_narrow"] + launches["exq_matmul_general"] and not launches["exq_graph_launch"]
     assert list(ours) == list(theirs)
     for own, other in zip(ours.values(), theirs.values(), strict=True):
         for name in ("request_id", "prompt_ids", "generated_tokens", "status", "error"):
@@ -97,5 +97,5 @@ def test_transformers_own_cuda_graphs_capture_the_kernels(gpu, launches, variant
     model = with_adapter(model) if variant == "adapter" else model
     with stock_path(model):
         answers = generate_batch(model, use_cuda_graph=True)
-    assert launches["exq_matmul_narrow"] or launches[wide_matmul(gpu)]
+    assert launches["exq_matmul_narrow"] or launches["exq_matmul_general"] or launches[wide_matmul(gpu)]
     assert_greedy(model, PROMPTS, answers, TOKENS)
