@@ -35,7 +35,8 @@ def spread(kernels, monkeypatch):
             "model.embed_tokens",
             *(f"model.layers.{at}" for at in range(len(body.layers))),
         ]
-        attach_align_device_hook_on_blocks(model, dict.fromkeys(names, kernels.device), dict.fromkeys(names, False))
+        devices, offloaded = dict.fromkeys(names, kernels.device), dict.fromkeys(names, False)
+        attach_align_device_hook_on_blocks(model, devices, offloaded, skip_keys=model._skip_keys_device_placement)
         return model
 
     return split
