@@ -10,14 +10,14 @@ from torch import nn
 from hf_exq.integration.budget import Budget, DeviceMap
 from hf_exq.loading.placement import pin
 from hf_exq.loading.plan import Plan
-from hf_exq.loading.selection import tied_parameters
+from hf_exq.loading.selection import tied_modules
 from hf_exq.log import warn_once
 from hf_exq.ops import pinned
 
 
 def _cheapest_first(budget: Budget) -> list[str]:
     """A token reads one row of an embedding, a few of the experts, and all of any other layer."""
-    tied = {name.rpartition(".")[0] for name in tied_parameters(budget.model)}
+    tied = tied_modules(budget.model)
     embeddings = [name for name, module in budget.model.named_modules() if type(module) is nn.Embedding]
     embeddings = [name for name in embeddings if name not in tied and name not in budget.plan.dense]
     return embeddings + sorted(budget.shapes, key=lambda name: name not in budget.experts)

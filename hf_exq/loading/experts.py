@@ -18,7 +18,7 @@ from hf_exq.loading.expert_sources import BlockExperts, DenseExperts, PackedExpe
 from hf_exq.loading.experts_apart import can_be_apart, experts_apart, slices_of_stacks
 from hf_exq.loading.names import Names
 from hf_exq.loading.repository import Checkpoint
-from hf_exq.loading.selection import excluded_modules, tied_parameters
+from hf_exq.loading.selection import excluded_modules, tied_modules
 from hf_exq.loading.tensors import TensorReader, TensorSlice
 from hf_exq.log import warn_once
 from hf_exq.nn.expert_form import DOWN, ROLES, Form
@@ -176,7 +176,7 @@ def _aliases(prefix: str, layers: set[str], renamings: list[Any]) -> dict[str, s
 
 def _find(model: Any, checkpoint: Checkpoint, transforms: list[Any]) -> list[Mixture]:
     usual = {word for each in transforms if _stacks_experts(each) for word in each.source_patterns[0].split(".")}
-    tied = {name.rpartition(".")[0] for name in tied_parameters(model)}
+    tied = tied_modules(model)
     mixtures = {}
     for name, module in model.named_modules():
         form = Form.of(module)

@@ -46,9 +46,7 @@ class Plan:
     activation_scales: list[str] = field(default_factory=list)  # keys too
     transposed: set[str] = field(default_factory=set)  # GPT-2's Conv1D, whose dense weight is [in, out]
     packed_on_host: set[str] = field(default_factory=set)  # as their GPU has room for the result, but not for the work
-    pinned: dict[str, torch.Tensor] = field(
-        default_factory=dict
-    )  # host memory, for modules that the GPU has no room for
+    pinned: dict[str, torch.Tensor] = field(default_factory=dict)  # host memory, for what the GPU has no room for
 
     @property
     def is_from_dense(self) -> bool:

@@ -33,6 +33,10 @@ def tied_parameters(model: Any) -> set[str]:
     return {name for pair in model.all_tied_weights_keys.items() for name in pair}
 
 
+def tied_modules(model: Any) -> set[str]:
+    return {name.rpartition(".")[0] for name in tied_parameters(model)}
+
+
 def block_linears(model: Any) -> list[str]:
     """The linear layers in the repeated blocks of the language model: no head, router, projector or tower.
 
