@@ -1,5 +1,7 @@
 """Make an automatic device map leave room for the work that is done beside the weights."""
 
+import copy
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -65,10 +67,14 @@ class Budget:
         self.plan.packed_on_host = self._packing(device_map)[1]
         return device_map
 
-    def fits_pinned(self, gpu: Any, names: list[str]) -> bool:
-        """Whether a GPU has room for the whole model, less these modules. It notes them in the plan."""
-        self.plan.pinned = dict.fromkeys(names, torch.empty(0))
-        self.plan.packed_on_host = self._packing({"": gpu})[1]
+    def with_pinned(self, gpu: Any, names: list[str]) -> "Budget":
+        """For the whole model on a GPU, less these modules. It has a plan of its own."""
+        trial = copy.copy(self)
+        trial.plan = dataclasses.replace(self.plan, pinned=dict.fromkeys(names, torch.empty(0)))
+        trial.plan.packed_on_host = trial._packing({"": gpu})[1]
+        return trial
+
+    def fits_on(self, gpu: Any) -> bool:
         return gpu not in self._excess({"": gpu})
 
     def pinned_bytes(self, name: str) -> int:

@@ -1,7 +1,6 @@
 """Choose what stays in pinned host memory, for a model that is too large for its one GPU."""
 
 import bisect
-import dataclasses
 from typing import Any
 
 import torch
@@ -25,13 +24,15 @@ def _cheapest_first(budget: Budget) -> list[str]:
 
 def _reserve(budget: Budget, gpu: Any) -> None:
     names = _cheapest_first(budget)
-    count = bisect.bisect_left(range(len(names) + 1), True, key=lambda count: budget.fits_pinned(gpu, names[:count]))
-    if not budget.fits_pinned(gpu, names[:count]):
+    counts = range(len(names) + 1)
+    count = bisect.bisect_left(counts, True, key=lambda count: budget.with_pinned(gpu, names[:count]).fits_on(gpu))
+    if count not in counts:
         raise RuntimeError("the GPU has no room for the weights that are not quantized")
     sizes = {name: budget.pinned_bytes(name) for name in names[:count]}
     if sum(sizes.values()) > budget.limits.get("cpu", 0):
         raise RuntimeError(f"the host has no room for {sum(sizes.values()):,} bytes")
     budget.plan.pinned = {name: pinned.reserve(torch.device("cuda", gpu), size) for name, size in sizes.items()}
+    budget.plan.packed_on_host = budget.with_pinned(gpu, names[:count]).plan.packed_on_host
     warn_once(
         f"{sum(sizes.values()) / 1e9:.1f} GB of weights do not fit on the GPU, which reads them from pinned host "
         "memory. That is slower."
@@ -44,11 +45,9 @@ def pin_in_place_of_offloading(budget: Budget, device_map: DeviceMap) -> DeviceM
     gpus = [place for place, limit in budget.limits.items() if isinstance(place, int) and limit]
     if len(gpus) != 1 or not places & {"cpu", "disk"} or not torch.cuda.is_available():
         return device_map
-    before = dataclasses.replace(plan)
     try:
         _reserve(budget, gpus[0])
     except RuntimeError as error:
-        plan.pinned, plan.packed_on_host = before.pinned, before.packed_on_host
         warn_once(f"offloading layers through accelerate, which is much slower than pinned memory, because {error}.")
         return device_map
     for name in plan.pinned.keys() & plan.quantized.keys():  # transformers takes the GPU's share in one piece at first
