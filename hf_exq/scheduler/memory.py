@@ -13,16 +13,20 @@ SPARE_BYTES = 1 << 30
 MOST_TOKENS = 1 << 30
 
 
-def free_bytes(device: torch.device) -> int:
+def _free_on(device: torch.device) -> int:
     if device.type != "cuda":  # the emulated kernels
         return SPARE_BYTES
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
 
 
-def default_budget(format: PageFormat) -> int:
+def free_bytes(format: PageFormat) -> int:
     """With several devices, as if the fullest held all pages."""
-    free = min(free_bytes(kernels.device) for kernels in format.stages)
+    return min(_free_on(kernels.device) for kernels in format.stages)
+
+
+def default_budget(format: PageFormat) -> int:
+    free = free_bytes(format)
     return int(max(free * FREE_SHARE - SPARE_BYTES, free / 2))
 
 

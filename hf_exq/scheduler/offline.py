@@ -23,7 +23,7 @@ def _limits(model: EngineModel, sizes: Any) -> Limits:
     given = {name: value for name, value in (vars(sizes) if sizes else {}).items() if value is not None}
     budget = default_budget(model.format)
     if "max_memory_percent" in given:
-        budget = int(free_bytes(model.kernels.device) * given["max_memory_percent"])
+        budget = int(free_bytes(model.format) * given["max_memory_percent"])
     if "num_blocks" in given:
         tokens = given["num_blocks"] * given.get("block_size", given.get("page_size"))
         budget = (tokens // model.format.page_tokens + 1) * sum(model.format.page_bytes)
