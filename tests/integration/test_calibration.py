@@ -134,7 +134,8 @@ def test_an_offloaded_model_gets_the_same_weights(uneven, calibration, device, p
     model = calibrated(uneven, calibration, device_map=device_map(device, place))
     assert all(layer.qweight.is_meta for layer in quant_layers(model.model.layers[1]).values())
     resident = calibrated(uneven, calibration, device_map=device)
-    assert relative_error(logits(model), logits(resident)) < 2e-3  # on a GPU, rounding may tip a few codes
+    limit = 1e-4 if device == "cpu" else 2e-3  # on a GPU, rounding may tip a few codes
+    assert relative_error(logits(model), logits(resident)) < limit
 
 
 @pytest.mark.parametrize(("calibration", "most"), [("self", 3), (texts(), 7)], ids=MODES)
