@@ -56,9 +56,12 @@ def draft_ends(draft: Any, target: Ends) -> Ends:
 
 
 class _Drafting(Guesser):
-    def __init__(self, drafter: Drafter, ends: Ends, target: Ends, costs: Costs, tokens: list[int]) -> None:
-        """`ends` are those that it drafts through."""
-        share = _bytes_read(drafter.body, ends.head) / _bytes_read(target.body, target.head)
+    def __init__(
+        self, drafter: Drafter, ends: Ends, target: Ends, costs: Costs, tokens: list[int], head: Any = None
+    ) -> None:
+        """`ends` are those that it drafts through, unless a cheaper `head` takes the place of theirs."""
+        self._logits = head or ends.logits
+        share = _bytes_read(drafter.body, head or ends.head) / _bytes_read(target.body, target.head)
         costs = costs._replace(guess=costs.guess + max(LEAST_COST, share))
         super().__init__(drafter.runner.kernels, costs, [max(token, 0) for token in tokens])
         self._drafter, self._ends, self._odds = drafter, ends, Odds(0.8, 32)
@@ -103,7 +106,7 @@ class _Drafting(Guesser):
         hidden, self._history = self._step(self._history, self._new_inputs(unseen))
         self._histories = [self._history]  # then one after each guess but the last
         while True:
-            guesses.append(self._ends.logits(hidden[None])[0].argmax(-1))
+            guesses.append(self._logits(hidden[None])[0].argmax(-1))
             if len(guesses) == count:
                 self._guessed = torch.cat(guesses)
                 return self._guessed
@@ -139,10 +142,10 @@ class Predictor(_Drafting):
 
     reads_hidden = True
 
-    def __init__(self, drafter: Drafter, join: Any, target: Ends, costs: Costs, tokens: list[int]) -> None:
-        """`join` makes its input from an embedding and a hidden state."""
-        super().__init__(drafter, target, target, costs, tokens)
-        self._join, self._hidden = join, list[torch.Tensor]()
+    def __init__(self, drafter: Drafter, layer: Any, target: Ends, costs: Costs, tokens: list[int]) -> None:
+        """`layer` is a `PredictionLayer`."""
+        super().__init__(drafter, target, target, costs, tokens, layer.head)
+        self._join, self._hidden = layer.join, list[torch.Tensor]()
 
     def computed(self, hidden: torch.Tensor) -> None:
         self._hidden.append(hidden)

@@ -12,14 +12,19 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
+from hf_exq.engine.ends import Ends
 from hf_exq.engine.switch import engine_of
 from hf_exq.formats.module import TensorInfo
 from hf_exq.integration.config import ExqConfig
 from hf_exq.log import warn_once
+from hf_exq.nn.linear import QuantLinear
+from hf_exq.ops.layout import STAGE, to_kernel
+from hf_exq.quantize.rounding import round_to_nearest
 from hf_exq.scratch import scratch_folder
 
 PREFIX = "mtp."
 MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_HEAD_ROWS = 8192  # that are rounded at once: whole tiles, in little memory
 _JOIN = tuple(f"{PREFIX}{name}.weight" for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"))
 
 
@@ -43,6 +48,7 @@ class PredictionLayer(NamedTuple):
     embedding_norm: torch.Tensor
     hidden_norm: torch.Tensor
     projection: torch.Tensor
+    head: QuantLinear | None  # the model's, rounded, as reading it is most of a guess's cost
 
     def join(self, embedded: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         parts = ((embedded, self.embedding_norm), (hidden, self.hidden_norm))
@@ -50,7 +56,16 @@ class PredictionLayer(NamedTuple):
         return torch.nn.functional.linear(torch.cat(normed, dim=-1), self.projection)
 
 
-def _load(tensors: Mapping[str, torch.Tensor], config: Any, like: torch.Tensor) -> PredictionLayer:
+def _rounded_head(head: Any, like: torch.Tensor) -> QuantLinear | None:
+    if type(head) is not torch.nn.Linear or head.weight.device != like.device:
+        return None
+    parts = [to_kernel(round_to_nearest(rows, 4, STAGE, symmetric=True)) for rows in head.weight.split(_HEAD_ROWS)]
+    layout = parts[0].layout._replace(out_features=head.out_features)
+    weight = parts[0]._replace(records=torch.cat([part.records for part in parts]), layout=layout)
+    return QuantLinear(weight, None, like.dtype)
+
+
+def _load(tensors: Mapping[str, torch.Tensor], config: Any, head: Any, like: torch.Tensor) -> PredictionLayer:
     """As a checkpoint of its own, so that it is checked and rounded as any other."""
     hidden, config = config.hidden_size, copy.deepcopy(config)
     if [tensors[name].shape for name in _JOIN] != [(hidden,), (hidden,), (hidden, 2 * hidden)]:
@@ -67,14 +82,15 @@ def _load(tensors: Mapping[str, torch.Tensor], config: Any, like: torch.Tensor) 
         for parameter in body.parameters():
             parameter.data = parameter.data.clone()  # on a CPU it may lie in the file
     embedding_norm, hidden_norm, projection = (tensors[name].to(like.device, torch.float32) for name in _JOIN)
-    return PredictionLayer(body, (1 + embedding_norm).to(like), (1 + hidden_norm).to(like), projection.to(like))
+    norms = (1 + embedding_norm).to(like), (1 + hidden_norm).to(like)
+    return PredictionLayer(body, *norms, projection.to(like), _rounded_head(head, like))
 
 
-def prediction_layer(tensors: Mapping[str, torch.Tensor], body: Any) -> PredictionLayer:
+def prediction_layer(tensors: Mapping[str, torch.Tensor], ends: Ends) -> PredictionLayer:
     """On the body's device. It is kept with the body's graphs."""
-    engine, like = engine_of(body), next(body.norm.parameters())
+    engine, like = engine_of(ends.body), next(ends.body.norm.parameters())
     known = engine.prediction_layer
     if known is None or (known.projection.device, known.projection.dtype) != (like.device, like.dtype):
         with torch.inference_mode(False):  # a later call may be outside it
-            engine.prediction_layer = _load(tensors, body.config, like)
+            engine.prediction_layer = _load(tensors, ends.body.config, ends.head, like)
     return engine.prediction_layer

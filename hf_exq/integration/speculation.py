@@ -41,9 +41,9 @@ def guessing(request: Request, ends: Ends, call: Call, assistant: Any) -> Iterat
     elif config.use_mtp:
         if not (tensors := prediction_tensors(request.model)):
             raise Unsupported("the engine has no description of this model's prediction layer")
-        layer = prediction_layer(tensors, ends.body)
+        layer = prediction_layer(tensors, ends)
         with Drafter.of(layer.body, kernels.device) as drafter:
-            yield Predictor(drafter, layer.join, ends, Costs.of(call.model), ids[0].tolist())
+            yield Predictor(drafter, layer, ends, Costs.of(call.model), ids[0].tolist())
     else:
         own = draft_ends(assistant, ends)
         most = min(int(assistant.generation_config.num_assistant_tokens or MOST_GUESSES), MOST_GUESSES)

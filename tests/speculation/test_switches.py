@@ -117,6 +117,7 @@ def save_with_prediction_layer(folder, case):
 @pytest.mark.usefixtures("fused_throughout", "cheap_drafts")
 def test_the_prediction_layer_survives_a_save_and_drafts_by_its_formula(kernels, tmp_path, monkeypatch, case):
     own = save_with_prediction_layer(tmp_path / "dense", case)
+    monkeypatch.setattr("hf_exq.integration.prediction_layer._HEAD_ROWS", 64)
     load(tmp_path / "dense").save_pretrained(tmp_path / "packed")
     model = load(tmp_path / "packed", dtype=torch.float16, device_map=kernels.device)
     assert not [name for name in model.state_dict() if "mtp" in name]
@@ -132,7 +133,8 @@ def test_the_prediction_layer_survives_a_save_and_drafts_by_its_formula(kernels,
     output, twin = forced(model, ANSWER[:6], PROMPT[:7], use_mtp=True), dense_twin(model)
     assert_right(output, twin, PROMPT[:7])
 
-    body = vars(model.model)["_exq_engine"].prediction_layer.body
+    body, *_, head = vars(model.model)["_exq_engine"].prediction_layer
+    assert relative_error(head.dequantize(torch.float32), model.lm_head.weight) < 0.15
     assert (
         relative_error(
             body.layers[0].self_attn.o_proj.dequantize(torch.float32).cpu(), own["mtp.layers.0.self_attn.o_proj.weight"]
