@@ -5,12 +5,21 @@
 
 enum ExqSamplingSize {
   EXQ_MAX_TOP_K = 1024,
+  EXQ_SURVEYS = 3,
+  EXQ_SURVEY_PIECES = 32,  // the most
+};
+
+// The first passes over a row, which several blocks share: for its top score, the best draw, and top-p's check of that.
+struct ExqSurveys {
+  uint64_t* tallies;  // scratch: [rows, EXQ_SURVEYS, pieces, 2]
+  int32_t pieces;
+  int32_t done;  // the library counts them
 };
 
 // Top-k, then top-p, then min-p, then the token with the largest probability / noise.
 struct ExqSample {
   const float* scores;   // [rows, vocabulary]
-  const float* noise;    // of the same shape, contiguous
+  const float* noise;    // of the same shape, contiguous; null takes the best token, as torch.argmax does
   uint64_t* candidates;  // scratch, likewise; only for top-k
   int64_t* tokens;
   int32_t* failed;  // set if a row has a NaN, +inf or no finite score
@@ -19,6 +28,7 @@ struct ExqSample {
   int32_t top_k;       // 0 for none
   float dropped_mass;  // 1 - top_p
   float min_p;
+  ExqSurveys surveys;
 };
 
 // They apply in the order of the bias, the penalties, the mask, the temperature and the filters.
@@ -40,8 +50,8 @@ struct ExqSampleRows {
   uint64_t* candidates;  // scratch of the same shape; only for top-k
   int64_t* results;      // [2, rows]: the tokens, and whether each row failed, which makes its token 0
   int32_t rows, vocabulary;
+  ExqSurveys surveys;
 };
 
-EXQ_API int exq_argmax(const ExqQueue*, const ExqSample*);  // reads scores, writes tokens
 EXQ_API int exq_sample(const ExqQueue*, const ExqSample*);
 EXQ_API int exq_sample_rows(const ExqQueue*, const ExqSampleRows*);

@@ -1,24 +1,16 @@
-// Picking tokens: the best, or by top-k, top-p and min-p without a sort. One block a row.
+// Picking tokens: the best, or by top-k, top-p and min-p without a sort.
 //
 // Sampling keeps what transformers' warpers keep, ties included, and draws as torch.multinomial does, so a seed gives
-// the same tokens. Masses are integers, so the order of work cannot matter.
-//
-// `sample_rows` gives each row its own settings, and noise that depends on nothing else in the batch.
+// the same tokens. Masses are integers, so the order of work cannot matter. Several blocks share a row's first passes,
+// and one block finishes it.
 #include "common/launch.cuh"
-#include "common/numeric.cuh"
-#include "sampling/exq_sampling.h"
+#include "sampling/rows.cuh"
 
 namespace exq {
 namespace {
 
 constexpr int kThreads = EXQ_MAX_TOP_K;
 constexpr float kMassOfTopScore = 1ull << 40;
-constexpr int kNoToken = -1;
-
-struct Filters {
-  int top_k;
-  float dropped_mass, min_p;
-};
 
 // An integer that sorts as the float does.
 __device__ uint32_t rank_of(float score) {
@@ -47,49 +39,114 @@ __device__ uint32_t largest(Holds holds) {
 // A candidate is a rank, then a token: the order of a stable sort.
 __device__ uint64_t candidate_of(float score, int token) { return uint64_t(rank_of(score)) << 32 | token; }
 
+struct Tally {
+  uint64_t mass = 0, best = 0;
+};
+
 // Top-p keeps the candidates from some place in that order on. So the best draw of all stands if the mass up to it is
 // more than top-p drops, and otherwise the winner lies above it. Few passes are needed, whatever the scores.
-//
-// `for_each(visit)` gives the thread's share of the candidates with their noise, and `reduce(value, op)` joins all
-// threads' values.
-template <class ForEach, class Reduce>
-__device__ uint32_t draw(const Filters& filters, const float* scores, float top, ForEach for_each, Reduce reduce) {
-  uint64_t last = 0, dropped = 0;
-#pragma unroll 1
-  for (;;) {
-    uint64_t mass = 0, best = 0;  // up to the last winner, or at first of all; and the best draw above it
-    for_each([&](float score, int token, float luck) {
-      const float odds = __expf(score - top);
-      const bool above = candidate_of(score, token) > last;
-      const uint64_t drawn = uint64_t(__float_as_uint(__fdividef(odds, luck))) << 32 | ~uint32_t(token);
-      mass += uint64_t(last && above ? 0 : odds * kMassOfTopScore);
-      best = Max()(best, above && odds > 0 && odds >= filters.min_p ? drawn : 0);
-    });
-    mass = reduce(mass, Add()), best = reduce(best, Max());
-    if (last && (mass > dropped || !best)) return last;  // the best token always stays
-    const uint32_t winner = ~uint32_t(best);
-    if (filters.dropped_mass <= 0) return winner;
-    if (!last) dropped = mass * double(filters.dropped_mass);
-    last = candidate_of(scores[winner], winner);
-    if (uint64_t(__expf(scores[winner] - top) * kMassOfTopScore) > dropped) return winner;
-  }
-}
+class Draw {
+ public:
+  __device__ Draw(Filters filters, float top) : is_over(!(fabsf(top) < INFINITY)), filters_(filters), top_(top) {}
 
-// As torch.argmax: the first of the best, and a NaN beats all.
-__device__ int best_token(const float* scores, int vocabulary) {
+  // A pass tallies the mass up to the last winner, or at first of all, and the best draw above it.
+  __device__ void add(Tally& tally, float score, int token, float luck) const {
+    const float odds = __expf(score - top_);
+    const bool above = candidate_of(score, token) > last_;
+    const uint64_t drawn = uint64_t(__float_as_uint(__fdividef(odds, luck))) << 32 | ~uint32_t(token);
+    tally.mass += uint64_t(last_ && above ? 0 : odds * kMassOfTopScore);
+    tally.best = Max()(tally.best, above && odds > 0 && odds >= filters_.min_p ? drawn : 0);
+  }
+
+  __device__ void end_pass(Tally tally, const float* scores) {
+    if ((is_over = last_ && (tally.mass > dropped_ || !tally.best))) return;  // the best token always stays
+    winner = ~uint32_t(tally.best);
+    if ((is_over = filters_.dropped_mass <= 0)) return;
+    if (!last_) dropped_ = tally.mass * double(filters_.dropped_mass);
+    last_ = candidate_of(scores[winner], winner);
+    is_over = uint64_t(__expf(scores[winner] - top_) * kMassOfTopScore) > dropped_;
+  }
+
+  bool is_over;
+  int winner = kNoToken;  // as it stays if the scores are no distribution
+
+ private:
+  Filters filters_;
+  float top_;
+  uint64_t last_ = 0, dropped_ = 0;
+};
+
+// A thread's tokens are every `step`-th from `first` on.
+struct Tokens {
+  int first, step, end;
+};
+
+constexpr int kAtOnce = 8;  // reads under way
+
+// Adjusts the scores. The best is as torch.argmax's: the first of them, and a NaN beats all.
+template <class Row>
+__device__ Tally tally_top(const Row& row, Tokens tokens) {
   float best = -INFINITY;
-  uint32_t place = threadIdx.x;
-#pragma unroll 32
-  for (int token = threadIdx.x; token < vocabulary; token += kThreads) {
-    const float score = scores[token];
-    if (!(score <= best) && best == best) best = score, place = token;
+  uint32_t place = tokens.first;
+#pragma unroll 1
+  for (int first = tokens.first; first < tokens.end; first += kAtOnce * tokens.step) {
+    float own[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      own[i] = first + i * tokens.step < tokens.end ? row.scores[first + i * tokens.step] : 0;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int token = first + i * tokens.step;
+      if (token >= tokens.end) break;
+      const float score = row.adjusted(own[i], token);
+      if (score != own[i]) row.keep(score, token);
+      if (!(score <= best) && best == best) best = score, place = token;
+    }
   }
-  return ~uint32_t(block_reduce(uint64_t(best == best ? rank_of(best) : ~0u) << 32 | ~place, Max()));
+  return {0, over_block(uint64_t(best == best ? rank_of(best) : ~0u) << 32 | ~place, Max())};
 }
 
-// Only thread 0 is sure to get the token. It is kNoToken if the scores are no distribution.
-template <class Noise>
-__device__ int drawn_token(const float* scores, int vocabulary, Filters filters, uint64_t* candidates, Noise noise) {
+template <class Row>
+__device__ Tally tally_draws(const Row& row, const Draw& draw, Tokens tokens) {
+  Tally tally;
+#pragma unroll 1
+  for (int first = tokens.first; first < tokens.end; first += kAtOnce * tokens.step) {
+    float own[kAtOnce], luck[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int token = first + i * tokens.step;
+      own[i] = token < tokens.end ? row.scores[token] : -INFINITY;
+      luck[i] = token < tokens.end ? row.noise(token) : 1;
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) draw.add(tally, own[i], first + i * tokens.step, luck[i]);
+  }
+  return {over_block(tally.mass, Add()), over_block(tally.best, Max())};
+}
+
+__device__ Tally* tallies_of(const ExqSurveys& surveys, int survey) {
+  return reinterpret_cast<Tally*>(surveys.tallies) + (blockIdx.x * EXQ_SURVEYS + survey) * surveys.pieces;
+}
+
+__device__ Tally result_of(const ExqSurveys& surveys, int survey) {
+  const Tally own = lane_index() < surveys.pieces ? tallies_of(surveys, survey)[lane_index()] : Tally();
+  return {warp_reduce(own.mass, Add()), warp_reduce(own.best, Max())};
+}
+
+// As far as the surveys have taken it.
+template <class Row>
+__device__ Draw surveyed_draw(const Row& row, const ExqSurveys& surveys) {
+  Draw draw(row.filters, score_of(result_of(surveys, 0).best >> 32));
+  for (int survey = 1; survey < surveys.done && !draw.is_over; ++survey)
+    draw.end_pass(result_of(surveys, survey), row.scores);
+  return draw;
+}
+
+// Only thread 0 is sure to get the token.
+template <class Row>
+__device__ int drawn_from_top_k(const Row& row, int vocabulary, uint64_t* candidates) {
+  const float* const scores = row.scores;
+  const int top_k = row.filters.top_k;
   __shared__ int count;
   if (threadIdx.x == 0) count = 0;
 
@@ -99,30 +156,11 @@ __device__ int drawn_token(const float* scores, int vocabulary, Filters filters,
     const float score = scores[token];
     best = max(best, rank_of(score == score ? score : INFINITY));
   }
-  const float top = score_of(over_block(best, Max()));
-  if (fabsf(top) == INFINITY) return kNoToken;
-
-  if (!filters.top_k) {
-    auto for_each = [&](auto visit) {
-      constexpr int kAtOnce = 16;  // reads under way
-#pragma unroll 1
-      for (int first = threadIdx.x; first < vocabulary; first += kAtOnce * kThreads) {
-        float own[kAtOnce], luck[kAtOnce];
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const int token = first + i * kThreads;
-          own[i] = token < vocabulary ? scores[token] : -INFINITY;
-          luck[i] = token < vocabulary ? noise(token) : 1;
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) visit(own[i], first + i * kThreads, luck[i]);
-      }
-    };
-    return draw(filters, scores, top, for_each, [](uint64_t value, auto op) { return over_block(value, op); });
-  }
+  Draw draw(row.filters, score_of(over_block(best, Max())));
+  if (draw.is_over) return kNoToken;
 
   // The k-th best of the threads' best scores is a bound that few tokens pass. With k above kThreads, all do.
-  const uint32_t bound = largest([&](uint32_t rank) { return __syncthreads_count(best >= rank) >= filters.top_k; });
+  const uint32_t bound = largest([&](uint32_t rank) { return __syncthreads_count(best >= rank) >= top_k; });
   if (best >= bound) {
     for (int first = threadIdx.x; first < vocabulary; first += 16 * kThreads) {
       float batch[16];
@@ -151,104 +189,68 @@ __device__ int drawn_token(const float* scores, int vocabulary, Filters filters,
   const uint32_t kth = largest([&](uint32_t rank) {
     uint64_t above = 0;
     from_rank(rank, [&](float, int) { ++above; });
-    return reduce(above, Add()) >= filters.top_k;
+    return reduce(above, Add()) >= top_k;
   });
-  auto for_each = [&](auto visit) {
-    from_rank(kth, [&](float score, int token) { visit(score, token, noise(token)); });
-  };
-  return draw(filters, scores, top, for_each, reduce);
-}
-
-__global__ void __launch_bounds__(kThreads) argmax(const __grid_constant__ ExqSample args) {
-  wait_for_previous_kernel();
-  const int token = best_token(args.scores + blockIdx.x * args.scores_stride, args.vocabulary);
-  if (threadIdx.x == 0) args.tokens[blockIdx.x] = token;
-}
-
-__global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ ExqSample args) {
-  wait_for_previous_kernel();
-  const int64_t row_start = int64_t(blockIdx.x) * args.vocabulary;
-  const float* noise = args.noise + row_start;
-  const int token = drawn_token(args.scores + blockIdx.x * args.scores_stride, args.vocabulary,
-                                {args.top_k, args.dropped_mass, args.min_p}, args.candidates + row_start,
-                                [&](int token) { return noise[token]; });
-  if (threadIdx.x > 0) return;
-  args.tokens[blockIdx.x] = max(token, 0);
-  if (token == kNoToken) *args.failed = 1;
-}
-
-// SplitMix64's output for the `index`-th state after `seed`.
-__device__ uint64_t split_mix(uint64_t seed, uint32_t index) {
-  uint64_t bits = seed + (index + 1) * 0x9e3779b97f4a7c15ull;
-  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;
-  bits = (bits ^ bits >> 27) * 0x94d049bb133111ebull;
-  return bits ^ bits >> 31;
-}
-
-// Exponentially distributed. Small values win the draw, so those are the precise ones.
-__device__ float exponential(uint64_t bits) {
-  return -log1pf(-fminf((uint32_t(bits >> 32) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f));
-}
-
-__device__ float adjusted(const ExqRowSettings& row, float score, int token) {
-  if (row.bias) score += row.bias[token];
-  if (const int seen = row.seen ? row.seen[token] : 0) {
-    score = score < 0 ? score * row.repetition_penalty : score / row.repetition_penalty;
-    if (seen > 1) score -= row.frequency_penalty * (seen / 2) + row.presence_penalty;
-  }
-  if (row.allowed && !(row.allowed[token / 32] >> token % 32 & 1)) return -INFINITY;
-  return row.temperature > 0 ? score / row.temperature : score;
-}
-
-__device__ void adjust(const ExqRowSettings& row, float* scores, int vocabulary) {
-  constexpr int kAtOnce = 8;  // reads under way
 #pragma unroll 1
-  for (int first = threadIdx.x; first < vocabulary; first += kAtOnce * kThreads) {
-    float own[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) own[i] = first + i * kThreads < vocabulary ? scores[first + i * kThreads] : 0;
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (const int token = first + i * kThreads; token < vocabulary) scores[token] = adjusted(row, own[i], token);
-    }
+  while (!draw.is_over) {
+    Tally tally;
+    from_rank(kth, [&](float score, int token) { draw.add(tally, score, token, row.noise(token)); });
+    draw.end_pass({reduce(tally.mass, Add()), reduce(tally.best, Max())}, scores);
   }
-  __syncthreads();
+  return draw.winner;
 }
 
-__global__ void __launch_bounds__(kThreads) sample_rows(const __grid_constant__ ExqSampleRows args) {
+template <class Row>
+__global__ void __launch_bounds__(kThreads) survey(const __grid_constant__ typename Row::Arguments args) {
+  let_next_kernel_start();
   wait_for_previous_kernel();
-  const ExqRowSettings row = args.settings[blockIdx.x];
-  const int64_t row_start = int64_t(blockIdx.x) * args.vocabulary;
-  float* const scores = args.scores + row_start;
-  const bool is_greedy = row.temperature == 0;
-  if (row.bias || row.seen || row.allowed || !(is_greedy || row.temperature == 1)) adjust(row, scores, args.vocabulary);
-
-  int token;
-  if (is_greedy) {
-    token = best_token(scores, args.vocabulary);
-    if (!(fabsf(scores[token]) < INFINITY)) token = kNoToken;
-  } else {
-    const uint64_t stream = split_mix(split_mix(row.seed, 0), row.draws);
-    token = drawn_token(scores, args.vocabulary, {row.top_k, row.dropped_mass, row.min_p}, args.candidates + row_start,
-                        [&](int token) { return exponential(split_mix(stream, token)); });
+  const Row row(args, blockIdx.x);
+  const Tokens tokens{int(blockIdx.y * kThreads + threadIdx.x), args.surveys.pieces * kThreads, args.vocabulary};
+  Tally tally;
+  if (!args.surveys.done) {
+    tally = tally_top(row, tokens);
+  } else if (!row.is_greedy && !row.filters.top_k) {
+    if (const Draw draw = surveyed_draw(row, args.surveys); !draw.is_over) tally = tally_draws(row, draw, tokens);
   }
-  if (threadIdx.x > 0) return;
-  args.results[blockIdx.x] = max(token, 0);
-  args.results[args.rows + blockIdx.x] = token == kNoToken;
-  if (int32_t* const seen = args.settings[blockIdx.x].seen; seen && token != kNoToken) seen[token] += 2;
+  if (threadIdx.x == 0) tallies_of(args.surveys, args.surveys.done)[blockIdx.y] = tally;
+}
+
+template <class Row>
+__global__ void __launch_bounds__(kThreads) pick(const __grid_constant__ typename Row::Arguments args) {
+  wait_for_previous_kernel();
+  const Row row(args, blockIdx.x);
+  int token;
+  if (row.is_greedy) {
+    token = ~uint32_t(result_of(args.surveys, 0).best);
+  } else if (row.filters.top_k) {
+    token = drawn_from_top_k(row, args.vocabulary, args.candidates + int64_t(blockIdx.x) * args.vocabulary);
+  } else {
+    Draw draw = surveyed_draw(row, args.surveys);
+#pragma unroll 1
+    while (!draw.is_over)
+      draw.end_pass(tally_draws(row, draw, {int(threadIdx.x), kThreads, args.vocabulary}), row.scores);
+    token = draw.winner;
+  }
+  if (threadIdx.x == 0) row.write(args, blockIdx.x, token);
+}
+
+template <class Row>
+cudaError_t survey_and_pick(ExqQueue queue, typename Row::Arguments args, int surveys) {
+  for (args.surveys.done = 0; args.surveys.done < surveys; ++args.surveys.done, queue.overlap = true) {
+    if (cudaError_t error = launch<survey<Row>>(queue, {dim3(args.rows, args.surveys.pieces), kThreads}, args))
+      return error;
+  }
+  return launch<pick<Row>>(queue, {dim3(args.rows), kThreads}, args);
 }
 
 }  // namespace
 }  // namespace exq
 
-int exq_argmax(const ExqQueue* queue, const ExqSample* args) {
-  return exq::launch<exq::argmax>(*queue, {dim3(args->rows), exq::kThreads}, *args);
-}
-
 int exq_sample(const ExqQueue* queue, const ExqSample* args) {
-  return exq::launch<exq::sample>(*queue, {dim3(args->rows), exq::kThreads}, *args);
+  const int surveys = !args->noise ? 1 : args->top_k ? 0 : args->dropped_mass > 0 ? EXQ_SURVEYS : 2;
+  return exq::survey_and_pick<exq::TorchRow>(*queue, *args, surveys);
 }
 
 int exq_sample_rows(const ExqQueue* queue, const ExqSampleRows* args) {
-  return exq::launch<exq::sample_rows>(*queue, {dim3(args->rows), exq::kThreads}, *args);
+  return exq::survey_and_pick<exq::OwnRow>(*queue, *args, EXQ_SURVEYS);
 }

@@ -1,6 +1,6 @@
 """Picking tokens from fp32 scores whose columns are adjacent."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,11 +18,18 @@ class Filters(NamedTuple):
     min_p: float = 0.0
 
 
+def _run(queue: Queue, kernel: str, arguments: Any) -> None:
+    pieces = max(1, min(abi.CONSTANTS["SURVEY_PIECES"], queue.library.limits.multiprocessors // arguments.rows))
+    tallies = queue.empty((arguments.rows, abi.CONSTANTS["SURVEYS"], pieces, 2), torch.int64)
+    arguments.surveys = tallies.data_ptr(), pieces
+    queue.run(kernel, arguments)
+
+
 def argmax(queue: Queue, scores: torch.Tensor) -> torch.Tensor:
     rows, vocabulary = scores.shape
     tokens = queue.empty((rows,), torch.int64)
     sizes = {"scores_stride": scores.stride(0), "rows": rows, "vocabulary": vocabulary}
-    queue.run("exq_argmax", abi.Sample(scores=scores.data_ptr(), tokens=tokens.data_ptr(), **sizes))
+    _run(queue, "exq_sample", abi.Sample(scores=scores.data_ptr(), tokens=tokens.data_ptr(), **sizes))
     return tokens
 
 
@@ -46,7 +53,7 @@ def sample(queue: Queue, scores: torch.Tensor, filters: Filters, failed: torch.T
         dropped_mass=1 - filters.top_p,
         min_p=filters.min_p,
     )
-    queue.run("exq_sample", arguments)
+    _run(queue, "exq_sample", arguments)
     return tokens
 
 
@@ -59,5 +66,5 @@ def sample_rows(queue: Queue, scores: torch.Tensor, settings: bytes, has_top_k: 
     uploaded, results = queue.library.upload(settings), queue.empty((2, rows), torch.int64)
     candidates = queue.empty((rows, vocabulary), torch.int64) if has_top_k else None
     pointers = map(abi.address, (scores, uploaded, candidates, results))
-    queue.run("exq_sample_rows", abi.SampleRows(*pointers, rows, vocabulary))
+    _run(queue, "exq_sample_rows", abi.SampleRows(*pointers, rows, vocabulary))
     return results
