@@ -79,6 +79,7 @@ struct ExqExpertShrink {
   ExqExpertInput input;
   ExqChoices choices;  // without `experts`, there is only one
   ExqExpertTerm term;
+  int32_t follows;  // as for a matmul
 };
 
 // out[c, i] = x[c / fan, order[expert, 0, i]], or zero where that is -1.
@@ -114,7 +115,7 @@ struct ExqExpertMatmul {
   int64_t bias_stride;
   int32_t outputs;
   int32_t gated;    // there are two parts, and the first has the gates
-  int32_t follows;  // a narrow matmul with these choices has been queued before
+  int32_t follows;  // a shrink or a narrow matmul with these choices has been queued before
   int32_t sorts;    // for the Hopper matmul: the rows of `out` are in the order of `sorted`, as those of its input are
   int32_t blocks, warps, depth, shared_bytes, grid;  // see hf_exq/ops/launch_shapes.py
   ExqGating gating;

@@ -7,18 +7,24 @@ namespace {
 constexpr int kThreads = 256, kFewestThreads = 32;
 constexpr int kFewChoices = 256;
 
-// A block takes one rank of one choice, or for many choices one rank in each of its warps.
+// A block takes one rank of one choice, or for many choices one rank in each of its warps. Like a narrow matmul, it
+// lets the next kernel start only once the choices are known.
 template <class T, bool ByWarp>
 __global__ void __launch_bounds__(kThreads) shrink(const __grid_constant__ ExqExpertShrink args) {
-  let_next_kernel_start();
   const ExqExpertTerm& term = args.term;
   const int choice = blockIdx.x, rank = ByWarp ? blockIdx.y * (kThreads / 32) + warp_index() : blockIdx.y;
   const int own = ByWarp ? lane_index() : threadIdx.x, sharing = ByWarp ? 32 : kThreads;
-  wait_for_previous_kernel();
+  if (!args.follows) wait_for_previous_kernel();
+  let_next_kernel_start();
   const int expert = expert_of(args.choices, choice), inputs = args.input.inputs;
-  if (expert < 0 || rank >= term.rank) return;
+  if (expert < 0 || rank >= term.rank) return wait_for_previous_kernel();
   const T* x = row_of<T>(args.input, choice);
   const int64_t first = expert * term.a_strides[0] + rank * term.a_strides[1];
+  if (8 * own < inputs) {
+    const int64_t start = first + 8 * own * term.a_strides[2];
+    prefetch_to_l2(static_cast<const char*>(term.a) + start * (term.dtype == EXQ_F32 ? 4 : 2));
+  }
+  wait_for_previous_kernel();
   float sum = 0;
   auto add_eights = [&](auto* a) {
 #pragma unroll 4

@@ -75,7 +75,9 @@ def describe_input(x: torch.Tensor, fan: int = 1) -> Any:
     return abi.ExpertInput(x.data_ptr(), x.stride(0), x.shape[1], fan, abi.DTYPE_CODES[x.dtype])
 
 
-def shrink(queue: Queue, x: torch.Tensor, choices: Any, terms: Sequence[Term]) -> tuple[Any, list[torch.Tensor]]:
+def shrink(
+    queue: Queue, x: torch.Tensor, choices: Any, terms: Sequence[Term], follows: bool
+) -> tuple[Any, list[torch.Tensor]]:
     """The terms as the next kernel reads them, and the products with x that must outlive its launch."""
     lows = [queue.empty((choices.count, term.rank), torch.float32) for term in terms]
     described = tuple(
@@ -83,7 +85,8 @@ def shrink(queue: Queue, x: torch.Tensor, choices: Any, terms: Sequence[Term]) -
         for (a, b, *sizes, scale), low in zip(terms, lows, strict=True)
     )
     for term in described:
-        queue.run("exq_expert_shrink", abi.ExpertShrink(describe_input(x, choices.count // len(x)), choices, term))
+        given = describe_input(x, choices.count // len(x))
+        queue.run("exq_expert_shrink", abi.ExpertShrink(given, choices, term, follows))
     return described, lows
 
 
@@ -121,7 +124,7 @@ def project(
     is_sorted = follows and _passes_sorted(choices, parameter)
     if struct.batch_rows > NARROW_BATCH:
         stacks = tuple([stack._replace(weight=pinned.fetched(queue, stack.weight)) for stack in stacks])
-    described, lows = shrink(queue, x, struct, terms)
+    described, lows = shrink(queue, x, struct, terms, follows and struct.batch_rows <= NARROW_BATCH)
     out = queue.empty((struct.count, layout.tiles * TILE), x.dtype) if out is None else out
     together = all(stack.weight.layout == layout and stack.weight.order is None for stack in stacks)
     for turn, own in enumerate([stacks] if together else [(stack,) for stack in stacks]):
@@ -141,7 +144,7 @@ def project(
             outputs=layout.out_features,
             gated=gated,
             sorts=upcoming is not None and _passes_sorted(choices, upcoming),
-            follows=follows,
+            follows=follows or bool(terms),
             blocks=shape.blocks,
             grid=shape.grid,
             warps=shape.warps,

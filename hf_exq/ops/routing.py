@@ -46,7 +46,7 @@ def score(
     weight, bias, terms = scorer
     if norm is not None and (terms or not can_stage_norm(x)):
         x, norm = rowwise.rms_norm(queue, x, norm), None
-    described, lows = shrink(queue, x, abi.Choices(count=len(x), expert_count=1), terms)
+    described, lows = shrink(queue, x, abi.Choices(count=len(x), expert_count=1), terms, follows=True)
     normed = x if norm is None else queue.empty(x.shape, x.dtype)
     out = queue.empty((len(x), len(weight) + 1), torch.float32)
     block_outputs, warps = dense_shape(queue.library.limits, len(x), len(weight), ceil_div(x.shape[1], STAGE))
