@@ -16,7 +16,7 @@ from hf_exq.engine.runner import Model
 from hf_exq.ops.library import Library
 
 MOST_GUESSES = 7  # with the token before them they fill the narrowest matmul
-STATES_BYTES = 1 << 29  # a delta net keeps a state for each guess
+STATES_BYTES = 1 << 30  # a delta net keeps a state for each guess
 
 
 class Costs(NamedTuple):
