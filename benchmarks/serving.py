@@ -29,6 +29,7 @@ from benchmarks.generate import load
 from benchmarks.timing import machine, seconds
 
 ADAPTERS, TOKENS = 16, 200
+CACHED_TOKENS = 8192  # in 1 GiB
 _random = random.Random(0)
 
 
@@ -137,8 +138,12 @@ async def crowded(server: Server, requests: int) -> None:
     answered = sum(await asyncio.gather(*map(request, range(requests))))
     await asyncio.sleep(0.5)
     after = await server.metrics()
-    left = ", ".join(f"{name} {after[name]:,.0f}" for name in ("preemptions", "sequences_running", "cache_bytes"))
+    left = ", ".join(f"{name} {after[name]:,.0f}" for name in ("preemptions", "sequences_running"))
     show(f"{requests:,} requests in 1 GiB of pages", f"{answered:,} as asked; {left}; MiB on the card: {used}")
+    # Kept prefixes fill the cache, so a page that was lost shows only beside a request that needs them all.
+    tokens = CACHED_TOKENS - 400 + (await server.ask(words(CACHED_TOKENS - 400), 400)).tokens
+    held = (await server.metrics())["cache_bytes"] * CACHED_TOKENS / 2**30
+    show("Then one request that fills them", f"{tokens:,} tokens; all pages in use hold {held:,.0f}")
 
 
 def batch_job(model: Any) -> str:
@@ -169,7 +174,8 @@ def main() -> None:
         with serving(folder) as server:
             asyncio.run(plain(server))
         with serving(folder, *(f"--adapter=lora{each}={root}/lora" for each in range(ADAPTERS))) as server:
-            show("50 clients over 16 adapters", asyncio.run(clients(server, 50, 4, ADAPTERS)))
+            for name in ("50 clients over 16 adapters", "The same again"):
+                show(name, asyncio.run(clients(server, 50, 4, ADAPTERS)))
         with serving(folder, "--kv-memory", "1") as server:
             asyncio.run(crowded(server, 2000))
 
