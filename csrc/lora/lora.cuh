@@ -5,28 +5,28 @@
 
 namespace exq {
 
-constexpr int kSliceRanks = EXQ_SLICE_RANKS;
+constexpr int kBandRanks = EXQ_BAND_RANKS;
 constexpr int kMixRows = EXQ_MIX_ROWS;
+constexpr int kShrinkWarps = 16;
+constexpr int kSliceRanks = kBandRanks / 4;  // a lane's share of a band
 
-// Up to four ranks of one LoRA on one weight.
-struct Slice {
+// Some adjacent ranks of one LoRA on one weight.
+struct Ranks {
   const void* a;  // null stands for an input of 1, which makes `b` a bias
   const void* b;
-  uint32_t rows;  // those of its row block that it applies to; none if it has no ranks
-  int b_stride, first_rank, ranks, dtype;
+  uint32_t rows;  // those of its row block that they apply to; none if there are no ranks
+  int b_stride, first, count, dtype;
   float scale;
 };
 
 __device__ inline int element_bytes(int dtype) { return dtype == EXQ_F32 ? 4 : 2; }
 
-__device__ inline bool applies_to(uint32_t rows, int64_t row) { return rows >> row % kMixRows & 1; }
-
-__device__ inline const char* row_of_a(const Slice& slice, int rank, int inputs) {
-  return static_cast<const char*>(slice.a) + rank * inputs * element_bytes(slice.dtype);
+__device__ inline const char* row_of_a(const Ranks& ranks, int rank, int inputs) {
+  return static_cast<const char*>(ranks.a) + rank * inputs * element_bytes(ranks.dtype);
 }
 
-__device__ inline const char* row_of_b(const Slice& slice, int output) {
-  return static_cast<const char*>(slice.b) + int64_t(output) * slice.b_stride * element_bytes(slice.dtype);
+__device__ inline const char* row_of_b(const Ranks& ranks, int output) {
+  return static_cast<const char*>(ranks.b) + int64_t(output) * ranks.b_stride * element_bytes(ranks.dtype);
 }
 
 // `N` adjacent values of an adapter. The bits stay as loaded until used, so that several loads can be under way.
@@ -35,12 +35,16 @@ class Loaded {
  public:
   __device__ void read_aligned(const char* from, int dtype) {
     const uint32_t* words = reinterpret_cast<const uint32_t*>(from);
+    if (N == 4 && dtype == EXQ_F32) {
+      const Vector<uint32_t, N> both = vector_at<N>(words);
+      memcpy(&first_, both.at, sizeof first_), memcpy(&second_, both.at + N / 2, sizeof second_);
+      return;
+    }
     first_ = vector_at<N / 2>(words);
     if (dtype == EXQ_F32) second_ = vector_at<N / 2>(words + N / 2);
   }
 
   __device__ void read(const char* from, int count, int dtype) {
-    if (count == N && reinterpret_cast<uintptr_t>(from) % sizeof(first_) == 0) return read_aligned(from, dtype);
     const int halves = count * element_bytes(dtype) / 2;
 #pragma unroll
     for (int i = 0; i < 2 * N; ++i) {
@@ -90,66 +94,86 @@ class Loaded {
   Vector<uint32_t, N / 2> first_ = {}, second_ = {};
 };
 
-__device__ inline Loaded<8> read_a(const Slice& slice, int rank, int inputs, int column) {
+__device__ inline Loaded<8> read_a(const Ranks& ranks, int rank, int inputs, int column) {
   Loaded<8> out;
-  out.read_aligned(row_of_a(slice, rank, inputs) + column * element_bytes(slice.dtype), slice.dtype);
+  out.read_aligned(row_of_a(ranks, rank, inputs) + column * element_bytes(ranks.dtype), ranks.dtype);
   return out;
 }
 
-__device__ inline Loaded<kSliceRanks> read_b(const Slice& slice, int output) {
-  Loaded<kSliceRanks> out;
-  out.read(row_of_b(slice, output), slice.ranks, slice.dtype);
-  return out;
+// A slice of B at `Count` outputs. `output_at(i)` gives them.
+template <int Count, class OutputAt>
+__device__ __forceinline__ void read_b(Loaded<kSliceRanks> (&to)[Count], const Ranks& slice, OutputAt output_at) {
+  const int bytes = element_bytes(slice.dtype);
+  if (slice.count == kSliceRanks && !((uintptr_t(slice.b) | bytes * slice.b_stride) & (kSliceRanks * bytes - 1))) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) to[i].read_aligned(row_of_b(slice, output_at(i)), slice.dtype);
+    return;
+  }
+#pragma unroll 1
+  for (int i = 0; i < Count; ++i) {
+#pragma unroll
+    for (int j = 1; j < Count; ++j) to[j - 1] = to[j];  // registers have no indices
+    to[Count - 1] = {};
+    to[Count - 1].read(row_of_b(slice, output_at(i)), slice.count, slice.dtype);
+  }
 }
 
-// A low-rank value is one word with its tag, so it needs no fence: whoever sees the tag sees the value.
-__device__ inline volatile uint64_t* pieces_of(const ExqLowRank& low_rank, int64_t row, int slice, int rank) {
-  return low_rank.values + ((row * low_rank.slice_count + slice) * kSliceRanks + rank) * low_rank.pieces;
+// Two floats as two pairs of 16-bit ones, whose sum is close enough for the tensor cores to multiply in their place.
+template <class T>
+struct Split {
+  uint32_t high, low;
+
+  __device__ Split(float first, float second) : high(T::narrow(first, second)) {
+    low = T::narrow(first - T::widen(high).x, second - T::widen(high).y);
+  }
+};
+
+__device__ inline const ExqBandList* list_of(const ExqLowRank& low_rank, int row_block) {
+  return low_rank.mix + row_block * (1 + low_rank.mix_bands);
 }
 
-__device__ inline uint64_t tagged(const ExqLowRank& low_rank, float value) {
-  return uint64_t(low_rank.tag) << 32 | __float_as_uint(value);
+__device__ inline int part_of(const ExqLowRank& low_rank, int band) {
+  return (band >= low_rank.parts[1].first_band) + (band >= low_rank.parts[2].first_band);
 }
 
-// How many of a part's slices a row block uses. Unless `MayMix`, this and the next two leave out the code for a mix.
+// How many of a part's bands a row block uses. Unless `MayMix`, this and `ranks_of` leave out the code for a mix.
 template <bool MayMix = true>
-__device__ inline int slices_in_use(const ExqLowRank& low_rank, int part, int row_block = 0) {
-  const int slices = low_rank.parts[part].slices;
-  return MayMix && low_rank.mix ? min(slices, int(low_rank.mix[row_block * (1 + low_rank.mix_slices)].rows)) : slices;
+__device__ inline int bands_in_use(const ExqLowRank& low_rank, int part, int row_block = 0) {
+  const int bands = low_rank.parts[part].bands;
+  return MayMix && low_rank.mix ? min(bands, list_of(low_rank, row_block)->count) : bands;
 }
 
-__device__ __forceinline__ Slice cut(const ExqLora& lora, int first_rank, uint32_t rows, int inputs) {
-  const int bytes = element_bytes(lora.dtype), ranks = max(0, min(kSliceRanks, lora.rank - first_rank));
-  return {static_cast<const char*>(lora.a) + first_rank * inputs * bytes,
-          static_cast<const char*>(lora.b) + first_rank * bytes,
-          rows,
+__device__ __forceinline__ Ranks cut(const ExqLora& lora, int first, int most, uint32_t rows, int inputs) {
+  const int bytes = element_bytes(lora.dtype), count = max(0, min(most, lora.rank - first));
+  return {static_cast<const char*>(lora.a) + first * inputs * bytes,
+          static_cast<const char*>(lora.b) + first * bytes,
+          count ? rows : 0,
           lora.rank,
-          first_rank,
-          ranks,
+          first,
+          count,
           lora.dtype,
           lora.scale};
 }
 
-// Slice `index` of a part.
+// At most `most` ranks of a part's band, from its rank `first` on.
 template <bool MayMix = true>
-__device__ __forceinline__ Slice slice_of(const ExqLowRank& low_rank, int inputs, int part, int index,
-                                          int row_block = 0) {
-  if (!MayMix || !low_rank.mix) return cut(low_rank.parts[part].only, index * kSliceRanks, (1 << kMixRows) - 1, inputs);
-  const uint2 words = reinterpret_cast<const uint2*>(low_rank.mix)[row_block * (1 + low_rank.mix_slices) + 1 + index];
-  ExqSlice use;
+__device__ __forceinline__ Ranks ranks_of(const ExqLowRank& low_rank, int inputs, int part, int band, int first,
+                                          int most, int row_block = 0) {
+  if (!MayMix || !low_rank.mix)
+    return cut(low_rank.parts[part].only, band * kBandRanks + first, most, (1 << kMixRows) - 1, inputs);
+  const uint2 words = reinterpret_cast<const uint2*>(list_of(low_rank, row_block) + 1)[band];
+  ExqBand use;
   memcpy(&use, &words, sizeof use);
   const ExqLora lora = low_rank.parts[part].slots[use.slot];
-  Slice slice = cut(lora, use.first_rank, use.rows, inputs);
-  if (use.first_rank < 0) slice = {nullptr, lora.bias, use.rows, 1, 0, lora.bias != nullptr, lora.dtype, lora.scale};
-  if (!slice.ranks || !slice.rows) slice.ranks = slice.rows = 0;
-  return slice;
+  Ranks ranks = cut(lora, use.first_rank + first, most, use.rows, inputs);
+  if (use.first_rank < 0) ranks = {nullptr, lora.bias, use.rows, 1, 0, lora.bias && !first, lora.dtype, lora.scale};
+  if (!ranks.count || !ranks.rows) ranks.count = ranks.rows = 0;
+  return ranks;
 }
 
-// Slice `at` of all parts.
-template <bool MayMix = true>
-__device__ __forceinline__ Slice slice_at(const ExqLowRank& low_rank, int inputs, int at, int row_block = 0) {
-  const int part = (at >= low_rank.parts[1].first_slice) + (at >= low_rank.parts[2].first_slice);
-  return slice_of<MayMix>(low_rank, inputs, part, at - low_rank.parts[part].first_slice, row_block);
+// A row's 16 values for one of all parts' bands, as `shrink` leaves them.
+__device__ inline float* whole_values(const ExqLowRank& low_rank, int64_t row, int band) {
+  return static_cast<float*>(low_rank.values) + (row * low_rank.band_count + band) * kBandRanks;
 }
 
 }  // namespace exq

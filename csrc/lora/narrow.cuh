@@ -2,14 +2,23 @@
 //
 // For up to four rows, a kernel before the matmul would cost more than the term itself. So the matmul's first blocks
 // multiply by A in pieces of 512 columns, a warp each, before their own work, and every block collects the pieces
-// after it. With more rows `shrink` has run.
+// after it. With more rows `shrink` has run. Where there is room, spare warps do both beside the others' work.
 #pragma once
 
-#include "lora/lora.cuh"
+#include "lora/expand.cuh"
 
 namespace exq {
 
 constexpr int kPieceColumns = EXQ_PIECE_COLUMNS;
+
+// A piece is one word with its tag, so it needs no fence: whoever sees the tag sees the value.
+__device__ inline volatile uint64_t* pieces_of(const ExqLowRank& low_rank, int row, int rank) {
+  return static_cast<uint64_t*>(low_rank.values) + (row * low_rank.band_count * kBandRanks + rank) * low_rank.pieces;
+}
+
+__device__ inline uint64_t tagged(const ExqLowRank& low_rank, float value) {
+  return uint64_t(low_rank.tag) << 32 | __float_as_uint(value);
+}
 
 // One rank of A times 512 columns of x, for each row. A is read first, as it need not wait for x.
 template <bool MayMix>
@@ -20,8 +29,8 @@ class Piece {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int column = place.column + 256 * half;
-      const bool exists = place.rank < place.slice.ranks && place.slice.a && column < args.inputs;
-      a_[half] = exists ? read_a(place.slice, place.rank, args.inputs, column) : Loaded<8>();
+      const bool exists = place.rank.count && place.rank.a && column < args.inputs;
+      a_[half] = exists ? read_a(place.rank, 0, args.inputs, column) : Loaded<8>();
     }
   }
 
@@ -30,8 +39,8 @@ class Piece {
     const Place place(args, job);  // anew, as there are no registers to keep it in
 #pragma unroll 1
     for (int row = 0; row < args.rows; ++row) {
-      if (place.rank >= place.slice.ranks || !applies_to(place.slice.rows, row)) continue;
-      float sum = !place.slice.a && place.column == 0;
+      if (!(place.rank.rows >> row & 1)) continue;
+      float sum = !place.rank.a && place.column == 0;
       Vector<T, 8> values[2] = {};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -39,21 +48,23 @@ class Piece {
         if (column < args.inputs) values[half] = vector_at<8>(x + row * args.x_stride + column);
       }
 #pragma unroll
-      for (int half = 0; half < 2; ++half) sum += a_[half].dot(values[half], place.slice.dtype);
+      for (int half = 0; half < 2; ++half) sum += a_[half].dot(values[half], place.rank.dtype);
       sum = warp_reduce(sum, Add());
-      if (lane_index() == 0) pieces_of(args.low_rank, row, 0, 0)[job] = tagged(args.low_rank, place.slice.scale * sum);
+      if (lane_index() == 0) pieces_of(args.low_rank, row, 0)[job] = tagged(args.low_rank, place.rank.scale * sum);
     }
   }
 
  private:
   struct Place {
-    Slice slice;
-    int rank, column;
+    Ranks rank;
+    int column;
 
-    __device__ __forceinline__ Place(const ExqMatmul& args, unsigned job)
-        : slice(slice_at<MayMix>(args.low_rank, args.inputs, job / args.low_rank.pieces / kSliceRanks)),
-          rank(job / args.low_rank.pieces % kSliceRanks),
-          column(job % args.low_rank.pieces * kPieceColumns + 8 * lane_index()) {}
+    __device__ __forceinline__ Place(const ExqMatmul& args, unsigned job) {
+      const unsigned at = job / args.low_rank.pieces, band = at / kBandRanks, part = part_of(args.low_rank, band);
+      const int own_band = band - args.low_rank.parts[part].first_band;
+      rank = ranks_of<MayMix>(args.low_rank, args.inputs, part, own_band, at % kBandRanks, 1);
+      column = (job - at * args.low_rank.pieces) * kPieceColumns + 8 * lane_index();
+    }
   };
 
   Loaded<8> a_[2];
@@ -65,55 +76,29 @@ struct Jobs {
 
   __device__ Jobs(const ExqMatmul& args, int warp)
       : first(warp * args.low_rank.shrinking_blocks + blockIdx.x),
-        end(blockIdx.x < args.low_rank.shrinking_blocks ? args.low_rank.slice_count * kSliceRanks * args.low_rank.pieces
+        end(blockIdx.x < args.low_rank.shrinking_blocks ? args.low_rank.band_count * kBandRanks * args.low_rank.pieces
                                                         : 0),
         step(args.warps * args.low_rank.shrinking_blocks) {}
 };
 
-// A tile's rows of B are adjacent, so a slice asks for its share of their bytes and not for its own columns.
-template <bool MayMix>
-__device__ void prefetch_b(const ExqMatmul& args, Tile tile, int warp, int warps) {
-  const int first = tile.index * kTile, rows = min(kTile, args.weights.parts[tile.part].outputs - first);
-#pragma unroll 1
-  for (int index = warp; index < slices_in_use<MayMix>(args.low_rank, tile.part); index += warps) {
-    const Slice slice = slice_of<MayMix>(args.low_rank, args.inputs, tile.part, index);
-    const int element = slice.first_rank * (rows - 1) + min(lane_index(), rows - 1) * slice.ranks;
-    if (!MayMix || slice.ranks) prefetch_to_l2(row_of_b(slice, first) + element * element_bytes(slice.dtype));
-  }
-}
-
-// Four slices of a tile's B. Lane 4q + t has slice t at outputs 4q..4q+3.
+// A band of a tile's B. Lane 4q + t has slice t at outputs 4q..4q+3.
 template <bool MayMix>
 class Expander {
  public:
-  __device__ __forceinline__ Expander(const ExqMatmul& args, Tile tile, int first_slice) {
-    const auto& part = args.low_rank.parts[tile.part];
-    const int index = min(first_slice + lane_index() % 4, part.slices - 1);
-    const Slice slice = slice_of<MayMix>(args.low_rank, args.inputs, tile.part, index);
-    at_ = part.first_slice + index, ranks_ = slice.ranks, dtype_ = slice.dtype;
-    rows_ = first_slice + lane_index() % 4 < part.slices ? slice.rows & ((1 << args.rows) - 1) : 0;
+  __device__ __forceinline__ Expander(const ExqMatmul& args, Tile tile, int band) {
+    const int first_rank = lane_index() % 4 * kSliceRanks;
+    const Ranks slice = ranks_of<MayMix>(args.low_rank, args.inputs, tile.part, band, first_rank, kSliceRanks);
+    at_ = (args.low_rank.parts[tile.part].first_band + band) * kBandRanks + first_rank;
+    ranks_ = slice.count, dtype_ = slice.dtype, rows_ = slice.rows;
     const int first = tile.index * kTile + lane_index() / 4 * 4, last = args.weights.parts[tile.part].outputs - 1;
-    const bool aligned = ranks_ == kSliceRanks && (uintptr_t(slice.b) | 2 * slice.b_stride) % 8 == 0;
-    if (aligned) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) b_[i].read_aligned(row_of_b(slice, min(first + i, last)), dtype_);
-    } else {
-#pragma unroll 1
-      for (int i = 0; i < 4; ++i)
-        b_[0] = b_[1], b_[1] = b_[2], b_[2] = b_[3], b_[3] = read_b(slice, min(first + i, last));
-    }
-  }
-
-  // Those that any of the four applies to.
-  __device__ uint32_t rows() const {
-    return warp_reduce<4>(rows_, [](uint32_t a, uint32_t b) { return a | b; });
+    if (ranks_) read_b(b_, slice, [&](int i) { return min(first + i, last); });
   }
 
   // Of the lane's slice. What does not exist is a zero, with the tag.
   __device__ __forceinline__ Vector<uint64_t, kSliceRanks> read_values(const ExqLowRank& low_rank, int row,
                                                                        int piece) const {
     const int ranks = rows_ >> row & 1 && piece < low_rank.pieces ? ranks_ : 0;
-    const volatile uint64_t* first = pieces_of(low_rank, row, at_, 0) + piece;
+    const volatile uint64_t* first = pieces_of(low_rank, row, at_) + piece;
     Vector<uint64_t, kSliceRanks> words;
 #pragma unroll
     for (int j = 0; j < kSliceRanks; ++j) words.at[j] = j < ranks ? first[j * low_rank.pieces] : tagged(low_rank, 0);
@@ -147,45 +132,28 @@ class Expander {
   int at_ = 0, ranks_ = 0, dtype_ = 0;
 };
 
-// The next two add a tile's term to `sums`, which are the warp's own rows of 32. It is `warp` of the tile's `warps`.
+// These add a warp's share of a tile's term to `sums`, which are its own rows of 32.
 
 template <bool MayMix, int RowTiles>
-__device__ __forceinline__ void add_whole_values(const ExqMatmul& args, Tile tile, int warp, int warps, float* sums,
-                                                 int stride) {
-#pragma unroll 1
-  for (int first = 4 * warp; first < slices_in_use<MayMix>(args.low_rank, tile.part); first += 4 * warps) {
-    const Expander<MayMix> expander(args, tile, first);
-    Vector<uint64_t, kSliceRanks> words[RowTiles];
+__device__ __forceinline__ void add_whole_values(const ExqMatmul& args, Expansion own, float* sums, int stride) {
+  float terms[kTile / 8][4] = {};
+  add_bands<MayMix, RowTiles>(args, own, terms);
 #pragma unroll
-    for (int i = 0; i < RowTiles; ++i) words[i] = expander.read_values(args.low_rank, 8 * i + lane_index() / 4, 0);
-    const auto b = expander.widen();
-    const uint32_t rows = expander.rows();
-#pragma unroll 1
-    for (uint32_t left = (rows | rows >> 8) & 255; left; left &= left - 1) {
-      const int row = __ffs(left) - 1;
-      float terms[RowTiles];
+  for (int i = 0; i < 2 * RowTiles; ++i) {
+    const int lower = i / 2, row = lane_index() / 4 + 8 * lower;
+    if (row >= args.rows) continue;
+    Vector<float, 4>& four = vector_at<4>(sums + row * stride + 8 * (lane_index() % 4) + i % 2 * 4);
 #pragma unroll
-      for (int i = 0; i < RowTiles; ++i) {
-        Vector<float, kSliceRanks> values;
-#pragma unroll
-        for (int j = 0; j < kSliceRanks; ++j)
-          values.at[j] = __shfl_sync(kAllLanes, __uint_as_float(words[i].at[j]), 4 * row + lane_index() % 4);
-        terms[i] = expander.multiply(b, values, 8 * i + row);
-      }
-#pragma unroll
-      for (int i = 0; i < RowTiles; ++i) {
-        if (8 * i + row < args.rows) sums[(8 * i + row) * stride + lane_index()] += terms[i];
-      }
-    }
+    for (int k = 0; k < 4; ++k) four.at[k] += terms[i % 2 * 2 + k / 2][2 * lower + k % 2];
   }
 }
 
-// A warp takes 8 pieces of four slices for one row. False if they do not come.
+// A warp takes 8 pieces of a band for one row. False if they do not come.
 template <bool MayMix>
-__device__ __forceinline__ bool add_pieces(const ExqMatmul& args, Tile tile, int first_slice, int first_piece, int row,
+__device__ __forceinline__ bool add_pieces(const ExqMatmul& args, Tile tile, int band, int first_piece, int row,
                                            float* sums) {
   constexpr int kPatience = 32;
-  const Expander<MayMix> expander(args, tile, first_slice);
+  const Expander<MayMix> expander(args, tile, band);
 #pragma unroll 1
   for (int tries = 0; tries < kPatience; ++tries) {
     const Vector<uint64_t, kSliceRanks> words =
@@ -211,22 +179,19 @@ __device__ __forceinline__ bool add_pieces(const ExqMatmul& args, Tile tile, int
 template <bool MayMix, class T>
 __device__ __forceinline__ void add_pieced_values(const ExqMatmul& args, const T* x, Tile tile, int warp, int warps,
                                                   float* sums, int stride) {
-  const auto& part = args.low_rank.parts[tile.part];
-  const unsigned pieces = args.low_rank.pieces, rows = args.rows;
-  const unsigned groups = (slices_in_use<MayMix>(args.low_rank, tile.part) + 3) / 4;
+  const unsigned pieces = args.low_rank.pieces, rows = args.rows,
+                 bands = bands_in_use<MayMix>(args.low_rank, tile.part);
 #pragma unroll 1
-  for (unsigned item = warp; item < groups * rows * ((pieces + 7) / 8);) {
-    const unsigned row = item % rows, rest = item / rows, first_slice = rest % groups * 4,
-                   first_piece = rest / groups * 8;
-    if (add_pieces<MayMix>(args, tile, first_slice, first_piece, row, sums + row * stride)) {
+  for (unsigned item = warp; item < bands * rows * ((pieces + 7) / 8);) {
+    const unsigned row = item % rows, rest = item / rows, band = rest % bands, first_piece = rest / bands * 8;
+    if (add_pieces<MayMix>(args, tile, band, first_piece, row, sums + row * stride)) {
       item += warps;
       continue;
     }
     // The blocks that owe them may be waiting for this one's place, so it computes them itself.
-    const int first_rank = (part.first_slice + first_slice) * kSliceRanks,
-              ranks = min(4, int(part.slices - first_slice)) * kSliceRanks;
+    const int first_rank = (args.low_rank.parts[tile.part].first_band + band) * kBandRanks;
 #pragma unroll 1
-    for (int i = 0; i < 8 * ranks; ++i) {
+    for (int i = 0; i < 8 * kBandRanks; ++i) {
       if (first_piece + i % 8 >= pieces) continue;
       const int job = (first_rank + i / 8) * pieces + first_piece + i % 8;
       Piece<MayMix> piece;

@@ -24,10 +24,12 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
   const int warp = uniform_warp_index(), rows = args.rows, tile_warps = args.warps >> args.gated;
   const int half = warp >= tile_warps, tile_warp = half ? warp - tile_warps : warp;
   const Tile tile(args.weights, (blockIdx.x << args.gated) + half, args.gated);
-  const int columns = args.weights.stages * kStage, stride = tile_warps * Weights::kColumns;
-  int column = tile_warp * Weights::kColumns;
+  const int busy_warps = tile_warps - (Adapts ? args.low_rank.spare_warps : 0);
+  const bool is_busy = !Adapts || tile_warp < busy_warps;
+  const int columns = args.weights.stages * kStage, stride = busy_warps * Weights::kColumns;
+  int column = is_busy ? tile_warp * Weights::kColumns : columns;
   Weights step(args.weights, tile, column), second_step(args.weights, tile, column + stride);
-  step.fetch();
+  if (is_busy) step.fetch();
   if (kTwoSteps && column + stride < columns) second_step.fetch();
   typename Format::template Sums<T, RowTiles> sums(args.weights, tile.codes(args.weights));
 
@@ -36,10 +38,13 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
   const int row_floats = args.warps * kTile, lane_column = 8 * (lane_index() % 4);
   const bool adapted = Adapts && args.low_rank.values,
              in_pieces = RowTiles == 1 && Adapts && args.low_rank.shrinking_blocks;
-  const Jobs jobs(args, warp);
+  const int idlest =
+      tile_warps - 1 - tile_warp;  // the last warps have the fewest steps, so LoRA's work starts with them
+  const Expansion expansion{int(tile.part), 0, int(tile.index) * kTile, idlest, tile_warps};
+  const Jobs jobs(args, (idlest << args.gated) + half);
   Piece<General> piece;
   if (in_pieces && jobs.first < jobs.end) piece.read(args, jobs.first);
-  if (adapted) prefetch_b<General>(args, tile, tile_warp, tile_warps);
+  if (adapted) prefetch_bands<kTile, General>(args, expansion);
 
   T* const staged = reinterpret_cast<T*>(partials + row_floats);
   const bool normalises = RowTiles == 1 && args.norm;
@@ -77,7 +82,7 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
 #pragma unroll
     for (const uint4*& pointer : next_x) pointer += stride / 8;
   };
-  for (;;) {
+  while (is_busy) {
     multiply(step);
     if (column + stride >= columns) break;
     move_on(step);
@@ -91,8 +96,8 @@ __global__ void __launch_bounds__(1024 / RowTiles, 1) matmul_narrow(const __grid
   sums.store(own_sums, row_floats, rows);
   if (adapted) {
     __syncwarp();
-    if (in_pieces) add_pieced_values<General>(args, x, tile, tile_warp, tile_warps, own_sums, row_floats);
-    else add_whole_values<General, RowTiles>(args, tile, tile_warp, tile_warps, own_sums, row_floats);
+    if (in_pieces) add_pieced_values<General>(args, x, tile, idlest, tile_warps, own_sums, row_floats);
+    else add_whole_values<General, RowTiles>(args, expansion, own_sums, row_floats);
   }
 
   // The first tile's warps share the rows. The first residual is on its way during the barrier.

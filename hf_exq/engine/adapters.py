@@ -18,7 +18,7 @@ class AdapterTable(NamedTuple):
     is_named: bool = False  # whether rows choose one slot each; if not, all use all
     signature: tuple[Any, ...] = ()
 
-    def mix_slices(self, rows: int) -> int:
+    def mix_bands(self, rows: int) -> int:
         """The most that a block of rows can use, whatever they choose; 0 where the kernels need no mix."""
         if not self.linears:
             return 0

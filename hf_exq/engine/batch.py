@@ -59,14 +59,14 @@ class Offsets(NamedTuple):
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
-    def of(rows: int, tiles: int, mix_slices: int, is_spatial: bool = False, has_states: bool = False) -> "Offsets":
+    def of(rows: int, tiles: int, mix_bands: int, is_spatial: bool = False, has_states: bool = False) -> "Offsets":
         sizes = (
             _HEADER_BYTES + rows * TOKEN_BYTES,
             tiles * TILE_BYTES,
             is_spatial * rows * 8,
             has_states * rows * STATE_BYTES,
             has_states * (rows + 1) * 8,
-            lora.mix_bytes(rows, mix_slices) if mix_slices else 0,
+            lora.mix_bytes(rows, mix_bands) if mix_bands else 0,
         )
         return Offsets(*itertools.accumulate(sizes))
 
@@ -134,8 +134,8 @@ class Batch:
                 self._tiles.extend((*tile, split, splits, place, image_end, 0))
             place += splits if splits > 1 else 0
 
-    def offsets(self, rows: int, tiles: int, mix_slices: int = 0) -> Offsets:
-        return Offsets.of(rows, tiles, mix_slices, self.is_spatial, self._format.state_bytes > 0)
+    def offsets(self, rows: int, tiles: int, mix_bands: int = 0) -> Offsets:
+        return Offsets.of(rows, tiles, mix_bands, self.is_spatial, self._format.state_bytes > 0)
 
     def pack(self, offsets: Offsets, mix: bytes = b"") -> bytes:
         """Rows that only fill the capacity get no slot."""

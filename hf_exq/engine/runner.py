@@ -121,9 +121,9 @@ class Runner:
         rows = buckets[bisect.bisect_left(buckets, batch.rows)]
         if has_tiles := not (decodes and model.decoder.can_decode(model.format)):
             batch.cut(model.decoder.tile_tokens, blocks, torch.inf)
-        slices = model.adapters.mix_slices(rows)
-        offsets = batch.offsets(rows, rows + blocks if has_tiles else 0, slices)
-        mix = lora.pack_mix(batch.adapter_runs(), model.adapters.first_ranks, rows, slices) if slices else b""
+        bands = model.adapters.mix_bands(rows)
+        offsets = batch.offsets(rows, rows + blocks if has_tiles else 0, bands)
+        mix = lora.pack_mix(batch.adapter_runs(), model.adapters.first_ranks, rows, bands) if bands else b""
         data = batch.pack(offsets, mix)
         if len(data) > len(self._batch):
             self.drain()
@@ -157,8 +157,8 @@ class Runner:
         if len(self._graphs) >= MAX_GRAPHS:
             self.drain()
             del self._graphs[next(iter(self._graphs))]
-        graph, slices = Graph(self.kernels, self._arena), model.adapters.mix_slices(rows)
-        mix = lora.Mix(self._batch.data_ptr() + offsets.mix, slices, model.adapters.is_named) if slices else None
+        graph, bands = Graph(self.kernels, self._arena), model.adapters.mix_bands(rows)
+        mix = lora.Mix(self._batch.data_ptr() + offsets.mix, bands, model.adapters.is_named) if bands else None
         tiles = Tiles(model.decoder.tile_blocks, model.decoder.tile_blocks)
         step = self._describe(graph, model, self._batch, offsets, stage=stage, decodes=decodes, tiles=tiles, mix=mix)
         step = step._replace(slots=(step.tokens[0].tokens + abi.Token.slot.offset, TOKEN_BYTES // 4))

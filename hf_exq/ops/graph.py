@@ -68,8 +68,7 @@ class Graph(Queue):
     def constant(self, data: bytes) -> torch.Tensor:
         """A copy on the device, which lives as long as the graph."""
         with _allocating():
-            copy = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.library.device, copy=True)
-        return self._owned.setdefault(data, copy)
+            return self._owned.setdefault(data, self.library.upload(data))
 
     def tagged_words(self, count: int) -> tuple[torch.Tensor, int]:
         """64-bit words, and a tag that none of them holds when the next kernel starts."""

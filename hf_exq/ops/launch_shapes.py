@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from hf_exq.formats.packed import Encoding
 from hf_exq.ops.abi import CONSTANTS
 from hf_exq.ops.layout import STAGE, TILE, Layout, ceil_div
 
@@ -15,6 +16,7 @@ FEWEST_BLOCK_WARPS = 8  # smaller blocks land unevenly on the multiprocessors
 WAVE_BLOCK_WARPS = 16  # so then larger ones take turns
 MOST_TILE_WARPS = 28  # which leaves room for the small kernel before it
 RESIDENT_WARPS = 32  # that have 64 registers each
+SPARE_WARPS = 4
 TILED_WARPS = 4
 FEWEST_SPLIT_STAGES = 4
 BLOCK_OVERHEAD_BYTES = 1024  # of shared memory, for the driver
@@ -30,11 +32,10 @@ class Limits(NamedTuple):
     architecture: int
     hopper: bool  # whether the library has the wgmma matmul
 
-    @property
-    def cublas_rows(self) -> int:
+    def cublas_rows(self, layout: Layout) -> int:
         """From here on, dequantizing and calling cuBLAS wins. Our widest instructions are those of sm_90a alone."""
         if self.hopper:
-            return 1 << 31
+            return 1280 if layout.encoding == Encoding.TABLE else 1 << 31  # each row block looks the codes up again
         return 225 if self.architecture >= 90 else 769
 
 
@@ -48,15 +49,23 @@ class MatmulShape(NamedTuple):
     grid: int = 0  # of the Hopper matmul, whose blocks take output tile after output tile
 
 
-def narrow_shape(limits: Limits, rows: int, tiles: int, gated: bool, steps: int, staged_bytes: int) -> MatmulShape:
-    """Shares a multiprocessor's warps among its tiles. Up to 8 rows its registers allow 32 warps, and then 16."""
+def narrow_warps(limits: Limits, rows: int, tiles: int, gated: bool, steps: int, is_adapted: bool) -> tuple[int, int]:
+    """A tile's warps that multiply its weights, and those that are spare for LoRA.
+
+    They are its share of a multiprocessor's. Up to 8 rows the registers allow 32, and then 16.
+    """
     per_unit = 2 if gated else 1
-    block_rows, blocks = 8 if rows <= 8 else 16, tiles // per_unit
-    most = 256 // block_rows // (per_unit * ceil_div(blocks, limits.multiprocessors))
-    if block_rows == 8:
+    resident = RESIDENT_WARPS if rows <= 8 else RESIDENT_WARPS // 2
+    room = most = resident // (per_unit * ceil_div(tiles // per_unit, limits.multiprocessors))
+    if rows <= 8:
         most = WAVE_BLOCK_WARPS // per_unit if per_unit * most < FEWEST_BLOCK_WARPS else min(most, MOST_TILE_WARPS)
-    warps = per_unit * ceil_div(steps, ceil_div(steps, max(most, 2)))  # every warp has a step, and none waits for long
-    return MatmulShape(block_rows, blocks, warps, 1, 1, 4 * rows * warps * TILE + staged_bytes)
+    busy = ceil_div(steps, ceil_div(steps, max(most, 2)))  # every one has a step, and none waits for long
+    return busy, max(0, min(SPARE_WARPS, room - busy)) if is_adapted else 0
+
+
+def narrow_shape(rows: int, tiles: int, gated: bool, tile_warps: int, staged_bytes: int) -> MatmulShape:
+    warps = tile_warps << gated
+    return MatmulShape(8 if rows <= 8 else 16, tiles >> gated, warps, 1, 1, 4 * rows * warps * TILE + staged_bytes)
 
 
 def tiled_shape(

@@ -83,7 +83,7 @@ def _linear_on_cuda(
         return out
     rows = x.reshape(-1, layout.in_features)
     rows = rows if rows.stride(1) == 1 else rows.contiguous()
-    repeats = x.is_contiguous() and bias is given_bias and len(rows) < kernels.limits.cublas_rows
+    repeats = x.is_contiguous() and bias is given_bias and len(rows) < kernels.limits.cublas_rows(layout)
     repeats = repeats and (len(rows) <= NARROW_ROWS or not pinned.holds(records))  # a fetched copy would move
     queue = LaunchLog(kernels, rows, out) if repeats else Queue(kernels)
     matmul.matmul(queue, rows, (matmul.Part(weight, bias),), out.view(-1, layout.out_features))

@@ -12,12 +12,13 @@ from hf_exq.ops.graph import Graph
 from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.rowwise import Norm
 
-SLICE_RANKS = abi.CONSTANTS["SLICE_RANKS"]
+BAND_RANKS = abi.CONSTANTS["BAND_RANKS"]
 PIECE_COLUMNS = abi.CONSTANTS["PIECE_COLUMNS"]
 MIX_ROWS = abi.CONSTANTS["MIX_ROWS"]
 IN_MATMUL_ROWS = 4
-SHRINK_ROWS = 4  # that a block takes at once
-_SLICE = struct.Struct("HhI")  # abi.Slice
+SHRINK_ROWS = abi.CONSTANTS["SHRINK_ROWS"]
+NARROW_SHRINK_ROWS = 64
+_BAND, _LIST = struct.Struct("HhI"), struct.Struct("ii")  # abi.Band and abi.BandList
 _BIAS = -1
 
 Runs = Sequence[tuple[int, range]]  # an adapter's slot, and rows that it applies to
@@ -43,14 +44,14 @@ class Mix(NamedTuple):
     """Where a graph's kernels find which rows use which slots, as `pack_mix` writes it."""
 
     address: int
-    slices: int  # the most that a block of rows may use
+    bands: int  # the most that a block of rows may use
     is_sparse: bool  # whether an adapter is likely to have only a few of a block's rows
 
 
 def first_ranks(terms: Iterable[Term | None]) -> tuple[int, ...]:
-    """Those of the slices that cover one adapter, given its terms on every weight."""
+    """Those of the bands that cover one adapter, given its terms on every weight."""
     present = [term for term in terms if term is not None]
-    ranks = range(0, max((len(term.a) for term in present), default=0), SLICE_RANKS)
+    ranks = range(0, max((len(term.a) for term in present), default=0), BAND_RANKS)
     return (*ranks, _BIAS) if any(term.bias is not None for term in present) else tuple(ranks)
 
 
@@ -63,21 +64,22 @@ def joined(runs: Runs) -> Runs:
     return longer
 
 
-def mix_bytes(rows: int, slices: int) -> int:
-    return ceil_div(rows, MIX_ROWS) * (1 + slices) * _SLICE.size
+def mix_bytes(rows: int, bands: int) -> int:
+    return ceil_div(rows, MIX_ROWS) * (_LIST.size + bands * _BAND.size)
 
 
-def pack_mix(runs: Runs, slots: Sequence[Sequence[int]], rows: int, slices: int) -> bytes:
+def pack_mix(runs: Runs, slots: Sequence[Sequence[int]], rows: int, bands: int) -> bytes:
     """`slots` has each adapter's `first_ranks`."""
     blocks: list[dict[int, int]] = [{} for _ in range(ceil_div(rows, MIX_ROWS))]
     for slot, run in runs:
         bits = (1 << run.stop) - (1 << run.start)
         for block in range(run.start // MIX_ROWS, ceil_div(run.stop, MIX_ROWS)):
             blocks[block][slot] = blocks[block].get(slot, 0) | (bits >> block * MIX_ROWS) % (1 << MIX_ROWS)
-    packed = []
+    packed, earlier = [], 0
     for masks in blocks:
-        used = [_SLICE.pack(slot, first, mask) for slot, mask in sorted(masks.items()) for first in slots[slot]]
-        packed += [_SLICE.pack(0, 0, len(used)), *used, bytes((slices - len(used)) * _SLICE.size)]
+        used = [_BAND.pack(slot, first, mask) for slot, mask in sorted(masks.items()) for first in slots[slot]]
+        packed += [_LIST.pack(len(used), earlier), *used, bytes((bands - len(used)) * _BAND.size)]
+        earlier += len(used)
     return b"".join(packed)
 
 
@@ -89,23 +91,26 @@ class LowRank:
     ) -> None:
         """The narrow matmul multiplies by A itself if `in_matmul`; otherwise call `shrink` before it."""
         self._graph, self._is_sparse = graph, mix is not None and mix.is_sparse
-        self._struct = low_rank = abi.LowRank(
-            pieces=ceil_div(x.shape[1], PIECE_COLUMNS) if in_matmul else 1,
-            shrinking_blocks=graph.library.limits.multiprocessors if in_matmul else 0,
-        )
+        self._struct = low_rank = abi.LowRank()
         if mix is not None:
-            low_rank.mix, low_rank.mix_slices = mix.address, mix.slices
+            low_rank.mix, low_rank.mix_bands = mix.address, mix.bands
         for part, (terms, output_scale) in zip(low_rank.parts, [*parts, Adapters(), Adapters()], strict=False):
-            part.first_slice, part.output_scale = low_rank.slice_count, abi.address(output_scale)
+            part.first_band, part.output_scale = low_rank.band_count, abi.address(output_scale)
             if terms and mix is None:
                 part.only = _describe(*terms)
-                part.slices = ceil_div(part.only.rank, SLICE_RANKS)
+                part.bands = ceil_div(part.only.rank, BAND_RANKS)
             elif terms:
                 part.slots = graph.constant(b"".join([bytes(_describe(term)) for term in terms])).data_ptr()
-                part.slices = low_rank.mix_slices
-            low_rank.slice_count += part.slices
-        values, low_rank.tag = graph.tagged_words(len(x) * low_rank.slice_count * SLICE_RANKS * low_rank.pieces)
-        low_rank.values = values.data_ptr()
+                part.bands = low_rank.mix_bands
+            low_rank.band_count += part.bands
+        count = len(x) * low_rank.band_count * BAND_RANKS
+        if in_matmul:
+            low_rank.pieces = ceil_div(x.shape[1], PIECE_COLUMNS)
+            low_rank.shrinking_blocks = graph.library.limits.multiprocessors
+            self._values, low_rank.tag = graph.tagged_words(count * low_rank.pieces)
+        else:
+            self._values = graph.empty((count,), torch.float32)
+        low_rank.values = self._values.data_ptr()
 
     def shrink(self, x: torch.Tensor, norm: Norm | None) -> None:
         rows, inputs = x.shape
@@ -115,14 +120,16 @@ class LowRank:
             x_stride=x.stride(0),
             rows=rows,
             row_splits=1 if self._is_sparse else ceil_div(min(rows, MIX_ROWS), SHRINK_ROWS),
+            multiprocessors=self._graph.library.limits.multiprocessors,
             inputs=inputs,
             dtype=abi.DTYPE_CODES[x.dtype],
         )
         if norm is not None:
             norm.add_to(arguments)
-        self._graph.run("exq_lora_shrink", arguments)
+        self._graph.run("exq_lora_shrink_narrow" if rows <= NARROW_SHRINK_ROWS else "exq_lora_shrink_wide", arguments)
 
     def add_to(self, matmul: Any) -> None:
+        self._struct.spare_warps = matmul.low_rank.spare_warps
         matmul.low_rank = self._struct
         # As many blocks as start at once.
         matmul.low_rank.shrinking_blocks = min(self._struct.shrinking_blocks * (32 // matmul.warps), matmul.blocks)

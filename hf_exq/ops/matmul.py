@@ -17,6 +17,7 @@ from hf_exq.ops.launch_shapes import (
     dense_shape,
     hopper_shape,
     narrow_shape,
+    narrow_warps,
     tiled_shape,
 )
 from hf_exq.ops.layout import SCALE_TYPES, STAGE, TILE, KernelWeight, Layout, ceil_div, input_columns
@@ -75,7 +76,7 @@ def matmul(
     _, order, layout = parts[0].weight
     is_dense, low_rank = layout.bits == DENSE_BITS, None
     is_narrow = rows <= NARROW_ROWS and not is_dense
-    through_cublas = (is_dense or rows >= queue.library.limits.cublas_rows) and not isinstance(queue, Graph)
+    through_cublas = (is_dense or rows >= queue.library.limits.cublas_rows(layout)) and not isinstance(queue, Graph)
     in_matmul = is_narrow and rows <= IN_MATMUL_ROWS and order is None  # A needs the inputs in their own order
     if not (is_narrow or is_dense or through_cublas) and any(pinned.holds(part.weight.records) for part in parts):
         parts = [part._replace(weight=pinned.fetched(queue, part.weight)) for part in parts]
@@ -135,7 +136,7 @@ def _prepare(
     is_adapted: bool,
 ) -> tuple[str, bytes]:
     """The kernel and its arguments, less the pointers."""
-    tiles, first = sum(layout.tiles for layout in layouts), layouts[0]
+    tiles, first, spare = sum(layout.tiles for layout in layouts), layouts[0], 0
     if first.bits == DENSE_BITS:
         outputs, warps = dense_shape(limits, rows, TILE * tiles, first.stages)
         kernel, launch_shape = "exq_matmul_dense", MatmulShape(0, TILE * tiles // outputs, warps, 1, 1, 0)
@@ -144,7 +145,8 @@ def _prepare(
         has_rare_scales = SCALE_TYPES[first.scale_type] == torch.float32 and (not first.encoding or first.span == 32)
         is_general = is_adapted or has_rare_scales or inputs < first.columns
         kernel = "exq_matmul_general" if is_general else "exq_matmul_narrow"
-        launch_shape = narrow_shape(limits, rows, tiles, gated, steps, 2 * inputs * norm)
+        busy, spare = narrow_warps(limits, rows, tiles, gated, steps, is_adapted)
+        launch_shape = narrow_shape(rows, tiles, gated, busy + spare, 2 * inputs * norm)
         if first.encoding == Encoding.TABLE:
             pair_tables = launch_shape.warps * abi.CONSTANTS["PAIR_TABLE_BYTES"]
             launch_shape = launch_shape._replace(shared_bytes=launch_shape.shared_bytes + pair_tables)
@@ -158,6 +160,7 @@ def _prepare(
         inputs=inputs,
         dtype=abi.DTYPE_CODES[dtype],
         gated=gated,
+        low_rank=abi.LowRank(spare_warps=spare),
         **launch_shape._asdict(),
     )
     return first.kernel(kernel), bytes(arguments)

@@ -42,4 +42,5 @@ def test_every_kernel_is_bound():
 
 def test_what_is_packed_by_hand():
     assert (ctypes.sizeof(abi.Token), ctypes.sizeof(abi.QueryTile)) == (batch.TOKEN_BYTES, batch.TILE_BYTES)
-    assert lora.pack_mix([(1, range(1, 3))], [[], [-1]], 3, 1) == bytes(abi.Slice(0, 0, 1)) + bytes(abi.Slice(1, -1, 6))
+    expected = abi.BandList(1, 0), abi.Band(1, -1, 0xFFFE), abi.BandList(1, 1), abi.Band(1, -1, 1)
+    assert lora.pack_mix([(1, range(1, 17))], [[], [-1]], 17, 1) == b"".join(map(bytes, expected))

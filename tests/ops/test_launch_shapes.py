@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from hf_exq.ops.launch_shapes import NARROW_ROWS, Limits, hopper_shape, narrow_shape, tiled_shape
+from hf_exq.ops.launch_shapes import NARROW_ROWS, Limits, hopper_shape, narrow_shape, narrow_warps, tiled_shape
 from hf_exq.ops.layout import DTYPES, SPANS, STAGE, TILE, Layout, ceil_div
 from hf_exq.ops.matmul import STAGED_NORM_INPUTS
 from tests.ops.products import hopper_shared_bytes
@@ -34,15 +34,16 @@ def problems(row_counts):
 
 @on_any_card
 @pytest.mark.parametrize("gated", [False, True])
-def test_narrow_plans(limits, gated):
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_narrow_plans(limits, gated, is_adapted):
     for rows, layout in problems([1, 1, 2, 8, 9, NARROW_ROWS]):
         steps = layout.stages * layout.bits // 4
         staged_bytes = 2 * min(layout.columns, STAGED_NORM_INPUTS) * (rows == 1)
-        launch = narrow_shape(limits, rows, layout.tiles << gated, gated, steps, staged_bytes)
-        tile_warps = launch.warps >> gated
+        busy, spare = narrow_warps(limits, rows, layout.tiles << gated, gated, steps, is_adapted)
+        launch = narrow_shape(rows, layout.tiles << gated, gated, busy + spare, staged_bytes)
         assert launch.block_rows in (8, 16) and rows <= launch.block_rows and launch.blocks == layout.tiles
         assert launch.splits == 1
-        assert 1 <= tile_warps <= steps and tile_warps << gated == launch.warps  # every warp has a step
+        assert 1 <= busy <= steps and (busy + spare) << gated == launch.warps and (is_adapted or not spare)
         assert launch.warps <= 256 // launch.block_rows  # the launch bounds
         assert 4 * rows * launch.warps * TILE + staged_bytes <= launch.shared_bytes < limits.shared_bytes
 

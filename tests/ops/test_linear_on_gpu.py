@@ -46,7 +46,7 @@ def test_llama_shapes(gpu, rows, inputs, outputs):
 @pytest.mark.parametrize("through_cublas", [False, True])
 def test_more_than_2_to_the_31_elements(gpu, monkeypatch, inputs, outputs, through_cublas):
     needs_free_gib(20)
-    monkeypatch.setattr(type(gpu.limits), "cublas_rows", 9 if through_cublas else 10**9)
+    monkeypatch.setattr(type(gpu.limits), "cublas_rows", lambda *_: 9 if through_cublas else 10**9)
     weight = random_weight(inputs, outputs, 64, act_order=True, device="cuda")
     x = activations(100_000, inputs)
     out = linear(x, to_kernel(weight))

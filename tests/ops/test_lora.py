@@ -8,7 +8,7 @@ from torch.nn.functional import rms_norm, silu
 
 from hf_exq.ops.graph import Graph
 from hf_exq.ops.layout import DTYPES, to_kernel
-from hf_exq.ops.lora import IN_MATMUL_ROWS, Adapters, Mix, Term, first_ranks, mix_bytes, pack_mix
+from hf_exq.ops.lora import IN_MATMUL_ROWS, NARROW_SHRINK_ROWS, Adapters, Mix, Term, first_ranks, mix_bytes, pack_mix
 from hf_exq.ops.matmul import Part, dense_weight, matmul
 from hf_exq.ops.rowwise import Norm
 from tests.kernels import LIMITS, error, on_both_matmuls, randn
@@ -21,15 +21,15 @@ NARROW = [1, 2, 3, 8, 9, 16]
 class Mixed:
     """A mix on the device, for parts whose terms are in slots."""
 
-    def __init__(self, kernels, parts, rows, is_sparse=False):
+    def __init__(self, kernels, parts, rows):
         self.kernels, self.rows = kernels, rows
         self.slots = [first_ranks(terms) for terms in zip(*(part.terms for part in parts if part.terms), strict=True)]
-        slices = sum(map(len, self.slots))
-        self.data = kernels.upload(bytes(mix_bytes(rows, slices)))
-        self.mix = Mix(self.data.data_ptr(), slices, is_sparse)
+        bands = sum(map(len, self.slots))
+        self.data = kernels.upload(bytes(mix_bytes(rows, bands)))
+        self.mix = Mix(self.data.data_ptr(), bands, is_sparse=rows % 2 == 0)
 
     def use(self, runs):
-        self.kernels.upload(pack_mix(runs, self.slots, self.rows, self.mix.slices), self.data)
+        self.kernels.upload(pack_mix(runs, self.slots, self.rows, self.mix.bands), self.data)
         return runs
 
 
@@ -52,7 +52,7 @@ def check_any_terms(kernels, seed, rows, dense=False):
     x, norm = randn(rows, inputs, **options), Norm(1 + randn(inputs, seed=1, **options) / 4, 0.1)
 
     graph, out = Graph(kernels), torch.empty((rows, sum(widths) // (1 + gated)), **options)
-    mixed = slots and Mixed(kernels, [part.adapters for part in parts], rows, rng.random() < 0.5)
+    mixed = slots and Mixed(kernels, [part.adapters for part in parts], rows)
     with graph.building():
         matmul(graph, x, parts, out, norm, gated, mix=mixed.mix if mixed else None)
     for share in (0.8, 0.3):  # the second replay must not find the first one's values
@@ -102,11 +102,11 @@ def run_terms(kernels, x, outputs, terms, runs=None):
     return weight, out
 
 
-@pytest.mark.parametrize("rows", [*NARROW, IN_MATMUL_ROWS, IN_MATMUL_ROWS + 1, 17])
+@pytest.mark.parametrize("rows", [*NARROW, IN_MATMUL_ROWS, IN_MATMUL_ROWS + 1, 17, NARROW_SHRINK_ROWS + 1])
 @pytest.mark.parametrize(
     ("inputs", "ranks"),
     [
-        (128, [(4,), (8,), (12,)]),  # fewer slices than a warp takes at once
+        (128, [(4,), (8,), (12,)]),  # less than a band
         (256, [(20,), (), (36,)]),  # more, and more than the warps take
         (640, [(1,), (6,), (3, 18)]),  # B's rows lie anywhere
         (4104, [(5,)]),  # a ninth piece, of 8 columns
@@ -114,7 +114,7 @@ def run_terms(kernels, x, outputs, terms, runs=None):
     ],
     ids=str,
 )
-def test_slices_and_pieces_that_come_in_no_round_number(kernels, rows, inputs, ranks):
+def test_bands_and_pieces_that_come_in_no_round_number(kernels, rows, inputs, ranks):
     rng = random.Random(f"{rows} {inputs}")
     x = randn(rows, inputs, dtype=rng.choice(kernels.dtypes), device=kernels.device)
     terms = [
@@ -126,10 +126,10 @@ def test_slices_and_pieces_that_come_in_no_round_number(kernels, rows, inputs, r
     assert max(map(error, out, expected)) <= LIMITS[x.dtype]
 
 
-@pytest.mark.parametrize("rows", [*NARROW[1:], 17])
+@pytest.mark.parametrize("rows", [*NARROW[1:], 17, NARROW_SHRINK_ROWS + 1])
 @pytest.mark.parametrize("spoilt", ["a", "b", "bias"])
 def test_an_adapters_nan_reaches_only_its_own_rows(kernels, rows, spoilt):
-    """Its slices share a warp with those of the adapters before and after it."""
+    """Its bands share a warp with those of the adapters before and after it."""
     options = {"dtype": torch.float16, "device": kernels.device}
     x, owners = randn(rows, 640, **options), [(row + 1) % 4 for row in range(rows)]  # 3 is no adapter
     before, bad, after = (term_of_rank(rank, 640, 40, **options) for rank in (3, 2, 9))
