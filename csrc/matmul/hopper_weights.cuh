@@ -86,13 +86,21 @@ __device__ uint32_t lane_word(uint32_t output, int pair, int half, int swapped) 
   return output / 4 * 64 + 16 * swapped + (Bits == 4 ? 8 * half + pair / 2 * 4 : half * kRunBytes + 4 * pair);
 }
 
-template <class T, int Bits, bool Centred>
+// What a reader knows of the scale rows when it is compiled. Asking at run time costs up to a tenth of the matmul.
+enum class ScaleRows {
+  kAny,
+  kCentred,
+  kOneWithZeros,  // in a stage, and of 16-bit scales: asymmetric groups of 128
+};
+
+template <class T, int Bits, ScaleRows Known>
 class WeightReader {
+  static constexpr bool kCentred = Known == ScaleRows::kCentred, kOneWithZeros = Known == ScaleRows::kOneWithZeros;
   static constexpr int kChunkBytes = kTile * kChunk * Bits / 8;
 
  public:
   static constexpr int kBits = Bits;
-  static constexpr float kUnit = Scaler<T, Bits, Centred>::kUnit;
+  static constexpr float kUnit = Scaler<T, Bits, kCentred>::kUnit;
 
   __device__ WeightReader(const ExqWeights& weights, int warp) : weights_(weights), output_(lane_output(warp)) {
     const int pair = lane_index() % 4, half = output_ / 2 % 2, swapped = lane_index() / 16;
@@ -110,7 +118,7 @@ class WeightReader {
   // Chunks must come in order.
   __device__ __forceinline__ void read(uint32_t (&fragments)[2][4], const char* stage, int chunk) {
     if (chunk == 0) scale_row_ = stage + kChunks * kChunkBytes;
-    if (chunk == 0 || weights_.span <= (chunk % 2 ? kChunk : 2 * kChunk)) read_scale_row();
+    if (chunk == 0 || (!kOneWithZeros && weights_.span <= (chunk % 2 ? kChunk : 2 * kChunk))) read_scale_row();
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
       const char* pieces = stage + chunk * kChunkBytes + 32 * step;
@@ -125,31 +133,37 @@ class WeightReader {
  private:
   __device__ __forceinline__ void read_scale_row() {
     float2 scales;
-    if (!Centred && weights_.scale_dtype == EXQ_F32) {
+    if (Known == ScaleRows::kAny && weights_.scale_dtype == EXQ_F32) {
       scales = *reinterpret_cast<const float2*>(scale_row_ + 4 * output_);
     } else {
       const uint32_t pair = *reinterpret_cast<const uint32_t*>(scale_row_ + 2 * output_);
       scales = weights_.scale_dtype == EXQ_F16 ? F16::widen(pair) : BF16::widen(pair);
     }
-    scale_row_ += Centred ? 2 * kTile : weights_.scale_row_bytes;
-    scaler_.set(scales, weights_.has_zeros ? *reinterpret_cast<const uint16_t*>(scale_row_ - kTile + output_)
-                                           : 0x0101 << (Bits - 1));
+    scale_row_ += kCentred ? 2 * kTile : kOneWithZeros ? 3 * kTile : weights_.scale_row_bytes;
+    scaler_.set(scales, kOneWithZeros || weights_.has_zeros
+                            ? *reinterpret_cast<const uint16_t*>(scale_row_ - kTile + output_)
+                            : 0x0101 << (Bits - 1));
   }
 
   const ExqWeights& weights_;
   const char* scale_row_ = nullptr;
   uint32_t output_, word_ = 0, other_word_ = 0, bytes_ = 0;
-  Scaler<T, Bits, Centred> scaler_;
+  Scaler<T, Bits, kCentred> scaler_;
 };
+
+// Only the commonest weights get readers of their own, as each adds seconds to the first build.
+inline bool is_common(int dtype, const ExqWeights& weights) {
+  return dtype == EXQ_BF16 && weights.bits == 4 && weights.scale_dtype != EXQ_F32;
+}
 
 // Calls `body(T(), a null pointer to the reader)`.
 template <class Body>
 cudaError_t with_integer_reader(int dtype, const ExqWeights& weights, Body body) {
-  if (dtype == EXQ_BF16 && weights.bits == 4 && !weights.has_zeros && weights.scale_dtype != EXQ_F32)
-    return body(BF16(), static_cast<WeightReader<BF16, 4, true>*>(nullptr));
+  if (is_common(dtype, weights) && !weights.has_zeros)
+    return body(BF16(), static_cast<WeightReader<BF16, 4, ScaleRows::kCentred>*>(nullptr));
   return with_dtype(dtype, [&](auto type) {
     return with_constant<4, 8>(weights.bits, [&](auto bits) {
-      return body(type, static_cast<WeightReader<decltype(type), decltype(bits)::value, false>*>(nullptr));
+      return body(type, static_cast<WeightReader<decltype(type), decltype(bits)::value, ScaleRows::kAny>*>(nullptr));
     });
   });
 }
