@@ -76,28 +76,23 @@ class PackedExperts:
     def read(self, reader: TensorReader, experts: slice, device: Any) -> Iterator[PackedWeight]:
         """Matrices of whole experts. Unpacking thousands one by one would take minutes."""
         modules = self.modules[experts]
-        stored = {
-            suffix: [reader.read(f"{module.name}.{suffix}") for module in modules] for suffix in modules[0].tensors
-        }
-        if joined := _as_one(modules, stored, device):
+        if joined := _as_one(modules, reader, device):
             yield joined
             return
-        weights = [
-            dialects.read(module, {suffix: each[index].to(device) for suffix, each in stored.items()})
-            for index, module in enumerate(modules)
-        ]
+        weights = [reader.unpack(module, device) for module in modules]
         maps = torch.stack([weight.group_map for weight in weights])
         yield from weights if weights[0].table is not None or (maps != maps[0]).any() else [PackedWeight.cat(weights)]
 
 
-def _as_one(
-    modules: tuple[PackedModule, ...], stored: dict[str, list[torch.Tensor]], device: Any
-) -> PackedWeight | None:
+def _as_one(modules: tuple[PackedModule, ...], reader: TensorReader, device: Any) -> PackedWeight | None:
     first, tensors = modules[0], {}
     outputs = len(modules) * first.out_features
     if len(modules) == 1 or first.encoding:
         return None
-    for suffix, parts in stored.items():
+    for suffix in sorted(first.tensors, key=_OUTPUT_AXES.__contains__):  # a difference shows before the codes are read
+        # Codes leave the host one by one. A run of them would take fresh pages there, and a second copy.
+        place = device if suffix == dialects.codes_suffix(first) else "cpu"
+        parts = [reader.read(f"{module.name}.{suffix}").to(place) for module in modules]
         if suffix in _OUTPUT_AXES:
             tensors[suffix] = torch.cat(parts, _OUTPUT_AXES[suffix])
         elif not all(torch.equal(part, parts[0]) for part in parts):
@@ -106,6 +101,7 @@ def _as_one(
             tensors[suffix] = parts[0].new_tensor([outputs, first.in_features])
         else:
             tensors[suffix] = parts[0]
+        del parts  # or the device would hold the codes twice
     headers = {suffix: info._replace(shape=tuple(tensors[suffix].shape)) for suffix, info in first.tensors.items()}
     whole = dataclasses.replace(first, out_features=outputs, tensors=headers)
     try:

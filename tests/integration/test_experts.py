@@ -46,7 +46,7 @@ def dense(request):
     return dense_model(request.param, **MIXTURES[request.param])
 
 
-def write_packed(dense, folder, method, also=()):
+def write_packed(dense, folder, method, also=(), act_order=False):
     """A per-expert checkpoint of random codes, not written by the package. Returns the stock model's logits."""
     dense.save_pretrained(folder)
     packed = {}
@@ -56,8 +56,10 @@ def write_packed(dense, folder, method, also=()):
                 per_group = (weight.shape[0], weight.shape[1] // 32)
                 codes, zeros = torch.randint(16, weight.shape), torch.randint(6, 10, per_group)
                 scales = (0.01 + 0.01 * torch.rand(per_group)).half()
-                weight.copy_((codes - zeros.repeat_interleave(32, 1)) * scales.float().repeat_interleave(32, 1))
+                groups = (torch.randperm if act_order else torch.arange)(weight.shape[1]) // 32
+                weight.copy_((codes - zeros[:, groups]) * scales.float()[:, groups])
                 packed[key] = {"gptq": as_gptq, "awq": as_awq}[method](codes, zeros, scales)
+                packed[key] |= {"g_idx": groups.int()} if act_order else {}
     expected = logits(AutoModelForCausalLM.from_pretrained(folder))
     with editing_tensors(folder) as tensors:
         for key, parts in packed.items():
@@ -68,9 +70,9 @@ def write_packed(dense, folder, method, also=()):
     return expected
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
-def test_per_expert_checkpoints(dense, tmp_path, device, method):
-    expected = write_packed(dense, tmp_path, method)
+@pytest.mark.parametrize(("method", "act_order"), [("gptq", False), ("awq", False), ("gptq", True)])
+def test_per_expert_checkpoints(dense, tmp_path, device, method, act_order):
+    expected = write_packed(dense, tmp_path, method, act_order=act_order)
     model, report = load(tmp_path, device_map=device, output_loading_info=True)
     assert len(quant_layers(model)) == LAYERS and len(mixtures(model)) == 2 and not any(report.values())
     assert relative_error(logits(model), expected) < 1e-4
@@ -127,6 +129,15 @@ def test_a_missing_expert_is_named(dense, tmp_path):
         for key in [key for key in tensors if "layers.1" in key and "experts.2" in key]:
             del tensors[key]
     with pytest.raises(CheckpointError, match=r"model.layers.1.mlp.experts.2.\w+.weight"):
+        load(tmp_path)
+
+
+def test_a_damaged_expert_is_named(dense, tmp_path):
+    write_packed(dense, tmp_path, "gptq")
+    with editing_tensors(tmp_path) as tensors:
+        damaged = next(key for key in tensors if "experts.2" in key and key.endswith(".scales"))
+        tensors[damaged][0, 5] = torch.nan
+    with pytest.raises(CheckpointError, match=f"{damaged} has values that are not finite"):
         load(tmp_path)
 
 
