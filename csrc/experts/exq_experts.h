@@ -18,10 +18,14 @@ enum ExqExpertSize {
 struct ExqExpertTerm {
   const void* a;
   const void* b;
-  float* low;                          // a @ x: [choices, rank]
+  void* low;  // a @ x, in the dtype of x, in the order of `sorted`. Zeros fill its rows to a multiple of 8 ranks
+  // Optional: where the address of the copies is, or null while there are none. So one graph serves both cases.
+  const void* const* copies;
+  int64_t copy_offset;                 // in bytes
   int64_t a_strides[3], b_strides[3];  // by expert, rank and input, and by expert, output and rank
   int32_t rank;                        // 0 for an unused slot
-  int32_t dtype;                       // that of x, or fp32
+  int32_t experts, outputs;
+  int32_t dtype;  // that of x, or fp32
   float scale;
 };
 
@@ -44,7 +48,7 @@ struct ExqExpertInput {
   int32_t inputs, fan, dtype;
 };
 
-// The router's logits, and after them that of a shared expert's gate.
+// The router's logits, and after them that of a shared expert's gate. Of its adapters it computes only `low`.
 struct ExqScore {
   const void* x;       // rows are 16-byte aligned, and `inputs` a multiple of 8
   const void* norm;    // optional RMSNorm weight applied to x first; one row only
@@ -73,13 +77,7 @@ struct ExqRoute {
   int32_t normalises;           // a token's weights, to a sum of 1
   int32_t groups, kept_groups;  // experts come from the groups whose best two score highest
   float logit_scale, weight_scale;
-};
-
-struct ExqExpertShrink {
-  ExqExpertInput input;
-  ExqChoices choices;  // without `experts`, there is only one
-  ExqExpertTerm term;
-  int32_t follows;  // as for a matmul
+  ExqExpertTerm terms[EXQ_EXPERT_TERMS];  // which the logits still lack
 };
 
 // out[c, i] = x[c / fan, order[expert, 0, i]], or zero where that is -1.
@@ -108,15 +106,16 @@ struct ExqExpertMatmul {
   ExqChoices choices;
   ExqWeights weights;  // the format of one expert of one part
   ExqExpertPart parts[2];
-  ExqExpertTerm terms[EXQ_EXPERT_TERMS];
-  const void* bias;   // optional
-  const void* gates;  // optional, strided like `out`: the gates for a single part
-  void* out;          // [choices, 32 * tiles], with zeros past the outputs. Rows without an expert are left alone
+  ExqExpertTerm terms[EXQ_EXPERT_TERMS];  // for the matmuls of adapted_experts/ alone
+  const void* bias;                       // optional
+  const void* gates;                      // optional, strided like `out`: the gates for a single part
+  void* out;  // [choices, 32 * tiles], with zeros past the outputs. Rows without an expert are left alone
   int64_t bias_stride;
   int32_t outputs;
-  int32_t gated;    // there are two parts, and the first has the gates
-  int32_t follows;  // a shrink or a narrow matmul with these choices has been queued before
-  int32_t sorts;    // for the Hopper matmul: the rows of `out` are in the order of `sorted`, as those of its input are
+  int32_t gated;           // there are two parts, and the first has the gates
+  int32_t follows;         // a shrink or a narrow matmul with these choices has been queued before
+  int32_t is_input_ready;  // x was complete before the last kernel let this one start
+  int32_t sorts;  // for the Hopper matmul: the rows of `out` are in the order of `sorted`, as those of its input are
   int32_t blocks, warps, depth, shared_bytes, grid;  // see hf_exq/ops/launch_shapes.py
   ExqGating gating;
 };
@@ -137,7 +136,6 @@ struct ExqCombine {
 EXQ_API int exq_score(const ExqQueue*, const ExqScore*);
 EXQ_API int exq_route(const ExqQueue*, const ExqRoute*);
 EXQ_API int exq_batch_choices(const ExqQueue*, const ExqChoices*);  // fills `sorted` and `batches`
-EXQ_API int exq_expert_shrink(const ExqQueue*, const ExqExpertShrink*);
 EXQ_API int exq_expert_gather(const ExqQueue*, const ExqExpertGather*);
 EXQ_API int exq_experts_narrow(const ExqQueue*, const ExqExpertMatmul*);
 EXQ_API int exq_experts_tiled(const ExqQueue*, const ExqExpertMatmul*);

@@ -4,7 +4,7 @@
 // A batch has up to 128 rows, but is multiplied only as far as it is filled, in steps of 32.
 #pragma once
 
-#include "experts/choices.cuh"
+#include "experts/terms.cuh"
 #include "matmul/hopper.cuh"
 
 namespace exq::experts {
@@ -53,18 +53,18 @@ __device__ __forceinline__ void fetch(const Arguments& arguments, BatchRing<Bits
   }
 }
 
-// A thread takes one output of every other row.
+// Two warps share a tile, and take turns with its rows.
 template <class T>
-__device__ __forceinline__ void adapt_staged(const ExqExpertMatmul& args, BatchTile work, T* staged, int first_tile) {
-  constexpr int kOutputs = kWarpgroupTiles * kTile;
-  const int column = threadIdx.x % kOutputs, tile = first_tile + column / kTile;
-  const int output = among_all(args, tile & args.gated, (tile >> args.gated) * kTile + column % kTile);
-  const Share rows{int(threadIdx.x % kWarpgroupThreads / kOutputs), kWarpgroupThreads / kOutputs};
-  add_terms<T, 16>(args.terms, args.choices.sorted, {work.expert, work.row, work.rows}, output, {}, rows,
-                   [&](int row, float more) {
-                     T& value = staged[row * kStagedStride + column];
-                     value = from_float<T>(to_float(value) + more);
-                   });
+__device__ __forceinline__ void adapt_staged(const ExqExpertMatmul& args, BatchTile work, T* staged, int warp) {
+  const int tile = work.first_tile + warp / 2;
+  staged += warp / 2 % kWarpgroupTiles * kTile;
+  add_terms<T, kRowStep / 8>(
+      args.terms, {work.expert, work.row, work.rows}, {}, {warp % 2, 2},
+      [&](int output) { return among_all(args, tile & args.gated, (tile >> args.gated) * kTile + output); },
+      [&](int row, int output, float more) {
+        T& value = staged[row * kStagedStride + output];
+        value = from_float<T>(to_float(value) + more);
+      });
 }
 
 // The gate. A thread takes 8 outputs of some rows.
@@ -117,7 +117,7 @@ __device__ __forceinline__ void stage_products(const ExqExpertMatmul& args, cons
   stage_sums(sums, warp, reader.kUnit, biases, staged);
 }
 
-template <class T, class Reader>
+template <class T, class Reader, bool Adapts>
 __device__ __forceinline__ void multiply(const ExqExpertMatmul& args, BatchRing<Reader::kBits> ring, int warp) {
   Reader reader(args.weights, warp);
   const int warpgroup = warp / 4;
@@ -131,6 +131,10 @@ __device__ __forceinline__ void multiply(const ExqExpertMatmul& args, BatchRing<
       ring.skip(work.stages);
       continue;
     }
+    if (const int tile = work.first_tile + warp / 2; Adapts) {
+      const int output = among_all(args, tile & args.gated, (tile >> args.gated) * kTile + lane_index());
+      prefetch_terms(args.terms, work.expert, output, {warp % 2, 2});
+    }
     reader.start(work.place(args, warp / 2).record);
     if (rows <= kRowStep) stage_products<T, kRowStep>(args, work, reader, ring, warp, staged);
     else if (rows <= 2 * kRowStep) stage_products<T, 2 * kRowStep>(args, work, reader, ring, warp, staged);
@@ -138,14 +142,14 @@ __device__ __forceinline__ void multiply(const ExqExpertMatmul& args, BatchRing<
     else stage_products<T, kBatchRows>(args, work, reader, ring, warp, staged);
     meet_warpgroup(warpgroup);
     const int first_tile = work.first_tile + warpgroup * kWarpgroupTiles;
-    if (args.terms[0].rank) adapt_staged(args, work, staged, first_tile), meet_warpgroup(warpgroup);
+    if (Adapts) adapt_staged(args, work, staged, warp), meet_warpgroup(warpgroup);
     write_staged(args, work, staged, first_tile);
     __syncwarp();
   }
 }
 
 // One more warpgroup would leave too few registers, and the compiler would then serialize wgmma.
-template <class T, class Reader>
+template <class T, class Reader, bool Adapts>
 __global__ void __launch_bounds__((EXQ_BATCH_WARPGROUPS + 1) * kWarpgroupThreads, 1)
     hopper(const __grid_constant__ Arguments arguments) {
   const ExqExpertMatmul& args = arguments.matmul;
@@ -160,19 +164,20 @@ __global__ void __launch_bounds__((EXQ_BATCH_WARPGROUPS + 1) * kWarpgroupThreads
     fetch(arguments, ring, warp - args.warps);
   } else {
     take_registers<160>();
-    multiply<T, Reader>(args, ring, warp);
+    multiply<T, Reader, Adapts>(args, ring, warp);
   }
 }
 
-template <class T, class Reader>
+template <class T, class Reader, bool Adapts = false>
 cudaError_t launch_hopper(const ExqQueue& queue, const ExqExpertMatmul& args) {
+  if (Adapts != has_terms(args)) return cudaErrorInvalidValue;
   Arguments arguments{{}, args};
   const ExqExpertInput& input = args.input;
   if (cudaError_t error =
           describe_tma_tiles(arguments.x, input.x, args.choices.count, input.inputs, input.stride, kRowStep))
     return error;
   const Grid grid{dim3(args.grid), 32 * args.warps + kWarpgroupThreads, args.shared_bytes};
-  return launch<hopper<T, Reader>, kAllShared>(queue, grid, arguments);
+  return launch<hopper<T, Reader, Adapts>, kAllShared>(queue, grid, arguments);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 // kernel start only then, and one that `follows` it reads the choices at once.
 #pragma once
 
-#include "experts/choices.cuh"
+#include "experts/terms.cuh"
 #include "matmul/epilogue.cuh"
 #include "matmul/stages.cuh"
 
@@ -15,13 +15,13 @@ namespace {
 constexpr int kNarrowThreads = 512;
 
 // A warp's sums for one tile, which it has just stored, gain its share of the adapters.
-template <class T>
-__device__ __forceinline__ void adapt(const ExqExpertMatmul& args, ExqExpertBatch batch, int output, Share ranks,
-                                      float* sums, int stride) {
-  if (!args.terms[0].rank) return;
+template <class T, int RowTiles>
+__device__ __forceinline__ void adapt(const ExqExpertMatmul& args, ExqExpertBatch batch, int part, int index,
+                                      Share bands, float* sums, int stride) {
   __syncwarp();
-  add_terms<T, 4>(args.terms, args.choices.sorted, batch, output, ranks, {},
-                  [&](int row, float more) { sums[row * stride + lane_index()] += more; });
+  add_terms<T, RowTiles>(
+      args.terms, batch, bands, {}, [&](int output) { return among_all(args, part, index * kTile + output); },
+      [&](int row, int output, float more) { sums[row * stride + output] += more; });
 }
 
 // A row of `sums` has `addends` times 32 sums for each of the block's tiles. A thread takes `Width` outputs.
@@ -52,16 +52,16 @@ __device__ __forceinline__ void write_batch(const ExqExpertMatmul& args, ExqExpe
   }
 }
 
-template <class T, class Format>
+template <class T, class Format, bool Adapts>
 __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constant__ ExqExpertMatmul args) {
   using Weights = typename Format::Step;
   const int units = (args.weights.tiles + gridDim.x - 1) / gridDim.x, tile_warps = args.warps / units >> args.gated;
   const int warp = uniform_warp_index(), own = warp / tile_warps;
   const int index = min(int(blockIdx.x * units + (own >> args.gated)), args.weights.tiles - 1);
   const int columns = args.weights.stages * kStage, stride = tile_warps * Weights::kColumns;
-  const Share ranks{warp - own * tile_warps, tile_warps};
+  const Share share{warp - own * tile_warps, tile_warps};
   auto output = [&] { return among_all(args, own & args.gated, index * kTile + lane_index()); };
-  int column = ranks.first * Weights::kColumns;
+  int column = share.first * Weights::kColumns;
   if (!args.follows) wait_for_previous_kernel();
   let_next_kernel_start();
   const ExqExpertBatch batch = batch_at(args.choices, blockIdx.y);
@@ -70,17 +70,18 @@ __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constan
   const ExpertTile tile(args, batch.expert, own & args.gated, index);
   Weights step(args.weights, tile, column);
   step.fetch();
-  if (args.terms[0].rank) prefetch_terms(args.terms, batch.expert, output(), ranks);
+  if (Adapts) prefetch_terms(args.terms, batch.expert, output(), share);
   if (args.bias) prefetch_to_l2(static_cast<const T*>(args.bias) + batch.expert * args.bias_stride + output());
   typename Format::template Sums<T, 1> sums(args.weights, tile.record);
   const T* x = row_of<T>(args.input, choice_at(args.choices, batch.first + min(lane_index() / 4, batch.rows - 1)));
-  wait_for_previous_kernel();
+  if (!Adapts || !args.is_input_ready) wait_for_previous_kernel();  // or else only the adapters need the shrink's end
   for (;;) {
     uint4 activations[1][Weights::kChunks];
 #pragma unroll
     for (int i = 0; i < Weights::kChunks; ++i) {
       const int at = column + i * kChunk + 8 * (lane_index() % 4);
-      activations[0][i] = at < args.input.inputs ? *reinterpret_cast<const uint4*>(x + at) : uint4{};
+      const uint4* from = reinterpret_cast<const uint4*>(x + at);
+      activations[0][i] = at >= args.input.inputs ? uint4{} : Adapts ? __ldcg(from) : *from;
     }
     step.template add_to<true>(sums, activations);
     if (column + stride >= columns) break;
@@ -91,12 +92,12 @@ __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constan
 
   float* const shared = reinterpret_cast<float*>(dynamic_shared());
   sums.store(shared + warp * kTile, args.warps * kTile, batch.rows);
-  adapt<T>(args, batch, output(), ranks, shared + warp * kTile, args.warps * kTile);
+  if (Adapts) adapt<T, 1>(args, batch, own & args.gated, index, share, shared + warp * kTile, args.warps * kTile);
   __syncthreads();
   write_batch<T, 1>(args, batch, units, shared, args.warps * kTile, tile_warps);
 }
 
-template <class T, class Format, int Rows>
+template <class T, class Format, int Rows, bool Adapts>
 __global__ void __launch_bounds__(32 * kTiledWarps, Rows <= 32 ? 4 : 2)
     tiled(const __grid_constant__ ExqExpertMatmul args) {
   let_next_kernel_start();
@@ -118,8 +119,7 @@ __global__ void __launch_bounds__(32 * kTiledWarps, Rows <= 32 ? 4 : 2)
   float* const shared = reinterpret_cast<float*>(dynamic_shared());
   const int stride = args.warps * kTile + 4;
   sums.store(shared + warp * kTile, stride, batch.rows);
-  adapt<T>(args, batch, among_all(args, warp & args.gated, index * kTile + lane_index()), {}, shared + warp * kTile,
-           stride);
+  if (Adapts) adapt<T, 4>(args, batch, warp & args.gated, index, {}, shared + warp * kTile, stride);
   __syncthreads();
   write_batch<T, 4>(args, batch, units, shared, stride, 1);
 }
@@ -128,15 +128,17 @@ inline Grid grid_for(const ExqExpertMatmul& args) {
   return {dim3(args.blocks, args.choices.batch_count), 32 * args.warps, args.shared_bytes};
 }
 
-template <class T, class Format>
+template <class T, class Format, bool Adapts = false>
 cudaError_t launch_narrow(const ExqQueue& queue, const ExqExpertMatmul& args) {
-  return launch<narrow<T, Format>>(queue, grid_for(args), args);
+  if (Adapts != has_terms(args)) return cudaErrorInvalidValue;
+  return launch<narrow<T, Format, Adapts>>(queue, grid_for(args), args);
 }
 
-template <class T, class Format>
+template <class T, class Format, bool Adapts = false>
 cudaError_t launch_tiled(const ExqQueue& queue, const ExqExpertMatmul& args) {
+  if (Adapts != has_terms(args)) return cudaErrorInvalidValue;
   return with_constant<32, 64>(args.choices.batch_rows, [&](auto rows) {
-    return launch<tiled<T, Format, decltype(rows)::value>, kAllShared>(queue, grid_for(args), args);
+    return launch<tiled<T, Format, decltype(rows)::value, Adapts>, kAllShared>(queue, grid_for(args), args);
   });
 }
 

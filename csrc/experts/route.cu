@@ -1,5 +1,5 @@
 // From a token's logits to its experts and their weights, and from all tokens' choices to batches.
-#include "experts/choices.cuh"
+#include "experts/terms.cuh"
 
 namespace exq::experts {
 namespace {
@@ -48,6 +48,37 @@ __device__ bool is_in_kept_group(const ExqRoute& args, float preference) {
   return is_kept[own / size];
 }
 
+// With the router's adapters. It waits for the previous kernel, once the first band of B is in registers.
+template <class T>
+__device__ __forceinline__ float logit_of(const ExqRoute& args, int row, int expert) {
+  uint32_t pairs[1][kBand / 2];
+  auto read_band = [&](const ExqExpertTerm& term, int rank) {
+    SecondFactor(term, 0).read<T, kBand>(pairs, {expert}, rank, term.rank);
+  };
+  if (args.terms[0].rank) read_band(args.terms[0], 0);
+  wait_for_previous_kernel();
+  const float logit = read_float<T>(args.logits, args.logits_dtype, row * args.logits_stride + expert);
+  float more = 0;
+#pragma unroll 1
+  for (int number = 0; number < EXQ_EXPERT_TERMS && args.terms[number].rank; ++number) {
+    const ExqExpertTerm& term = args.terms[number];
+#pragma unroll 1
+    for (int rank = 0; rank < term.rank; rank += kBand) {
+      const T* const low = low_of<T>(term, row) + rank;
+      const Vector<T, 8> lows[2] = {vector_at<8>(low), rank + 8 < term.rank ? vector_at<8>(low + 8) : Vector<T, 8>{}};
+      if (number || rank) read_band(term, rank);
+      float sum = 0;
+#pragma unroll
+      for (int i = 0; i < kBand; i += 2) {
+        const float2 pair = T::widen(pairs[0][i / 2]);
+        sum += pair.x * to_float(lows[i / 8].at[i % 8]) + pair.y * to_float(lows[i / 8].at[i % 8 + 1]);
+      }
+      more += term.scale * sum;
+    }
+  }
+  return logit + more;
+}
+
 // A block takes a token, and a thread an expert.
 template <class T>
 __global__ void __launch_bounds__(kMost) route(const __grid_constant__ ExqRoute args) {
@@ -57,9 +88,7 @@ __global__ void __launch_bounds__(kMost) route(const __grid_constant__ ExqRoute 
   float preference = args.preferences ? read_float<T>(args.preferences, args.preferences_dtype, expert) : 0;
   const float scale = args.expert_scales ? read_float<T>(args.expert_scales, args.expert_scales_dtype, expert) : 1;
   const bool is_filler = args.slots && args.slots[row * args.slots_stride] < 0;
-  wait_for_previous_kernel();
-  const float logit =
-      args.logit_scale * read_float<T>(args.logits, args.logits_dtype, row * args.logits_stride + expert);
+  const float logit = args.logit_scale * logit_of<T>(args, row, expert);
   float weight = args.sigmoid ? 1 / (1 + expf(-logit)) : logit;
   preference += weight;
   if (args.kept_groups < args.groups && !is_in_kept_group(args, preference)) preference = -INFINITY;

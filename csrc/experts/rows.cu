@@ -1,4 +1,4 @@
-// The passes over the choices' rows around the matmuls: an adapter's first factor, act-order, and the weighted sum.
+// The passes over the choices' rows around the matmuls: act-order, and the weighted sum.
 #include "experts/choices.cuh"
 
 namespace exq::experts {
@@ -6,47 +6,6 @@ namespace {
 
 constexpr int kThreads = 256, kFewestThreads = 32;
 constexpr int kFewChoices = 256;
-
-// A block takes one rank of one choice, or for many choices one rank in each of its warps. Like a narrow matmul, it
-// lets the next kernel start only once the choices are known.
-template <class T, bool ByWarp>
-__global__ void __launch_bounds__(kThreads) shrink(const __grid_constant__ ExqExpertShrink args) {
-  const ExqExpertTerm& term = args.term;
-  const int choice = blockIdx.x, rank = ByWarp ? blockIdx.y * (kThreads / 32) + warp_index() : blockIdx.y;
-  const int own = ByWarp ? lane_index() : threadIdx.x, sharing = ByWarp ? 32 : kThreads;
-  if (!args.follows) wait_for_previous_kernel();
-  let_next_kernel_start();
-  const int expert = expert_of(args.choices, choice), inputs = args.input.inputs;
-  if (expert < 0 || rank >= term.rank) return wait_for_previous_kernel();
-  const T* x = row_of<T>(args.input, choice);
-  const int64_t first = expert * term.a_strides[0] + rank * term.a_strides[1];
-  if (8 * own < inputs) {
-    const int64_t start = first + 8 * own * term.a_strides[2];
-    prefetch_to_l2(static_cast<const char*>(term.a) + start * (term.dtype == EXQ_F32 ? 4 : 2));
-  }
-  wait_for_previous_kernel();
-  float sum = 0;
-  auto add_eights = [&](auto* a) {
-#pragma unroll 4
-    for (int at = 8 * own; at < inputs; at += 8 * sharing) {
-      const Vector<T, 8> values = vector_at<8>(x + at);
-      const auto factors = vector_at<8>(a + first + at);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sum += to_float(values.at[i]) * to_float(factors.at[i]);
-    }
-  };
-  if (term.a_strides[2] != 1 || (first | inputs) % 8 || (uintptr_t(x) | uintptr_t(term.a)) % 16) {
-#pragma unroll 1
-    for (int i = own; i < inputs; i += sharing)
-      sum += to_float(x[i]) * read_float<T>(term.a, term.dtype, first + i * term.a_strides[2]);
-  } else if (term.dtype == EXQ_F32) {
-    add_eights(static_cast<const float*>(term.a));
-  } else {
-    add_eights(static_cast<const T*>(term.a));
-  }
-  sum = ByWarp ? warp_reduce(sum, Add()) : block_reduce(sum, Add());
-  if (own == 0) term.low[int64_t(choice) * term.rank + rank] = sum;
-}
 
 __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ ExqExpertGather args) {
   let_next_kernel_start();
@@ -114,16 +73,6 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ ExqC
 
 using namespace exq;
 using namespace exq::experts;
-
-int exq_expert_shrink(const ExqQueue* queue, const ExqExpertShrink* args) {
-  const int count = args->choices.count;
-  const int rank = args->term.rank;
-  return with_dtype(args->input.dtype, [&](auto dtype) {
-    using T = decltype(dtype);
-    if (count <= kFewChoices) return launch<shrink<T, false>>(*queue, {dim3(count, rank), kThreads}, *args);
-    return launch<shrink<T, true>>(*queue, {dim3(count, ceil_div(rank, kThreads / 32)), kThreads}, *args);
-  });
-}
 
 int exq_expert_gather(const ExqQueue* queue, const ExqExpertGather* args) {
   return launch<gather>(*queue, {dim3(args->choices.count), args->order ? kThreads : kThreads / 4}, *args);

@@ -1,5 +1,5 @@
 // The router's logits. They stay in fp32, as rounding them would change some choices.
-#include "experts/choices.cuh"
+#include "experts/terms.cuh"
 #include "matmul/dense.cuh"
 
 namespace exq::experts {
@@ -15,17 +15,35 @@ __device__ uint4 term_of(const float* weights, int term) {
   return {pair(0), pair(1), pair(2), pair(3)};
 }
 
+template <int Count>
+__host__ __device__ int logit_blocks(const ExqScore& args) {
+  return ceil_div(args.experts + (args.gate != nullptr), Count);
+}
+
+// An adapter's ranks are further outputs, in blocks after those of the logits.
+template <class T, int Count>
+__device__ __forceinline__ void shrink(const ExqScore& args, int block) {
+  const int earlier = ceil_div(args.terms[0].rank, Count), first = (block < earlier ? block : block - earlier) * Count;
+  static_assert(EXQ_EXPERT_TERMS == 2);
+  const ExqExpertTerm& term = args.terms[block >= earlier];
+  const FirstFactor<T> a(term, 0, first, args.inputs);
+  a.prefetch(Count);
+  DenseBlock<T, Count>::multiply(
+      args, 1, [&](int rank, int column, int) { return a.read(rank, column); },
+      [&](int row, int rank, float sum) { write_low<T>(term, row, first + rank, sum); });
+}
+
 template <class T, int Count, bool Wide>
-__global__ void __launch_bounds__(DenseBlock<T, Count>::kMostThreads) score(const __grid_constant__ ExqScore args) {
+__global__ void __launch_bounds__(DenseBlock<T, Count>::kMostThreads, Count < kTile && !Wide ? 2 : 1)
+    score(const __grid_constant__ ExqScore args) {
   using Weight = std::conditional_t<Wide, float, T>;
   let_next_kernel_start();
+  if (const int block = blockIdx.y - logit_blocks<Count>(args); block >= 0) return shrink<T, Count>(args, block);
   const int first = blockIdx.y * Count, count = min(Count, args.experts - first);
   const Weight* const weights = static_cast<const Weight*>(args.weight) + int64_t(first) * args.inputs;
   DenseBlock<T, Count>::prefetch(weights, sizeof(Weight) * count * args.inputs);
-  if (int(threadIdx.x) < count) {
-    prefetch_terms(args.terms, 0, first + threadIdx.x, {0, 8});
-    if (args.bias) prefetch_to_l2(static_cast<const char*>(args.bias) + first * (args.bias_dtype == EXQ_F32 ? 4 : 2));
-  }
+  if (args.bias && int(threadIdx.x) < count)
+    prefetch_to_l2(static_cast<const char*>(args.bias) + first * (args.bias_dtype == EXQ_F32 ? 4 : 2));
   auto read = [](const T* from) { return *reinterpret_cast<const uint4*>(from); };
   auto weights_at = [&](int output, int column, int term) {
     if (output >= count)
@@ -35,10 +53,7 @@ __global__ void __launch_bounds__(DenseBlock<T, Count>::kMostThreads) score(cons
   };
   auto finish = [&](int row, int output, float logit) {
     const int expert = first + output;
-    if (output < count) {
-      if (args.bias) logit += read_float<T>(args.bias, args.bias_dtype, expert);
-      add_terms<T, 16>(args.terms, nullptr, {0, row, 1}, expert, {}, {}, [&](int, float more) { logit += more; });
-    }
+    if (args.bias && output < count) logit += read_float<T>(args.bias, args.bias_dtype, expert);
     if (expert <= args.experts) args.out[int64_t(row) * (args.experts + 1) + expert] = logit;
   };
   DenseBlock<T, Count>::multiply(args, 1 + Wide, weights_at, finish);
@@ -48,7 +63,9 @@ __global__ void __launch_bounds__(DenseBlock<T, Count>::kMostThreads) score(cons
 
 template <class T, int Count, bool Wide>
 cudaError_t launch_score(const ExqQueue& queue, const ExqScore& args) {
-  const Grid grid = DenseBlock<T, Count>::grid(args, args.experts + (args.gate != nullptr));
+  int blocks = logit_blocks<Count>(args);
+  for (const ExqExpertTerm& term : args.terms) blocks += ceil_div(term.rank, Count);
+  const Grid grid = DenseBlock<T, Count>::grid(args, blocks * Count);
   return launch < score<T, Count, Wide>, Count<kTile ? kUsualSharedPercent : kAllShared>(queue, grid, args);
 }
 

@@ -5,11 +5,7 @@
 #include "floats/hopper_weights.cuh"
 
 int exq_experts_hopper_floats(const ExqQueue* queue, const ExqExpertMatmul* args) {
-  using namespace exq;
-  return with_dtype(args->input.dtype, [&](auto type) {
-    using T = decltype(type);
-    return with_encoding(args->weights, [&](auto format) {
-      return experts::launch_hopper<T, FloatReader<T, decltype(format)>>(*queue, *args);
-    });
+  return exq::with_float_reader(args->input.dtype, args->weights, [&](auto type, auto* reader) {
+    return exq::experts::launch_hopper<decltype(type), std::remove_pointer_t<decltype(reader)>>(*queue, *args);
   });
 }

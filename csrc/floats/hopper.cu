@@ -4,10 +4,7 @@
 #include "floats/hopper_weights.cuh"
 
 int exq_matmul_hopper_floats(const ExqQueue* queue, const ExqMatmul* args) {
-  using namespace exq;
-  return with_dtype(args->dtype, [&](auto type) {
-    using T = decltype(type);
-    return with_encoding(
-        args->weights, [&](auto format) { return launch_hopper<T, FloatReader<T, decltype(format)>>(*queue, *args); });
+  return exq::with_float_reader(args->dtype, args->weights, [&](auto type, auto* reader) {
+    return exq::launch_hopper<decltype(type), std::remove_pointer_t<decltype(reader)>>(*queue, *args);
   });
 }

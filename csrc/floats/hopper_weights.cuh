@@ -75,4 +75,14 @@ class FloatReader {
   Decoder decoder_;
 };
 
+// Calls `body(T(), a null pointer to the reader)`.
+template <class Body>
+cudaError_t with_float_reader(int dtype, const ExqWeights& weights, Body body) {
+  return with_dtype(dtype, [&](auto type) {
+    return with_encoding(weights, [&](auto format) {
+      return body(type, static_cast<FloatReader<decltype(type), decltype(format)>*>(nullptr));
+    });
+  });
+}
+
 }  // namespace exq

@@ -34,26 +34,39 @@ struct DenseBlock {
   // It waits for the previous kernel, and with a norm it leaves the normalised row in dynamic shared memory.
   template <class Arguments, class Read, class Finish>
   static __device__ __forceinline__ void multiply(const Arguments& args, int terms, Read read, Finish finish) {
+    const int first_row = blockIdx.x * kRows;
+    T* const staged = reinterpret_cast<T*>(dynamic_shared());
+    const T* const x = args.norm ? staged : static_cast<const T*>(args.x) + first_row * args.x_stride;
+    multiply_rows(
+        min(kRows, int(args.rows) - first_row), args.inputs, terms, [&](int row) { return x + row * args.x_stride; },
+        [&] { args.norm ? stage_normalised(args, staged) : wait_for_previous_kernel(); }, read,
+        [&](int row, int output, float sum) { finish(first_row + row, output, sum); });
+  }
+
+  // For rows that may lie anywhere, and that can be read after `wait()`.
+  template <class RowAt, class Wait, class Read, class Finish>
+  static __device__ __forceinline__ void multiply_rows(int rows, int inputs, int terms, RowAt row_at, Wait wait,
+                                                       Read read, Finish finish) {
     constexpr int kAtOnce = kChunks;
     const int q = lane_index() / 4, t = lane_index() % 4, warp_column = uniform_warp_index() * kStage;
-    const int first_row = blockIdx.x * kRows, rows = min(kRows, int(args.rows) - first_row);
+    const int warps = blockDim.x / 32;
+    const T* x[2 * kRowTiles];
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles; ++i) x[i] = row_at(min(8 * i + q, rows - 1));
     uint4 weights[kEights][kAtOnce];
     auto fetch = [&](int first, int term) {
 #pragma unroll
       for (int i = 0; i < kEights * kAtOnce; ++i) {
         const int column = first + i % kAtOnce * kChunk + 8 * t;
-        weights[i / kAtOnce][i % kAtOnce] = column < args.inputs ? read(i / kAtOnce * 8 + q, column, term) : uint4{};
+        weights[i / kAtOnce][i % kAtOnce] = column < inputs ? read(i / kAtOnce * 8 + q, column, term) : uint4{};
       }
     };
     fetch(warp_column, 0);
-    T* const staged = reinterpret_cast<T*>(dynamic_shared());
-    if (args.norm) stage_normalised(args, staged);
-    else wait_for_previous_kernel();
-    const T* const x = args.norm ? staged : static_cast<const T*>(args.x) + first_row * args.x_stride;
+    wait();
 
     float sums[kRowTiles][kEights][4] = {};
 #pragma unroll 1
-    for (int first = warp_column, term = 0; first < args.inputs; fetch(first, term)) {
+    for (int first = warp_column, term = 0; first < inputs; fetch(first, term)) {
 #pragma unroll
       for (int row_tile = 0; row_tile < kRowTiles; ++row_tile) {
         if (16 * row_tile >= rows) break;
@@ -61,8 +74,8 @@ struct DenseBlock {
 #pragma unroll
         for (int i = 0; i < 2 * kAtOnce; ++i) {
           const int row = 16 * row_tile + i / kAtOnce * 8 + q, column = first + i % kAtOnce * kChunk + 8 * t;
-          if (row < rows && column < args.inputs)
-            halves[i / kAtOnce][i % kAtOnce] = *reinterpret_cast<const uint4*>(x + row * args.x_stride + column);
+          if (row < rows && column < inputs)
+            halves[i / kAtOnce][i % kAtOnce] = *reinterpret_cast<const uint4*>(x[2 * row_tile + i / kAtOnce] + column);
         }
 #pragma unroll
         for (int i = 0; i < kEights * kAtOnce; ++i) {
@@ -72,10 +85,10 @@ struct DenseBlock {
           T::mma(sums[row_tile][i % kEights], {low.z, high.z, low.w, high.w}, b.z, b.w);
         }
       }
-      if (++term == terms) term = 0, first += args.warps * kStage;
+      if (++term == terms) term = 0, first += warps * kStage;
     }
 
-    __shared__ Vector<float, Outputs> of_warp[kMostWarps][kRows];
+    auto& of_warp = warps_sums();
 #pragma unroll
     for (int i = 0; i < 2 * kRowTiles * kEights; ++i) {
       const int half = i % 2, eight = i / 2 % kEights, row_tile = i / 2 / kEights;
@@ -85,7 +98,14 @@ struct DenseBlock {
     __syncthreads();
 #pragma unroll 1
     for (int row = threadIdx.x / Outputs, output = threadIdx.x % Outputs; row < rows; row += blockDim.x / Outputs)
-      finish(first_row + row, output, add_partials<1>(of_warp[0][row].at + output, args.warps, kRows * Outputs).at[0]);
+      finish(row, output, add_partials<1>(of_warp[0][row].at + output, warps, kRows * Outputs).at[0]);
+  }
+
+ private:
+  // One for all of a kernel's calls.
+  static __device__ __forceinline__ auto& warps_sums() {
+    __shared__ Vector<float, Outputs> sums[kMostWarps][kRows];
+    return sums;
   }
 };
 

@@ -161,6 +161,8 @@ template <class Body>
 cudaError_t with_integer_reader(int dtype, const ExqWeights& weights, Body body) {
   if (is_common(dtype, weights) && !weights.has_zeros)
     return body(BF16(), static_cast<WeightReader<BF16, 4, ScaleRows::kCentred>*>(nullptr));
+  if (is_common(dtype, weights) && weights.span == kStage)
+    return body(BF16(), static_cast<WeightReader<BF16, 4, ScaleRows::kOneWithZeros>*>(nullptr));
   return with_dtype(dtype, [&](auto type) {
     return with_constant<4, 8>(weights.bits, [&](auto bits) {
       return body(type, static_cast<WeightReader<decltype(type), decltype(bits)::value, ScaleRows::kAny>*>(nullptr));

@@ -37,8 +37,8 @@ from hf_exq.log import warn_once
 SOURCES = cache.SOURCES
 CORE = "core"
 OPTIONAL_FOLDERS = (
-    "delta", "experts", "float_experts", "floats", "general_attention", "general_matmul", "pinned",
-    "quantized_attention",
+    "adapted_experts", "delta", "experts", "float_experts", "floats", "general_attention", "general_matmul",
+    "pinned", "quantized_attention",
 )  # fmt: skip
 OLDEST_ARCHITECTURE = 75
 COMPILE_FLAGS = ("-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden")

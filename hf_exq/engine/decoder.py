@@ -8,6 +8,7 @@ import torch
 
 from hf_exq.engine.adapters import LoraLayers
 from hf_exq.engine.architectures import family_of
+from hf_exq.engine.mixtures import expert_terms
 from hf_exq.engine.pages import PageFormat
 from hf_exq.engine.parts import SharedQkv
 from hf_exq.engine.reader import Reader
@@ -17,6 +18,7 @@ from hf_exq.nn.linear import QuantLinear
 from hf_exq.nn.lora import in_use, is_lora_layer, is_parameter_wrapper
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, is_only_placed, require_stock
 from hf_exq.ops import attention, library
+from hf_exq.ops.expert_terms import CopyPlan
 from hf_exq.ops.launch_shapes import tile_blocks
 from hf_exq.ops.rowwise import gather, rms_norm
 
@@ -99,6 +101,7 @@ class Decoder:
         read.device = self.norm_kernels.device
         (self.blocks, self.norm), self.signature = detach((blocks, read.norm(body.norm)))
         self.family, self.rotary, self.lora_layers = family, read.rotary, LoraLayers(read.lora_layers)
+        self.copy_plans = [CopyPlan(expert_terms(self.blocks[own.start : own.stop])) for _, own in self.stages]
         self.heads = [block.mixer.heads for block in self.blocks]
         self.attention_heads = [heads for heads in self.heads if isinstance(heads, attention.Heads)]
         self.tile_tokens = min(heads.tile_tokens for heads in self.attention_heads)

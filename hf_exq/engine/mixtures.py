@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_exq.engine.parts import GatedMlp
+from hf_exq.engine.parts import Block, GatedMlp
 from hf_exq.engine.projection import Projection
 from hf_exq.engine.reader import Reader
 from hf_exq.engine.step import Step
@@ -14,8 +14,9 @@ from hf_exq.nn.expert_lora import unwrap
 from hf_exq.nn.mixture import QuantExperts
 from hf_exq.nn.stock import Unsupported, require_stock
 from hf_exq.ops import routing, rowwise
+from hf_exq.ops.expert_terms import Term
 from hf_exq.ops.experts import GatedExperts
-from hf_exq.ops.routing import Rule, Scorer
+from hf_exq.ops.routing import Rule, Scorer, Scores
 from hf_exq.ops.rowwise import Norm
 
 
@@ -35,12 +36,13 @@ class Mixture(NamedTuple):
     def run(self, step: Step, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None) -> torch.Tensor:
         queue, gate = step.queue, self.shared_gate
         plain_gate = None if isinstance(gate, Projection) else gate
-        x, logits, gate_logits = routing.score(queue, x, self.scorer, plain_gate, norm)
+        x, scores, gate_logits = routing.score(queue, x, self.scorer, plain_gate, norm)
         shared = self.shared.run(step, x, None, None) if self.shared else None
         if isinstance(gate, Projection):
             gate_logits = gate.run(step, x)
-        chosen = routing.route(queue, logits, self.rule, x.dtype, step.slots)
-        return self.experts.run(queue, x, *chosen, shared, None if gate is None else gate_logits, residual)
+        chosen = routing.route(queue, scores, self.rule, x.dtype, step.slots)
+        experts = self.experts.reading(step.copies)
+        return experts.run(queue, x, *chosen, shared, None if gate is None else gate_logits, residual)
 
 
 class BesideMlp(NamedTuple):
@@ -62,9 +64,15 @@ class BesideMlp(NamedTuple):
     def run(self, step: Step, x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None) -> torch.Tensor:
         queue, dense = step.queue, self.mlp.run(step, x, norm, None)
         rowwise.blend(queue, dense, dense, self.mlp_post_norm, residual)
-        chosen = routing.route(queue, self.router.run(step, x, self.router_norm), self.rule, x.dtype, step.slots)
-        routed = self.experts.run(queue, rowwise.rms_norm(queue, x, self.experts_norm), *chosen)
+        scores = Scores(self.router.run(step, x, self.router_norm))
+        chosen = routing.route(queue, scores, self.rule, x.dtype, step.slots)
+        routed = self.experts.reading(step.copies).run(queue, rowwise.rms_norm(queue, x, self.experts_norm), *chosen)
         return rowwise.blend(queue, routed, routed, self.experts_post_norm, dense)
+
+
+def expert_terms(blocks: Sequence[Block]) -> list[Term]:
+    mixtures = [each for block in blocks if isinstance(each := block.feed_forward, Mixture | BesideMlp)]
+    return [term for mixture in mixtures for parameter in mixture.experts for term in parameter.terms]
 
 
 def read_experts(read: Reader, module: Any, rule: Rule) -> tuple[GatedExperts, int]:

@@ -1,9 +1,10 @@
 """One step of the engine: any sequences, each with any number of new tokens."""
 
 import bisect
+import contextlib
 import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from hf_exq.engine.rotary import MAX_TABLES
 from hf_exq.engine.step import Step, Tiles
 from hf_exq.ops import abi, long_attention, lora
 from hf_exq.ops.attention import MAX_HEAD_SIZE
+from hf_exq.ops.expert_terms import Copies
 from hf_exq.ops.graph import Graph
 from hf_exq.ops.library import Library
 from hf_exq.ops.queue import Queue, SideStream
@@ -54,6 +56,7 @@ class Runner:
         self._batch = self._allocate(FIRST_BATCH_BYTES, torch.uint8)
         self._frequencies = self._allocate(MAX_TABLES * MAX_HEAD_SIZE // 2, torch.float32)
         self._rope_scales: tuple[float, ...] = ()
+        self._copies_at = self._allocate(1, torch.int64).zero_()
 
     def _allocate(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         with torch.inference_mode(False):  # a later call may be outside it
@@ -68,6 +71,15 @@ class Runner:
         for runner in (self, *self._later):
             runner.side.stream.synchronize()
             runner.side.caller.synchronize()
+
+    @contextlib.contextmanager
+    def with_copies(self, decoder: Decoder) -> Iterator[None]:
+        """Within it, steps read the adapters on experts from copies. None outlives a call, so none goes stale."""
+        with contextlib.ExitStack() as stack:
+            for runner, plan in zip((self, *self._later), decoder.copy_plans, strict=True):
+                if plan.offsets:
+                    stack.enter_context(plan.carried_out(runner.kernels, runner._copies_at, decoder.dtype))
+            yield
 
     def set_rope(self, tables: Sequence[tuple[torch.Tensor, float]]) -> None:
         """Each has its frequencies, and the factor of its sines and cosines."""
@@ -151,6 +163,8 @@ class Runner:
         address, tables = data.data_ptr(), self._frequencies.view(MAX_TABLES, -1)
         tokens = [offsets.tokens(address, tables[at].data_ptr(), scale) for at, scale in enumerate(self._rope_scales)]
         adapters, states = model.adapters.linears, offsets.states_at(address)
+        if copied := model.decoder.copy_plans[more["stage"]].offsets:
+            more["copies"] = Copies(self._copies_at.data_ptr(), copied)
         return Step(queue, model.format, tokens, address + offsets.table, adapters=adapters, states=states, **more)
 
     def _build(self, model: Model, rows: int, width: int, offsets: Offsets, decodes: bool, stage: int) -> BuiltStep:

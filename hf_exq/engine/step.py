@@ -9,6 +9,7 @@ from hf_exq.engine.batch import TOKEN_BYTES, LongRun
 from hf_exq.engine.pages import PageFormat
 from hf_exq.ops import attention, delta, long_attention, lora
 from hf_exq.ops.attention import Heads, Tokens
+from hf_exq.ops.expert_terms import Copies
 from hf_exq.ops.queue import Queue
 
 
@@ -26,6 +27,7 @@ class Step(NamedTuple):
     tiles: Tiles | None
     adapters: Sequence[lora.Adapters]  # by linear; empty without any
     states: delta.States
+    copies: Copies | None = None  # of the adapters on experts
     stage: int = 0  # the run of layers that it is for
     mix: lora.Mix | None = None  # in a graph
     slots: tuple[int | None, int] = (None, 0)  # there too, where some rows only fill it: their address and stride

@@ -1,6 +1,7 @@
 """The mark by which the patches know a model that is ours to run, and what the engine keeps on such a model."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ Result = TypeVar("Result")
 
 MAX_IDLE_RUNNERS = 8
 ATTEMPTS = 2
+WORTH_COPYING = 8  # tokens. For fewer, reading the experts' adapters in place is faster
 _MARK, _ENGINE = "_exq_fuses", "_exq_engine"
 
 
@@ -53,19 +55,21 @@ class Engine:
         return self._known is None or self._known[0].holds()
 
     @contextlib.contextmanager
-    def borrow(self, decoder: Decoder) -> Iterator[Runner]:
-        """An idle runner or a new one, so calls never wait for or disturb each other."""
+    def borrow(self, decoder: Decoder, tokens: float = math.inf) -> Iterator[Runner]:
+        """An idle runner or a new one, so calls never wait for or disturb each other. `tokens` is for all its steps."""
         with self._lock:
             runner = next((each for each in reversed(self.idle) if each.serves(*decoder.stage_kernels)), None)
             self.idle[:] = [each for each in self.idle if each is not runner]
         runner = runner or Runner(*decoder.stage_kernels)
         try:
-            yield runner
+            with runner.with_copies(decoder) if tokens >= WORTH_COPYING else contextlib.nullcontext():
+                try:
+                    yield runner
+                except BaseException:
+                    runner.drain()  # its kernels may still read the copies, or pages that the caller is about to free
+                    raise
         except StaleDescription:
             self._keep(runner)
-            raise
-        except BaseException:
-            runner.drain()  # its kernels may still read pages that the caller is about to free
             raise
         self._keep(runner)
 

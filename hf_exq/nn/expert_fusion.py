@@ -7,7 +7,8 @@ import torch
 
 from hf_exq.nn.activation import activation_of
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
-from hf_exq.ops.experts import MAX_EXPERTS, MAX_TERMS, GatedExperts, Gating, Stack, Stacks, Term
+from hf_exq.ops.expert_terms import MAX_TERMS, Term
+from hf_exq.ops.experts import MAX_EXPERTS, GatedExperts, Gating, Stack, Stacks
 from hf_exq.ops.rowwise import Activation
 
 
@@ -33,7 +34,7 @@ def terms_of(updates: Sequence[Update], shape: Sequence[int], dtype: torch.dtype
             or (b.dtype, a.device, b.device) != (a.dtype, device, device)
         ):
             raise Unsupported("an adapter differs from its mixture in shape, dtype or device")
-    return tuple(Term(*owners, a.stride(), b.stride(), a.shape[1], scale) for _, a, b, scale, owners in updates)
+    return tuple(Term(*owners, a.stride(), b.stride(), *b.shape, scale) for _, a, b, scale, owners in updates)
 
 
 def _gating(module: Any) -> Gating:

@@ -1,12 +1,12 @@
 """A mixture's experts on the kernels. Each token makes k choices, and what lies between has a row for each choice."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from hf_exq.ops import abi, pinned, rowwise
+from hf_exq.ops.expert_terms import Copies, Term, describe_terms
 from hf_exq.ops.launch_shapes import HOPPER_BATCH, NARROW_BATCH, expert_batch_rows, expert_shape
 from hf_exq.ops.layout import TILE, KernelWeight, ceil_div
 from hf_exq.ops.matmul import describe_weights
@@ -14,18 +14,6 @@ from hf_exq.ops.queue import Queue
 from hf_exq.ops.rowwise import Activation
 
 MAX_EXPERTS = abi.CONSTANTS["MAX_EXPERTS"]
-MAX_TERMS = abi.CONSTANTS["EXPERT_TERMS"]
-
-
-class Term(NamedTuple):
-    """A LoRA, in the activations' dtype or fp32. ExqExpertTerm explains the strides."""
-
-    a: torch.Tensor
-    b: torch.Tensor
-    a_strides: tuple[int, ...]
-    b_strides: tuple[int, ...]
-    rank: int
-    scale: float
 
 
 class Gating(NamedTuple):
@@ -75,27 +63,18 @@ def describe_input(x: torch.Tensor, fan: int = 1) -> Any:
     return abi.ExpertInput(x.data_ptr(), x.stride(0), x.shape[1], fan, abi.DTYPE_CODES[x.dtype])
 
 
-def shrink(
-    queue: Queue, x: torch.Tensor, choices: Any, terms: Sequence[Term], follows: bool
-) -> tuple[Any, list[torch.Tensor]]:
-    """The terms as the next kernel reads them, and the products with x that must outlive its launch."""
-    lows = [queue.empty((choices.count, term.rank), torch.float32) for term in terms]
-    described = tuple(
-        abi.ExpertTerm(a.data_ptr(), b.data_ptr(), low.data_ptr(), *sizes, abi.DTYPE_CODES[a.dtype], scale)
-        for (a, b, *sizes, scale), low in zip(terms, lows, strict=True)
-    )
-    for term in described:
-        given = describe_input(x, choices.count // len(x))
-        queue.run("exq_expert_shrink", abi.ExpertShrink(given, choices, term, follows))
-    return described, lows
+def _aligned(queue: Queue, x: torch.Tensor) -> torch.Tensor:
+    if (x.shape[1] | x.stride(0)) % 8 or x.data_ptr() % 16:
+        return rowwise.gather(queue, x, 8 * ceil_div(x.shape[1], 8), None, None)
+    return x
 
 
 def _columns(queue: Queue, x: torch.Tensor, weight: KernelWeight, choices: Any, sorts: bool) -> torch.Tensor:
     """Aligned rows of x, in the order of each expert's columns. If it `sorts`, each expert's rows lie together."""
-    if weight.order is None and ((x.shape[1] | x.stride(0)) % 8 or x.data_ptr() % 16):
-        x = rowwise.gather(queue, x, 8 * ceil_div(x.shape[1], 8), None, None)
-    if weight.order is None and not sorts:
-        return x
+    if weight.order is None:
+        x = _aligned(queue, x)
+        if not sorts:
+            return x
     out = queue.empty((choices.count, x.shape[1] if weight.order is None else weight.layout.columns), x.dtype)
     given, pointers = describe_input(x, choices.count // len(x)), map(abi.address, (weight.order, out))
     queue.run("exq_expert_gather", abi.ExpertGather(given, choices, *pointers, out.shape[1], sorts))
@@ -103,7 +82,7 @@ def _columns(queue: Queue, x: torch.Tensor, weight: KernelWeight, choices: Any, 
 
 
 def _passes_sorted(choices: Choices, upcoming: Stacks) -> bool:
-    return choices.needs_sorted_rows and not upcoming.terms and upcoming.stacks[0].weight.order is None
+    return choices.needs_sorted_rows and upcoming.stacks[0].weight.order is None
 
 
 def project(
@@ -124,7 +103,14 @@ def project(
     is_sorted = follows and _passes_sorted(choices, parameter)
     if struct.batch_rows > NARROW_BATCH:
         stacks = tuple([stack._replace(weight=pinned.fetched(queue, stack.weight)) for stack in stacks])
-    described, lows = shrink(queue, x, struct, terms, follows and struct.batch_rows <= NARROW_BATCH)
+    described, lows = describe_terms(queue, terms, struct.count, x.dtype)
+    if terms:
+        x = _aligned(queue, x)
+        given = describe_input(x, struct.count // len(x))
+        given.inputs = layout.in_features
+        for term in described:
+            knows_choices = follows and struct.batch_rows <= NARROW_BATCH
+            queue.run("exq_expert_shrink", abi.ExpertShrink(given, struct, term, knows_choices, is_sorted))
     out = queue.empty((struct.count, layout.tiles * TILE), x.dtype) if out is None else out
     together = all(stack.weight.layout == layout and stack.weight.order is None for stack in stacks)
     for turn, own in enumerate([stacks] if together else [(stack,) for stack in stacks]):
@@ -145,6 +131,7 @@ def project(
             gated=gated,
             sorts=upcoming is not None and _passes_sorted(choices, upcoming),
             follows=follows or bool(terms),
+            is_input_ready=bool(terms) and not follows and columns is x,
             blocks=shape.blocks,
             grid=shape.grid,
             warps=shape.warps,
@@ -152,7 +139,7 @@ def project(
             shared_bytes=shape.shared_bytes,
             gating=gating or (),
         )
-        queue.run(layout.kernel(choices.kernel), arguments)
+        queue.run(layout.kernel(f"{choices.kernel}_adapted" if terms else choices.kernel), arguments)
     del lows
     return out[:, : layout.out_features]
 
@@ -162,6 +149,11 @@ class GatedExperts(NamedTuple):
 
     gate_up: Stacks
     down: Stacks
+
+    def reading(self, copies: Copies | None) -> "GatedExperts":
+        if copies is None:
+            return self
+        return GatedExperts(*(each._replace(terms=tuple(map(copies.attach, each.terms))) for each in self))
 
     def products(self, queue: Queue, x: torch.Tensor, choices: Choices) -> torch.Tensor:
         inner = project(queue, x, self.gate_up, choices, upcoming=self.down)

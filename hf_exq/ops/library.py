@@ -68,6 +68,10 @@ class Library:
         self.call("exq_upload", to.data_ptr(), data, len(data), handle)
         return to
 
+    def free_bytes(self) -> int:
+        unused = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + unused
+
     def alias(self, memory: Any) -> torch.Tensor:
         """A tensor that keeps this object alive, and has the memory of its `__cuda_array_interface__`."""
         with torch.cuda.device(self.device):

@@ -1,11 +1,11 @@
 """A mixture's router on the kernels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from hf_exq.ops import abi, rowwise
-from hf_exq.ops.experts import Term, shrink
+from hf_exq.ops.expert_terms import Term, describe_terms
 from hf_exq.ops.launch_shapes import dense_shape
 from hf_exq.ops.layout import STAGE, ceil_div
 from hf_exq.ops.matmul import can_stage_norm
@@ -35,18 +35,24 @@ class Rule(NamedTuple):
     expert_scales: torch.Tensor | None = None
 
 
+class Scores(NamedTuple):
+    logits: torch.Tensor  # without the adapters, whose second factors `route` applies
+    terms: tuple[Any, ...] = ()
+    lows: tuple[torch.Tensor, ...] = ()  # which the terms point to
+
+
 def _dtype_code(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else abi.DTYPE_CODES[tensor.dtype]
 
 
 def score(
     queue: Queue, x: torch.Tensor, scorer: Scorer, gate: torch.Tensor | None, norm: Norm | None = None
-) -> tuple[torch.Tensor, ...]:
-    """norm(x), its logits for the experts in fp32, and those of a shared expert's `gate` if there is one."""
+) -> tuple[torch.Tensor, Scores, torch.Tensor]:
+    """norm(x), its scores for the experts in fp32, and the logits of a shared expert's `gate` if there is one."""
     weight, bias, terms = scorer
-    if norm is not None and (terms or not can_stage_norm(x)):
+    if norm is not None and not can_stage_norm(x):
         x, norm = rowwise.rms_norm(queue, x, norm), None
-    described, lows = shrink(queue, x, abi.Choices(count=len(x), expert_count=1), terms, follows=True)
+    described, lows = describe_terms(queue, terms, len(x), x.dtype)
     normed = x if norm is None else queue.empty(x.shape, x.dtype)
     out = queue.empty((len(x), len(weight) + 1), torch.float32)
     block_outputs, warps = dense_shape(queue.library.limits, len(x), len(weight), ceil_div(x.shape[1], STAGE))
@@ -67,20 +73,21 @@ def score(
     if norm is not None:
         norm.add_to(arguments)
     queue.run("exq_score", arguments)
-    del lows
-    return normed, out[:, :-1], out[:, -1]
+    return normed, Scores(out[:, :-1], described, lows), out[:, -1]
 
 
 def route(
-    queue: Queue, logits: torch.Tensor, rule: Rule, dtype: torch.dtype, slots: tuple[int | None, int] = (None, 0)
+    queue: Queue, scores: Scores, rule: Rule, dtype: torch.dtype, slots: tuple[int | None, int] = (None, 0)
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's experts and their weights. `slots` is the address and the stride of what marks rows as fillers."""
+    logits = scores.logits
     rows, count = logits.shape
     experts, weights = (queue.empty((rows, rule.k), each) for each in (torch.int32, torch.float32))
     tensors = {"logits": logits, "preferences": rule.preferences, "expert_scales": rule.expert_scales}
     arguments = abi.Route(
         **rule._asdict() | {name: abi.address(tensor) for name, tensor in tensors.items()},
         **{f"{name}_dtype": _dtype_code(tensor) for name, tensor in tensors.items()},
+        terms=scores.terms,
         slots=slots[0],
         slots_stride=slots[1],
         choices=experts.data_ptr(),

@@ -3,8 +3,6 @@
 import bisect
 import weakref
 
-import torch
-
 from hf_exq.engine.pages import Page, PageFormat, Sequence
 from hf_exq.ops.layout import ceil_div
 
@@ -13,16 +11,9 @@ SPARE_BYTES = 1 << 30
 MOST_TOKENS = 1 << 30
 
 
-def _free_on(device: torch.device) -> int:
-    if device.type != "cuda":  # the emulated kernels
-        return SPARE_BYTES
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + unused
-
-
 def free_bytes(format: PageFormat) -> int:
     """With several devices, as if the fullest held all pages."""
-    return min(_free_on(kernels.device) for kernels in format.stages)
+    return min(kernels.free_bytes() for kernels in format.stages)
 
 
 def default_budget(format: PageFormat) -> int:

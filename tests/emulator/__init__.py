@@ -31,6 +31,9 @@ class EmulatedLibrary(library.Library):
     def _on_device(self, function, arguments):
         return function(*arguments)
 
+    def free_bytes(self):
+        return 1 << 30
+
     def alias(self, memory):
         memory.__array_interface__ = memory.__cuda_array_interface__ | {"version": 3}
         return torch.from_numpy(np.asarray(memory))

@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from hf_exq.ops import routing
-from hf_exq.ops.experts import Choices, GatedExperts, Gating, Stack, Stacks, Term, project
+from hf_exq.ops.expert_terms import Copies, CopyPlan, Term
+from hf_exq.ops.experts import Choices, GatedExperts, Gating, Stack, Stacks, project
 from hf_exq.ops.experts_layout import dequantize_stack, join
 from hf_exq.ops.graph import Graph
 from hf_exq.ops.layout import DTYPES, to_kernel
 from hf_exq.ops.queue import Queue
-from hf_exq.ops.routing import Rule, Scorer
+from hf_exq.ops.routing import Rule, Scorer, Scores
 from hf_exq.ops.rowwise import SILU, Activation, Norm
 from tests import emulator
 from tests.kernels import LIMITS, error, on_both_matmuls, randn
@@ -108,7 +109,45 @@ def random_term(count, inputs, outputs, rank, **options):
     """Laid out as PEFT's are. Also the dense update."""
     a = randn(count, rank, inputs, seed=rank, **options) / inputs**0.5
     b = (randn(outputs, rank, count, seed=rank, **options) / 4).permute(2, 0, 1)
-    return Term(a, b, a.stride(), b.stride(), rank, 0.5), 0.5 * b.double() @ a.double()
+    return Term(a, b, a.stride(), b.stride(), *b.shape, 0.5), 0.5 * b.double() @ a.double()
+
+
+@on_both_matmuls
+@pytest.mark.parametrize("seed", range(24))
+def test_any_adapters_give_the_same_bits_in_place_and_from_copies(kernels, seed):
+    rng, device = random.Random(seed), kernels.device
+    dtype, count = rng.choice(kernels.dtypes), rng.choice([3, 4, 70] if seed % 4 < 2 else [3, 4])
+    inputs, outputs = rng.choice([64, 192, 2240] if seed % 4 < 2 else [64, 192]), rng.choice([8, 46, 136])
+    if seed % 3:
+        inputs -= rng.choice([0, 0, 3, 8])
+        stack, dense = integers(kernels, count, inputs, outputs, 64, act_order=rng.random() < 0.3)
+    else:
+        kind = rng.choice([each for each in FLOATS if each != "nf4"])
+        stack, dense = stack_of([random_floats(kind, inputs, outputs, seed=at, device=device) for at in range(count)])
+    terms = []
+    for rank in rng.sample([1, 4, 7, 16, 32, 41], rng.choice([1, 2])):
+        options = {"dtype": rng.choice([dtype, torch.float32]), "device": device}
+        term, update = random_term(count, inputs, outputs, rank, **options)
+        if rng.random() < 0.25:  # as for Llama 4
+            a = term.a.mT.contiguous().mT
+            term = term._replace(a=a, a_strides=a.stride())
+        terms.append(term), dense.add_(update)
+    plan, address_at = CopyPlan(terms), torch.zeros(1, dtype=torch.int64, device=device)
+    parameter = Stacks((Stack(stack),), terms=tuple(map(Copies(address_at.data_ptr(), plan.offsets).attach, terms)))
+    experts, graph = chosen(kernels, TOKENS[seed % 4], count), Graph(kernels)
+    x = randn(len(experts), inputs, dtype=dtype, device=device)
+    with graph.building():
+        out = project(graph, x, parameter, choices := Choices(graph, experts, count))
+    graph.replay()
+    in_place = out.clone()
+    assert error(in_place, each_product(x, dense, experts)) <= 2 * LIMITS[dtype]
+    with plan.carried_out(kernels, address_at, dtype):
+        for term in terms:
+            term.b.zero_()
+        graph.replay()
+        assert torch.equal(out, in_place)
+    graph.replay()
+    assert torch.equal(out, project(Queue(kernels), x, Stacks((Stack(stack),)), choices))
 
 
 @on_both_matmuls
@@ -152,17 +191,22 @@ def test_whole_experts_in_a_graph(kernels, case, tokens):
 
 @pytest.mark.parametrize(("tokens", "count", "inputs"), [(1, 16, 2200), (7, 12, 328), (2200, 36, 72)])
 @pytest.mark.parametrize("is_wide", [False, True])
-@pytest.mark.parametrize("is_adapted", [False, True])
-def test_scores(kernels, dtype, tokens, count, inputs, is_wide, is_adapted):
+@pytest.mark.parametrize("ranks", [(), (5,), (16, 37)])
+def test_scores(kernels, dtype, tokens, count, inputs, is_wide, ranks):
     options = {"dtype": torch.float32 if is_wide else dtype, "device": kernels.device}
     x, (gate, gains) = (randn(rows, inputs, seed=rows, dtype=dtype, device=kernels.device) for rows in (tokens, 2))
     weight, bias = randn(count, inputs, seed=9, **options), randn(count, **options)
-    term, update = random_term(1, inputs, count, 5, **options)
-    scorer = Scorer(weight, bias, (term,) * is_adapted)
-    normed, logits, gates = routing.score(Queue(kernels), x, scorer, gate, Norm(gains, 1e-6))
+    adapters = [random_term(1, inputs, count, rank, **options) for rank in ranks]
+    scorer, queue = Scorer(weight, bias, tuple(term for term, _ in adapters)), Queue(kernels)
+    normed, scores, gates = routing.score(queue, x, scorer, gate, Norm(gains, 1e-6))
     assert error(normed, torch.rms_norm(x.double(), [inputs], gains.double(), 1e-6)) <= LIMITS[dtype]
-    assert error(logits, normed.double() @ (weight + is_adapted * update[0]).T + bias) < 1e-5
+    assert error(scores.logits, normed.double() @ weight.double().T + bias) < 1e-5
     assert error(gates, normed.double() @ gate.double()) < 1e-5
+    if ranks:  # with no other logits, all the experts' weights show the adapters' own
+        scores = scores._replace(logits=torch.zeros_like(scores.logits[-7:]))
+        experts, weights = routing.route(queue, scores, Rule(count, normalises=False, sigmoid=True), dtype)
+        expected = normed[:7].double() @ sum(update[0] for _, update in adapters).T
+        assert error(weights.double().logit(), expected.gather(1, experts.long())) <= 2 * LIMITS[dtype]
 
 
 def stated_route(logits, rule):
@@ -189,7 +233,7 @@ def test_routes_with_ties(kernels, seed):
         rule = rule._replace(expert_scales=randn(count, dtype=torch.float16, device=device))
     logits = (3 * randn(3, count + 1, seed=seed, device=device)).round().clamp(max=5)[:, 1:]
     logits[0] = 0
-    experts, weights = routing.route(Queue(kernels), logits, rule, torch.float16)
+    experts, weights = routing.route(Queue(kernels), Scores(logits), rule, torch.float16)
     expected = stated_route(logits, rule)
     assert experts.tolist() == expected[0].tolist() and error(weights, expected[1]) < 1e-5
 
@@ -197,5 +241,5 @@ def test_routes_with_ties(kernels, seed):
 def test_rows_of_nans_choose_real_experts_and_fillers_none(kernels):
     logits = torch.full((2, 8), math.nan, dtype=torch.float16, device=kernels.device)
     slots = torch.tensor([3, -1], dtype=torch.int32, device=kernels.device)
-    experts, weights = routing.route(Queue(kernels), logits, Rule(3), torch.float16, (slots.data_ptr(), 1))
+    experts, weights = routing.route(Queue(kernels), Scores(logits), Rule(3), torch.float16, (slots.data_ptr(), 1))
     assert experts.tolist() == [[0, 1, 2], [-1] * 3] and weights.isnan().all()
