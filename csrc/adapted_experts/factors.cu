@@ -11,7 +11,7 @@ constexpr int kSide = 64, kCopyWarps = 8;
 // A block takes `Count` ranks for some rows of a batch. Like a narrow matmul, it lets the next kernel start only once
 // the choices are known.
 template <class T, int Count>
-__global__ void __launch_bounds__(DenseBlock<T, Count>::kMostThreads, 2)
+__global__ void __launch_bounds__(DenseBlock<T, Count>::kMostThreads, Count < kTile ? 2 : 1)
     shrink(const __grid_constant__ ExqExpertShrink args) {
   using Block = DenseBlock<T, Count>;
   if (!args.follows) wait_for_previous_kernel();
@@ -27,8 +27,12 @@ __global__ void __launch_bounds__(DenseBlock<T, Count>::kMostThreads, 2)
     return row_of<T>(args.input, args.is_sorted ? first + row : choice_at(args.choices, first + row));
   };
   auto finish = [&](int row, int rank, float sum) { write_low<T>(args.term, first + row, first_rank + rank, sum); };
-  auto weights_at = [&](int rank, int column, int) { return a.read(rank, column); };
-  Block::multiply_rows(rows, args.input.inputs, 1, row_at, [] { wait_for_previous_kernel(); }, weights_at, finish);
+  auto multiply = [&](auto read) {
+    Block::multiply_rows(rows, args.input.inputs, 1, row_at, [] { wait_for_previous_kernel(); }, read, finish);
+  };
+  // With a branch in each read, the next would start only after it.
+  if (a.is_usual()) multiply([&](int rank, int column, int) { return a.template read<true>(rank, column); });
+  else multiply([&](int rank, int column, int) { return a.read(rank, column); });
 }
 
 template <class T, int Count>

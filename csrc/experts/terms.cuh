@@ -39,11 +39,15 @@ class FirstFactor {
     for (int at = 128 * threadIdx.x; at < bytes; at += 128 * blockDim.x) prefetch_to_l2(first_ + at);
   }
 
+  // As `PeftModel` keeps it.
+  __device__ bool is_usual() const { return is_aligned_ && bytes_ == 4; }
+
+  template <bool Usual = false>
   __device__ __forceinline__ uint4 read(int rank, int column) const {
     rank = min(rank, term_.rank - 1 - first_rank_);
-    if (!is_aligned_) return read_strided(term_, first_, rank, column, inputs_);
+    if (!Usual && !is_aligned_) return read_strided(term_, first_, rank, column, inputs_);
     const char* from = first_ + (rank * inputs_ + column) * bytes_;
-    if (bytes_ == 2) return *reinterpret_cast<const uint4*>(from);
+    if (!Usual && bytes_ == 2) return *reinterpret_cast<const uint4*>(from);
     const Vector<float, 8> values = vector_at<8>(reinterpret_cast<const float*>(from));
     auto pair = [&](int i) { return T::narrow(values.at[2 * i], values.at[2 * i + 1]); };
     return {pair(0), pair(1), pair(2), pair(3)};

@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -31,19 +31,22 @@ def read_json(path: Path) -> Any:
         raise CheckpointError(f"{path} is not valid JSON ({error}). Correct it or download it again.") from error
 
 
+def tensor_ranges(file: BinaryIO) -> dict[str, range]:
+    """Each tensor's bytes in a safetensors file that was just opened. Empty if its header is damaged."""
+    length = int.from_bytes(file.read(8), "little")
+    try:
+        header = json.loads(file.read(min(length, _HEADER_LIMIT)))
+        offsets = {name: entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"}
+        return {name: range(8 + length + first, 8 + length + end) for name, (first, end) in offsets.items()}
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return {}
+
+
 def _first_cut_tensor(path: Path) -> str | None:
     """The first tensor that reaches past the end of a safetensors file, if its header is whole."""
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        available = path.stat().st_size - 8 - length
-        if available < 0 or length > _HEADER_LIMIT:
-            return None
-        try:
-            header = json.loads(file.read(length))
-            ends = [(entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"]
-            return min(end for end in ends if end[0] > available)[1]
-        except (ValueError, LookupError, TypeError, AttributeError):
-            return None
+        ends, size = [(own.stop, name) for name, own in tensor_ranges(file).items()], path.stat().st_size
+    return min((end for end in ends if end[0] > size), default=(0, None))[1]
 
 
 def _index_safetensors(path: Path) -> dict[str, TensorInfo]:

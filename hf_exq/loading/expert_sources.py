@@ -36,14 +36,14 @@ class DenseExperts:
     def key(self) -> str:
         return self.keys[0]
 
-    def read(self, reader: TensorReader, experts: slice) -> torch.Tensor:
+    def read(self, reader: TensorReader, experts: slice, device: Any = "cpu") -> torch.Tensor:
         """As [experts, out, in]."""
         if not self.is_stacked:
-            return torch.stack([reader.read(key) for key in self.keys[experts]])
+            return reader.stack(self.keys[experts], device)
         stored = (
             self._converted(reader, self.conversion)[experts] if self.conversion else reader.read(self.key, experts)
         )
-        return (stored.mT if self.form.is_transposed else stored)[:, self.form.outputs_of(self.role)]
+        return (stored.mT if self.form.is_transposed else stored)[:, self.form.outputs_of(self.role)].to(device)
 
     def _converted(self, reader: TensorReader, conversion: Conversion) -> torch.Tensor:
         shape = self.form.shape(self.form.weight_of(self.role))
@@ -90,12 +90,11 @@ def _as_one(modules: tuple[PackedModule, ...], reader: TensorReader, device: Any
     if len(modules) == 1 or first.encoding:
         return None
     for suffix in sorted(first.tensors, key=_OUTPUT_AXES.__contains__):  # a difference shows before the codes are read
-        # Codes leave the host one by one. A run of them would take fresh pages there, and a second copy.
-        place = device if suffix == dialects.codes_suffix(first) else "cpu"
-        parts = [reader.read(f"{module.name}.{suffix}").to(place) for module in modules]
-        if suffix in _OUTPUT_AXES:
-            tensors[suffix] = torch.cat(parts, _OUTPUT_AXES[suffix])
-        elif not all(torch.equal(part, parts[0]) for part in parts):
+        place = device if suffix in _OUTPUT_AXES else "cpu"
+        parts = reader.stack([f"{module.name}.{suffix}" for module in modules], place)
+        if (axis := _OUTPUT_AXES.get(suffix)) is not None:
+            tensors[suffix] = parts.movedim(0, axis).flatten(axis, axis + 1)
+        elif (parts != parts[0]).any():
             return None
         elif suffix == "weight_shape" and parts[0].tolist() == [first.out_features, first.in_features]:
             tensors[suffix] = parts[0].new_tensor([outputs, first.in_features])

@@ -32,12 +32,12 @@ class Loader(TensorReader):
         super().__init__(plan.checkpoint, state)
         self.plan = plan
 
-    def dense_weight(self, name: str) -> torch.Tensor:
+    def dense_weight(self, name: str, device: Any = "cpu") -> torch.Tensor:
         """The [out, in] weight that a layer is quantized from, or the [experts, out, in] weights of a stack."""
         source: Any = self.plan.quantized[name]
         if isinstance(source, DenseExperts):
-            return source.read(self, slice(None))
-        weight = self.read(*source)
+            return source.read(self, slice(None), device)
+        weight = self.stack([source.key], device)[0] if source.rows is ... else self.read(*source).to(device)
         return weight.T if name in self.plan.transposed else weight
 
     def origins(self) -> dict[str, Origin]:
@@ -125,7 +125,7 @@ class Loader(TensorReader):
         if isinstance(source, PackedModule):
             return self.unpack(source, device)
         layout = layer.share.whole if isinstance(layer, ShardedLinear) else layer.layout
-        return self._rounded(self.dense_weight(name).to(device), layout, layer.compute_dtype, source.key)
+        return self._rounded(self.dense_weight(name, device), layout, layer.compute_dtype, source.key)
 
     def _rounded(self, dense: torch.Tensor, layout: Layout, dtype: torch.dtype, key: str) -> PackedWeight:
         try:
@@ -150,7 +150,7 @@ class Loader(TensorReader):
             if source.modules:
                 yield from source.read(self, experts, device)
                 continue
-            dense = source.read(self, experts).to(device)
+            dense = source.read(self, experts, device)
             suspect = experts.start + int(dense.flatten(1).norm(torch.inf, dim=1).argmax())  # a NaN is the greatest
             key = source.keys[0 if source.is_stacked else suspect]
             yield self._rounded(dense.flatten(0, 1), stack.layout, stack.compute_dtype, key)

@@ -1,7 +1,7 @@
-"""Read a checkpoint's tensors one at a time."""
+"""Read a checkpoint's tensors as they are needed."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from transformers.modeling_utils import load_state_dict
 from hf_exq.formats import dialects
 from hf_exq.formats.module import PackedModule
 from hf_exq.formats.packed import PackedWeight
+from hf_exq.loading import bulk
 from hf_exq.loading.repository import Checkpoint
 
 
@@ -35,6 +36,7 @@ class TensorReader(ExitStack):
         self.files: dict[Path, Any] = {}
         self.latest: dict[Any, Any] = {}  # one result that took long to make, and that the next layer may need too
         self.callback(self.latest.clear)
+        self._bulk: bulk.BulkReader | None = None
 
     def read(self, key: str, rows: Any = ...) -> torch.Tensor:
         path = self.index[key].file
@@ -49,11 +51,22 @@ class TensorReader(ExitStack):
             self.files[path] = self.enter_context(safe_open(path, "pt", backend="pread"))
         return self.files[path].get_tensor(key)
 
+    def stack(self, keys: Sequence[str], device: Any) -> torch.Tensor:
+        """Tensors of one shape, as one on that device."""
+        tensors = [(key, self.index[key]) for key in keys]
+        if not bulk.IS_AVAILABLE or self.pickled or len({info.dtype for _, info in tensors}) > 1:
+            parts = [self.read(key).to(device) for key in keys]
+            return torch.stack(parts) if len(parts) > 1 else parts[0][None]
+        if self._bulk is None:
+            self.callback(setattr, self, "_bulk", None)
+            self._bulk = self.enter_context(bulk.BulkReader())
+        return self._bulk.stack(tensors, device)
+
     def unpack(self, module: PackedModule, device: Any, with_codes: bool = True) -> PackedWeight:
-        tensors = {
-            suffix: self.read(f"{module.name}.{suffix}").to(device)
-            if with_codes or suffix != dialects.codes_suffix(module)
-            else torch.empty(info.shape, dtype=info.dtype, device="meta")
-            for suffix, info in module.tensors.items()
-        }
+        codes = dialects.codes_suffix(module)
+        tensors = {each: self.read(f"{module.name}.{each}").to(device) for each in module.tensors if each != codes}
+        if with_codes:
+            tensors[codes] = self.stack([f"{module.name}.{codes}"], device)[0]
+        else:
+            tensors[codes] = torch.empty(module.tensors[codes].shape, dtype=module.tensors[codes].dtype, device="meta")
         return dialects.read(module, tensors)

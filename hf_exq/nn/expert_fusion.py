@@ -34,7 +34,10 @@ def terms_of(updates: Sequence[Update], shape: Sequence[int], dtype: torch.dtype
             or (b.dtype, a.device, b.device) != (a.dtype, device, device)
         ):
             raise Unsupported("an adapter differs from its mixture in shape, dtype or device")
-    return tuple(Term(*owners, a.stride(), b.stride(), *b.shape, scale) for _, a, b, scale, owners in updates)
+    return tuple(
+        Term(*owners, a.stride(), b.stride(), len(b), b.shape[1], b.shape[2], scale)
+        for _, a, b, scale, owners in updates
+    )
 
 
 def _gating(module: Any) -> Gating:

@@ -218,11 +218,9 @@ def arrange(weight: PackedWeight) -> tuple[Layout, torch.Tensor | None]:
             "Groups of 32, 64 or 128 need no padding."
         )
 
-    columns = _column_order(group_map, sizes, span, layout.columns)
-    in_place = torch.equal(columns[0, :in_features], torch.arange(in_features, dtype=torch.int32, device="cpu"))
-    if in_place and torch.equal(group_map, consecutive_groups(in_features, weight.group_size, "cpu")):
+    if not layout.pads_groups and torch.equal(group_map, consecutive_groups(in_features, weight.group_size, "cpu")):
         return layout, None
-    return layout, columns
+    return layout, _column_order(group_map, sizes, span, layout.columns)
 
 
 def _stored_scales(scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -1,11 +1,14 @@
 """What only mixtures have: routers, and adapters on experts."""
 
+import contextlib
+
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from hf_exq import ExqConfig, QuantLinear
 from tests.adapters.cases import CHANGES, add
-from tests.engine.models import prompts, slow_path_lines, stock_path
+from tests.engine.models import prompts, slow_path_lines, stock_path, traced
 from tests.families.models import LIMITS, text_model
 from tests.families.test_text import check
 from tests.kernels import error
@@ -41,6 +44,46 @@ def test_a_change_of_adapters_shows_in_the_next_call(kernels, change):
     for each in (twin, model):
         CHANGES[change](each)
     check(model, twin, [3], 2)
+
+
+@pytest.mark.usefixtures("fused_throughout")
+def test_without_room_for_copies_the_same_graphs_give_the_same_bits(kernels, built, monkeypatch, caplog):
+    _, model = adapted(text_model(kernels, "qwen3_moe"))
+    inputs = prompts(model, [9])
+    expected, graphs = traced(model, inputs, 3).logits, len(built)
+    assert "read in place" not in caplog.text
+    monkeypatch.setattr(kernels, "free_bytes", lambda: 1000)
+    assert all(map(torch.equal, traced(model, inputs, 3).logits, expected)) and len(built) == graphs
+    assert "read in place" in caplog.text
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.usefixtures("fused_throughout")
+@torch.no_grad()
+def test_a_short_forward_does_not_read_the_copies_of_the_call_before(kernels, fails):
+    def process(ids, scores):
+        if fails and ids.shape[1] > 3:
+            raise KeyboardInterrupt
+        return scores
+
+    twin, model = adapted(text_model(kernels, "mixtral"), strength=0.05)
+    inputs = prompts(model, [3])
+    with pytest.raises(KeyboardInterrupt) if fails else contextlib.nullcontext():
+        model.generate(**inputs, max_new_tokens=3, eos_token_id=None, logits_processor=[process])
+    for each in (twin, model):
+        CHANGES["write through .data"](each)
+    assert error(model(**inputs).logits, twin(**inputs).logits) <= LIMITS[model.dtype]
+
+
+@pytest.mark.usefixtures("fused_throughout")
+def test_adapters_on_experts_in_a_batch_of_jobs(kernels):
+    _, model = adapted(text_model(kernels, "qwen3_moe"), strength=0.05)
+    settings = GenerationConfig(max_new_tokens=4, eos_token_id=-1, pad_token_id=0)
+    for _ in range(2):
+        (job,) = model.generate_batch([[5, 6, 7]], settings).values()
+        ids = model.generate(torch.tensor([[5, 6, 7]], device=kernels.device), generation_config=settings)
+        assert job.generated_tokens == ids[0, 3:].tolist()
+        CHANGES["write through .data"](model)
 
 
 @pytest.mark.parametrize("case", ["qwen2_moe", "gemma4 mixture"])

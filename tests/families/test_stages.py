@@ -13,6 +13,7 @@ from hf_exq.engine.forward import CACHE
 from tests.adapters.cases import add
 from tests.engine.models import prompts, slow_path_lines, stock_path, traced
 from tests.families.models import text_model
+from tests.families.test_mixtures import STACKS
 from tests.models import relative_error
 
 CASES = ["llama", "gemma3", "qwen3_5", "qwen3_moe"]
@@ -84,6 +85,13 @@ def test_adapters_quantized_caches_beams_and_batches(kernels, spread):
         outputs[-1].append(base.generate(**inputs, num_beams=2, max_new_tokens=3))
         outputs[-1].append(logits_of(traced(add(base), inputs, 3, **{CACHE: QuantizedKVCache(base.config, 8)})))
     assert all(map(torch.equal, *outputs))
+
+
+@pytest.mark.usefixtures("fused_throughout")
+def test_each_stage_has_copies_of_its_own_experts_adapters(kernels, spread):
+    whole = text_model(kernels, "qwen3_moe")
+    models = [add(each, target_modules=["o_proj"], target_parameters=STACKS) for each in (spread(whole), whole)]
+    assert torch.equal(*(logits_of(traced(model, prompts(whole, [9]), 3)) for model in models))
 
 
 def test_per_layer_inputs_follow_but_shared_keys_must_stay_in_their_stage(kernels, spread, caplog):

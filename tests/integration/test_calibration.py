@@ -140,14 +140,14 @@ def test_an_offloaded_model_gets_the_same_weights(uneven, calibration, device, p
 
 @pytest.mark.parametrize(("calibration", "most"), [("self", 3), (texts(), 7)], ids=MODES)
 def test_no_more_than_a_block_is_ever_dense(uneven, monkeypatch, calibration, most):
-    tensors, held, stock = [], [], Loader.read
+    tensors, held, stock = [], [], Loader.stack
 
     def read(*args):
         tensors.append(weakref.ref(tensor := stock(*args)))
         held.append(sum(each() is not None for each in tensors))
         return tensor
 
-    monkeypatch.setattr(Loader, "read", read)
+    monkeypatch.setattr(Loader, "stack", read)
     calibrated(uneven, calibration)
     assert len(held) == 28 and max(held) == most
 

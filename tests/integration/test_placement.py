@@ -164,7 +164,7 @@ def test_a_gpu_keeps_room_to_calibrate_or_the_load_is_refused(deep, calibration)
 
 def test_one_dense_weight_is_held_at_a_time(dense_folder, monkeypatch):
     tensors, held = [], []
-    stock = Loader.read
+    stock = Loader.stack
 
     def read(*args):
         tensor = stock(*args)
@@ -172,7 +172,7 @@ def test_one_dense_weight_is_held_at_a_time(dense_folder, monkeypatch):
         held.append(sum(each() is not None for each in tensors))
         return tensor
 
-    monkeypatch.setattr(Loader, "read", read)
+    monkeypatch.setattr(Loader, "stack", read)
     load(dense_folder)
     assert held == [1] * 14
 

@@ -1,0 +1,82 @@
+"""Many bytes of safetensors files at once, on their way to a GPU.
+
+safetensors reads a tensor on one thread, into fresh pages, which CUDA then copies once more. For a mixture's tens of
+thousands of tensors, that would be most of a load.
+"""
+
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from hf_exq.formats.errors import CheckpointError
+from hf_exq.formats.index import tensor_ranges
+from hf_exq.formats.module import TensorInfo
+
+IS_AVAILABLE = hasattr(os, "preadv")
+THREADS = 8
+SHARE_BYTES = 1 << 20  # that a thread reads at a time
+STAGED_SHARES = 16
+
+
+class _Piece(NamedTuple):
+    file: Any
+    offset: int
+    size: int
+
+
+class BulkReader(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._threads = self.enter_context(ThreadPoolExecutor(THREADS))
+        self._files: dict[Path, tuple[Any, dict[str, range]]] = {}
+
+    def stack(self, tensors: Sequence[tuple[str, TensorInfo]], device: Any) -> torch.Tensor:
+        """They have one shape and one dtype."""
+        like, is_staged = tensors[0][1], torch.device(device).type == "cuda"
+        out = torch.empty((len(tensors), *like.shape), dtype=like.dtype, device=device if is_staged else "cpu")
+        shares = list(self._shares(tensors, out[0].nbytes))
+        for wave, to in enumerate(out.view(-1).view(torch.uint8).split(STAGED_SHARES * SHARE_BYTES)):
+            host = torch.empty_like(to, device="cpu", pin_memory=True) if is_staged else to
+            own, memory = shares[wave * STAGED_SHARES : (wave + 1) * STAGED_SHARES], host.numpy().data
+            parts = [memory[at : at + SHARE_BYTES] for at in range(0, len(memory), SHARE_BYTES)]
+            list((self._threads.map if len(own) > 1 else map)(_read, own, parts))
+            if is_staged:
+                to.copy_(host)
+        return out.to(device)
+
+    def _shares(self, tensors: Sequence[tuple[str, TensorInfo]], size: int) -> Iterator[list[_Piece]]:
+        """The pieces of files that make each `SHARE_BYTES` of the result."""
+        share, room = [], SHARE_BYTES
+        for key, info in tensors:
+            if info.file not in self._files:
+                file = self.enter_context(info.file.open("rb"))
+                self._files[info.file] = file, tensor_ranges(file)
+            file, ranges = self._files[info.file]
+            if len(left := ranges.get(key, range(0))) != size:
+                raise _changed(file)
+            while left:
+                share.append(_Piece(file, left.start, taken := min(room, len(left))))
+                left, room = left[taken:], room - taken
+                if not room:
+                    yield share
+                    share, room = [], SHARE_BYTES
+        if share:
+            yield share
+
+
+def _read(pieces: list[_Piece], memory: memoryview) -> None:
+    for (file, offset, size), end in zip(pieces, itertools.accumulate(each.size for each in pieces), strict=True):
+        while size:  # a network's file system may give less than it was asked for
+            if not (count := os.preadv(file.fileno(), [memory[end - size : end]], offset)):
+                raise _changed(file)
+            offset, size = offset + count, size - count
+
+
+def _changed(file: Any) -> CheckpointError:
+    return CheckpointError(f"{file.name} changed while it was being read. Load it again.")
