@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -19,7 +20,7 @@ from benchmarks import calls, llama, shapes, training
 from benchmarks.generate import report_load
 from benchmarks.matmul import LAYERS, humming
 from benchmarks.timing import machine, replay_microseconds
-from hf_exq.ops import library
+from hf_exq.ops import expert_terms, library
 from hf_exq.ops.experts import Choices, GatedExperts, Gating, Stack, Stacks
 from hf_exq.ops.queue import Queue
 from hf_exq.ops.rowwise import SILU
@@ -91,14 +92,19 @@ def loads() -> None:
 
 
 def adapted() -> None:
-    base = shapes.build(shapes.CONFIGS[SHAPE]())
-    alone = calls.rate(base)
+    def report(label: str, model: Any) -> None:
+        rates = calls.rate(model), calls.rate(model, calls.prompt(32, 128))
+        first_tokens = (calls.first_token_ms(model, around) for around in (100, 2048))
+        print(f"| {label} |", " | ".join(f"{figure:,.1f}" for figure in (*rates, *first_tokens)), "|", flush=True)
+
+    print("| Adapter | Batch 1, tokens/s | Batch 32 | First token after 100, ms | After 2,048 |\n|---|---|---|---|---|")
+    report("None", base := shapes.build(shapes.CONFIGS[SHAPE]()))
     with torch.device("cuda"):
         config = LoraConfig(r=16, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
         model = get_peft_model(base, config).eval()
-    rate, prefill = calls.rate(model), calls.first_token_ms(model, 2048, calls=3)
-    print(f"Rank 16 on all linears and experts: {rate:.0f} tokens/s, {rate / alone:.0%} of the base's {alone:.0f}")
-    print(f"Its first token after about 2,048: {prefill:.0f} ms", flush=True)
+    report("Rank 16 on all linears and experts", model)
+    with mock.patch.object(expert_terms, "FREE_SHARE", 0):
+        report("The same, with no room for a copy", model)
 
 
 def trained() -> None:
