@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(kNarrowThreads, 2) narrow(const __grid_constan
   const ExpertTile tile(args, batch.expert, own & args.gated, index);
   Weights step(args.weights, tile, column);
   step.fetch();
-  if (Adapts) prefetch_terms(args.terms, batch.expert, output(), share);
+  // Also without adapters: with no such loop here, ptxas sinks that fetch below the wait.
+  prefetch_terms(args.terms, batch.expert, output(), share);
   if (args.bias) prefetch_to_l2(static_cast<const T*>(args.bias) + batch.expert * args.bias_stride + output());
   typename Format::template Sums<T, 1> sums(args.weights, tile.record);
   const T* x = row_of<T>(args.input, choice_at(args.choices, batch.first + min(lane_index() / 4, batch.rows - 1)));

@@ -125,16 +125,20 @@ class QuantExperts(nn.Module):
         """With a row for each choice, sorted by expert. Autograd follows it, and any gate or norm of the model's."""
         form, stock = self.form, self.form.stock_class
         groups, pairs = Groups.sort(choices.flatten(), form.experts)
-        experts = groups.experts.clamp(max=form.experts - 1)
+        has_post_norm = getattr(self, "has_post_expert_norm", False)
+        experts = groups.experts.clamp(max=form.experts - 1) if form.has_bias or has_post_norm else None
 
         def project(rows: torch.Tensor, weight: str) -> torch.Tensor:
             out = form.join_outputs([self.stack(role)(rows, groups) for role in form.roles_in(weight)], 1)
             for _, a, b, scale, _ in (each for each in updates if each.weight == weight):
                 low = dense_grouped_linear(rows, a.to(rows.dtype).mT, groups)
-                out = out.add(dense_grouped_linear(low, b.to(rows.dtype).mT, groups), alpha=scale)
+                by_expert = b.to(rows.dtype, memory_format=torch.contiguous_format)
+                out = out.add(dense_grouped_linear(low, by_expert.mT, groups), alpha=scale)
             return out + getattr(self, f"{weight}_bias")[experts].to(out.dtype) if form.has_bias else out
 
-        inner = project(x[pairs // choices.shape[1]], form.weights[0])
+        # Rows are put in their places, not taken from them: the gradient of an index would sort again.
+        places = pairs.argsort().view(choices.shape)
+        inner = project(x.new_empty(len(pairs), x.shape[1]).index_put_((places,), x[:, None]), form.weights[0])
         if not form.has_gate:
             inner = self.act_fn(inner)
         elif form.is_routed:
@@ -142,10 +146,10 @@ class QuantExperts(nn.Module):
         else:
             inner = self.act_fn(inner[:, : form.inner]) * inner[:, form.inner :]
         out = project(inner.to(x.dtype), form.weights[1])
-        if getattr(self, "has_post_expert_norm", False):
+        if has_post_norm:
             out = stock._apply_post_expert_norm(self, out, experts)
-        out = out.where((groups.experts < form.experts)[:, None], 0)[pairs.argsort()].unflatten(0, choices.shape)
-        return (out * weights[..., None]).sum(1)
+        out = torch.empty_like(out).index_put_((pairs,), out.masked_fill(groups.is_unchosen, 0))
+        return (out.unflatten(0, choices.shape) * weights[..., None]).sum(1)
 
 
 def _fit(x: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor) -> bool:

@@ -1,4 +1,7 @@
-"""Each row times its own expert's weight, as a `torch.library` op with its gradient."""
+"""Each row times its own expert's weight, as a `torch.library` op with its gradient.
+
+The host limits a training step, so what a layer's projections share is computed once, and the dispatcher is skipped.
+"""
 
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +13,7 @@ from hf_exq.ops import library
 from hf_exq.ops.experts import MAX_EXPERTS, Choices, Stack, Stacks, project
 from hf_exq.ops.experts_layout import dequantize_stack, expert_of
 from hf_exq.ops.layout import TILE, KernelWeight, Layout
-from hf_exq.ops.linear import linear
+from hf_exq.ops.linear import is_traced, linear
 from hf_exq.ops.queue import Queue
 
 
@@ -19,13 +22,23 @@ class Groups(NamedTuple):
 
     experts: torch.Tensor  # int64 [rows]; the number of experts for none
     ends: torch.Tensor  # int32 [experts]
+    dense_ends: torch.Tensor  # with those rows as the last expert's, or torch would leave garbage in them
+    is_unchosen: torch.Tensor  # [rows, 1]
+    batches: Choices | None  # where the kernels run
+
+    @classmethod
+    def of(cls, experts: torch.Tensor, ends: torch.Tensor) -> Self:
+        kernels = None if is_traced(experts) or len(ends) > MAX_EXPERTS else library.find(experts.device)
+        column = experts[:, None]
+        batches = Choices(Queue(kernels), column.int(), len(ends)) if kernels and experts.numel() else None
+        return cls(experts, ends, pad(ends[:-1], (0, 1), value=len(experts)), column == len(ends), batches)
 
     @classmethod
     def sort(cls, choices: torch.Tensor, count: int) -> tuple[Self, torch.Tensor]:
         """The groups of these rows, and which row each sorted one is. The host does not wait."""
-        experts, rows = choices.long().where((choices >= 0) & (choices < count), count).sort(stable=True)
+        experts, rows = (choices.long().clamp(-1, count) % (count + 1)).sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(count, device=choices.device), right=True, out_int32=True)
-        return cls(experts, ends), rows
+        return cls.of(experts, ends), rows
 
     def slices(self) -> list[tuple[int, slice]]:
         """Each expert that has rows, with them. The host waits."""
@@ -35,17 +48,56 @@ class Groups(NamedTuple):
 
 
 def dense_grouped_linear(x: torch.Tensor, weights: torch.Tensor, groups: Groups) -> torch.Tensor:
-    """For dense [experts, in, out] `weights`. Rows without an expert take the last, or they would hold garbage."""
+    """For dense [experts, in, out] `weights`. Rows without an expert take the last."""
     _, inputs, outputs = weights.shape
     if inputs % 8 or outputs % 8:  # torch's kernels take rows of a multiple of 16 bytes
         x, weights = pad(x, (0, -inputs % 8)), pad(weights, (0, -outputs % 8, 0, -inputs % 8))
     weights = weights if weights.mT.is_contiguous() else weights.contiguous()
-    return grouped_mm(x.contiguous(), weights, offs=pad(groups.ends[:-1], (0, 1), value=len(x)))[:, :outputs]
+    out = grouped_mm(x.contiguous(), weights, offs=groups.dense_ends)
+    return out[:, :outputs] if outputs % 8 else out  # a slice's gradient is a copy
 
 
 def grouped_linear(x: torch.Tensor, stack: KernelWeight, groups: Groups) -> torch.Tensor:
     """[rows, in] to [rows, out]. Rows without an expert give zeros."""
-    return _grouped_op(x, stack.records, stack.order, list(stack.layout), *groups)
+    if is_traced(x):
+        return _grouped_op(x, stack.records, stack.order, list(stack.layout), groups.experts, groups.ends)
+    return _GroupedLinear.apply(x, *stack, groups)
+
+
+def _product(x: torch.Tensor, stack: KernelWeight, groups: Groups) -> torch.Tensor:
+    kernels = library.find(x.device)
+    if kernels and x.dtype in kernels.dtypes and groups.batches:
+        out = x.new_zeros(len(x), TILE * stack.layout.tiles)
+        return project(Queue(kernels), x.contiguous(), Stacks((Stack(stack),)), groups.batches, out).contiguous()
+    if kernels:
+        warn_once(f"experts run one by one, which is slow. The kernels take up to {MAX_EXPERTS}, in 16-bit dtypes.")
+    out = x.new_zeros(len(x), stack.layout.out_features)
+    for expert, rows in groups.slices():
+        out[rows] = linear(x[rows], expert_of(stack, expert))
+    return out
+
+
+def _gradient(grad: torch.Tensor, stack: KernelWeight, groups: Groups) -> torch.Tensor:
+    """One projection is dense for as long as this call lasts."""
+    product = dense_grouped_linear(grad, dequantize_stack(stack, grad.dtype), groups)
+    return product.masked_fill(groups.is_unchosen, 0).contiguous()
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
+        x, records, order, ctx.layout, ctx.groups = inputs
+        ctx.save_for_backward(records, order)
+        return _product(x, KernelWeight(records, order, ctx.layout), ctx.groups).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        records, order = ctx.saved_tensors
+        if is_traced(grad := grads[0]):
+            grad_x = _backward_op(grad, records, order, list(ctx.layout), ctx.groups.experts, ctx.groups.ends)
+        else:
+            grad_x = _gradient(grad, KernelWeight(records, order, ctx.layout), ctx.groups)
+        return grad_x, None, None, None, None
 
 
 @torch.library.custom_op("hf_exq::grouped_linear", mutates_args=())
@@ -53,18 +105,7 @@ def _grouped_op(
     x: torch.Tensor, records: torch.Tensor, order: torch.Tensor | None, layout: list[int], experts: torch.Tensor,
     ends: torch.Tensor,
 ) -> torch.Tensor:  # fmt: skip
-    stack = KernelWeight(records, order, Layout(*layout))
-    kernels, count = library.find(x.device), len(ends)
-    if kernels and x.dtype in kernels.dtypes and count <= MAX_EXPERTS:
-        queue, out = Queue(kernels), x.new_zeros(len(x), TILE * stack.layout.tiles)
-        choices = Choices(queue, experts.int()[:, None], count)
-        return project(queue, x.contiguous(), Stacks((Stack(stack),)), choices, out).contiguous()
-    if kernels:
-        warn_once(f"experts run one by one, which is slow. The kernels take up to {MAX_EXPERTS}, in 16-bit dtypes.")
-    out = x.new_zeros(len(x), stack.layout.out_features)
-    for expert, rows in Groups(experts, ends).slices():
-        out[rows] = linear(x[rows], expert_of(stack, expert))
-    return out
+    return _product(x, KernelWeight(records, order, Layout(*layout)), Groups.of(experts, ends))
 
 
 @_grouped_op.register_fake
@@ -80,9 +121,7 @@ def _backward_op(
     grad: torch.Tensor, records: torch.Tensor, order: torch.Tensor | None, layout: list[int], experts: torch.Tensor,
     ends: torch.Tensor,
 ) -> torch.Tensor:  # fmt: skip
-    """One projection is dense for as long as this call lasts."""
-    weights = dequantize_stack(KernelWeight(records, order, Layout(*layout)), grad.dtype)
-    return dense_grouped_linear(grad, weights, Groups(experts, ends)).where((experts < len(ends))[:, None], 0)
+    return _gradient(grad, KernelWeight(records, order, Layout(*layout)), Groups.of(experts, ends))
 
 
 @_backward_op.register_fake

@@ -26,7 +26,7 @@ def linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None = No
         device_type = x.device.type
         x = x.to(torch.get_autocast_dtype(device_type)) if torch.is_autocast_enabled(device_type) else x
     # The dispatcher costs more than the launch, so it is skipped where nothing could be listening.
-    if _is_traced(x):
+    if is_traced(x):
         return _linear_op(x, weight.records, weight.order, list(weight.layout), bias)
     if torch.is_grad_enabled():
         return _Linear.apply(x, weight.records, weight.order, weight.layout, bias)
@@ -35,10 +35,10 @@ def linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None = No
 
 def is_plain_inference(x: torch.Tensor) -> bool:
     """Whether neither autograd nor any tracer has to see what is done with x."""
-    return not (_is_traced(x) or torch.is_grad_enabled())
+    return not (is_traced(x) or torch.is_grad_enabled())
 
 
-def _is_traced(x: torch.Tensor) -> bool:
+def is_traced(x: torch.Tensor) -> bool:
     return bool(
         torch.compiler.is_compiling()
         or type(x) is not torch.Tensor
@@ -145,7 +145,7 @@ def _backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     records, order = ctx.saved_tensors
     needs_x, *_, needs_bias = ctx.needs_input_grad
     weight = KernelWeight(records, order, Layout(*ctx.layout))
-    grad_x = grad @ (dequantize if _is_traced(grad) else _dequantize)(weight, grad.dtype) if needs_x else None
+    grad_x = grad @ (dequantize if is_traced(grad) else _dequantize)(weight, grad.dtype) if needs_x else None
     grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if needs_bias else None
     return grad_x, None, None, None, grad_bias
 

@@ -11,7 +11,7 @@ from tests.adapters.cases import CHANGES, add
 from tests.engine.models import prompts, slow_path_lines, stock_path, traced
 from tests.families.models import LIMITS, text_model
 from tests.families.test_text import check
-from tests.kernels import error
+from tests.kernels import error, randn
 from tests.models import dense_twin
 
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -125,6 +125,23 @@ def test_the_stock_layers_call_the_same_kernels(kernels, case):
     inputs = prompts(model, [7])
     with stock_path(model):
         assert error(model(**inputs).logits, twin(**inputs).logits) <= LIMITS[model.dtype]
+
+
+@pytest.mark.parametrize("case", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_gradients_where_some_indices_are_no_experts(kernels, case, tokens):
+    model, results = text_model(kernels, case), []
+    ours, stock = (each.model.layers[-1].mlp.experts for each in (model, dense_twin(model)))
+    x, direction = (randn(tokens, ours.form.hidden, seed=seed, device=kernels.device) for seed in range(2))
+    weights = randn(tokens, 3, device=kernels.device)
+    choices = randn(tokens, ours.form.experts, device=kernels.device).topk(3).indices
+    is_none = (torch.arange(3 * tokens, device=kernels.device) % 4 == 1).view(-1, 3)
+    others = choices.new_tensor([ours.form.experts, -7, 1 << 20]).where(is_none, choices)
+    for experts, indices, kept, dtype in ((ours, others, 1, model.dtype), (stock, choices, ~is_none, torch.float32)):
+        inputs = x.to(model.dtype).to(dtype).requires_grad_(), weights.clone().requires_grad_()
+        out = experts(inputs[0], indices, inputs[1] * kept)
+        results.append([out, *torch.autograd.grad((out * direction).sum(), inputs)])
+    assert max(map(error, *results)) <= 2 * LIMITS[model.dtype]  # a rounding can cross the edge of a clamp
 
 
 def test_dense_experts_are_left_to_transformers(kernels, caplog):
