@@ -125,6 +125,12 @@ __device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t s
   return low;
 }
 
+// This is exp2f without the instructions that keep subnormal results.
+__device__ inline float quick_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Keeps the compiler from moving a register's reads and writes across the wgmma calls below.
 __device__ inline void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
@@ -138,6 +144,9 @@ __device__ void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
+// This part of a descriptor selects the 128-byte swizzle, with 1024 bytes from one group of 8 rows to the next.
+constexpr uint64_t kSwizzledTile = uint64_t(1) << 62 | uint64_t(1024 / 16) << 32;
+
 // Sixteen columns of a TMA tile.
 class TmaColumns {
  public:
@@ -147,42 +156,69 @@ class TmaColumns {
     moved.address_ += bytes / 16;
     return moved;
   }
-
-  // The descriptor selects the 128-byte swizzle, with 1024 bytes from one group of 8 rows to the next.
-  __device__ uint64_t descriptor() const { return uint64_t(1) << 62 | uint64_t(1024 / 16) << 32 | address_; }
+  __device__ uint64_t descriptor() const { return kSwizzledTile | address_; }
 
  private:
   uint32_t address_;
 };
 
-#define EXQ_SUMS_8(i)                                                                                     \
-  "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), "+f"(sum[i + 4]), "+f"(sum[i + 5]), \
-      "+f"(sum[i + 6]), "+f"(sum[i + 7])
-#define EXQ_SUMS_16(i) EXQ_SUMS_8(i), EXQ_SUMS_8(i + 8)
-#define EXQ_SUMS_32(i) EXQ_SUMS_16(i), EXQ_SUMS_16(i + 16)
-#define EXQ_SUMS_48(i) EXQ_SUMS_32(i), EXQ_SUMS_16(i + 32)
-#define EXQ_SUMS_64(i) EXQ_SUMS_32(i), EXQ_SUMS_32(i + 32)
+// Sixteen rows of TMA tiles that lie side by side in the matrix, and `tma_bytes` apart in shared memory.
+class TmaRows {
+ public:
+  __device__ TmaRows(const void* tma_tile, int tma_bytes) : word_(shared_address(tma_tile) / 16 | tma_bytes / 16 << 16) {}
+  __device__ TmaRows operator+(int bytes) const {
+    TmaRows moved = *this;
+    moved.word_ += bytes / 16;
+    return moved;
+  }
+  __device__ uint64_t descriptor() const { return kSwizzledTile | word_; }
+
+ private:
+  uint32_t word_;
+};
+
+#define EXQ_SUMS_8(use, i)                                                                          \
+  use(sum[i]), use(sum[i + 1]), use(sum[i + 2]), use(sum[i + 3]), use(sum[i + 4]), use(sum[i + 5]), \
+      use(sum[i + 6]), use(sum[i + 7])
+#define EXQ_SUMS_16(use, i) EXQ_SUMS_8(use, i), EXQ_SUMS_8(use, i + 8)
+#define EXQ_SUMS_32(use, i) EXQ_SUMS_16(use, i), EXQ_SUMS_16(use, i + 16)
+#define EXQ_SUMS_48(use, i) EXQ_SUMS_32(use, i), EXQ_SUMS_16(use, i + 32)
+#define EXQ_SUMS_64(use, i) EXQ_SUMS_32(use, i), EXQ_SUMS_32(use, i + 32)
 #define EXQ_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define EXQ_NAMES_16 EXQ_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define EXQ_NAMES_32 EXQ_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define EXQ_NAMES_48 EXQ_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define EXQ_NAMES_64 EXQ_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define EXQ_WGMMA_OF(type, rows, sums, operands)                                                        \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type " {" EXQ_NAMES_##sums \
-               "}, " operands ", 1, 1, 1, 0;"                                                           \
-               : EXQ_SUMS_##sums(0)                                                                     \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()))
-#define EXQ_WGMMA(rows, sums, operands)                                                            \
-  if constexpr (Sums == sums && std::is_same_v<T, F16>) EXQ_WGMMA_OF("f16", rows, sums, operands); \
-  if constexpr (Sums == sums && std::is_same_v<T, BF16>) EXQ_WGMMA_OF("bf16", rows, sums, operands)
+#define EXQ_WGMMA_OF(type, rows, sums, use, operands, ...)                                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type " {" EXQ_NAMES_##sums "}, " operands \
+               : EXQ_SUMS_##sums(use, 0)                                                                              \
+               : __VA_ARGS__)
+#define EXQ_WGMMA(rows, sums, ...)                                                                    \
+  if constexpr (Sums == sums && std::is_same_v<T, F16>) EXQ_WGMMA_OF("f16", rows, sums, __VA_ARGS__); \
+  if constexpr (Sums == sums && std::is_same_v<T, BF16>) EXQ_WGMMA_OF("bf16", rows, sums, __VA_ARGS__)
+#define EXQ_FROM_REGISTERS \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.descriptor()), "n"(int(std::is_same_v<Operand, TmaRows>))
 
-// A whole warpgroup calls this. Each warp gets T::mma of its own `a` with every 8 rows of the TMA tile, 4 sums each.
+// A whole warpgroup calls this. Each warp gets T::mma of its own `a`, 4 sums each: with every 8 rows of `TmaColumns`,
+// or with every 8 columns of `TmaRows`.
+template <class T, int Sums, class Operand>
+__device__ void add_product(float (&sum)[Sums], const uint32_t (&a)[4], Operand b) {
+  EXQ_WGMMA(32, 16, "+f", "{%16, %17, %18, %19}, %20, 1, 1, 1, %21;", EXQ_FROM_REGISTERS);
+  EXQ_WGMMA(64, 32, "+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, %37;", EXQ_FROM_REGISTERS);
+  EXQ_WGMMA(96, 48, "+f", "{%48, %49, %50, %51}, %52, 1, 1, 1, %53;", EXQ_FROM_REGISTERS);
+  EXQ_WGMMA(128, 64, "+f", "{%64, %65, %66, %67}, %68, 1, 1, 1, %69;", EXQ_FROM_REGISTERS);
+}
+
+// Here `a` is 64 rows in shared memory, 16 for each warp. A first product replaces the sums.
 template <class T, int Sums>
-__device__ void add_product(float (&sum)[Sums], const uint32_t (&a)[4], TmaColumns b) {
-  EXQ_WGMMA(32, 16, "{%16, %17, %18, %19}, %20");
-  EXQ_WGMMA(64, 32, "{%32, %33, %34, %35}, %36");
-  EXQ_WGMMA(96, 48, "{%48, %49, %50, %51}, %52");
-  EXQ_WGMMA(128, 64, "{%64, %65, %66, %67}, %68");
+__device__ void add_product(float (&sum)[Sums], TmaColumns a, TmaColumns b, bool is_first) {
+  if (is_first) {
+    EXQ_WGMMA(64, 32, "=f", "%32, %33, 0, 1, 1, 0, 0;", "l"(a.descriptor()), "l"(b.descriptor()));
+    EXQ_WGMMA(128, 64, "=f", "%64, %65, 0, 1, 1, 0, 0;", "l"(a.descriptor()), "l"(b.descriptor()));
+  } else {
+    EXQ_WGMMA(64, 32, "+f", "%32, %33, 1, 1, 1, 0, 0;", "l"(a.descriptor()), "l"(b.descriptor()));
+    EXQ_WGMMA(128, 64, "+f", "%64, %65, 1, 1, 1, 0, 0;", "l"(a.descriptor()), "l"(b.descriptor()));
+  }
 }
 
 }  // namespace exq

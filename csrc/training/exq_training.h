@@ -7,6 +7,7 @@
 enum ExqTrainingSize {
   EXQ_FACTORS_AT_ONCE = 16,
   EXQ_DROPOUT_COPIES = 8,
+  EXQ_TILE_TOKENS = 128,
   EXQ_DROPOUT_STEPS = 65536,  // A rate of dropout is a multiple of one over this.
 };
 
@@ -41,6 +42,34 @@ struct ExqRotate {
   const float* angles;        // [rows, pairs, 2]: cosines and sines
   const float* query_scales;  // optional: [rows]
   int32_t pairs, adjacent, gated, norm_offset, normalises_values;
+};
+
+// [tokens, heads, size], with 16-byte aligned heads. The strides count elements.
+struct ExqStridedHeads {
+  const void* first;
+  int32_t token_stride, head_stride;
+};
+
+// EXQ_TILE_TOKENS tokens of one sequence, or fewer at its end.
+struct ExqTokenTile {
+  int32_t first, sequence_first, sequence_end;
+  int32_t index;  // among all tiles, in the order of their tokens
+};
+
+// Causal attention within each of many packed sequences, on sm_90a. Heads are 64 or 128 wide.
+struct ExqPackedAttention {
+  ExqStridedHeads queries, keys, values;
+  void* out;                  // [tokens, query heads, size]
+  float* totals;              // [query heads, tokens]: the scores' log-sum-exps
+  const ExqTokenTile* tiles;  // all tiles with the most earlier tokens first, and again with the most later ones first
+  const void* grad;           // like `out`; null in a forward, as the next two are
+  void* grads[3];             // the queries', like `out`; the keys' and values', as [splits, tokens, kv heads, size]
+  float* statistics;          // scratch: [2, query heads, tile_count * EXQ_TILE_TOKENS]
+  int32_t tokens, tile_count, query_heads, kv_heads, size, dtype, multiprocessors;
+  int32_t window;  // how many tokens a query sees at most, with its own
+  int32_t splits;  // how many blocks share the query heads of a kv head. The caller adds up their gradients
+  int32_t turns;
+  float scale;
 };
 
 // One factor of a LoRA, and its block of a packed matrix. Offsets count elements.

@@ -18,6 +18,7 @@ from hf_exq.ops.launch.library import Library
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.training.attention import Blocks, Flash
 from hf_exq.ops.training.delta import Segments
+from hf_exq.ops.training.hopper_attention import Hopper
 from hf_exq.ops.training.rope import Angles
 
 # transformers' collator for packed rows gives these beside position_ids.
@@ -72,7 +73,7 @@ class Batch:
         self._images = read_images(token_types, rule.types(config) if rule else (), shape[0], range(shape[1]))
         self._image_overrides_window = bool(rule and rule.overrides_window)
         self._angles: dict[Any, Angles] = {}
-        self._attentions: dict[Any, Flash | Blocks] = {}
+        self._attentions: dict[Any, Hopper | Flash | Blocks] = {}
 
     def require_computed(self, scored: np.ndarray) -> None:
         """Refuses a loss on padding. Left padding's last column may predict the first token, as collators have it."""
@@ -100,11 +101,13 @@ class Batch:
     def segments(self) -> Segments:
         return Segments.of(self._kernels, self._bounds)
 
-    def attention(self, heads: Heads) -> Flash | Blocks:
+    def attention(self, heads: Heads) -> Hopper | Flash | Blocks:
         has_images = heads.variant.sees_images and any(self._images)
         key = heads.window, heads.size, heads.variant.soft_cap, has_images
         if key not in self._attentions:
-            if reason := self._why_not_flash(heads, has_images):
+            if Hopper.takes(self._kernels, heads) and not has_images:
+                self._attentions[key] = Hopper.of(self._kernels, self._bounds)
+            elif reason := self._why_not_flash(heads, has_images):
                 warn_once(f"training computes attention in blocks, which is slower, because {reason}.")
                 self._attentions[key] = self._blocks(heads.window, has_images)
             else:

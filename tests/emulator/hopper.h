@@ -15,7 +15,9 @@ int shared_offset(const void* pointer, int bytes, int alignment);
 // Where the 128-byte swizzle puts an offset in shared memory.
 inline int swizzled(int offset) { return offset ^ (offset >> 3 & 0x70); }
 
-void start_product(bool brain, float* sums, int rows, const uint32_t (&a)[4], int tma_offset);
+// `tma_bytes` is 0, unless the product sums over the rows of the TMA tiles.
+void start_product(bool brain, float* sums, int rows, const uint32_t (&a)[4], int tma_offset, int tma_bytes);
+void read_fragment(uint32_t (&a)[4], int tma_offset);
 void finish_products(int pending);
 
 }  // namespace emulator
@@ -71,6 +73,7 @@ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
 }
 
 inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return word & mask | bits; }
+inline float quick_exp2(float x) { return exp2f(x); }
 inline void pin(uint32_t&) {}
 inline void pin(float&) {}
 void begin_products();
@@ -85,13 +88,29 @@ struct TmaColumns {
   explicit TmaColumns(const void* tma_tile) : offset(emulator::shared_offset(tma_tile, 0, 16)) {}
   TmaColumns operator+(int bytes) const { return TmaColumns(dynamic_shared() + offset + bytes); }
 
-  int offset;
+  int offset, tma_bytes = 0;
 };
 
-template <class T, int Sums>
-void add_product(float (&sum)[Sums], const uint32_t (&a)[4], TmaColumns b) {
+struct TmaRows {
+  TmaRows(const void* tma_tile, int tma_bytes)
+      : offset(emulator::shared_offset(tma_tile, 0, 1024)), tma_bytes(tma_bytes) {}
+  TmaRows operator+(int bytes) const { return TmaRows(dynamic_shared() + offset + bytes, tma_bytes); }
+
+  int offset, tma_bytes;
+};
+
+template <class T, int Sums, class Operand>
+void add_product(float (&sum)[Sums], const uint32_t (&a)[4], Operand b) {
   static_assert(Sums % 4 == 0 && Sums <= 128);
-  emulator::start_product(std::is_same_v<T, BF16>, sum, 2 * Sums, a, b.offset);
+  emulator::start_product(std::is_same_v<T, BF16>, sum, 2 * Sums, a, b.offset, b.tma_bytes);
+}
+
+template <class T, int Sums>
+void add_product(float (&sum)[Sums], TmaColumns a, TmaColumns b, bool is_first) {
+  uint32_t fragment[4];
+  emulator::read_fragment(fragment, a.offset);
+  if (is_first) memset(sum, 0, sizeof sum);
+  add_product<T>(sum, fragment, b);
 }
 
 }  // namespace exq

@@ -39,7 +39,7 @@ struct Sums {
 
 struct Product {
   bool brain;
-  int tma_offset, batch;
+  int tma_offset, tma_bytes, batch;
   std::shared_ptr<Sums> sums;
   uint16_t a[16][16];  // [column][output]
 };
@@ -64,16 +64,24 @@ __m256 widen_eight(bool brain, const void* from) {
   return brain ? _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16)) : _mm256_cvtph_ps(halves);
 }
 
+// Returns the 8 values from `k` on that the product multiplies for one row of its sums.
+__m256 read_operand(const Product& product, int row, int k) {
+  if (!product.tma_bytes)
+    return widen_eight(product.brain, block.shared + swizzled(product.tma_offset + 128 * row + 2 * k));
+  const int column = product.tma_offset + row / 64 * product.tma_bytes + 2 * (row % 64);
+  uint16_t values[8];
+  for (int i = 0; i < 8; ++i) memcpy(&values[i], block.shared + swizzled(column + 128 * (k + i)), 2);
+  return widen_eight(product.brain, values);
+}
+
 void multiply(const Product& product) {
   constexpr int kRowsAtOnce = 4;
   __m256 a[16][2];
   for (int i = 0; i < 32; ++i) a[i / 2][i % 2] = widen_eight(product.brain, &product.a[i / 2][i % 2 * 8]);
   for (int first = 0; first < product.sums->rows; first += kRowsAtOnce) {
     alignas(32) float b[kRowsAtOnce][16];
-    for (int i = 0; i < 2 * kRowsAtOnce; ++i) {
-      const int offset = swizzled(product.tma_offset + 128 * (first + i / 2) + 16 * (i % 2));
-      _mm256_store_ps(&b[i / 2][i % 2 * 8], widen_eight(product.brain, block.shared + offset));
-    }
+    for (int i = 0; i < 2 * kRowsAtOnce; ++i)
+      _mm256_store_ps(&b[i / 2][i % 2 * 8], read_operand(product, first + i / 2, i % 2 * 8));
     __m256 added[2 * kRowsAtOnce] = {};
 #pragma GCC unroll 1
     for (int k = 0; k < 16; ++k)
@@ -85,18 +93,25 @@ void multiply(const Product& product) {
 
 }  // namespace
 
+void read_fragment(uint32_t (&a)[4], int tma_offset) {
+  const int lane = threadIdx.x % 32, row = threadIdx.x / 32 % 4 * 16 + lane / 4;
+  for (int r = 0; r < 4; ++r)
+    memcpy(&a[r], block.shared + swizzled(tma_offset + 128 * (row + r % 2 * 8) + r / 2 * 16 + lane % 4 * 4), 4);
+}
+
 // The first lane to come describes the product, and each adds its registers.
-void start_product(bool brain, float* sums, int rows, const uint32_t (&a)[4], int tma_offset) {
+void start_product(bool brain, float* sums, int rows, const uint32_t (&a)[4], int tma_offset, int tma_bytes) {
   WarpProducts& warp = my_products();
   const int lane = threadIdx.x % 32, index = my_lane().started++ - warp.finished;
   if (!my_lane().fenced) fail("a batch of products began without a fence");
   if (index == int(warp.running.size())) {
     // With no base offset in the descriptor, the columns must start in the first row of the swizzle's pattern.
     if (tma_offset % 32 || tma_offset % 1024 >= 128) fail("misaligned descriptor");
-    shared_offset(block.shared + tma_offset / 128 * 128, 128 * rows, 1024);
+    shared_offset(block.shared + tma_offset / 128 * 128, tma_bytes ? (rows - 1) / 64 * tma_bytes + 2048 : 128 * rows,
+                  1024);
     const auto owner = std::find_if(warp.running.begin(), warp.running.end(),
                                     [&](const Product& other) { return other.sums->of_lane[lane] == sums; });
-    warp.running.push_back({brain, tma_offset, my_lane().batches,
+    warp.running.push_back({brain, tma_offset, tma_bytes, my_lane().batches,
                             owner == warp.running.end() ? std::make_shared<Sums>(rows) : owner->sums});
     warp.history = (warp.history + tma_offset) * 1000003 + rows;
   }

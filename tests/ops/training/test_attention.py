@@ -1,4 +1,4 @@
-"""Both ways to attend within packed sequences, against autograd in fp64. Only a GPU runs the real FlashAttention."""
+"""Each way to attend within packed sequences, against autograd in fp64. Only a GPU runs the real FlashAttention."""
 
 import numpy as np
 import pytest
@@ -8,8 +8,39 @@ from hf_exq.ops.attention import long_runs
 from hf_exq.ops.attention.paged import Heads
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.training import attention
-from tests.kernels import LIMITS, error, randn
+from hf_exq.ops.training.hopper_attention import Hopper
+from tests.kernels import LIMITS, error, on_hopper, randn
 from tests.ops.training.test_rowwise import pulled_back
+
+
+def spans_of(lengths, window):
+    """Returns the first key that each token sees, and the end of those."""
+    bounds = np.cumsum([0, *lengths])
+    ends = np.arange(bounds[-1]) + 1
+    return np.stack([np.maximum(bounds[:-1].repeat(lengths), ends - (window or len(ends))), ends])
+
+
+def check(method, heads, lengths, dtype, device, query_step=1):
+    counts, options = [query_step * heads.query_heads, heads.kv_heads, heads.kv_heads], {"device": device}
+    queries, *kv = randn(sum(lengths), sum(counts), heads.size, dtype=dtype, **options).split(counts, dim=1)
+    qkv = queries[:, ::query_step], *kv
+    grad = randn(*qkv[0].shape, seed=1, dtype=dtype, **options)
+    spans, columns = torch.tensor(spans_of(lengths, heads.window), **options), torch.arange(len(grad), **options)
+    visible = (spans[0, :, None] <= columns) & (columns < spans[1, :, None])
+
+    def reference(*tensors):
+        by_head = (each.transpose(0, 1) for each in tensors)
+        return torch.nn.functional.scaled_dot_product_attention(*by_head, visible, enable_gqa=True).transpose(0, 1)
+
+    out, totals, state = method.forward(heads, qkv)
+    grads = method.backward(heads, qkv, out, totals, state, grad)
+    expected, *expected_grads = pulled_back(reference, qkv, grad)
+    assert error(out, expected) < LIMITS[dtype]
+    assert error(torch.cat(grads, dim=1), torch.cat(expected_grads, dim=1)) < 2 * LIMITS[dtype]
+    keys = qkv[1].double().repeat_interleave(heads.group, dim=1)
+    scores = torch.einsum("qhd,khd->hqk", qkv[0].double(), keys) * heads.score_scale
+    assert error(totals, scores.masked_fill(~visible, -torch.inf).logsumexp(2)) < 1e-4
+    return grads
 
 
 @pytest.mark.parametrize("method", ["flash", "blocks"])
@@ -21,24 +52,39 @@ def test_strided_heads_in_packed_sequences(kernels, dtype, monkeypatch, method, 
     if method == "flash" and not long_runs.is_available(Queue(kernels)):
         pytest.skip("FlashAttention does not run on this card")
     monkeypatch.setattr(attention, "BLOCK_QUERIES", 96)
-    heads, bounds, options = Heads(4, 2, size, size**-0.5, window), np.cumsum([0, *lengths]), {"device": kernels.device}
-    qkv = randn(bounds[-1], 8, size, dtype=dtype, **options).split([4, 2, 2], dim=1)
-    grad = randn(*qkv[0].shape, seed=1, dtype=dtype, **options)
-    ends = np.arange(bounds[-1]) + 1
-    firsts = np.maximum(bounds[:-1].repeat(lengths), ends - (window or len(ends)))
-    spans, columns = torch.tensor(np.stack([firsts, ends]), **options), torch.arange(len(ends), **options)
-    visible = (spans[0, :, None] <= columns) & (columns < spans[1, :, None])
+    flash, spans = attention.Flash.of(kernels, np.cumsum([0, *lengths])), spans_of(lengths, window)
+    own = flash if method == "flash" else attention.Blocks(*spans, torch.tensor(spans, device=kernels.device))
+    check(own, Heads(4, 2, size, size**-0.5, window), lengths, dtype, kernels.device)
 
-    def reference(*tensors):
-        by_head = (each.transpose(0, 1) for each in tensors)
-        return torch.nn.functional.scaled_dot_product_attention(*by_head, visible, enable_gqa=True).transpose(0, 1)
 
-    flash = attention.Flash.of(kernels, bounds)
-    own = flash if method == "flash" else attention.Blocks(firsts, ends, spans)
-    out, totals, state = own.forward(heads, qkv)
-    grads = own.backward(heads, qkv, out, totals, state, grad)
-    expected, *expected_grads = pulled_back(reference, qkv, grad)
-    assert error(out, expected) < LIMITS[dtype]
-    assert error(torch.cat(grads, dim=1), torch.cat(expected_grads, dim=1)) < 2 * LIMITS[dtype]
-    scores = torch.einsum("qhd,khd->hqk", qkv[0].double(), qkv[1].double().repeat_interleave(2, dim=1)) * size**-0.5
-    assert error(totals, scores.masked_fill(~visible, -torch.inf).logsumexp(2)) < 1e-4
+@on_hopper
+@pytest.mark.parametrize(
+    ("lengths", "size", "window", "query_heads", "kv_heads", "query_step"),
+    [
+        ([300, 1, 129], 128, None, 4, 2, 1),
+        ([530], 128, None, 6, 1, 2),
+        ([530, 64], 64, 130, 4, 2, 1),
+        ([400], 128, 129, 1, 1, 1),
+        ([400], 64, 257, 2, 2, 1),
+        ([1], 128, None, 4, 2, 1),
+        ([70, 3, 128, 256], 64, 1, 3, 1, 1),
+    ],
+)
+def test_hoppers_own_kernels(kernels, dtype, lengths, size, window, query_heads, kv_heads, query_step):
+    heads = Heads(query_heads, kv_heads, size, size**-0.5, window)
+    if not Hopper.takes(kernels, heads):
+        pytest.skip("these kernels need sm_90a")
+    check(Hopper.of(kernels, np.cumsum([0, *lengths])), heads, lengths, dtype, kernels.device, query_step)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_many_rounds_of_random_sequences_give_the_same_bits_twice(gpu, seed):
+    draw = np.random.default_rng(seed)
+    lengths, size = draw.integers(1, 900, 7).tolist(), (64, 128)[seed % 2]
+    heads = Heads(24, 6, size, size**-0.5, (None, int(draw.integers(1, 600)))[seed // 2])
+    if not Hopper.takes(gpu, heads):
+        pytest.skip("these kernels need sm_90a")
+    first, second = (
+        check(Hopper.of(gpu, np.cumsum([0, *lengths])), heads, lengths, torch.bfloat16, gpu.device) for _ in range(2)
+    )
+    assert all(map(torch.equal, first, second))
