@@ -118,6 +118,15 @@ struct ExqExpertMatmul {
   int32_t sorts;  // for the Hopper matmul: the rows of `out` are in the order of `sorted`, as those of its input are
   int32_t blocks, warps, depth, shared_bytes, grid;  // see hf_exq/ops/launch/shapes.py
   ExqGating gating;
+  // Only the Hopper matmul takes these two.
+  ExqUpdate update;    // for one part with no terms
+  int32_t out_stride;  // at least 32 * tiles
+};
+
+// As ExqTransposedMatmul. The stored parts are of one size, and are the first expert's.
+struct ExqTransposedExperts {
+  ExqExpertMatmul matmul;
+  ExqWeights stored;
 };
 
 // out = residual + the weighted sum of a token's results + sigmoid(shared_gate) * shared

@@ -13,8 +13,9 @@ namespace {
 constexpr int kBatchRows = EXQ_HOPPER_BATCH, kRowStep = 32;
 
 struct Arguments {
-  TmaMatrix x;
+  TmaMatrix x, low;
   ExqExpertMatmul matmul;
+  ExqWeights stored;  // only for a transposed reader
 };
 
 // Some tiles of one batch. Gated tiles alternate, so that a warpgroup holds both halves of an output.
@@ -41,15 +42,18 @@ struct BatchTile {
 template <int Bits>
 using BatchRing = Ring<Bits, kBatchRows, ExqExpertMatmul>;
 
-template <int Bits>
-__device__ __forceinline__ void fetch(const Arguments& arguments, BatchRing<Bits> ring, int warp) {
+template <class Reader>
+__device__ __forceinline__ void fetch(const Arguments& arguments, BatchRing<Reader::kBits> ring, int warp) {
   if (warp == 3 && lane_index() > 0) return;
 #pragma unroll 1
   for (unsigned number = blockIdx.x;; number += gridDim.x) {
     const BatchTile work(arguments.matmul, number);
     if (!work.rows) return;
-    if (warp == 3) ring.template fetch_activations<kRowStep>(arguments.x, work, (work.rows + kRowStep - 1) & -kRowStep);
+    const int rows = (work.rows + kRowStep - 1) & -kRowStep;
+    if (warp == 3) ring.template fetch_activations<kRowStep>(arguments.x, work, rows);
+    else if constexpr (kTransposes<Reader>) ring.fetch_transposed(warp, work, arguments.stored, work.expert);
     else ring.fetch_weights(warp, work);
+    ring.template fetch_update<kRowStep>(warp, arguments.low, arguments.matmul.update.ranks, work.row, rows);
   }
 }
 
@@ -87,7 +91,7 @@ __device__ __forceinline__ void write_staged(const ExqExpertMatmul& args, BatchT
     for (int n = 0; n < kAtOnce; ++n) {
       if (row + n * step >= work.rows) break;
       const T* from = staged + (row + n * step) * kStagedStride + column;
-      const int64_t at = int64_t(places[n]) * width + first;
+      const int64_t at = int64_t(places[n]) * args.out_stride + first;
       Vector<T, 8> values = vector_at<8>(from + args.gated * kTile);
       if (args.gated || args.gates) {
         const Vector<T, 8> gates = vector_at<8>(args.gated ? from : static_cast<const T*>(args.gates) + at);
@@ -104,13 +108,15 @@ __device__ __forceinline__ void write_staged(const ExqExpertMatmul& args, BatchT
   }
 }
 
-template <class T, int Rows, class Reader>
+template <class T, int Rows, bool Adapts, class Reader>
 __device__ __forceinline__ void stage_products(const ExqExpertMatmul& args, const BatchTile& work, Reader& reader,
                                                BatchRing<Reader::kBits>& ring, int warp, T* staged) {
   float sums[Rows / 2] = {};
   add_stages<T>(sums, reader, ring, warp / 2, args.weights.stages);
   reader.finish(sums);
   const int tile = work.first_tile + warp / 2, output = (tile >> args.gated) * kTile + lane_output(warp);
+  if (!Adapts && args.update.ranks)
+    add_update<T, Reader>(sums, args.update, ring, work.expert, args.outputs, output, args.outputs - output);
   auto bias = [&](int at) { return bias_of<T>(args, work.expert, tile & args.gated, at); };
   const float2 biases = {bias(output), bias(output + 1)};
   meet_warpgroup(warp / 4);
@@ -118,8 +124,9 @@ __device__ __forceinline__ void stage_products(const ExqExpertMatmul& args, cons
 }
 
 template <class T, class Reader, bool Adapts>
-__device__ __forceinline__ void multiply(const ExqExpertMatmul& args, BatchRing<Reader::kBits> ring, int warp) {
-  Reader reader(args.weights, warp);
+__device__ __forceinline__ void multiply(const Arguments& arguments, BatchRing<Reader::kBits> ring, int warp) {
+  const ExqExpertMatmul& args = arguments.matmul;
+  Reader reader = make_reader<Reader>(args, arguments.stored, warp);
   const int warpgroup = warp / 4;
   T* const staged = reinterpret_cast<T*>(ring.end()) + warpgroup * kBatchRows * kStagedStride;
 #pragma unroll 1
@@ -128,18 +135,18 @@ __device__ __forceinline__ void multiply(const ExqExpertMatmul& args, BatchRing<
     const int rows = __shfl_sync(kAllLanes, work.rows, 0);  // wgmma is serialized after a branch that may diverge.
     if (!rows) return;
     if (warpgroup * kWarpgroupTiles >= work.tiles) {
-      ring.skip(work.stages);
+      ring.skip(work.stages + int(ceil_div(args.update.ranks, kUpdateRanks)));
       continue;
     }
     if (const int tile = work.first_tile + warp / 2; Adapts) {
       const int output = among_all(args, tile & args.gated, (tile >> args.gated) * kTile + lane_index());
       prefetch_terms(args.terms, work.expert, output, {warp % 2, 2});
     }
-    reader.start(work.place(args, warp / 2).record);
-    if (rows <= kRowStep) stage_products<T, kRowStep>(args, work, reader, ring, warp, staged);
-    else if (rows <= 2 * kRowStep) stage_products<T, 2 * kRowStep>(args, work, reader, ring, warp, staged);
-    else if (rows <= 3 * kRowStep) stage_products<T, 3 * kRowStep>(args, work, reader, ring, warp, staged);
-    else stage_products<T, kBatchRows>(args, work, reader, ring, warp, staged);
+    start_reader(reader, args, work, warp);
+    if (rows <= kRowStep) stage_products<T, kRowStep, Adapts>(args, work, reader, ring, warp, staged);
+    else if (rows <= 2 * kRowStep) stage_products<T, 2 * kRowStep, Adapts>(args, work, reader, ring, warp, staged);
+    else if (rows <= 3 * kRowStep) stage_products<T, 3 * kRowStep, Adapts>(args, work, reader, ring, warp, staged);
+    else stage_products<T, kBatchRows, Adapts>(args, work, reader, ring, warp, staged);
     meet_warpgroup(warpgroup);
     const int first_tile = work.first_tile + warpgroup * kWarpgroupTiles;
     if (Adapts) adapt_staged(args, work, staged, warp), meet_warpgroup(warpgroup);
@@ -161,26 +168,32 @@ __global__ void __launch_bounds__((EXQ_BATCH_WARPGROUPS + 1) * kWarpgroupThreads
   wait_for_previous_kernel();
   if (warp >= args.warps) {
     keep_registers<32>();
-    fetch(arguments, ring, warp - args.warps);
+    fetch<Reader>(arguments, ring, warp - args.warps);
   } else {
     take_registers<160>();
-    multiply<T, Reader, Adapts>(args, ring, warp);
+    multiply<T, Reader, Adapts>(arguments, ring, warp);
   }
 }
 
 template <class Readers, bool Adapts = false>
-cudaError_t run_hopper(const ExqQueue& queue, const ExqExpertMatmul& args) {
+cudaError_t run_hopper(const ExqQueue& queue, const ExqExpertMatmul& args, const ExqWeights* stored = nullptr) {
   if (Adapts != has_terms(args)) return cudaErrorInvalidValue;
-  Arguments arguments{{}, args};
+  Arguments arguments{{}, {}, args, stored ? *stored : args.weights};
+  if (cudaError_t error = describe_low(arguments.low, args.update, args.choices.count, kRowStep)) return error;
   const ExqExpertInput& input = args.input;
   if (cudaError_t error =
           describe_tma_tiles(arguments.x, input.x, args.choices.count, input.inputs, input.stride, kRowStep))
     return error;
   const Grid grid{dim3(args.grid), 32 * args.warps + kWarpgroupThreads, args.shared_bytes};
-  return Readers::dispatch(input.dtype, args.weights, [&](auto type, auto* reader) {
+  return Readers::dispatch(input.dtype, arguments.stored, [&](auto type, auto* reader) {
     using Reader = std::remove_pointer_t<decltype(reader)>;
     return launch<hopper<decltype(type), Reader, Adapts>, kAllShared>(queue, grid, arguments);
   });
+}
+
+template <class Readers>
+cudaError_t run_transposed(const ExqQueue& queue, const ExqTransposedExperts& args) {
+  return run_hopper<Readers>(queue, args.matmul, &args.stored);
 }
 
 }  // namespace

@@ -24,6 +24,14 @@ struct ExqWeights {
   ExqWeight parts[3];
 };
 
+// Adds low @ factor.T to a Hopper matmul's product, or low @ factor to a transposed one's. Both are contiguous.
+struct ExqUpdate {
+  const void* low;  // [rows, ranks], in the activations' dtype, as the factor is
+  const void* factor;
+  int32_t ranks;          // a multiple of 8, and 0 if there is no update
+  int32_t expert_stride;  // from one expert's factor to the next, in elements
+};
+
 struct ExqMatmul {
   const void* x;     // rows are 16-byte aligned
   const void* norm;  // optional RMSNorm weight, applied to x first; for one row only
@@ -40,6 +48,14 @@ struct ExqMatmul {
   ExqLowRank low_rank;
   ExqActivation activation;
   int32_t norm_offset;
+  ExqUpdate update;
+};
+
+// x @ stored on Hopper, for 4-bit integers with 16-bit scales. All parts but the last fill whole tiles.
+// `matmul.weights` has the sizes of one part that is as large as their transpose. Its stage has four scale rows.
+struct ExqTransposedMatmul {
+  ExqMatmul matmul;
+  ExqWeights stored;
 };
 
 // Writes outputs [first, first + count) as a dense [count, 128 * stages] matrix.

@@ -6,18 +6,38 @@
 
 #include "matmul/epilogue.cuh"
 #include "matmul/hopper_output.cuh"
+#include "matmul/hopper_update.cuh"
 
 namespace exq {
 namespace {
 
 struct Arguments {
-  TmaMatrix x;
+  TmaMatrix x, low;
   ExqMatmul matmul;
+  ExqWeights stored;  // only for a transposed reader
 };
 
+// Only the first split adds the update.
+template <int Rows>
+__device__ int update_ranks(const ExqMatmul& args, const OutputTile<Rows>& output_tile) {
+  return output_tile.split ? 0 : args.update.ranks;
+}
+
+template <class Reader, class Matmul>
+__device__ Reader make_reader(const Matmul& args, const ExqWeights& stored, int warp) {
+  if constexpr (kTransposes<Reader>) return Reader(stored, warp, args.warps / 2, args.weights.stage_bytes);
+  else return Reader(args.weights, warp);
+}
+
+template <class Reader, class Matmul, class Work>
+__device__ void start_reader(Reader& reader, const Matmul& args, const Work& work, int warp) {
+  if constexpr (kTransposes<Reader>) reader.start(work.first_tile, min(warp / 2, work.tiles - 1));
+  else reader.start(work.place(args, warp / 2).codes(args.weights));
+}
+
 // Fills the ring. One lane of warp 3 fetches the activations, and warps 0 to 2 fetch the weights.
-template <int Bits, int Rows>
-__device__ __forceinline__ void fetch(const Arguments& arguments, Ring<Bits, Rows> ring, int warp) {
+template <class Reader, int Rows>
+__device__ __forceinline__ void fetch(const Arguments& arguments, Ring<Reader::kBits, Rows> ring, int warp) {
   const ExqMatmul& args = arguments.matmul;
   if (warp == 3 && lane_index() > 0) return;
   if (warp == 3) prefetch_description(arguments.x);
@@ -25,7 +45,9 @@ __device__ __forceinline__ void fetch(const Arguments& arguments, Ring<Bits, Row
   for (unsigned number = blockIdx.x; number < OutputTile<Rows>::count(args); number += gridDim.x) {
     const OutputTile<Rows> output_tile(args, number);
     if (warp == 3) wait_for_previous_kernel(), ring.fetch_activations(arguments.x, output_tile);
+    else if constexpr (kTransposes<Reader>) ring.fetch_transposed(warp, output_tile, arguments.stored, 0);
     else ring.fetch_weights(warp, output_tile);
+    ring.fetch_update(warp, arguments.low, update_ranks(args, output_tile), output_tile.row);
   }
 }
 
@@ -44,7 +66,7 @@ __device__ __forceinline__ void add_stages(float (&sums)[Count], Reader& reader,
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       uint32_t fragments[2][4];
-      reader.read(fragments, ring.weights(tile), chunk);
+      reader.read(fragments, ring.weights(kTransposes<Reader> ? 0 : tile), chunk);
 #pragma unroll
       for (int i = 0; i < 8; ++i) pin(fragments[i / 4][i % 4]);
       begin_products();
@@ -62,21 +84,28 @@ __device__ __forceinline__ void add_stages(float (&sums)[Count], Reader& reader,
 }
 
 template <class T, class Reader, int Rows>
-__device__ __forceinline__ void multiply(const ExqMatmul& args, Ring<Reader::kBits, Rows> ring, int warp) {
-  Reader reader(args.weights, warp);
+__device__ __forceinline__ void multiply(const Arguments& arguments, Ring<Reader::kBits, Rows> ring, int warp) {
+  const ExqMatmul& args = arguments.matmul;
+  Reader reader = make_reader<Reader>(args, arguments.stored, warp);
   const int warpgroup = warp / 4;
 #pragma unroll 1
   for (unsigned number = blockIdx.x; number < OutputTile<Rows>::count(args); number += gridDim.x) {
     const OutputTile<Rows> output_tile(args, number);
     wait_for_previous_kernel();
     if (warpgroup * kWarpgroupTiles >= output_tile.tiles) {
-      ring.skip(output_tile.stages);
+      ring.skip(output_tile.stages + int(ceil_div(update_ranks(args, output_tile), kUpdateRanks)));
       continue;
     }
     float sums[Rows / 2] = {};
-    reader.start(output_tile.place(args, warp / 2).codes(args.weights));
+    start_reader(reader, args, output_tile, warp);
     add_stages<T>(sums, reader, ring, warp / 2, output_tile.stages);
     reader.finish(sums);
+    if (update_ranks(args, output_tile)) {
+      const Tile tile = output_tile.place(args, warp / 2);
+      const ExqWeight& part = args.weights.parts[tile.part];
+      const int output = tile.index * kTile + lane_output(warp);
+      add_update<T, Reader>(sums, args.update, ring, 0, part.outputs, part.first_output + output, part.outputs - output);
+    }
     if (args.partials) {
       write_partials(args, output_tile, warp, sums, reader.kUnit);
       continue;
@@ -101,16 +130,21 @@ __global__ void __launch_bounds__(5 * kWarpgroupThreads, 1) matmul_hopper(const 
   __syncthreads();
   if (warp >= args.warps) {  // An equal share, 96 registers a thread, is too few for the sums of 128 rows.
     if constexpr (Rows > 64) keep_registers<32>();
-    fetch(arguments, ring, warp - args.warps);
+    fetch<Reader>(arguments, ring, warp - args.warps);
   } else {
     if constexpr (Rows > 64) take_registers<112>();
-    multiply<T, Reader, Rows>(args, ring, warp);
+    multiply<T, Reader, Rows>(arguments, ring, warp);
   }
 }
 
+inline cudaError_t describe_low(TmaMatrix& low, const ExqUpdate& update, int64_t rows, int tma_rows) {
+  return update.ranks ? describe_tma_tiles(low, update.low, rows, update.ranks, update.ranks, tma_rows) : cudaSuccess;
+}
+
 template <class T, class Reader>
-cudaError_t launch_hopper(const ExqQueue& queue, const ExqMatmul& args) {
-  Arguments arguments{{}, args};
+cudaError_t launch_hopper(const ExqQueue& queue, const ExqMatmul& args, const ExqWeights& stored) {
+  Arguments arguments{{}, {}, args, stored};
+  if (cudaError_t error = describe_low(arguments.low, args.update, args.rows, args.block_rows)) return error;
   if (cudaError_t error =
           describe_tma_tiles(arguments.x, args.x, args.rows, args.inputs, args.x_stride, args.block_rows))
     return error;
@@ -122,10 +156,16 @@ cudaError_t launch_hopper(const ExqQueue& queue, const ExqMatmul& args) {
 }
 
 template <class Readers>
-cudaError_t run_hopper(const ExqQueue& queue, const ExqMatmul& args) {
-  return Readers::dispatch(args.dtype, args.weights, [&](auto type, auto* reader) {
-    return launch_hopper<decltype(type), std::remove_pointer_t<decltype(reader)>>(queue, args);
+cudaError_t run_hopper(const ExqQueue& queue, const ExqMatmul& args, const ExqWeights* stored = nullptr) {
+  const ExqWeights& read = stored ? *stored : args.weights;
+  return Readers::dispatch(args.dtype, read, [&](auto type, auto* reader) {
+    return launch_hopper<decltype(type), std::remove_pointer_t<decltype(reader)>>(queue, args, read);
   });
+}
+
+template <class Readers>
+cudaError_t run_transposed(const ExqQueue& queue, const ExqTransposedMatmul& args) {
+  return run_hopper<Readers>(queue, args.matmul, &args.stored);
 }
 
 }  // namespace

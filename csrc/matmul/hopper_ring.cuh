@@ -2,12 +2,13 @@
 #pragma once
 
 #include "common/hopper.cuh"
-#include "matmul/record.cuh"
+#include "matmul/hopper_transposed.cuh"
 
 namespace exq {
 
 constexpr int kWarpgroupTiles = EXQ_WARPGROUP_TILES;
 constexpr int kMostBuffers = EXQ_RING_BUFFERS;
+constexpr int kUpdateRanks = 32;  // An update takes one more buffer for each of these.
 
 // One piece of a block's work: some rows, some stages, and two weight tiles for each warpgroup that has work. Wider
 // output tiles come first, so that blocks that take them in turn end together. Those that run at once form a rectangle,
@@ -125,6 +126,43 @@ class Ring {
       if (lane_index() == 0) filled.arrive_and_announce((output_tile.tiles + 2 - warp) / 3 * tile_bytes_);
       if (tile < output_tile.tiles) copy_bytes(weights(tile) + scales * kCodeBytes, from, bytes, filled);
       __syncwarp();
+    }
+  }
+
+  // Copies each stage's weights as hopper_transposed.cuh lays them out. Three warps call this, and two have work.
+  template <class Work>
+  __device__ __forceinline__ void fetch_transposed(int warp, Work output_tile, const ExqWeights& stored, int expert) {
+    const int quarter = 2 * warp + lane_index() / 2, scales = lane_index() % 2;
+    const int first_row = output_tile.first_tile * kChunk / stored.span;
+    const int rows = (output_tile.first_tile + output_tile.tiles - 1) * kChunk / stored.span + 1 - first_row;
+    const int code_bytes = output_tile.tiles * kTransposedChunkBytes, scale_bytes = rows * stored.scale_row_bytes;
+    const int from = scales ? stored.code_bytes + first_row * stored.scale_row_bytes
+                            : output_tile.first_tile * kTransposedChunkBytes;
+    const int to = quarter * buffer_bytes_ / 4 + scales * args_.warps / 2 * kTransposedChunkBytes;
+    const int announced = warp < 2 ? 2 * (code_bytes + scale_bytes) : 0, bytes = scales ? scale_bytes : code_bytes;
+    int number = 4 * output_tile.first_stage + quarter;
+#pragma unroll 1
+    for (int left = output_tile.stages; left > 0; --left, number += 4, move_on()) {
+      Tile tile(stored, min(number, stored.tiles - 1), false);  // Past the last tile, the activations are zeros.
+      tile.index += expert * stored.parts[1].first_tile;
+      Barrier& filled = claim();
+      if (lane_index() == 0) filled.arrive_and_announce(announced);
+      if (announced && lane_index() < 4) copy_bytes(weights(0) + to, tile.codes(stored) + from, bytes, filled);
+      __syncwarp();
+    }
+  }
+
+  // Copies an update's `low` as `fetch_activations` would. Warp 3's lane does that, and the other three only keep step.
+  template <int TmaRows = Rows>
+  __device__ __forceinline__ void fetch_update(int warp, const TmaMatrix& low, int ranks, int first, int rows = Rows) {
+#pragma unroll 1
+    for (int rank = 0; rank < ranks; rank += kUpdateRanks, move_on()) {
+      Barrier& filled = claim();
+      if (lane_index() == 0) filled.arrive_and_announce(warp == 3 ? 2 * rows * kTmaColumns : 0);
+      if (warp < 3) __syncwarp();
+#pragma unroll 1
+      for (int row = 0; warp == 3 && row < rows; row += TmaRows)
+        copy_tma_tile(activations() + 2 * row * kTmaColumns, low, first + row, rank, filled);
     }
   }
 

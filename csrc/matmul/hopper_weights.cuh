@@ -14,6 +14,7 @@ namespace exq {
 __device__ inline int lane_output(int warp) { return warp % 2 * 16 + lane_index() / 4 * 2; }
 
 // Turns two codes of one of a lane's outputs into weights, times kUnit. The codes lie as for Unpacker::pair.
+// `of_byte` gives one column of both outputs instead, and `of_lane` returns another lane's scaler for it.
 template <class T, int Bits, bool Centred>
 class Scaler {
  public:
@@ -24,6 +25,12 @@ class Scaler {
   }
   __device__ uint32_t operator()(uint32_t word, int odd) const {
     return T::fma(unpack_.pair(word, 0, odd), twice(scales_, odd), kNegativeZeros);
+  }
+  __device__ uint32_t of_byte(uint32_t word) const { return T::fma(unpack_.of_byte(word), scales_, kNegativeZeros); }
+  __device__ Scaler of_lane(int lane) const {
+    Scaler other;
+    other.scales_ = __shfl_sync(kAllLanes, scales_, lane), other.unpack_ = unpack_.of_lane(lane);
+    return other;
   }
 
  private:
@@ -52,6 +59,16 @@ class Scaler<F16, Bits, false> {
     const uint32_t steps = F16::fma(codes, both(1 / kMiddle / (odd ? kOddStep : 1)), twice(less_zeros_, odd));
     return F16::fma(steps, twice(scales_, odd), kNegativeZeros);
   }
+  __device__ uint32_t of_byte(uint32_t word) const {
+    const uint32_t codes = mask_and_set(word, 0x00f0000f, 0x64006400);
+    const uint32_t steps = F16::fma(codes, F16::narrow(1 / kMiddle, 1 / kMiddle / kOddStep), less_zeros_);
+    return F16::fma(steps, scales_, kNegativeZeros);
+  }
+  __device__ Scaler of_lane(int lane) const {
+    Scaler other;
+    other.scales_ = __shfl_sync(kAllLanes, scales_, lane), other.less_zeros_ = __shfl_sync(kAllLanes, less_zeros_, lane);
+    return other;
+  }
 
  private:
   static __device__ uint32_t both(float value) { return F16::narrow(value, value); }
@@ -73,6 +90,13 @@ class Scaler<BF16, 4, true> {
   }
   __device__ uint32_t operator()(uint32_t word, int odd) const {
     return BF16::fma(word & 0x000f000f << 4 * odd, twice(lifts_, odd), twice(less_zeros_, odd));
+  }
+  __device__ uint32_t of_byte(uint32_t word) const { return BF16::fma(word & 0x00f0000f, lifts_, less_zeros_); }
+  __device__ Scaler of_lane(int lane) const {
+    Scaler other;
+    other.lifts_ = __shfl_sync(kAllLanes, lifts_, lane);
+    other.less_zeros_ = BF16::fma(other.lifts_, 0x80808008, kNegativeZeros);  // -2^-130, and 16 times that
+    return other;
   }
 
  private:

@@ -104,6 +104,16 @@ class Unpacker {
     return T::fma(codes, Bits == 4 && odd ? kLiftHighNibble : kLift, twice(less_zeros_[half], odd));
   }
 
+  // Returns one column of outputs 0 and 1, whose 4-bit codes are in each byte of the word.
+  __device__ __forceinline__ uint32_t of_byte(uint32_t word) const {
+    return T::fma(word & 0x00f0000f, kLift & 0xffff | kLiftHighNibble & 0xffff0000, less_zeros_[0]);
+  }
+  __device__ Unpacker of_lane(int lane) const {
+    Unpacker other = *this;
+    other.less_zeros_[0] = __shfl_sync(kAllLanes, less_zeros_[0], lane);
+    return other;
+  }
+
   template <class RunAt>
   __device__ __forceinline__ Fragments operator()(int chunk, RunAt run_at) const {
     Fragments out;

@@ -148,9 +148,7 @@ class _LogitsFunction(torch.autograd.Function):
         step, hidden = _resumed(ctx.step), ctx.hidden.flatten(0, 1)
         with without_autocast(hidden.device):
             product, grad = Product(step, step.layer.part), grads[0].flatten(0, 1).contiguous()
-            if ctx.rule == LogitRule():
-                product.prepare(hidden)
-            else:
+            if ctx.rule != LogitRule():
                 [grad] = step.pull_back(ctx.rule.apply, [product.forward(hidden)], [], grad)
             return None, None, product.backward(hidden, grad).view_as(ctx.hidden), *step.gradients()
 

@@ -51,7 +51,7 @@ def without_pull_back(name):
 
 def without_adapters_input_gradient(monkeypatch):
     real = linears.input_gradient
-    monkeypatch.setattr(linears, "input_gradient", lambda queue, grad, parts, total: real(queue, grad, parts, None))
+    monkeypatch.setattr(linears, "input_gradient", lambda *arguments: real(*arguments[:-1], None))
 
 
 def without_shared_gradient(monkeypatch):

@@ -10,6 +10,7 @@ import torch
 from hf_exq.training import memory
 from tests.engine.model.architectures.models import text_model, vision_model, with_images
 from tests.engine.model.architectures.table import TEXT_MODELS, VISION_MODELS
+from tests.kernels import on_hopper
 from tests.models import dense_twin
 from tests.training.models import (
     LIMITS,
@@ -131,3 +132,14 @@ def test_long_rows(kernels, case):
     sizes = all_experts(case) | {"max_position_embeddings": 2048, "swiglu_limit": 7.0}
     pair = adapted_case(kernels, case, sizes=sizes)
     assert_trains_like_twin(pair, padded(pair.model, (1100, 333) if kernels.device.type == "cuda" else (90, 33)))
+
+
+@on_hopper
+@pytest.mark.parametrize("case", ["llama", "qwen3_moe", "gpt_oss"])
+def test_hoppers_own_backward(kernels, launches, case):
+    if not kernels.limits.hopper:
+        pytest.skip("needs the kernels for sm_90a")
+    pair = adapted_case(kernels, case, sizes=all_experts(case) | {"head_dim": 64, "swiglu_limit": 7.0})
+    assert_trains_like_twin(pair, padded(pair.model, (140, 33)))
+    assert launches["exq_matmul_transposed"] and launches["exq_packed_attention_backward"]
+    assert launches["exq_experts_transposed"] or case == "llama"

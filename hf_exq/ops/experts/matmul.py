@@ -11,7 +11,7 @@ from hf_exq.ops.launch import abi, pinned
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.launch.shapes import expert_batch_rows, expert_kernel, expert_shape
 from hf_exq.ops.layout import TILE, KernelWeight, ceil_div
-from hf_exq.ops.linear.matmul import describe_weights
+from hf_exq.ops.linear.matmul import Update, describe_weights
 from hf_exq.ops.rowwise import Activation
 
 MAX_EXPERTS = abi.CONSTANTS["MAX_EXPERTS"]
@@ -92,11 +92,13 @@ def project(
     out: torch.Tensor | None = None,
     upcoming: Stacks | None = None,
     follows: bool = False,
+    update: Update | None = None,
 ) -> torch.Tensor:
     """Multiplies each choice's row by its expert's weight.
 
     x has adjacent columns, and a row for each token or for each choice. `out` is as wide as whole tiles. If the result
-    is only for an `upcoming` projection, which then `follows`, its rows may stay sorted by expert.
+    is only for an `upcoming` projection, which then `follows`, its rows may stay sorted by expert. Only
+    Hopper's matmul takes a strided `out`, and an `update` of sorted rows.
     """
     stacks, bias, terms, gating = parameter
     layout, struct = stacks[0].weight.layout, choices.struct
@@ -127,6 +129,8 @@ def project(
             bias_stride=0 if bias is None else bias.shape[1],
             gates=out.data_ptr() if turn else None,
             out=out.data_ptr(),
+            out_stride=out.stride(0),
+            update=update.described() if update else (),
             outputs=layout.out_features,
             gated=gated,
             sorts=upcoming is not None and _passes_sorted(choices, upcoming),

@@ -37,6 +37,16 @@ class Part(NamedTuple):
     adapters: Adapters = Adapters()
 
 
+class Update(NamedTuple):
+    """A low-rank product that a matmul adds to its own. ExqUpdate says how the two lie."""
+
+    low: torch.Tensor
+    factor: torch.Tensor
+
+    def described(self) -> tuple[int, ...]:
+        return self.low.data_ptr(), self.factor.data_ptr(), self.low.shape[1], self.factor.stride(0)
+
+
 def dense_weight(weight: torch.Tensor) -> KernelWeight:
     """Wraps an unquantized weight. It must be contiguous, aligned, in the dtype of x, and a multiple of 8 wide."""
     outputs, inputs = weight.shape
@@ -64,18 +74,21 @@ def matmul(
     residual: torch.Tensor | None = None,
     mix: Mix | None = None,
     activation: Activation = SILU,
+    update: Update | None = None,
 ) -> None:
     """out = residual + the parts' outputs for norm(x), side by side, or if gated activation(first) * second.
 
     All are matrices with adjacent columns. `residual` is strided like `out`, and may be it.
     Adapters count only in a graph, as describing them costs more than a launch, and need aligned rows of x.
-    Without a `mix`, a part has at most one term, with no bias.
+    Without a `mix`, a part has at most one term, with no bias. An `update` goes with no gate, residual or graph.
     """
     rows, inputs = x.shape
     _, order, layout = parts[0].weight
     is_dense, low_rank = layout.bits == DENSE_BITS, None
     is_narrow = rows <= NARROW_ROWS and not is_dense
     through_cublas = (is_dense or rows >= queue.library.limits.cublas_rows(layout)) and not isinstance(queue, Graph)
+    if update is not None and (is_narrow or through_cublas or not queue.library.limits.hopper):
+        residual, update = torch.mm(update.low, update.factor.T, out=out), None  # The matmul then adds to this.
     in_matmul = is_narrow and rows <= IN_MATMUL_ROWS and order is None  # A needs the inputs in their own order
     if not (is_narrow or is_dense or through_cublas) and any(pinned.holds(part.weight.records) for part in parts):
         parts = [part._replace(weight=pinned.fetched(queue, part.weight)) for part in parts]
@@ -102,7 +115,7 @@ def matmul(
     options = gated, norm is not None, low_rank is not None
     kernel, template = _prepare(queue.library.limits, layouts, *x.shape, x.dtype, *options)
     arguments = abi.Matmul.from_buffer_copy(template)
-    _point_at(arguments.weights, parts)
+    point_at(arguments.weights, parts)
     arguments.x, arguments.x_stride = x.data_ptr(), x.stride(0)
     arguments.out, arguments.out_stride = out.data_ptr(), out.stride(0)
     if residual is not None:
@@ -111,6 +124,8 @@ def matmul(
         norm.add_to(arguments)
     if gated:
         arguments.activation = activation
+    if update is not None:
+        arguments.update = update.described()
     if low_rank is not None:
         low_rank.add_to(arguments)
     expands = low_rank is not None and not is_narrow
@@ -184,21 +199,21 @@ def describe_weights(layouts: tuple[Layout, ...]) -> Any:
     return weights
 
 
-def _point_at(weights: Any, parts: Sequence[Part]) -> None:
+def point_at(weights: Any, parts: Sequence[Part]) -> None:
     for described, (weight, bias, _) in zip(weights.parts, parts, strict=False):
         described.records = weight.records.data_ptr()
         if bias is not None:
             described.bias = bias.data_ptr()
 
 
-def _dense_columns(queue: Queue, parts: Sequence[Part], first: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+def dense_columns(queue: Queue, parts: Sequence[Part], first: int, count: int, dtype: torch.dtype) -> torch.Tensor:
     layouts = tuple([part.weight.layout for part in parts])
     if layouts[0].bits == DENSE_BITS:
         weights = [part.weight.records.detach() for part in parts]
         return (weights[0] if len(parts) == 1 else torch.cat(weights))[first : first + count]
     dense = queue.empty((count, layouts[0].columns), dtype)
     arguments = abi.Dequantize(describe_weights(layouts), dense.data_ptr(), first, count, abi.DTYPE_CODES[dtype])
-    _point_at(arguments.weights, parts)  # This changes a copy of the cached description.
+    point_at(arguments.weights, parts)  # This changes a copy of the cached description.
     queue.run(layouts[0].kernel("exq_dequantize"), arguments)
     return dense
 
@@ -208,32 +223,20 @@ def _leading(matrix: torch.Tensor, columns: int) -> torch.Tensor:
     return matrix if matrix.shape[1] == columns else matrix[:, :columns]
 
 
-def _by_input(dense: torch.Tensor, weight: KernelWeight) -> torch.Tensor:
+def by_input(dense: torch.Tensor, weight: KernelWeight) -> torch.Tensor:
     """Takes dequantized columns back to the inputs and their order."""
     return _leading(dense, weight.layout.in_features) if weight.order is None else dense[:, input_columns(weight)]
 
 
 def dequantize(queue: Queue, weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
     written = dtype if dtype in queue.library.dtypes else torch.float32
-    dense = _dense_columns(queue, [Part(weight)], 0, weight.layout.out_features, written)
-    return _by_input(dense, weight).to(dtype)
+    dense = dense_columns(queue, [Part(weight)], 0, weight.layout.out_features, written)
+    return by_input(dense, weight).to(dtype)
 
 
-def _slice_outputs(inputs: int) -> int:
+def slice_outputs(inputs: int) -> int:
     """Returns how many outputs are dequantized at once."""
     return max(1, DENSE_SLICE_BYTES // (2 * inputs * 256)) * 256
-
-
-def input_gradient(queue: Queue, grad: torch.Tensor, parts: Sequence[Part], total: torch.Tensor | None) -> torch.Tensor:
-    """Returns `grad` times the parts' weights. If there is a `total`, that is added to in place."""
-    weight, outputs = parts[0].weight, grad.shape[1]
-    step = outputs if weight.layout.bits == DENSE_BITS else _slice_outputs(weight.layout.in_features)
-    for first in range(0, outputs, step):
-        own = grad if step >= outputs else grad[:, first : first + step]
-        dense = _by_input(_dense_columns(queue, parts, first, own.shape[1], grad.dtype), weight)
-        total = torch.mm(own, dense) if total is None else total.addmm_(own, dense)
-        del dense
-    return total  # type: ignore[return-value]
 
 
 def _matmul_through_cublas(
@@ -254,10 +257,10 @@ def _matmul_through_cublas(
             [x.new_zeros(n) if p.bias is None else p.bias.detach() for p, n in zip(parts, widths, strict=True)]
         )
 
-    step = _slice_outputs(inputs)
+    step = slice_outputs(inputs)
     for first in range(0, sum(widths), step):
         target = product if step >= sum(widths) else product[:, first : first + step]
-        dense = _leading(_dense_columns(queue, parts, first, target.shape[1], x.dtype), inputs).t()
+        dense = _leading(dense_columns(queue, parts, first, target.shape[1], x.dtype), inputs).t()
         if ceil_div(rows, 128) * ceil_div(target.shape[1], 128) < 2 * queue.library.limits.multiprocessors:
             # cuBLAS may split so small a product, and would then keep partial sums in the output's dtype.
             exact = torch.mm(x, dense, out_dtype=torch.float32)

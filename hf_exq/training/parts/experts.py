@@ -1,17 +1,19 @@
 """A mixture's routed experts. Between their projections there is a row for each choice, sorted by expert."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
 from hf_exq.ops.experts import routing
-from hf_exq.ops.experts.layout import dequantize_stack
 from hf_exq.ops.experts.lora import ExpertTerm
-from hf_exq.ops.experts.matmul import GatedExperts, Stack, Stacks, project
+from hf_exq.ops.experts.matmul import GatedExperts, Stack, Stacks
 from hf_exq.ops.experts.op import Groups, dense_grouped_linear, grouped_outer
 from hf_exq.ops.experts.routing import Rule
+from hf_exq.ops.layout import ceil_div
+from hf_exq.ops.linear.matmul import Update
+from hf_exq.ops.training.experts import input_gradient, product
 from hf_exq.ops.training.rowwise import combine, combine_backward, gate, gate_backward
 from hf_exq.training.step import Step
 
@@ -29,66 +31,70 @@ def _own_outputs(stack: Stack, x: torch.Tensor) -> torch.Tensor:
     return x[:, stack.first : stack.first + stack.step * stack.weight.layout.out_features : stack.step]
 
 
-def _total(tensors: Any) -> torch.Tensor:
-    """Adds up tensors as they are made, so that only two exist at once."""
-    total = next(tensors)
-    for tensor in tensors:
-        total.add_(tensor)
-    return total
-
-
 class _Product:
-    """One use of one of the experts' two parameters, with its adapters. It has an output for each stack."""
+    """One use of one of the experts' two parameters, with its adapters. Its stacks' outputs lie side by side."""
 
     def __init__(self, step: Step, parameter: Stacks, groups: Groups) -> None:
         self._step, self._parameter, self._groups = step, parameter, groups
-        self._inputs = parameter.stacks[0].weight.layout.in_features
-        self._factors: list[tuple[torch.Tensor, list[torch.Tensor], torch.Tensor]] = []  # A, each B, and the product
+        records, _, (self._inputs, self._width, *_) = parameter.stacks[0].weight
+        self._experts, self._ranks = len(records), [0, *itertools.accumulate(term.rank for term in parameter.terms)]
 
-    def forward(self, x: torch.Tensor) -> list[torch.Tensor]:
-        (stacks, bias, terms, _), groups = self._parameter, self._groups
-        batches: Any = groups.batches
-        outs = [project(self._step.queue, x, Stacks((stack,), bias), batches) for stack in stacks]
-        for term in terms:
-            a, whole = by_expert(term, self._inputs, term.a, term.b)
-            a, bs = a.to(x.dtype), [_own_outputs(stack, whole) for stack in stacks]
-            bs = [b.to(x.dtype, copy=True, memory_format=torch.contiguous_format) for b in bs]
-            low = dense_grouped_linear(x, a.mT, groups) * term.scale
-            for out, b in zip(outs, bs, strict=True):
-                out.add_(dense_grouped_linear(low, b.mT, groups))
-            self._factors.append((a, bs, low))
-        return outs
+    def _by_term(self, a: torch.Tensor, b: torch.Tensor) -> Iterator[tuple[ExpertTerm, torch.Tensor, torch.Tensor]]:
+        """Yields each term with its share of two tensors that are laid out like the packed factors."""
+        for term, first, end in zip(self._parameter.terms, self._ranks, self._ranks[1:], strict=False):
+            yield term, a[:, first:end], b[..., first:end]
 
-    def input_gradient(self, grads: Sequence[torch.Tensor]) -> torch.Tensor:
-        (stacks, _, terms, _), groups = self._parameter, self._groups
-        total = _total(
-            dense_grouped_linear(grad, dequantize_stack(stack.weight, grad.dtype), groups)
-            for stack, grad in zip(stacks, grads, strict=True)
-        )
-        self._low_grads = []
-        for term, (a, bs, _) in zip(terms, self._factors, strict=True):
-            low_grad = _total(dense_grouped_linear(*pair, groups) for pair in zip(grads, bs, strict=True)) * term.scale
-            total.add_(dense_grouped_linear(low_grad, a, groups))
-            self._low_grads.append(low_grad)
-        return total.contiguous()
+    def _by_stack(self, own: torch.Tensor, theirs: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Pairs outputs in our order with the same ones in that of transformers, along the second dimension."""
+        stacks = self._parameter.stacks
+        if all(stack.step == 1 and stack.first == index * self._width for index, stack in enumerate(stacks)):
+            return [(own, theirs)]
+        return [(each, _own_outputs(stack, theirs)) for stack, each in zip(stacks, own.split(self._width, 1), strict=True)]
 
-    def weight_gradients(self, read_input: Callable[[], torch.Tensor], grads: Sequence[torch.Tensor]) -> None:
+    def _pack(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns all terms' A, scaled, as [experts, ranks, inputs], and their B as [experts, outputs, ranks]."""
+        ranks, outputs = 8 * ceil_div(self._ranks[-1], 8), len(self._parameter.stacks) * self._width
+        new = like.new_empty if ranks == self._ranks[-1] else like.new_zeros
+        packed = new(self._experts, ranks, self._inputs), new(self._experts, outputs, ranks)
+        for term, packed_a, packed_b in self._by_term(*packed):
+            a, b = by_expert(term, self._inputs, term.a, term.b)
+            torch.mul(a, term.scale, out=packed_a)
+            for own, theirs in self._by_stack(packed_b, b):
+                own.copy_(theirs)
+        return packed
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        update = None
+        if self._parameter.terms:
+            self._a, self._b = self._pack(x)
+            self._low = dense_grouped_linear(x, self._a.mT, self._groups)
+            update = Update(self._low, self._b)
+        return product(self._step.queue, x, self._parameter, self._groups, update)
+
+    def input_gradient(self, grad: torch.Tensor) -> torch.Tensor:
+        update = None
+        if self._parameter.terms:
+            self._low_grad = dense_grouped_linear(grad, self._b, self._groups)
+            update = Update(self._low_grad, self._a)
+        return input_gradient(self._step.queue, grad, self._parameter, self._groups, update)
+
+    def weight_gradients(self, read_input: Callable[[], torch.Tensor], grad: torch.Tensor) -> None:
         """It must follow `input_gradient`."""
-        (stacks, bias, terms, _), groups, step = self._parameter, self._groups, self._step
-        for term, (_, _, low), low_grad in zip(terms, self._factors, self._low_grads, strict=True):
-            if not (term.a.requires_grad or term.b.requires_grad):
-                continue
-            owners = [torch.empty_like(each, dtype=torch.float32) for each in (term.a, term.b)]
-            a_grad, b_grad = by_expert(term, self._inputs, *owners)
-            a_grad.copy_(grouped_outer(low_grad, read_input(), groups))
-            for stack, grad in zip(stacks, grads, strict=True):
-                _own_outputs(stack, b_grad).copy_(grouped_outer(grad, low, groups))
-            step.add_gradient(term.a, owners[0])
-            step.add_gradient(term.b, owners[1])
+        (_, bias, terms, _), groups, step = self._parameter, self._groups, self._step
+        if any(term.a.requires_grad or term.b.requires_grad for term in terms):
+            packed = grouped_outer(self._low_grad, read_input(), groups), grouped_outer(grad, self._low, groups)
+            for term, packed_a, packed_b in self._by_term(*packed):
+                owners = [torch.empty_like(each, dtype=torch.float32) for each in (term.a, term.b)]
+                a_grad, b_grad = by_expert(term, self._inputs, *owners)
+                a_grad.copy_(packed_a)
+                for own, theirs in self._by_stack(packed_b, b_grad):
+                    theirs.copy_(own)
+                step.add_gradient(term.a, owners[0] if term.scale == 1 else owners[0].mul_(term.scale))
+                step.add_gradient(term.b, owners[1])
         if bias is not None and bias.requires_grad:
             bias_grad = torch.zeros_like(bias, dtype=torch.float32)
-            for stack, grad in zip(stacks, grads, strict=True):
-                _own_outputs(stack, bias_grad).index_add_(0, groups.experts, grad.float())
+            for own, theirs in self._by_stack(grad, bias_grad):
+                theirs.index_add_(0, groups.experts, own.float())
             step.add_gradient(bias, bias_grad)
 
 
@@ -114,15 +120,16 @@ def routed(
     groups, order = Groups.sort(choices.flatten(), logits.shape[1])
     places, tokens = order.argsort().view(choices.shape), order // rule.k
     first, second = _Product(step, experts.gate_up, groups), _Product(step, experts.down, groups)
-    gates, ups = first.forward(x.index_select(0, tokens))
-    [results] = second.forward(gate(queue, gates, ups, gating))
+    both = first.forward(x.index_select(0, tokens))
+    gates, ups = both.chunk(2, dim=1)
+    results = second.forward(gate(queue, gates, ups, gating))
 
     def backward(grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         weight_grads = combine_backward(queue, results, order, weights, grad)
-        inner = gate_backward(queue, gates, ups, second.input_gradient([results]), gating)
-        second.weight_gradients(lambda: inner, [results])
-        x_grad = combine(first.input_gradient([gates, ups]), places)
-        first.weight_gradients(lambda: x.index_select(0, tokens), [gates, ups])
+        inner = gate_backward(queue, gates, ups, second.input_gradient(results), gating)
+        second.weight_gradients(lambda: inner, results)
+        x_grad = combine(first.input_gradient(both), places)
+        first.weight_gradients(lambda: x.index_select(0, tokens), both)
         weigh = partial(_weights, rule, choices.long())
         [logits_grad] = step.pull_back(weigh, [logits], [rule.expert_scales], weight_grads)
         return x_grad, logits_grad if step.router_grad is None else logits_grad.add_(step.router_grad[rows])

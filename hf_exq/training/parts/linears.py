@@ -1,5 +1,6 @@
 """A projection with its adapters, RMSNorm, and the gated MLP."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ import torch
 from hf_exq.engine.model.parts import GatedMlp, Projection
 from hf_exq.ops import rowwise
 from hf_exq.ops.experts.matmul import Gating
-from hf_exq.ops.linear.matmul import input_gradient, matmul
+from hf_exq.ops.linear.gradient import input_gradient
+from hf_exq.ops.linear.matmul import Update, matmul
 from hf_exq.ops.rowwise import Norm
 from hf_exq.ops.training.factors import dropout
 from hf_exq.ops.training.rowwise import gate, gate_backward, norm_backward, norm_weight_gradient
@@ -15,57 +17,56 @@ from hf_exq.training.step import Backward, Step
 
 
 class Product:
-    """One use of a projection. It does not keep its input, which the caller may have or find again more cheaply.
-
-    The adapters' product is written first, and the large matmul adds to it, so no pass only adds the two.
-    """
+    """One use of a projection. It does not keep its input, which the caller may have or find again more cheaply."""
 
     def __init__(self, step: Step, projection: Projection) -> None:
         self._step, self._projection, self._first_row = step, projection, step.rows.start
         self._pair: Any = step.layer.factors.pairs.get(projection.first_linear)
         self._widths = [part.weight.layout.out_features for part in projection.parts]
+        self._low: Any = None  # the input times the adapters' A
 
     def _dropped(self, x: torch.Tensor, is_backward: bool = False) -> torch.Tensor:
         step: Any = self._step
         terms = self._pair.dropped
         return dropout(step.queue, x, terms, step.seed, self._first_row, is_backward) if terms else x
 
-    def prepare(self, x: torch.Tensor) -> None:
-        """Does as much of the forward as the backward needs."""
-        if self._pair:
-            self._low = torch.mm(self._dropped(x), self._pair.a.transposed(self._step.packed))
+    def _shrunk(self, dropped: torch.Tensor) -> torch.Tensor:
+        return torch.mm(dropped, self._pair.a.transposed(self._step.packed))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        queue, (parts, _, together), pair = self._step.queue, self._projection, self._pair
-        self.prepare(x)
-        if pair:
-            out = torch.mm(self._low, pair.b.transposed(self._step.packed))
-        else:
-            out = queue.empty((x.shape[0], sum(self._widths)), x.dtype)
+        queue, (parts, _, together), update = self._step.queue, self._projection, None
+        if self._pair:
+            self._low = self._shrunk(self._dropped(x))
+            update = Update(self._low, self._pair.b.view(self._step.packed))
+        out = queue.empty((x.shape[0], sum(self._widths)), x.dtype)
         if together:
-            matmul(queue, x, parts, out, residual=out if pair else None)
+            matmul(queue, x, parts, out, update=update)
             return out
-        for part, own in zip(parts, out.split(self._widths, dim=1), strict=True):
-            matmul(queue, x, [part], own, residual=own if pair else None)
+        for part, end, width in zip(parts, itertools.accumulate(self._widths), self._widths, strict=True):
+            own = slice(end - width, end)
+            matmul(queue, x, [part], out[:, own], update=update and Update(update.low, update.factor[own]))
         return out
 
     def input_gradient(self, grad: torch.Tensor) -> torch.Tensor:
-        step, (parts, _, together), pair, total = self._step, self._projection, self._pair, None
+        step, (parts, _, together), pair, total, update = self._step, self._projection, self._pair, None, None
         if pair:
             self._low_grad = torch.mm(grad, pair.b.view(step.packed))
-            total = self._dropped(torch.mm(self._low_grad, pair.a.view(step.packed)), is_backward=True)
+            update = Update(self._low_grad, pair.a.view(step.packed))
+            if pair.dropped:
+                total, update = self._dropped(torch.mm(*update), is_backward=True), None
         if together:
-            return input_gradient(step.queue, grad, parts, total)
+            return input_gradient(step.queue, grad, parts, total, update)
         for part, own in zip(parts, grad.split(self._widths, dim=1), strict=True):
-            total = input_gradient(step.queue, own, [part], total)
+            total, update = input_gradient(step.queue, own, [part], total, update), None
         return total  # type: ignore[return-value]
 
     def weight_gradients(self, x: torch.Tensor, grad: torch.Tensor) -> None:
-        """It must follow `input_gradient`."""
+        """It must follow `input_gradient`, but needs no `forward`."""
         step, pair = self._step, self._pair
         if pair and pair.is_trained:
-            step.add_packed_gradient(pair.b, grad.T, self._low)
-            step.add_packed_gradient(pair.a, self._low_grad.T, self._dropped(x))
+            dropped = self._dropped(x)
+            step.add_packed_gradient(pair.a, self._low_grad.T, dropped)
+            step.add_packed_gradient(pair.b, grad.T, self._shrunk(dropped) if self._low is None else self._low)
         if not step.layer.others:
             return
         for (weight, bias, _), own in zip(self._projection.parts, grad.split(self._widths, dim=1), strict=True):
@@ -114,4 +115,4 @@ def gated_mlp(step: Step, mlp: GatedMlp, x: torch.Tensor, needs_output: bool = T
         second.weight_gradients(gate_backward(step.queue, gates, ups, second.input_gradient(grad), gating), grad)
         return first.backward(x, both)
 
-    return (second.forward if needs_output else second.prepare)(gate(step.queue, gates, ups, gating)), backward
+    return second.forward(gate(step.queue, gates, ups, gating)) if needs_output else None, backward

@@ -11,7 +11,7 @@ from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.launch.shapes import MOST_BUFFERS, WARPGROUP_TILES, MatmulShape
 from hf_exq.ops.layout import DTYPES, STAGE, ceil_div, to_kernel
-from hf_exq.ops.linear import matmul
+from hf_exq.ops.linear import gradient, matmul
 from hf_exq.ops.linear.lora import Adapters
 from hf_exq.ops.linear.op import linear
 from tests.kernels import LIMITS, error, on_hopper, randn
@@ -40,9 +40,11 @@ def force_shape(kernels, monkeypatch):
                 shape = shape._replace(depth=shape.depth - 1)
             return shape._replace(shared_bytes=hopper_shared_bytes(shape, stage_bytes))
 
-        monkeypatch.setattr(matmul, "hopper_shape", plan)
+        for module in (matmul, gradient):
+            monkeypatch.setattr(module, "hopper_shape", plan)
 
-    monkeypatch.setattr(matmul, "_prepare", matmul._prepare.__wrapped__)  # its cache must not keep these plans
+    for module in (matmul, gradient):
+        monkeypatch.setattr(module, "_prepare", module._prepare.__wrapped__)  # its cache must not keep these plans
     return force
 
 
@@ -192,3 +194,28 @@ def test_fp16_takes_the_scales_of_any_weights_that_it_holds(kernels, force_shape
     largest = torch.logspace(-3.5, 2, 64, device=kernels.device)[:, None]
     scales = weight.scales / weight.scales.mean() * largest / (1 << bits - 1)
     check_each_output(kernels, dataclasses.replace(weight, scales=scales), torch.float16, 32)
+
+
+@on_hopper
+@pytest.mark.parametrize("seed", range(24))
+def test_a_product_and_its_inputs_gradient_with_updates(kernels, force_shape, launches, seed):
+    rng = random.Random(f"update {seed}")
+    options = {"dtype": kernels.dtypes[seed % 2], "device": kernels.device}
+    splits, rows, inputs = rng.choice([1, 1, 2]), rng.choice([5, 17, 70, 140]), rng.choice([136, 256, 328, 640])
+    force_shape(rng.choice(BLOCK_ROWS), rng.choice(WARPGROUPS), rng.randint(2, 4), splits, rng.choice([None, 2]), seed % 2)
+    widths = [*rng.choices([32, 96], k=rng.randint(0, 2)), rng.choice([136, 256, 288])]
+    group, ranks = rng.choice([-1, 32, 64, 128]), rng.choice([8, 16, 48, 72])
+    settings = {"symmetric": seed % 4 < 2, "scale_dtype": rng.choice(DTYPES[:2]), "device": kernels.device}
+    weights = [random_weight(inputs, width, group, seed=part, **settings) for part, width in enumerate(widths)]
+    parts, dense = [matmul.Part(to_kernel(each)) for each in weights], torch.cat([w.dequantize() for w in weights])
+    x, grad, low = (randn(rows, each, seed=each, **options) for each in (inputs, len(dense), ranks))
+    a, b = (dense.std() * randn(*shape, seed=1, **options) for shape in ((ranks, inputs), (len(dense), ranks)))
+
+    out = torch.full_like(grad, torch.nan)
+    matmul.matmul(Queue(kernels), x, parts, out, update=matmul.Update(low, b))
+    assert error(out, x.double() @ dense.double().T + low.double() @ b.double().T) <= LIMITS[x.dtype]
+
+    total, update = rng.choice([None, x.clone()]), rng.choice([None, matmul.Update(low, a), matmul.Update(low, a)])
+    expected = grad.double() @ dense.double() + (total is not None) * x + bool(update) * low.double() @ a.double()
+    assert error(gradient.input_gradient(Queue(kernels), grad, parts, total, update), expected) <= LIMITS[x.dtype]
+    assert launches["exq_matmul_transposed"] == 1
