@@ -18,7 +18,6 @@ from benchmarks import models
 from benchmarks.generate import new_cache
 from benchmarks.options import Options, Table
 from benchmarks.timing import DEVICE, GREEDY, prompt
-from benchmarks.training import fused_step
 from hf_exq import ExqConfig
 
 
@@ -143,8 +142,7 @@ def _losses(options: Options, dtype: torch.dtype, is_fused: bool) -> list[float]
 
 def loss_curve(options: Options) -> Table:
     """The training loss over 200 steps of one window, on the fused step and off it. Needs --train-text."""
-    with fused_step():
-        curves = [_losses(options, *each) for each in ((torch.bfloat16, True), (torch.bfloat16, False))]
+    curves = [_losses(options, *each) for each in ((torch.bfloat16, True), (torch.bfloat16, False))]
     curves.append(_losses(options, torch.float32, False))
     yield "Steps", "The fused step", "transformers' layers", "Those, in fp32"
     for first in range(0, len(curves[0]), block := len(curves[0]) // 4):

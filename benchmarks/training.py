@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import os
 import statistics
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
@@ -17,7 +15,6 @@ from benchmarks.options import Options, Table, has_peer
 from benchmarks.shapes import HYBRID, LLAMA, MIXTURE, config_of
 from benchmarks.timing import DEVICE, HAS_GPU, now, peak_bytes, prompt, reset_memory, seconds
 from hf_exq.engine.runtime.state import enable_engine
-from hf_exq.training.forward import SWITCH
 
 CHECKPOINTING = {"gradient_checkpointing_kwargs": {"use_reentrant": False}}
 CASES: dict[str, list[tuple[int, int, int | None, int]]] = {  # rows, tokens, the limit in GB, and how many steps
@@ -38,10 +35,6 @@ def _bitsandbytes_linear(inputs: int, outputs: int) -> nn.Module:
     dense = 0.02 * torch.randn(outputs, inputs, dtype=torch.bfloat16, device=DEVICE)
     layer.weight = bnb.nn.Params4bit(dense, requires_grad=False, quant_type="nf4", module=layer)
     return layer.to(DEVICE)
-
-
-def fused_step() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.dict(os.environ, {SWITCH: "1"})
 
 
 def _checkpointed(options: Options, shape: str = LLAMA, **settings: Any) -> Any:
@@ -97,7 +90,7 @@ def training_steps(options: Options) -> Table:
             for is_fused in (True, False):
                 enable_engine(base, is_fused)
                 try:
-                    with fused_step(), _held_to(gigabytes):
+                    with _held_to(gigabytes):
                         cells += _steps(base, batches)
                 except torch.OutOfMemoryError:
                     cells += "", ""

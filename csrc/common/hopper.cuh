@@ -165,7 +165,8 @@ class TmaColumns {
 // Sixteen rows of TMA tiles that lie side by side in the matrix, and `tma_bytes` apart in shared memory.
 class TmaRows {
  public:
-  __device__ TmaRows(const void* tma_tile, int tma_bytes) : word_(shared_address(tma_tile) / 16 | tma_bytes / 16 << 16) {}
+  __device__ TmaRows(const void* tma_tile, int tma_bytes)
+      : word_(shared_address(tma_tile) / 16 | tma_bytes / 16 << 16) {}
   __device__ TmaRows operator+(int bytes) const {
     TmaRows moved = *this;
     moved.word_ += bytes / 16;
@@ -177,9 +178,9 @@ class TmaRows {
   uint32_t word_;
 };
 
-#define EXQ_SUMS_8(use, i)                                                                          \
-  use(sum[i]), use(sum[i + 1]), use(sum[i + 2]), use(sum[i + 3]), use(sum[i + 4]), use(sum[i + 5]), \
-      use(sum[i + 6]), use(sum[i + 7])
+#define EXQ_SUMS_8(use, i)                                                                                           \
+  use(sum[i]), use(sum[i + 1]), use(sum[i + 2]), use(sum[i + 3]), use(sum[i + 4]), use(sum[i + 5]), use(sum[i + 6]), \
+      use(sum[i + 7])
 #define EXQ_SUMS_16(use, i) EXQ_SUMS_8(use, i), EXQ_SUMS_8(use, i + 8)
 #define EXQ_SUMS_32(use, i) EXQ_SUMS_16(use, i), EXQ_SUMS_16(use, i + 16)
 #define EXQ_SUMS_48(use, i) EXQ_SUMS_32(use, i), EXQ_SUMS_16(use, i + 32)
@@ -189,9 +190,9 @@ class TmaRows {
 #define EXQ_NAMES_32 EXQ_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define EXQ_NAMES_48 EXQ_NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define EXQ_NAMES_64 EXQ_NAMES_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define EXQ_WGMMA_OF(type, rows, sums, use, operands, ...)                                                            \
+#define EXQ_WGMMA_OF(type, rows, sums, use, operands, ...)                                                             \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type " {" EXQ_NAMES_##sums "}, " operands \
-               : EXQ_SUMS_##sums(use, 0)                                                                              \
+               : EXQ_SUMS_##sums(use, 0)                                                                               \
                : __VA_ARGS__)
 #define EXQ_WGMMA(rows, sums, ...)                                                                    \
   if constexpr (Sums == sums && std::is_same_v<T, F16>) EXQ_WGMMA_OF("f16", rows, sums, __VA_ARGS__); \

@@ -132,7 +132,7 @@ struct ExqTransposedExperts {
 // out = residual + the weighted sum of a token's results + sigmoid(shared_gate) * shared
 struct ExqCombine {
   ExqChoices choices;
-  const float* weights;
+  const float* weights;  // optional
   const void* results;
   const void* shared;  // optional, like the next two. It and `residual` are contiguous, as `out` is
   const void* shared_gate;
@@ -140,6 +140,7 @@ struct ExqCombine {
   void* out;
   int64_t results_stride, shared_gate_stride;
   int32_t k, width, dtype, shared_gate_dtype;  // the width is a multiple of 8
+  const int32_t* places;                       // optional: each choice's row of the results
 };
 
 // Fills an adapter's `low` for every choice.

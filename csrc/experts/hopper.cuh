@@ -116,7 +116,7 @@ __device__ __forceinline__ void stage_products(const ExqExpertMatmul& args, cons
   reader.finish(sums);
   const int tile = work.first_tile + warp / 2, output = (tile >> args.gated) * kTile + lane_output(warp);
   if (!Adapts && args.update.ranks)
-    add_update<T, Reader>(sums, args.update, ring, work.expert, args.outputs, output, args.outputs - output);
+    add_update<T, Reader>(sums, args.update, ring, work.expert, output, output < args.outputs);
   auto bias = [&](int at) { return bias_of<T>(args, work.expert, tile & args.gated, at); };
   const float2 biases = {bias(output), bias(output + 1)};
   meet_warpgroup(warp / 4);

@@ -53,8 +53,9 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ ExqC
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int choice = token * args.k + min(done + i, args.k - 1);
-      results[i] = vector_at<8>(static_cast<const T*>(args.results) + choice * args.results_stride + column);
-      weights[i] = read_early(args.weights + choice), experts[i] = args.choices.experts[choice];
+      const int row = args.places ? args.places[choice] : choice;
+      results[i] = vector_at<8>(static_cast<const T*>(args.results) + row * args.results_stride + column);
+      weights[i] = args.weights ? read_early(args.weights + choice) : 1, experts[i] = args.choices.experts[choice];
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {

@@ -24,12 +24,12 @@ struct ExqWeights {
   ExqWeight parts[3];
 };
 
-// Adds low @ factor.T to a Hopper matmul's product, or low @ factor to a transposed one's. Both are contiguous.
+// Adds low @ factor to a Hopper matmul's product. Both are in the activations' dtype.
 struct ExqUpdate {
-  const void* low;  // [rows, ranks], in the activations' dtype, as the factor is
-  const void* factor;
-  int32_t ranks;          // a multiple of 8, and 0 if there is no update
-  int32_t expert_stride;  // from one expert's factor to the next, in elements
+  const void* low;     // contiguous [rows, ranks]
+  const void* factor;  // [ranks, outputs], or that for each expert. Pairs of outputs are aligned
+  int32_t ranks;       // a multiple of 8, and 0 if there is no update
+  int32_t rank_stride, expert_stride;
 };
 
 struct ExqMatmul {
@@ -49,6 +49,7 @@ struct ExqMatmul {
   ExqActivation activation;
   int32_t norm_offset;
   ExqUpdate update;
+  void* ungated;  // optional, for a gated Hopper matmul with no `partials`: both parts' aligned outputs, contiguous
 };
 
 // x @ stored on Hopper, for 4-bit integers with 16-bit scales. All parts but the last fill whole tiles.

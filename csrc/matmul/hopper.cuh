@@ -104,7 +104,7 @@ __device__ __forceinline__ void multiply(const Arguments& arguments, Ring<Reader
       const Tile tile = output_tile.place(args, warp / 2);
       const ExqWeight& part = args.weights.parts[tile.part];
       const int output = tile.index * kTile + lane_output(warp);
-      add_update<T, Reader>(sums, args.update, ring, 0, part.outputs, part.first_output + output, part.outputs - output);
+      add_update<T, Reader>(sums, args.update, ring, 0, part.first_output + output, output < part.outputs);
     }
     if (args.partials) {
       write_partials(args, output_tile, warp, sums, reader.kUnit);

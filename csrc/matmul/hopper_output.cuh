@@ -96,6 +96,10 @@ __device__ __forceinline__ void write_staged(const ExqMatmul& args, const T* sta
       Pairs values = pairs_at(from);
       if (args.gated) {
         const Pairs ups = pairs_at(from + kTile);
+        if (const int64_t outputs = args.weights.parts[0].outputs; args.ungated) {
+          T* const gates = static_cast<T*>(args.ungated) + (first_row + row + n * step) * 2 * outputs + first;
+          *reinterpret_cast<Pairs*>(gates) = values, *reinterpret_cast<Pairs*>(gates + outputs) = ups;
+        }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float2 gate = T::widen(values.at[i]), up = T::widen(ups.at[i]);

@@ -70,7 +70,8 @@ struct TransposedReaders {
   template <class Body>
   static cudaError_t dispatch(int dtype, const ExqWeights& stored, Body body) {
     if (stored.bits != 4 || stored.scale_dtype == EXQ_F32) return cudaErrorInvalidValue;
-    if (dtype == EXQ_BF16 && !stored.has_zeros) return body(BF16(), static_cast<TransposedReader<BF16, true>*>(nullptr));
+    if (dtype == EXQ_BF16 && !stored.has_zeros)
+      return body(BF16(), static_cast<TransposedReader<BF16, true>*>(nullptr));
     return with_dtype(
         dtype, [&](auto type) { return body(type, static_cast<TransposedReader<decltype(type), false>*>(nullptr)); });
   }

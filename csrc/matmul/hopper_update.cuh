@@ -5,13 +5,15 @@
 
 namespace exq {
 
-// `first` is the first of the lane's two outputs, among the `outputs` of the factor. Only `count` from there exist.
+// `first` is the first of the lane's two outputs.
 template <class T, class Reader, int Count, class Stages>
 __device__ __forceinline__ void add_update(float (&sums)[Count], const ExqUpdate& update, Stages& ring, int expert,
-                                           int outputs, int first, int count) {
+                                           int first, bool exists) {
   const int ranks = update.ranks;
-  const T* const factor = static_cast<const T*>(update.factor) + int64_t(expert) * update.expert_stride;
-  auto pair_at = [&](int at, bool exists) { return exists ? *reinterpret_cast<const uint32_t*>(factor + at) : 0; };
+  const T* const factor = static_cast<const T*>(update.factor) + int64_t(expert) * update.expert_stride + first;
+  auto pair_at = [&](int rank) {
+    return exists && rank < ranks ? *reinterpret_cast<const uint32_t*>(factor + rank * update.rank_stride) : 0;
+  };
 #pragma unroll
   for (float& sum : sums) pin(sum *= 1 / Reader::kUnit);
 #pragma unroll 1
@@ -20,15 +22,9 @@ __device__ __forceinline__ void add_update(float (&sums)[Count], const ExqUpdate
 #pragma unroll
     for (int eight = 0; eight < kUpdateRanks / 8; ++eight) {
       const int rank = before + 8 * eight + 2 * (lane_index() % 4);
-      uint32_t* const own = fragments[eight / 2] + eight % 2 * 2;
-      if constexpr (kTransposes<Reader>) {
-        const uint32_t even = pair_at(rank * outputs + first, rank < ranks && count > 0);
-        const uint32_t odd = pair_at((rank + 1) * outputs + first, rank < ranks && count > 0);
-        own[0] = __byte_perm(even, odd, 0x5410), own[1] = __byte_perm(even, odd, 0x7632);
-      } else {
-        own[0] = pair_at(first * ranks + rank, rank < ranks && count > 0);
-        own[1] = pair_at((first + 1) * ranks + rank, rank < ranks && count > 1);
-      }
+      const uint32_t even = pair_at(rank), odd = pair_at(rank + 1);
+      fragments[eight / 2][eight % 2 * 2] = __byte_perm(even, odd, 0x5410);
+      fragments[eight / 2][eight % 2 * 2 + 1] = __byte_perm(even, odd, 0x7632);
     }
     const int buffer = ring.enter();
 #pragma unroll

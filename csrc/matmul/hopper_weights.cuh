@@ -66,7 +66,8 @@ class Scaler<F16, Bits, false> {
   }
   __device__ Scaler of_lane(int lane) const {
     Scaler other;
-    other.scales_ = __shfl_sync(kAllLanes, scales_, lane), other.less_zeros_ = __shfl_sync(kAllLanes, less_zeros_, lane);
+    other.scales_ = __shfl_sync(kAllLanes, scales_, lane),
+    other.less_zeros_ = __shfl_sync(kAllLanes, less_zeros_, lane);
     return other;
   }
 

@@ -49,7 +49,8 @@ struct QueryGradients {
     const float2 of_row[2] = {statistics(args, work, lane_row()), statistics(args, work, lane_row() + 8)};
     const float2 own = lane_index() % 2 ? of_row[1] : of_row[0];
     const bool writes_mean = lane_index() & 2;
-    statistics_of(args, writes_mean, work.head, work.tile)[lane_row() + lane_index() % 2 * 8] = writes_mean ? own.y : own.x;
+    statistics_of(args, writes_mean, work.head, work.tile)[lane_row() + lane_index() % 2 * 8] =
+        writes_mean ? own.y : own.x;
 
     float sums[Size / 2] = {};
     const float scale = kLog2e * args.scale;
@@ -59,10 +60,8 @@ struct QueryGradients {
       float scores[kTokens / 2], grads[kTokens / 2];
       uint32_t weights[kTokens / 16][4];
       ring.enter(keys), ring.enter(keys + 1);
-      if (args.turns) ring.take_turn(warpgroup, keys / 2);
       ring.template score<T>(scores, 0, warpgroup, keys);
       ring.template score<T>(grads, 1, warpgroup, keys + 1);
-      if (args.turns) ring.pass_turn(warpgroup);
       finish<1>(scores);
       work.hide(args, scores, step);
 #pragma unroll
@@ -138,10 +137,8 @@ struct KeyGradients {
       float scores[kCount], grads[kCount];
       uint32_t weights[kCount / 8][4], score_grads[kCount / 8][4];
       ring.enter(queries), ring.enter(queries + 1);
-      if (args.turns) ring.take_turn(warpgroup, queries / 2);
       ring.template score<T>(scores, 0, warpgroup, queries);
       ring.template score<T>(grads, 1, warpgroup, queries + 1);
-      if (args.turns) ring.pass_turn(warpgroup);
       finish<1>(scores);
       if (ahead < kTokens || ahead + kStreamedQueries > args.window) mask(scores, -ahead, args.window - 1 - ahead);
 #pragma unroll

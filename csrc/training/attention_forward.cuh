@@ -44,9 +44,7 @@ struct Forward {
     uint32_t weights[kTokens / 16][4];
     Softmax softmax;
     ring.enter_held(round), ring.enter(keys);
-    if (args.turns) ring.take_turn(warpgroup, keys / 2);
     ring.template score<T>(scores, 0, warpgroup, keys);
-    if (args.turns) ring.pass_turn(warpgroup);
     finish<0>(scores), ring.leave(keys);
     work.hide(args, scores, 0);
     softmax.add(scores, kLog2e * args.scale);
@@ -56,10 +54,8 @@ struct Forward {
     for (int step = 1; step < work.steps; ++step) {
       const unsigned values = keys + 1;
       ring.enter(keys += 2);
-      if (args.turns) ring.take_turn(warpgroup, keys / 2);
       ring.template score<T>(scores, 0, warpgroup, keys);
       ring.template gather<T>(out, weights, values);
-      if (args.turns) ring.pass_turn(warpgroup);
       finish<1>(scores), ring.leave(keys);
       work.hide(args, scores, step);
       softmax.add(scores, kLog2e * args.scale);
@@ -88,8 +84,9 @@ struct Forward {
 template <int... Sizes>
 cudaError_t run_forward(const ExqQueue& queue, const ExqPackedAttention& args) {
   return with_dtype(args.dtype, [&](auto dtype) {
-    return with_constant<Sizes...>(
-        args.size, [&](auto size) { return launch_pass<Forward<decltype(dtype), decltype(size)::value>>(queue, args); });
+    return with_constant<Sizes...>(args.size, [&](auto size) {
+      return launch_pass<Forward<decltype(dtype), decltype(size)::value>>(queue, args);
+    });
   });
 }
 

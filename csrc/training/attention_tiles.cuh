@@ -38,7 +38,7 @@ class Tiles {
   struct Shared {
     char held[Held][kHeldBytes], streamed[kDepth][kTileBytes];
     float floats[kDepth][Rows < kTokens ? Rows : 4];
-    Barrier filled[kDepth], emptied[kDepth], held_filled, held_emptied, turns[2];
+    Barrier filled[kDepth], emptied[kDepth], held_filled, held_emptied;
   };
 
  public:
@@ -46,7 +46,6 @@ class Tiles {
 
   __device__ Tiles() : shared_(*reinterpret_cast<Shared*>(swizzle_aligned_shared())) {
     if (threadIdx.x < kDepth) shared_.filled[threadIdx.x].reset(1), shared_.emptied[threadIdx.x].reset(kOwners);
-    if (threadIdx.x < 2) shared_.turns[threadIdx.x].reset(kWarpgroupThreads);
     if (threadIdx.x == 0) shared_.held_filled.reset(1), shared_.held_emptied.reset(kOwners);
     __syncthreads();
   }
@@ -80,12 +79,6 @@ class Tiles {
     for (float& value : values) pin(value);
     enter(tile);
   }
-
-  // The warpgroups can take turns on the tensor cores, so that one multiplies while the other finds its softmax.
-  __device__ void take_turn(int warpgroup, unsigned turn) const {
-    shared_.turns[warpgroup].wait((turn + warpgroup + 1) % 2);
-  }
-  __device__ void pass_turn(int warpgroup) const { shared_.turns[1 - warpgroup].arrive(); }
 
   // Starts the products of the warpgroup's held tokens with each streamed token, as one batch.
   template <class T>
@@ -178,7 +171,9 @@ struct QueryTile {
   ExqTokenTile tile;
   int head, steps;
 
-  static __host__ __device__ unsigned count(const ExqPackedAttention& args) { return args.tile_count * args.query_heads; }
+  static __host__ __device__ unsigned count(const ExqPackedAttention& args) {
+    return args.tile_count * args.query_heads;
+  }
 
   __device__ QueryTile(const ExqPackedAttention& args, unsigned number)
       : tile(args.tiles[number / args.query_heads]), head(number % args.query_heads) {

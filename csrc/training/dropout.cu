@@ -1,53 +1,61 @@
-// LoRA's dropout, forwards and backwards. Tensors are row-major. blockIdx.x is the row, and a thread takes 8 adjacent
-// columns of every copy. Each value has 16 random bits.
-#include "common/launch.cuh"
-#include "common/numeric.cuh"
-#include "common/random.cuh"
-#include "training/exq_training.h"
+// The adapters' share of an input's gradient under dropout: x = the sum of each slice's scale * low @ factor, under
+// that slice's mask. All slices have the same columns. A warp writes 16 rows of 64 of them.
+#include "training/slices.cuh"
 
-namespace exq {
+namespace exq::slices {
 namespace {
 
-constexpr int kThreads = 128;
-
-template <class T, bool IsBackward>
-__global__ void __launch_bounds__(kThreads) dropout(const __grid_constant__ ExqDropout args) {
+template <class T>
+__global__ void __launch_bounds__(32 * kWarps) expand_dropped(const __grid_constant__ ExqThinProducts args) {
   wait_for_previous_kernel();
-  const int64_t row = blockIdx.x;
-  const int column = 8 * (blockIdx.y * kThreads + threadIdx.x);
-  if (column >= args.width) return;
-  const T* const x = static_cast<const T*>(args.x);
-  T* const out = static_cast<T*>(args.out);
-  const uint64_t row_seed = split_mix(*args.seed, args.first_row + row);
-  const int64_t alone = row * args.width + column;
-  float sums[8] = {};
-  Vector<T, 8> result = {};
-  for (int copy = 0; copy < args.copies; ++copy) {
-    const int64_t among_copies = (row * args.copies + copy) * args.width + column;
-    const Vector<T, 8> values = vector_at<8>(x + (IsBackward ? among_copies : alone));
-    const uint32_t rate = args.rates[copy];
-    const uint64_t seed = split_mix(row_seed, args.streams[copy]);
-    const uint64_t bits[] = {split_mix(seed, column), split_mix(seed, column + 4)};
-    const float scale = float(EXQ_DROPOUT_STEPS) / (EXQ_DROPOUT_STEPS - rate);
+  const int quad = lane_index() / 4, four = 4 * (lane_index() % 4), columns = args.slices[0].columns;
+  const int row = (blockIdx.x * kWarps + warp_index()) * 16 + quad, first = blockIdx.y * kColumns;
+  const T* const low = static_cast<const T*>(args.low[0]) + int64_t(row) * args.ranks;
+  float totals[4][8] = {};
+#pragma unroll 1
+  for (int index = 0; index < args.count; ++index) {
+    const ExqRankSlice& slice = args.slices[index];
+    const T* const factor = static_cast<const T*>(args.factors) + slice.factor_offset + first + 8 * quad;
+    float sums[8][4] = {};
+#pragma unroll 1
+    for (int before = 0; before < slice.ranks; before += 16) {
+      uint32_t a[4];
+      Eight rows[4];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float kept = uint16_t(bits[i / 4] >> 16 * (i % 4)) < rate ? 0 : scale * to_float(values.at[i]);
-      result.at[i] = from_float<T>(IsBackward ? sums[i] += kept : kept);
+      for (int i = 0; i < 4; ++i) {
+        const int rank = before + four + i / 2 * 2;
+        a[i] = read_pair(low + i % 2 * 8 * args.ranks + slice.first_rank + rank,
+                         rank < slice.ranks && row + i % 2 * 8 < args.rows);
+        rows[i] = read_eight(factor + (before + four + i) * slice.rank_stride,
+                             rank < slice.ranks && first + 8 * quad < columns);
+      }
+      add_times_rows<T>(sums, a, rows);
     }
-    if (!IsBackward) vector_at<8>(out + among_copies) = result;
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      const Vector<uint64_t, 2> bits = dropout_bits(args, slice, row + r / 2 * 8, first + 4 * four + r % 2 * 8);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) totals[r][j] += is_kept(slice, bits, j) ? slice.scale * sums[j][r] : 0;
+    }
   }
-  if (IsBackward) vector_at<8>(out + alone) = result;
+#pragma unroll
+  for (int r = 0; r < 4; ++r) {
+    const int own = row + r / 2 * 8, column = first + 4 * four + r % 2 * 8;
+    Eight pairs;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) pairs.at[j] = T::narrow(totals[r][2 * j], totals[r][2 * j + 1]);
+    if (own < args.rows && column < columns)
+      vector_at<4>(reinterpret_cast<uint32_t*>(static_cast<T*>(args.x[0]) + own * args.x_strides[0] + column)) = pairs;
+  }
 }
 
 }  // namespace
-}  // namespace exq
+}  // namespace exq::slices
 
-int exq_dropout(const ExqQueue* queue, const ExqDropout* args) {
+int exq_expand_dropped(const ExqQueue* queue, const ExqThinProducts* args) {
   using namespace exq;
-  const Grid grid{dim3(args->rows, ceil_div(args->width, 8 * kThreads)), kThreads};
-  return with_dtype(args->dtype, [&](auto dtype) {
-    using T = decltype(dtype);
-    return args->is_backward ? launch<dropout<T, true>>(*queue, grid, *args)
-                             : launch<dropout<T, false>>(*queue, grid, *args);
-  });
+  using namespace exq::slices;
+  const Grid grid{dim3(ceil_div(args->rows, 16 * kWarps), ceil_div(args->slices[0].columns, kColumns)), 32 * kWarps};
+  return with_dtype(args->dtype,
+                    [&](auto dtype) { return launch<expand_dropped<decltype(dtype)>>(*queue, grid, *args); });
 }

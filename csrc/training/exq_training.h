@@ -6,7 +6,7 @@
 
 enum ExqTrainingSize {
   EXQ_FACTORS_AT_ONCE = 16,
-  EXQ_DROPOUT_COPIES = 8,
+  EXQ_SLICES_AT_ONCE = 8,
   EXQ_TILE_TOKENS = 128,
   EXQ_DROPOUT_STEPS = 65536,  // A rate of dropout is a multiple of one over this.
 };
@@ -42,6 +42,7 @@ struct ExqRotate {
   const float* angles;        // [rows, pairs, 2]: cosines and sines
   const float* query_scales;  // optional: [rows]
   int32_t pairs, adjacent, gated, norm_offset, normalises_values;
+  int32_t splits;  // The keys' and values' gradients are each the sum of this many tensors, one after another.
 };
 
 // [tokens, heads, size], with 16-byte aligned heads. The strides count elements.
@@ -68,36 +69,67 @@ struct ExqPackedAttention {
   int32_t tokens, tile_count, query_heads, kv_heads, size, dtype, multiprocessors;
   int32_t window;  // how many tokens a query sees at most, with its own
   int32_t splits;  // how many blocks share the query heads of a kv head. The caller adds up their gradients
-  int32_t turns;
   float scale;
 };
 
-// One factor of a LoRA, and its block of a packed matrix. Offsets count elements.
+// One factor of a LoRA as [experts, ranks, columns], and its place in a packed matrix. Strides count elements.
 struct ExqFactor {
-  const void* weight;  // contiguous
-  int64_t packed_offset, grad_offset;
-  int32_t rows, columns, packed_stride, dtype;
+  const void* weight;
+  int64_t packed_offset;
+  int32_t experts, ranks, columns, expert_stride, rank_stride, column_stride, packed_ranks, packed_stride, dtype;
   float scale;
 };
 
-// Packing writes scale * weight into each block. Unpacking writes scale * each block into a contiguous gradient.
+// Writes scale * weight to each factor's place.
 struct ExqFactors {
-  void* packed;  // in `dtype` for packing, and fp32 for unpacking
-  void* grads;   // in `grads_dtype`, which is `dtype` or fp32
-  int32_t count, dtype, grads_dtype;
+  void* packed;
+  int32_t count, dtype;
   ExqFactor factors[EXQ_FACTORS_AT_ONCE];
 };
 
-// Writes copies of x side by side, each under a mask of its own. A backward masks such copies and adds them up.
-// A mask depends only on the seed, the copy's stream, the row and the column, so it is never stored.
-struct ExqDropout {
-  const void* x;  // contiguous, as `out` is
-  void* out;
+// Some columns of an x, some ranks of its `low`, and the factor between them, as [experts, ranks, columns].
+struct ExqRankSlice {
+  int64_t factor_offset;
+  int32_t side;                                       // which x and `low`
+  int32_t first_column, columns, first_rank, ranks;   // The first rank is even.
+  int32_t expert_stride, rank_stride, column_stride;  // A packed factor's columns are adjacent, and its rows aligned.
+  uint32_t stream, rate;  // x has dropout at this rate, in EXQ_DROPOUT_STEPS. Slices of one stream have the same masks
+  int32_t skipped;        // The first few columns only align x, and have no gradient.
+  float scale;
+};
+
+// LoRA's products in which the rank is a dimension. Rows of x are aligned, and zeros fill them to a multiple of 8.
+struct ExqThinProducts {
+  void* x[2];
+  void* low[2];  // [rows, ranks]
+  int64_t x_strides[2];
+  void* factors;  // packed in `dtype`, or their fp32 gradients
   const uint64_t* seed;
-  int64_t rows, first_row;
-  int32_t width, copies, dtype, is_backward;  // the width is a multiple of 8
-  uint32_t streams[EXQ_DROPOUT_COPIES];
-  uint32_t rates[EXQ_DROPOUT_COPIES];  // in EXQ_DROPOUT_STEPS
+  const int32_t* ends;  // optional: the rows are sorted by expert, and each one's end here. `choices` has their batches
+  ExqChoices choices;
+  int32_t rows, first_row;  // Masks count rows from `first_row`.
+  int32_t ranks, count, dtype, multiprocessors, accumulates;
+  uint32_t units;  // set by the launcher
+  ExqRankSlice slices[EXQ_SLICES_AT_ONCE];
+};
+
+// Sorts the choices by expert. Every choice has one.
+struct ExqSortChoices {
+  const int32_t* choices;
+  int32_t* order;  // each sorted row's choice, and in the next two its token and its expert
+  int32_t* tokens;
+  int32_t* experts;
+  int32_t* places;  // each choice's sorted row
+  int32_t* ends;    // of each expert's rows
+  int32_t count, k, expert_count;
+};
+
+// Finds the logits' gradient from that of the weights which `route` gave.
+struct ExqRouteBackward {
+  ExqRoute route;
+  const float* weight_grads;
+  void* logit_grads;   // [rows, experts], in the dtype of the activations
+  float* scale_grads;  // optional zeros of that shape: each token's share of the gradient of `expert_scales`
 };
 
 // The cross-entropy of each row's scores, which are cap * tanh(logits / divisor / cap), or logits / divisor.
@@ -114,7 +146,7 @@ struct ExqCrossEntropy {
 struct ExqCombineBackward {
   const void* grad;        // [tokens, width], where the width is a multiple of 8
   void* results;           // They become their own gradient.
-  const int64_t* choices;  // token * k + the rank of the choice
+  const int32_t* choices;  // token * k + the rank of the choice
   const float* weights;    // [tokens, k], like the next
   float* weight_grads;
   int64_t results_stride, rows;
@@ -125,7 +157,10 @@ EXQ_API int exq_norm_backward(const ExqQueue*, const ExqNormBackward*);
 EXQ_API int exq_gated(const ExqQueue*, const ExqGated*);
 EXQ_API int exq_rotate(const ExqQueue*, const ExqRotate*);
 EXQ_API int exq_pack_factors(const ExqQueue*, const ExqFactors*);
-EXQ_API int exq_unpack_factors(const ExqQueue*, const ExqFactors*);
-EXQ_API int exq_dropout(const ExqQueue*, const ExqDropout*);
+EXQ_API int exq_shrink(const ExqQueue*, const ExqThinProducts*);
+EXQ_API int exq_outer(const ExqQueue*, const ExqThinProducts*);
+EXQ_API int exq_expand_dropped(const ExqQueue*, const ExqThinProducts*);
+EXQ_API int exq_sort_choices(const ExqQueue*, const ExqSortChoices*);
+EXQ_API int exq_route_backward(const ExqQueue*, const ExqRouteBackward*);
 EXQ_API int exq_cross_entropy(const ExqQueue*, const ExqCrossEntropy*);
 EXQ_API int exq_combine_backward(const ExqQueue*, const ExqCombineBackward*);

@@ -1,5 +1,5 @@
-// Copies a layer's LoRA factors into the packed matrices that cuBLAS multiplies by, and their gradients back out.
-// blockIdx.y is the factor. The threads take its elements in their own order, so they read or write it coalesced.
+// Copies a layer's LoRA factors into packed matrices in the step's dtype. A block takes a square of one factor through
+// shared memory, so that it both reads and writes adjacent values. Its rows run through the experts of each rank.
 #include "common/launch.cuh"
 #include "common/numeric.cuh"
 #include "training/exq_training.h"
@@ -7,38 +7,51 @@
 namespace exq {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kThreadElements = 8;  // in the largest factor
+constexpr int kThreads = 256, kRows = 16, kColumns = 256;
 
-template <class T, bool Packs>
-__global__ void __launch_bounds__(kThreads) copy_factors(const __grid_constant__ ExqFactors args) {
-  wait_for_previous_kernel();
-  const ExqFactor& factor = args.factors[blockIdx.y];
-#pragma unroll 4
-  for (int i = blockIdx.x * kThreads + threadIdx.x; i < factor.rows * factor.columns; i += gridDim.x * kThreads) {
-    const int64_t at = factor.packed_offset + int64_t(i / factor.columns) * factor.packed_stride + i % factor.columns;
-    if constexpr (Packs) {
-      static_cast<T*>(args.packed)[at] = from_float<T>(factor.scale * read_float<T>(factor.weight, factor.dtype, i));
-    } else {
-      const float grad = factor.scale * static_cast<const float*>(args.packed)[at];
-      if (args.grads_dtype == EXQ_F32) static_cast<float*>(args.grads)[factor.grad_offset + i] = grad;
-      else static_cast<T*>(args.grads)[factor.grad_offset + i] = from_float<T>(grad);
-    }
-  }
+__host__ __device__ unsigned squares(const ExqFactor& factor) {
+  return ceil_div(factor.experts * factor.ranks, kRows) * ceil_div(factor.columns, kColumns);
 }
 
-template <bool Packs>
-cudaError_t launch_copy(const ExqQueue& queue, const ExqFactors& args) {
-  int largest = 0;
-  for (int i = 0; i < args.count; ++i) largest = max(largest, args.factors[i].rows * args.factors[i].columns);
-  const Grid grid{dim3(ceil_div(largest, kThreads * kThreadElements), args.count), kThreads};
-  return with_dtype(args.dtype,
-                    [&](auto dtype) { return launch<copy_factors<decltype(dtype), Packs>>(queue, grid, args); });
+template <class T>
+__global__ void __launch_bounds__(kThreads) pack(const __grid_constant__ ExqFactors args) {
+  __shared__ float square[kRows][kColumns + 2];
+  wait_for_previous_kernel();
+  unsigned number = blockIdx.x, index = 0;
+  while (number >= squares(args.factors[index])) number -= squares(args.factors[index++]);
+  const ExqFactor& factor = args.factors[index];
+  const unsigned experts = factor.experts, rows = experts * factor.ranks, high = ceil_div(rows, kRows);
+  const unsigned first_row = number % high * kRows, first_column = number / high * kColumns;
+  const bool by_column = factor.column_stride == 1;
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const unsigned down = by_column ? i : threadIdx.x % kRows,
+                   across = by_column ? threadIdx.x : threadIdx.x / kRows + kRows * i;
+    const unsigned row = min(first_row + down, rows - 1), column = min(first_column + across, factor.columns - 1u);
+    const unsigned at =
+        row % experts * factor.expert_stride + row / experts * factor.rank_stride + column * factor.column_stride;
+    square[down][across] = read_float<T>(factor.weight, factor.dtype, at);
+  }
+  __syncthreads();
+  if (first_column + threadIdx.x >= factor.columns) return;
+  T* const to = static_cast<T*>(args.packed) + factor.packed_offset + first_column + threadIdx.x;
+  unsigned expert = first_row % experts, rank = first_row / experts;
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    if (rank < factor.ranks)
+      to[(expert * factor.packed_ranks + rank) * factor.packed_stride] =
+          from_float<T>(factor.scale * square[i][threadIdx.x]);
+    if (++expert == experts) expert = 0, ++rank;
+  }
 }
 
 }  // namespace
 }  // namespace exq
 
-int exq_pack_factors(const ExqQueue* queue, const ExqFactors* args) { return exq::launch_copy<true>(*queue, *args); }
-
-int exq_unpack_factors(const ExqQueue* queue, const ExqFactors* args) { return exq::launch_copy<false>(*queue, *args); }
+int exq_pack_factors(const ExqQueue* queue, const ExqFactors* args) {
+  using namespace exq;
+  unsigned blocks = 0;
+  for (int i = 0; i < args->count; ++i) blocks += squares(args->factors[i]);
+  return with_dtype(args->dtype,
+                    [&](auto dtype) { return launch<pack<decltype(dtype)>>(*queue, {dim3(blocks), kThreads}, *args); });
+}

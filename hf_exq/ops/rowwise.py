@@ -49,6 +49,13 @@ def gather(queue: Queue, x: torch.Tensor, columns: int, order: torch.Tensor | No
     return out
 
 
+def aligned(queue: Queue, x: torch.Tensor) -> torch.Tensor:
+    """Returns x, or if need be a copy whose rows are aligned and filled with zeros to a multiple of 8."""
+    if (x.shape[1] | x.stride(0)) % 8 or x.data_ptr() % 16:
+        return gather(queue, x, x.shape[1] + -x.shape[1] % 8, None, None)
+    return x
+
+
 def rms_norm(queue: Queue, x: torch.Tensor, norm: Norm) -> torch.Tensor:
     return gather(queue, x, x.shape[1], None, norm)
 

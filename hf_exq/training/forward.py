@@ -1,6 +1,5 @@
 """Runs the forward of a model's body with gradients, from tokens to the last hidden states."""
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -19,13 +18,7 @@ from hf_exq.training.description import Description, autocast_dtype, describe
 from hf_exq.training.layers import dropout_seed
 from hf_exq.training.step import Step
 
-SWITCH = "HF_EXQ_FUSED_TRAINING"
 LOGIT_BYTES = 14  # A caller's own loss may hold each logit and its gradient, in 16 bits and in fp32, and its softmax.
-
-
-def is_switched_on() -> bool:
-    """The step is off by default, because its kernels have run only on the emulator."""
-    return os.environ.get(SWITCH) == "1"
 
 
 class DeferredCache(DynamicCache):

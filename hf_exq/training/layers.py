@@ -11,10 +11,11 @@ from hf_exq.engine.model.parts import Block, Projection
 from hf_exq.engine.model.reader import Reader
 from hf_exq.nn import lora
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported
+from hf_exq.ops.experts.lora import ExpertTerm
 from hf_exq.ops.experts.matmul import Stacks
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import DTYPES
-from hf_exq.ops.training.factors import MAX_DROPPED, Factors, TrainedTerm
+from hf_exq.ops.training.factors import MAX_SLICES, Factors, Span, TrainedTerm
 
 
 def walk(part: Any) -> Iterator[Any]:
@@ -31,11 +32,15 @@ def _substituted(part: Any, tensors: Mapping[int, torch.Tensor]) -> Any:
     return part._make(items) if hasattr(part, "_make") else tuple(items)
 
 
+def stacks_key(parameter: Stacks) -> tuple[int]:
+    return (parameter.stacks[0].weight.records.data_ptr(),)
+
+
 class Layer(NamedTuple):
     """A block, the last norm or the head."""
 
     part: Any
-    factors: Factors  # those of its projections, by `first_linear`
+    factors: Factors  # those of its projections, by `first_linear`, and of its experts, by `stacks_key`
     others: tuple[torch.Tensor, ...]  # the part's own tensors that are trained
     casts: tuple[tuple[torch.Tensor, torch.dtype], ...]  # tensors that the kernels need in another dtype
 
@@ -54,7 +59,7 @@ class Layer(NamedTuple):
 
 def dropout_seed(queue: Queue, layers: Sequence[Layer]) -> torch.Tensor | None:
     """Draws from the device's generator, which Trainer saves and restores, if any of the layers has dropout."""
-    drops = any(pair.dropped for layer in layers for pair in layer.factors.pairs.values())
+    drops = any(pair.drops for layer in layers for pair in layer.factors.pairs.values())
     return torch.randint(1 << 62, (1,), device=queue.library.device) if drops else None
 
 
@@ -79,23 +84,41 @@ class TrainingReader(Reader):
         pieces = list(walk(part))
         if isinstance(part, Block) and part.stream_scale is not None and part.stream_scale.requires_grad:
             raise Unsupported("a layer's scalar is trained")
+        projections: dict[Any, Any] = {
+            each.first_linear: self._terms(each) for each in pieces if isinstance(each, Projection)
+        }
         for stacks in (each for each in pieces if isinstance(each, Stacks)):
             if stacks.stacks[0].weight.layout.out_features % 8:
                 raise Unsupported("the experts' size is no multiple of 8")
             if stacks.bias is not None:
                 self.require_dtype(stacks.bias, "bias", False)
-        projections = {each.first_linear: self._terms(each) for each in pieces if isinstance(each, Projection)}
-        tensors = {id(each): each for each in pieces if isinstance(each, torch.Tensor)}
+            projections[stacks_key(stacks)] = self._expert_terms(stacks)
+        factors = Factors(projections, self._compute_dtype)
+        packed = set(map(id, factors.trained))
+        tensors = {id(each): each for each in pieces if isinstance(each, torch.Tensor) and id(each) not in packed}
         casts = [
             (each, self._needed[key])
             for key, each in tensors.items()
             if self._needed.get(key, each.dtype) != each.dtype
         ]
         trained = [each for each in tensors.values() if each.requires_grad]
-        return Layer(part, Factors(projections, self._compute_dtype), tuple(trained), tuple(casts))
+        return Layer(part, factors, tuple(trained), tuple(casts))
 
-    def _terms(self, projection: Projection) -> tuple[int, list[TrainedTerm]]:
-        """Returns the projection's number of outputs, and the terms of its active adapters."""
+    def _require_step_dtype(self, a: torch.Tensor, what: str) -> None:
+        if a.dtype not in (self._compute_dtype, torch.float32):
+            raise Unsupported(f"{what} is {a.dtype}, and the step {self._compute_dtype}")
+
+    def _expert_terms(self, parameter: Stacks) -> tuple[int, int, list[TrainedTerm]]:
+        inputs, width, *_ = parameter.stacks[0].weight.layout
+        spans = tuple(
+            [Span(index * width, width, each.first, each.step) for index, each in enumerate(parameter.stacks)]
+        )
+        for term in parameter.terms:
+            self._require_step_dtype(term.a, "an adapter on the experts")
+        return inputs, len(spans) * width, [TrainedTerm(term, spans) for term in parameter.terms]
+
+    def _terms(self, projection: Projection) -> tuple[int, int, list[TrainedTerm]]:
+        """Returns the projection's numbers of inputs and outputs, and the terms of its active adapters."""
         firsts = [0, *itertools.accumulate(part.weight.layout.out_features for part in projection.parts)]
         terms = []
         for layer, first in zip(self.lora_layers[projection.first_linear :], firsts[:-1], strict=False):
@@ -106,10 +129,10 @@ class TrainingReader(Reader):
                 term = lora.term_of(layer, name)
                 if name in layer.lora_variant or term.bias is not None:
                     raise Unsupported(f"the adapter {name!r} is no plain LoRA, or has a bias")
-                if term.a.dtype not in (self._compute_dtype, torch.float32):
-                    raise Unsupported(f"the adapter {name!r} is {term.a.dtype}, and the step {self._compute_dtype}")
-                stream = MAX_DROPPED * self.lora_layers.index(layer) + number
-                terms.append(TrainedTerm(term, first, lora.dropout_rate(layer, name), stream))
-        if len(terms) > MAX_DROPPED and any(each.dropout for each in terms):
-            raise Unsupported(f"dropout is on, and over {MAX_DROPPED} adapters' terms read the same input")
-        return firsts[-1], terms
+                self._require_step_dtype(term.a, f"the adapter {name!r}")
+                (outputs, rank), stream = term.b.shape, MAX_SLICES * self.lora_layers.index(layer) + number
+                single = ExpertTerm(term.a, term.b, (0, term.a.shape[1], 1), (0, rank, 1), 1, outputs, rank, term.scale)
+                terms.append(TrainedTerm(single, (Span(first, outputs),), lora.dropout_rate(layer, name), stream))
+        if len(terms) > MAX_SLICES and any(each.dropout for each in terms):
+            raise Unsupported(f"dropout is on, and over {MAX_SLICES} adapters' terms read the same input")
+        return projection.parts[0].weight.layout.in_features, firsts[-1], terms

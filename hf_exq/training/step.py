@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hf_exq.ops.launch.queue import Queue
-from hf_exq.ops.training.factors import Matrix
+from hf_exq.ops.training.factors import PackedPair
 from hf_exq.training.layers import Layer
 
 # Takes the gradient of a forward's output, and returns that of its input. It never writes to its argument, but it uses
@@ -30,22 +30,20 @@ class Step:
         self.kv_grad, self.router_grad = kv_grad, router_grad
         self.extra_grads: list[torch.Tensor] = []
         self._grads: dict[int, torch.Tensor] = {}  # by the parameter's id
-        self._packed_grads: Any = None
-        self._written: set[Matrix] = set()
+        self._factor_grads: Any = None
+        self._written: set[int] = set()
 
     def add_gradient(self, parameter: torch.Tensor, grad: torch.Tensor) -> None:
         earlier = self._grads.get(id(parameter))
         self._grads[id(parameter)] = grad if earlier is None else earlier.add_(grad)
 
-    def add_packed_gradient(self, matrix: Matrix, left: torch.Tensor, right: torch.Tensor) -> None:
-        """Adds left @ right to the gradient of a matrix of packed factors."""
-        if self._packed_grads is None:
-            self._packed_grads = self.queue.empty((self.layer.factors.size,), torch.float32)
-        if matrix in self._written:
-            matrix.view(self._packed_grads).add_(torch.mm(left, right, out_dtype=torch.float32))
-        else:
-            torch.mm(left, right, out_dtype=torch.float32, out=matrix.view(self._packed_grads))
-            self._written.add(matrix)
+    def factor_gradients(self, pair: PackedPair) -> tuple[torch.Tensor, bool]:
+        """Returns the flat gradients of all factors, and whether an earlier chunk has written the pair's."""
+        if self._factor_grads is None:
+            self._factor_grads = self.queue.empty((self.layer.factors.grads_size,), torch.float32)
+        is_written = id(pair) in self._written
+        self._written.add(id(pair))
+        return self._factor_grads, is_written
 
     def pull_back(
         self, function: Callable[..., Any], inputs: Sequence[Any], parameters: Sequence[Any], grads: Any
@@ -64,5 +62,5 @@ class Step:
     def gradients(self) -> list[torch.Tensor | None]:
         """Returns a gradient for each of the layer's `trained`."""
         factors = self.layer.factors
-        unpacked = factors.unpack(self.queue, self._packed_grads) if factors.trained else ()
-        return [*unpacked, *[self._grads.get(id(each)) for each in self.layer.others]]
+        of_factors = factors.split(self._factor_grads) if factors.trained else ()
+        return [*of_factors, *[self._grads.get(id(each)) for each in self.layer.others]]

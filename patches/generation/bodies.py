@@ -39,9 +39,7 @@ class _Declined(Exception):
 
 def _may_fuse(arguments: dict[str, Any]) -> bool:
     given = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
-    if not isinstance(given, torch.Tensor) or is_traced(given) or library.find(given.device) is None:
-        return False
-    return not torch.is_grad_enabled() or training.is_switched_on()
+    return isinstance(given, torch.Tensor) and not is_traced(given) and library.find(given.device) is not None
 
 
 def _fused(body: Any, arguments: dict[str, Any], stock: Callable[..., Any], current: Scoring | None) -> Any:

@@ -21,7 +21,6 @@ from hf_exq.nn.provenance import origin_of
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops.linear.op import is_traced
 from hf_exq.patching import Patcher
-from hf_exq.training.forward import is_switched_on
 from hf_exq.training.loss import Loss, Scoring, scoring
 
 _LOSS_ARGUMENTS = ("labels", "shift_labels", "ignore_index")
@@ -60,7 +59,7 @@ def _wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(names, args, strict=False), **kwargs) if args else kwargs
-        if arguments.get("labels") is None or torch.compiler.is_compiling() or not is_switched_on():
+        if arguments.get("labels") is None or torch.compiler.is_compiling():
             return stock(self, *args, **kwargs)
         given = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
         if not isinstance(given, torch.Tensor) or is_traced(given) or not can_use_engine(self):
@@ -83,7 +82,7 @@ def _wrap_train(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = stock(self, *args, **kwargs)
-        if self.training and is_switched_on() and can_use_engine(self):
+        if self.training and can_use_engine(self):
             try:
                 family_of(self.config.get_text_config())
             except Unsupported as reason:

@@ -138,11 +138,13 @@ V __shfl_xor_sync(unsigned mask, V value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
 }
 
-inline bool __any_sync(unsigned, bool mine) {
+inline unsigned __ballot_sync(unsigned, bool mine) {
   const char* slots = share_with_warp(&mine, 1);
-  for (int lane = 0; lane < 32; ++lane) mine |= slots[32 * lane];
-  return mine;
+  unsigned lanes = 0;
+  for (int lane = 0; lane < 32; ++lane) lanes |= unsigned(slots[32 * lane]) << lane;
+  return lanes;
 }
+inline bool __any_sync(unsigned mask, bool mine) { return __ballot_sync(mask, mine); }
 
 template <class V>
 V __ldcg(const V* pointer) {
@@ -151,6 +153,7 @@ V __ldcg(const V* pointer) {
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline int __clz(int value) { return __builtin_clz(value); }
+inline int __popc(uint32_t value) { return __builtin_popcount(value); }
 inline int __ffs(uint32_t value) { return __builtin_ffs(value); }
 inline int __ffsll(uint64_t value) { return __builtin_ffsll(value); }
 inline float __fdividef(float a, float b) { return a / b; }

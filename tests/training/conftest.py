@@ -1,12 +1,6 @@
 import pytest
 
-from hf_exq.training.forward import SWITCH
 from tests.kernels import dtype, gpu, kernels  # noqa: F401
-
-
-@pytest.fixture(autouse=True)
-def switched_on(monkeypatch):
-    monkeypatch.setenv(SWITCH, "1")
 
 
 @pytest.fixture

@@ -10,14 +10,15 @@ import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 
 from hf_exq import ExqConfig
+from hf_exq.ops.launch import abi
 from hf_exq.ops.layout import to_kernel
 from hf_exq.training import description, memory
-from hf_exq.training.forward import SWITCH
-from hf_exq.training.parts import linears
+from hf_exq.training.parts.lora import LowRank
 from tests.engine.model.architectures.models import text_model
 from tests.engine.models import slow_path_lines, use_act_order
 from tests.kernels import on_both_matmuls
 from tests.models import quant_layers, quantized_model
+from tests.ops.training.test_factors import dropout_mask
 from tests.training.models import (
     adapted,
     adapted_case,
@@ -115,20 +116,21 @@ def test_dense_layers_a_quantized_head_and_cublas_in_slices(kernels, monkeypatch
 
 @fused
 def test_dropout_is_that_of_peft_with_the_same_masks(kernels, monkeypatch):
-    pair, masks, real = adapted_case(kernels, lora_dropout=0.3), {}, linears.dropout
+    pair, masks, real = adapted_case(kernels, lora_dropout=0.3), {}, LowRank.forward
     batch = padded(pair.model, (40,), left=(0,))
 
-    def dropout(queue, x, terms, seed, first_row, is_backward):
-        if not is_backward and len(x) == 40:
-            own = real(queue, torch.ones_like(x), terms, seed, first_row).chunk(len(terms), dim=1)
-            masks.update({each.term.a.data_ptr(): mask.float() for each, mask in zip(terms, own, strict=True)})
-        return real(queue, x, terms, seed, first_row, is_backward)
+    def forward(lora, x):
+        for template in lora._pair.shrinks_input:
+            products = abi.ThinProducts.from_buffer_copy(template)
+            for each in products.slices[: products.count] if len(x) == 40 else ():
+                masks[each.stream] = dropout_mask(lora._step.seed.item(), each.stream, x.shape, 0.3).to(x.device)
+        return real(lora, x)
 
-    monkeypatch.setattr(linears, "dropout", dropout)
+    monkeypatch.setattr(LowRank, "forward", forward)
     torch.manual_seed(5)
     actual = gradients(pair.model, batch)
-    for own, twins in zip(*([m for m in model.modules() if hasattr(m, "lora_A")] for model in pair), strict=True):
-        mask = masks[own.lora_A.default.weight.data_ptr()]
+    for twins, stream in zip([m for m in pair.twin.modules() if hasattr(m, "lora_A")], sorted(masks), strict=True):
+        mask = masks[stream]
         twins.lora_dropout.default.forward = lambda x, mask=mask: x * (mask > 0) / 0.7
     expected = gradients(pair.twin, batch)
     assert_close(actual, expected)
@@ -256,11 +258,8 @@ def test_other_adapters_and_families_say_why_they_are_slower(kernels, caplog):
     assert "no description of gpt_neox" in slow_path_lines(caplog)[1]
 
 
-@pytest.mark.parametrize("options", [None, ExqConfig(calibration=None, fast_decode=False)])
-def test_it_is_off_without_the_switch_or_without_the_engine(kernels, monkeypatch, launches, options):
-    if options is None:
-        monkeypatch.delenv(SWITCH)
-    model = text_model(kernels, "llama", options=options)
+def test_it_is_off_without_the_engine(kernels, launches):
+    model = text_model(kernels, "llama", options=ExqConfig(calibration=None, fast_decode=False))
     model = get_peft_model(model, lora_config(model)).train()
     assert len(gradients(model, padded(model))) > 1
     assert not launches["exq_rotate"] and not launches["exq_cross_entropy"]

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from hf_exq.ops.launch.queue import Queue
-from hf_exq.training import step
-from hf_exq.training.parts import attention, blocks, delta, experts, linears
+from hf_exq.training.parts import attention, blocks, delta, experts, linears, mixtures
 from tests.training.models import LIMITS, adapted_case, errors, gradients, padded
 
 
@@ -41,12 +40,9 @@ def zeroed(field):
     return lambda grads, *_: grads._replace(**{field: torch.zeros_like(getattr(grads, field))})
 
 
-def without_pull_back(name):
-    def change(grads, _, function, *others):
-        is_meant = getattr(function, "func", function).__name__ == name
-        return [torch.zeros_like(each) if is_meant else each for each in grads]
-
-    return replacing(step.Step, "pull_back", change)
+def with_backward(owner, name, make):
+    """Replaces the backward that a part returns last by `make(backward)`."""
+    return replacing(owner, name, lambda results, *_: (*results[:-1], make(results[-1])))
 
 
 def without_adapters_input_gradient(monkeypatch):
@@ -87,8 +83,14 @@ FAULTS = {
     "beta": ("qwen3_5", replacing(delta.delta, "backward", zeroed("beta"))),
     "the decay": ("qwen3_5", replacing(delta.delta, "backward", zeroed("log_decay"))),
     "the experts' weights": ("mixtral", replacing(experts, "combine_backward", lambda grads, *_: 0 * grads)),
-    "the router's share of the input's gradient": ("mixtral", without_pull_back("_scores")),
-    "the shared expert": ("qwen2_moe", without_pull_back("_gated")),
+    "the router's share of the input's gradient": (
+        "mixtral",
+        with_backward(mixtures, "_scores", lambda real: lambda grad, total: (real(grad, total.clone()), total)[1]),
+    ),
+    "the shared expert": (
+        "qwen2_moe",
+        with_backward(mixtures, "_shared_expert", lambda real: lambda grad: 0 * real(grad)),
+    ),
 }
 
 

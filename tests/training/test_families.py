@@ -27,13 +27,15 @@ from tests.training.models import (
 
 pytestmark = pytest.mark.usefixtures("fused_throughout")
 
+# The first seed gives this router a tie, which could go either way in any code.
+UNTIED = {"gemma4 mixture": 1}
 MIXTURES = [case for case, (_, settings) in TEXT_MODELS.items() if any("expert" in name for name in settings)]
 
 
 @pytest.mark.parametrize("case", TEXT_MODELS)
 def test_each_factors_gradient_kept_or_recomputed_in_chunks(kernels, monkeypatch, case):
     pair = adapted_case(kernels, case)
-    batch = padded(pair.model, (19, 12), left=(0, 3))
+    batch = padded(pair.model, (19, 12), left=(0, 3), seed=UNTIED.get(case, 0))
     expected = gradients(pair.twin, batch)
     assert_close(gradients(pair.model, batch), expected)
     monkeypatch.setattr(memory.Memory, "plan", lambda *_: memory.Plan(kept=0, offloaded=1, chunk=18))
@@ -47,7 +49,7 @@ def test_bf16_is_as_close_to_fp32_as_stock_code(kernels, case):
         pytest.skip("the kernels for this architecture have no bf16")
     pair = adapted_case(kernels, case, torch.bfloat16, all_experts(case))
     stock, squares = in_dtype(pair.twin, torch.bfloat16), [Counter(), Counter()]
-    for seed in range(3):
+    for seed in range(3 if kernels.device.type == "cpu" else 16):
         batch = padded(pair.model, (17,), left=(0,), seed=seed)
         expected = gradients(pair.twin, batch)
         for model, sums in zip((pair.model, stock), squares, strict=True):
@@ -94,7 +96,7 @@ def joined_over_layers(found, names):
 @pytest.mark.parametrize("case", MIXTURES)
 def test_the_routers_outputs_and_their_loss(kernels, case):
     pair = adapted_case(kernels, case, sizes={"router_aux_loss_coef": 3.0})
-    batch = padded(pair.model, (19, 12), left=(0, 3)) | {"output_router_logits": True}
+    batch = padded(pair.model, (19, 12), left=(0, 3), seed=UNTIED.get(case, 0)) | {"output_router_logits": True}
     assert_trains_like_twin(pair, batch)
 
     is_token, found = batch["attention_mask"].flatten().bool(), []

@@ -29,8 +29,8 @@ def logit_rows(monkeypatch):
     """Lists how many rows of logits each of the head's products has."""
     rows, real = [], Product.forward
 
-    def forward(product, x):
-        out = real(product, x)
+    def forward(product, *arguments):
+        out = real(product, *arguments)
         rows.extend([len(out)] * (out.shape[1] == VOCABULARY))
         return out
 

@@ -1,30 +1,13 @@
-"""Trainer, TRL and DDP on the fused step. The tests of TRL on transformers' layers run here again."""
-
-import os
-from unittest import mock
+"""Trainer and DDP on the fused step."""
 
 import pytest
 import torch
 
-from hf_exq.training.forward import SWITCH
-from tests.adapters.test_trl import test_a_trainer_learns_as_on_the_dense_twin  # noqa: F401
-from tests.engine.conftest import fused_calls, steps  # noqa: F401
-from tests.engine.generation.test_in_training import (  # noqa: F401
-    described,
-    graphs,
-    test_grpo_trains_as_on_a_dense_model,
-)
 from tests.parallel import jobs
 from tests.parallel.checkpoints import save_dense
 from tests.parallel.ranks import Ranks
 from tests.parallel.test_training import largest_error
 from tests.parallel.training import adapted, by_hand, with_trainer
-
-
-@pytest.fixture(autouse=True)
-def fused_in_this_process(request):
-    if "kernels" in request.fixturenames:
-        request.getfixturevalue("fused_throughout")
 
 
 @pytest.fixture(scope="module")
@@ -37,15 +20,16 @@ def in_bf16(folder, device, **settings):
     return adapted(folder, device, torch.bfloat16, **settings)
 
 
-def test_trainer_follows_the_loss_in_fp32(kernels, folder, tmp_path, monkeypatch):
+def test_trainer_follows_the_loss_in_fp32(kernels, folder, tmp_path, launches):
     device = kernels.device.type
     losses, *_ = with_trainer(folder, device, tmp_path, build=in_bf16, bf16=True, gradient_checkpointing=True)
-    monkeypatch.delenv(SWITCH)
+    assert launches["exq_rotate"]
     expected, *_ = with_trainer(folder, device, tmp_path)
     assert expected[-1] < expected[0] - 0.1
     assert losses == pytest.approx(expected, abs=0.01)
 
 
+@pytest.mark.usefixtures("fused_throughout")
 def test_a_resumed_run_goes_on_with_the_same_dropout(kernels, folder, tmp_path):
     def run(output, resume=None, **settings):
         options = {"build": lambda *where: in_bf16(*where, lora_dropout=0.3), "bf16": True} | settings
@@ -59,18 +43,17 @@ def test_a_resumed_run_goes_on_with_the_same_dropout(kernels, folder, tmp_path):
     assert largest_error(resumed, straight) <= limit < largest_error(with_other_masks, straight)
 
 
-def switched_on(*arguments, **options):
-    with mock.patch.dict(os.environ, {SWITCH: "1"}):
-        return jobs.on_kernels(by_hand, *arguments, dtype=torch.bfloat16, **options)
+def on_kernels(*arguments, **options):
+    return jobs.on_kernels(by_hand, *arguments, dtype=torch.bfloat16, **options)
 
 
 @pytest.mark.slow
 def test_ddp_takes_the_fused_step_and_fsdp_says_why_not(folder, device):
     expected, _ = by_hand(folder, device)
-    limit, pair = 1.5 * largest_error(switched_on(folder, device)[0][0], expected), Ranks(2, device)
+    limit, pair = 1.5 * largest_error(on_kernels(folder, device)[0][0], expected), Ranks(2, device)
     try:
         for how, options in ("ddp", {}), ("ddp", {"find_unused_parameters": True}), ("fsdp", {}):
-            for (changes, _), launched, logged in pair.run(switched_on, folder, device, how, "reentrant", **options):
+            for (changes, _), launched, logged in pair.run(on_kernels, folder, device, how, "reentrant", **options):
                 assert ("exq_rotate" in launched) == (how == "ddp") != any("FSDP" in line for line in logged)
                 assert largest_error(changes, expected) < limit
     finally:

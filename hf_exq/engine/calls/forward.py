@@ -70,7 +70,10 @@ class BodyCall(NamedTuple):
     def output(self, body: Any, states: list[torch.Tensor], **more: Any) -> Any:
         """Returns the forward's result. `states` ends with the last norm's output."""
         fields = {"last_hidden_state": states[-1], "hidden_states": tuple(states) if self.every_layer else None}
+        routers = more.pop("router_logits", None)
         output = output_class(type(body).forward)(**fields | more)
+        if routers is not None:  # Some families record them without having such a field.
+            output["router_logits"] = routers
         return output.to_tuple() if self.option("return_dict") is False else output
 
 

@@ -10,7 +10,7 @@ from hf_exq.ops.experts.lora import Copies, ExpertTerm, describe_terms
 from hf_exq.ops.launch import abi, pinned
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.launch.shapes import expert_batch_rows, expert_kernel, expert_shape
-from hf_exq.ops.layout import TILE, KernelWeight, ceil_div
+from hf_exq.ops.layout import TILE, KernelWeight
 from hf_exq.ops.linear.matmul import Update, describe_weights
 from hf_exq.ops.rowwise import Activation
 
@@ -62,16 +62,10 @@ def describe_input(x: torch.Tensor, fan: int = 1) -> Any:
     return abi.ExpertInput(x.data_ptr(), x.stride(0), x.shape[1], fan, abi.DTYPE_CODES[x.dtype])
 
 
-def _aligned(queue: Queue, x: torch.Tensor) -> torch.Tensor:
-    if (x.shape[1] | x.stride(0)) % 8 or x.data_ptr() % 16:
-        return rowwise.gather(queue, x, 8 * ceil_div(x.shape[1], 8), None, None)
-    return x
-
-
 def _columns(queue: Queue, x: torch.Tensor, weight: KernelWeight, choices: Any, sorts: bool) -> torch.Tensor:
     """Returns aligned rows of x in each expert's column order. With `sorts`, each expert's rows lie together."""
     if weight.order is None:
-        x = _aligned(queue, x)
+        x = rowwise.aligned(queue, x)
         if not sorts:
             return x
     out = queue.empty((choices.count, x.shape[1] if weight.order is None else weight.layout.columns), x.dtype)
@@ -107,7 +101,7 @@ def project(
         stacks = tuple([stack._replace(weight=pinned.fetched(queue, stack.weight)) for stack in stacks])
     described, lows = describe_terms(queue, terms, struct.count, x.dtype)
     if terms:
-        x = _aligned(queue, x)
+        x = rowwise.aligned(queue, x)
         given = describe_input(x, struct.count // len(x))
         given.inputs = layout.in_features
         for term in described:
@@ -176,17 +170,33 @@ class GatedExperts(NamedTuple):
         """Returns residual + each token's experts, weighted by fp32 `weights`, + sigmoid(shared_gate) * shared."""
         choices = Choices(queue, experts, len(self.down.stacks[0].weight.records))
         results = self.products(queue, x, choices)
-        out = queue.empty((len(x), results.shape[1]), x.dtype)
-        arguments = abi.Combine(
-            choices.struct,
-            *map(abi.address, (weights, results, shared, shared_gate, residual, out)),
-            results_stride=results.stride(0),
-            k=choices.k,
-            width=out.shape[1],
-            dtype=abi.DTYPE_CODES[x.dtype],
-        )
-        if shared_gate is not None:
-            arguments.shared_gate_stride = shared_gate.stride(0)
-            arguments.shared_gate_dtype = abi.DTYPE_CODES[shared_gate.dtype]
-        queue.run("exq_combine", arguments)
-        return out
+        return combine(queue, results, choices, weights, shared, shared_gate, residual)
+
+
+def combine(
+    queue: Queue,
+    results: torch.Tensor,
+    choices: Choices,
+    weights: torch.Tensor | None,
+    shared: torch.Tensor | None = None,
+    shared_gate: torch.Tensor | None = None,
+    residual: torch.Tensor | None = None,
+    places: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Returns what ExqCombine describes. `places` is [tokens, k]."""
+    k = choices.k if places is None else places.shape[1]
+    out = queue.empty((len(results) // k, results.shape[1]), results.dtype)
+    arguments = abi.Combine(
+        choices.struct,
+        *map(abi.address, (weights, results, shared, shared_gate, residual, out)),
+        results_stride=results.stride(0),
+        k=k,
+        width=out.shape[1],
+        dtype=abi.DTYPE_CODES[results.dtype],
+        places=abi.address(places),
+    )
+    if shared_gate is not None:
+        arguments.shared_gate_stride = shared_gate.stride(0)
+        arguments.shared_gate_dtype = abi.DTYPE_CODES[shared_gate.dtype]
+    queue.run("exq_combine", arguments)
+    return out

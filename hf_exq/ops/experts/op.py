@@ -20,10 +20,10 @@ from hf_exq.ops.linear.op import is_traced, linear
 class Groups(NamedTuple):
     """Rows that are sorted by expert. Those that go to none come last."""
 
-    experts: torch.Tensor  # int64 [rows]; the number of experts for none
+    experts: torch.Tensor  # [rows]; the number of experts for none
     ends: torch.Tensor  # int32 [experts]
     dense_ends: torch.Tensor  # `ends`, with unchosen rows as the last expert's, so that torch writes them
-    is_unchosen: torch.Tensor  # [rows, 1]
+    is_unchosen: Any  # [rows, 1], or None in the fused training step, where every row is chosen
     batches: Choices | None  # None where the kernels do not run
 
     @classmethod
@@ -55,12 +55,6 @@ def dense_grouped_linear(x: torch.Tensor, weights: torch.Tensor, groups: Groups)
     weights = weights if weights.mT.is_contiguous() else weights.contiguous()
     out = grouped_mm(x.contiguous(), weights, offs=groups.dense_ends)
     return out[:, :outputs] if outputs % 8 else out  # a slice's gradient is a copy
-
-
-def grouped_outer(left: torch.Tensor, right: torch.Tensor, groups: Groups) -> torch.Tensor:
-    """Returns left.T @ right over each expert's rows, as [experts, left's width, right's width]."""
-    aligned = [pad(each, (0, -each.shape[1] % 8)) if each.shape[1] % 8 else each.contiguous() for each in (left, right)]
-    return grouped_mm(aligned[0].T, aligned[1], offs=groups.dense_ends)[:, : left.shape[1], : right.shape[1]]
 
 
 def grouped_linear(x: torch.Tensor, stack: KernelWeight, groups: Groups) -> torch.Tensor:

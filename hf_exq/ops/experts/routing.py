@@ -77,6 +77,24 @@ def score(
     return normed, RouterLogits(out[:, :-1], described, lows), out[:, -1]
 
 
+def describe_route(
+    scores: RouterLogits, rule: Rule, dtype: torch.dtype, experts: torch.Tensor, weights: torch.Tensor
+) -> Any:
+    logits = scores.logits
+    tensors = {"logits": logits, "preferences": rule.preferences, "expert_scales": rule.expert_scales}
+    return abi.Route(
+        **rule._asdict() | {name: abi.address(tensor) for name, tensor in tensors.items()},
+        **{f"{name}_dtype": _dtype_code(tensor) for name, tensor in tensors.items()},
+        terms=scores.terms,
+        choices=experts.data_ptr(),
+        weights=weights.data_ptr(),
+        logits_stride=logits.stride(0),
+        rows=logits.shape[0],
+        experts=logits.shape[1],
+        dtype=abi.DTYPE_CODES[dtype],
+    )
+
+
 def route(
     queue: Queue, scores: RouterLogits, rule: Rule, dtype: torch.dtype, slots: tuple[int | None, int] = (None, 0)
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -84,22 +102,8 @@ def route(
 
     `slots` is the address and stride of each row's cache slot. A padding row has slot -1, and chooses no expert.
     """
-    logits = scores.logits
-    rows, count = logits.shape
-    experts, weights = (queue.empty((rows, rule.k), each) for each in (torch.int32, torch.float32))
-    tensors = {"logits": logits, "preferences": rule.preferences, "expert_scales": rule.expert_scales}
-    arguments = abi.Route(
-        **rule._asdict() | {name: abi.address(tensor) for name, tensor in tensors.items()},
-        **{f"{name}_dtype": _dtype_code(tensor) for name, tensor in tensors.items()},
-        terms=scores.terms,
-        slots=slots[0],
-        slots_stride=slots[1],
-        choices=experts.data_ptr(),
-        weights=weights.data_ptr(),
-        logits_stride=logits.stride(0),
-        rows=rows,
-        experts=count,
-        dtype=abi.DTYPE_CODES[dtype],
-    )
+    experts, weights = (queue.empty((len(scores.logits), rule.k), each) for each in (torch.int32, torch.float32))
+    arguments = describe_route(scores, rule, dtype, experts, weights)
+    arguments.slots, arguments.slots_stride = slots
     queue.run("exq_route", arguments)
     return experts, weights

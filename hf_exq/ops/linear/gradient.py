@@ -29,7 +29,9 @@ def transposed_layout(limits: DeviceLimits, layouts: tuple[Layout, ...]) -> Layo
     if not (limits.hopper and is_usual) or any(each.out_features % TILE for each in layouts[:-1]):
         return None
     outputs = sum(each.out_features for each in layouts)
-    return first._replace(in_features=outputs, out_features=first.in_features, stages=ceil_div(outputs, STAGE), span=TILE)
+    return first._replace(
+        in_features=outputs, out_features=first.in_features, stages=ceil_div(outputs, STAGE), span=TILE
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -44,7 +44,8 @@ class Update(NamedTuple):
     factor: torch.Tensor
 
     def described(self) -> tuple[int, ...]:
-        return self.low.data_ptr(), self.factor.data_ptr(), self.low.shape[1], self.factor.stride(0)
+        strides = self.factor.stride()
+        return self.low.data_ptr(), self.factor.data_ptr(), self.low.shape[1], strides[-2], strides[0]
 
 
 def dense_weight(weight: torch.Tensor) -> KernelWeight:
@@ -64,6 +65,19 @@ def can_stage_norm(x: torch.Tensor) -> bool:
     return len(x) == 1 and x.shape[1] <= STAGED_NORM_INPUTS
 
 
+@functools.lru_cache(maxsize=1024)
+def takes_update(limits: DeviceLimits, layouts: tuple[Layout, ...], rows: int) -> bool:
+    is_hoppers = limits.hopper and layouts[0].bits != DENSE_BITS and NARROW_ROWS < rows < limits.cublas_rows(layouts[0])
+    return is_hoppers and not any(each.out_features % 2 for each in layouts[:-1])
+
+
+@functools.lru_cache(maxsize=1024)
+def keeps_ungated(limits: DeviceLimits, layouts: tuple[Layout, ...], rows: int) -> bool:
+    first = layouts[0]
+    is_suited = layouts == (first, first) and not first.out_features % 8 and takes_update(limits, layouts, rows)
+    return is_suited and hopper_shape(limits, rows, 2 * first.tiles, first.stages, first.stage_bytes).splits == 1
+
+
 def matmul(
     queue: Queue,
     x: torch.Tensor,
@@ -75,20 +89,20 @@ def matmul(
     mix: Mix | None = None,
     activation: Activation = SILU,
     update: Update | None = None,
+    ungated: torch.Tensor | None = None,
 ) -> None:
     """out = residual + the parts' outputs for norm(x), side by side, or if gated activation(first) * second.
 
     All are matrices with adjacent columns. `residual` is strided like `out`, and may be it.
     Adapters count only in a graph, as describing them costs more than a launch, and need aligned rows of x.
-    Without a `mix`, a part has at most one term, with no bias. An `update` goes with no gate, residual or graph.
+    Without a `mix`, a part has at most one term, with no bias.
+    An `update` needs `takes_update`. `ungated` gets both parts' own outputs, and needs `keeps_ungated`.
     """
     rows, inputs = x.shape
     _, order, layout = parts[0].weight
     is_dense, low_rank = layout.bits == DENSE_BITS, None
     is_narrow = rows <= NARROW_ROWS and not is_dense
     through_cublas = (is_dense or rows >= queue.library.limits.cublas_rows(layout)) and not isinstance(queue, Graph)
-    if update is not None and (is_narrow or through_cublas or not queue.library.limits.hopper):
-        residual, update = torch.mm(update.low, update.factor.T, out=out), None  # The matmul then adds to this.
     in_matmul = is_narrow and rows <= IN_MATMUL_ROWS and order is None  # A needs the inputs in their own order
     if not (is_narrow or is_dense or through_cublas) and any(pinned.holds(part.weight.records) for part in parts):
         parts = [part._replace(weight=pinned.fetched(queue, part.weight)) for part in parts]
@@ -126,6 +140,8 @@ def matmul(
         arguments.activation = activation
     if update is not None:
         arguments.update = update.described()
+    if ungated is not None:
+        arguments.ungated = ungated.data_ptr()
     if low_rank is not None:
         low_rank.add_to(arguments)
     expands = low_rank is not None and not is_narrow

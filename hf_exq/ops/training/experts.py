@@ -24,6 +24,10 @@ def _suits_hopper(parameter: Stacks, batches: Any) -> bool:
     return batches.kernel == "hopper" and is_plain and not (layout.in_features | layout.out_features) % TILE
 
 
+def _expanded(update: Update, groups: Groups) -> torch.Tensor:
+    return dense_grouped_linear(update.low, update.factor.view(-1, *update.factor.shape[-2:]), groups)
+
+
 def product(queue: Queue, x: torch.Tensor, parameter: Stacks, groups: Groups, update: Update | None) -> torch.Tensor:
     """Multiplies each row by its expert's weights, and adds the bias and the update, but not the parameter's terms."""
     batches: Any = groups.batches
@@ -31,11 +35,11 @@ def product(queue: Queue, x: torch.Tensor, parameter: Stacks, groups: Groups, up
     if not _suits_hopper(parameter, batches):
         outs = [project(queue, x, single, batches) for single in singles]
         out = outs[0] if len(outs) == 1 else torch.cat(outs, dim=1)
-        return out if update is None else out.add_(dense_grouped_linear(update.low, update.factor.mT, groups))
+        return out if update is None else out.add_(_expanded(update, groups))
     width = parameter.stacks[0].weight.layout.out_features
     out = queue.empty((len(x), len(singles) * width), x.dtype)
     for first, single in zip(range(0, out.shape[1], width), singles, strict=True):
-        own = update and Update(update.low, update.factor[:, first : first + width])
+        own = update and Update(update.low, update.factor[..., first : first + width])
         project(queue, x, single, batches, out[:, first : first + width], upcoming=single, follows=True, update=own)
     return out
 
@@ -47,7 +51,7 @@ def input_gradient(
     batches: Any = groups.batches
     limits, layouts = queue.library.limits, tuple([stack.weight.layout for stack in parameter.stacks])
     if not _suits_hopper(parameter, batches) or (layout := transposed_layout(limits, layouts)) is None:
-        total = update and dense_grouped_linear(*update, groups)
+        total = update and _expanded(update, groups)
         for stack, own in zip(parameter.stacks, grad.chunk(len(layouts), dim=1), strict=True):
             more = dense_grouped_linear(own, dequantize_stack(stack.weight, grad.dtype), groups)
             total = more if total is None else total.add_(more)

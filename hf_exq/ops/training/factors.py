@@ -1,96 +1,155 @@
-"""Packs all LoRA factors of a projection into two matrices, so that each of their products is one call of cuBLAS.
+"""Packs all LoRA factors of a projection into two matrices, each [ranks, columns], or that for every expert.
 
-A's rows are the ranks of all the projection's terms. B is block-diagonal, with each term's scale in it. With dropout
-each term has a copy of the input to itself, and A is block-diagonal too.
+The ranks are those of all the projection's terms. B is block-diagonal, with each term's scale in it. Gradients are not
+packed: the kernels write each in its parameter's own layout.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from hf_exq.ops.experts.lora import ExpertTerm
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import ceil_div
-from hf_exq.ops.linear.lora import Term
 
 AT_ONCE = abi.CONSTANTS["FACTORS_AT_ONCE"]
-MAX_DROPPED = abi.CONSTANTS["DROPOUT_COPIES"]
+MAX_SLICES = abi.CONSTANTS["SLICES_AT_ONCE"]
 _DROPOUT_STEPS = abi.CONSTANTS["DROPOUT_STEPS"]
-_ALIGNMENT = 128  # in elements
+
+
+class Span(NamedTuple):
+    """Some of a projection's outputs, and where they are among a term's."""
+
+    first: int
+    count: int
+    first_in_term: int = 0
+    step: int = 1
 
 
 class TrainedTerm(NamedTuple):
-    term: Term
-    first_output: int  # where its linear's outputs start among the projection's
-    dropout: float
-    stream: int  # Terms with the same number have the same masks.
+    term: ExpertTerm  # A linear has one expert.
+    spans: tuple[Span, ...]  # adjacent, and in order
+    dropout: float = 0.0
+    stream: int = 0  # Terms with the same number have the same masks.
 
 
 class Matrix(NamedTuple):
-    """A row-major matrix within a flat tensor."""
+    """A packed matrix within a flat tensor. Its rows are padded to a multiple of 8 columns."""
 
     offset: int
-    rows: int
-    columns: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:
-        return flat.as_strided((self.rows, self.columns), (self.columns, 1), self.offset)
+        return flat.as_strided(self.shape, self.strides, self.offset)
 
-    def transposed(self, flat: torch.Tensor) -> torch.Tensor:
-        return flat.as_strided((self.columns, self.rows), (1, self.columns), self.offset)
+    def slice(self, first_rank: int, ranks: int, first: int, end: int, **more: Any) -> Any:
+        """Returns the ExqRankSlice of these ranks and columns. It may start at earlier columns, which hold zeros."""
+        first, stride = first - first % 8, self.strides[-2]
+        strides = {"expert_stride": self.shape[-2] * stride, "rank_stride": stride, "column_stride": 1}
+        offset = self.offset + first_rank * stride + first
+        return abi.RankSlice(offset, 0, first, end - first, first_rank, ranks, **strides, **{"scale": 1} | more)
 
 
 class PackedPair(NamedTuple):
+    """A projection's two matrices, and the launches of its products, as ExqThinProducts without the pointers."""
+
     a: Matrix
     b: Matrix
-    dropped: tuple[TrainedTerm, ...]  # all the terms, if any has dropout
-    is_trained: bool
+    drops: bool
+    shrinks_input: list[bytes]
+    shrinks_grad: list[bytes]
+    outers: list[bytes]  # Side 0 is the input, and side 1 the output's gradient.
+
+
+def _dropout(each: TrainedTerm) -> dict[str, Any]:
+    rate = round(each.dropout * _DROPOUT_STEPS)
+    return {"stream": each.stream, "rate": rate, "scale": _DROPOUT_STEPS / max(1, _DROPOUT_STEPS - rate)}
+
+
+def _joined(slices: list[Any]) -> list[Any]:
+    """Joins neighbours that differ only in their ranks, so that their columns are read once."""
+    same = ("side", "first_column", "columns", "expert_stride", "rank_stride", "column_stride", "scale")
+    joined = slices[:1]
+    for each in slices[1:]:
+        last = joined[-1]
+        is_alike = all(getattr(last, name) == getattr(each, name) for name in same) and not (last.rate or each.rate)
+        following = last.first_rank + last.ranks, last.factor_offset + last.ranks * last.rank_stride
+        if is_alike and following == (each.first_rank, each.factor_offset):
+            last.ranks += each.ranks
+        else:
+            joined.append(each)
+    return joined
 
 
 class Factors:
-    """Lays out the packed matrices of several projections in one flat tensor."""
+    """Lays out the packed matrices of several projections in one flat tensor, and their gradients in another."""
 
-    def __init__(self, projections: Mapping[int, tuple[int, Sequence[TrainedTerm]]], dtype: torch.dtype) -> None:
-        """`projections` has each one's number of outputs and its terms, whose tensors are in `dtype` or fp32."""
-        self.dtype, self.size = dtype, 0
-        self._blocks: list[tuple[torch.Tensor, Any]] = []
-        self.pairs = {key: self._place(*each) for key, each in projections.items() if each[1]}
-        self.trained = [weight for weight, _ in self._blocks if weight.requires_grad]
+    def __init__(
+        self, projections: Mapping[Hashable, tuple[int, int, Sequence[TrainedTerm]]], dtype: torch.dtype
+    ) -> None:
+        """`projections` has each one's inputs, outputs and terms, whose tensors are in `dtype` or fp32."""
+        self.dtype, self.size, self.grads_size = dtype, 0, 0
+        self.trained: list[torch.Tensor] = []
+        self._terms = [each[2] for each in projections.values()]  # They keep the tensors alive.
+        self._blocks: list[Any] = []
+        self.pairs = {key: self._place(*each) for key, each in projections.items() if each[2]}
         self._grads_dtype = dtype if all(each.dtype == dtype for each in self.trained) else torch.float32
-        self._grads_size = 0
-        for weight, block in self._blocks:
-            block.grad_offset = self._grads_size
-            self._grads_size += weight.numel() * weight.requires_grad
-        self._packing = self._launches([block for _, block in self._blocks])
-        self._unpacking = self._launches([block for weight, block in self._blocks if weight.requires_grad])
+        runs = [tuple(self._blocks[first : first + AT_ONCE]) for first in range(0, len(self._blocks), AT_ONCE)]
+        self._packing = [bytes(abi.Factors(None, len(run), abi.DTYPE_CODES[dtype], run)) for run in runs]
 
-    def _matrix(self, rows: int, columns: int) -> Matrix:
-        matrix = Matrix(self.size, rows, columns)
-        self.size += _ALIGNMENT * ceil_div(rows * columns, _ALIGNMENT)
+    def _matrix(self, experts: int, ranks: int, columns: int) -> Matrix:
+        stride, skipped = 8 * ceil_div(columns, 8), int(experts == 1)
+        matrix = Matrix(self.size, (experts, ranks, columns)[skipped:], (ranks * stride, stride, 1)[skipped:])
+        self.size += experts * ranks * stride
         return matrix
 
-    def _place(self, outputs: int, terms: Sequence[TrainedTerm]) -> PackedPair:
-        inputs, drops = terms[0].term.a.shape[1], any(each.dropout for each in terms)
-        ranks = 8 * ceil_div(sum(len(each.term.a) for each in terms), 8)
-        a, b = self._matrix(ranks, inputs * (len(terms) if drops else 1)), self._matrix(outputs, ranks)
-        rank = 0
-        for copy, (term, first_output, _, _) in enumerate(terms):
-            self._add_block(term.a, a, rank, copy * inputs * drops, 1.0)
-            self._add_block(term.b, b, first_output, rank, term.scale)
-            rank += len(term.a)
-        is_trained = any(each.term.a.requires_grad or each.term.b.requires_grad for each in terms)
-        return PackedPair(a, b, tuple(terms) if drops else (), is_trained)
+    def _place(self, inputs: int, outputs: int, terms: Sequence[TrainedTerm]) -> PackedPair:
+        firsts = [0]
+        for each in terms:
+            firsts.append(firsts[-1] + 2 * ceil_div(each.term.rank, 2))
+        ranks = firsts[-1] = 8 * ceil_div(firsts[-1], 8)
+        a, b = (self._matrix(terms[0].term.experts, ranks, columns) for columns in (inputs, outputs))
+        of_input, of_grad, outers = [], [], []
+        for each, first, end in zip(terms, firsts, firsts[1:], strict=False):
+            of_input.append(a.slice(first, end - first, 0, inputs, **_dropout(each)))
+            of_grad.append(b.slice(first, end - first, each.spans[0].first, sum(each.spans[-1][:2])))
+            outers += self._add_factor(each, 0, a, first, [Span(0, inputs)])
+        for each, first in zip(terms, firsts, strict=False):
+            outers += self._add_factor(each, 1, b, first, each.spans)
 
-    def _add_block(self, weight: torch.Tensor, matrix: Matrix, row: int, column: int, scale: float) -> None:
-        offset, dtype = matrix.offset + row * matrix.columns + column, abi.DTYPE_CODES[weight.dtype]
-        block = abi.Factor(weight.data_ptr(), offset, 0, *weight.shape, matrix.columns, dtype, scale)
-        self._blocks.append((weight, block))
+        def launches(slices: list[Any]) -> list[bytes]:
+            runs = [tuple(slices[first : first + MAX_SLICES]) for first in range(0, len(slices), MAX_SLICES)]
+            code = abi.DTYPE_CODES[self.dtype]
+            return [bytes(abi.ThinProducts(ranks=ranks, count=len(run), dtype=code, slices=run)) for run in runs]
 
-    def _launches(self, blocks: list[Any]) -> list[bytes]:
-        dtypes = abi.DTYPE_CODES[self.dtype], abi.DTYPE_CODES[self._grads_dtype]
-        runs = [tuple(blocks[first : first + AT_ONCE]) for first in range(0, len(blocks), AT_ONCE)]
-        return [bytes(abi.Factors(None, None, len(run), *dtypes, run)) for run in runs]
+        drops = any(each.dropout for each in terms)
+        return PackedPair(a, b, drops, *(launches(_joined(each)) for each in (of_input, of_grad, outers)))
+
+    def _add_factor(
+        self, each: TrainedTerm, side: int, matrix: Matrix, first_rank: int, spans: Sequence[Span]
+    ) -> list[Any]:
+        """Adds a term's A or B to what is packed, and returns the slices that write its gradient."""
+        term, slices = each.term, []
+        weight, scale = (term.b, term.scale) if side else (term.a, 1.0)
+        by_expert, by_rank, by_column = [term.b_strides[at] for at in (0, 2, 1)] if side else term.a_strides
+        for span in spans:
+            start, strides = span.first_in_term * by_column, (by_expert, by_rank, span.step * by_column)
+            address = weight.data_ptr() + start * weight.element_size()
+            place = matrix.offset + first_rank * matrix.strides[-2] + span.first
+            packed = matrix.shape[-2], matrix.strides[-2], abi.DTYPE_CODES[weight.dtype], scale
+            self._blocks.append(abi.Factor(address, place, term.experts, term.rank, span.count, *strides, *packed))
+            skipped, more = span.first % 8, {"scale": scale} if side else _dropout(each)
+            sizes = span.first - skipped, span.count + skipped, first_rank, term.rank
+            offset = self.grads_size + start - skipped * strides[2]
+            slices.append(abi.RankSlice(offset, side, *sizes, *strides, skipped=skipped, **more))
+        if not weight.requires_grad:
+            return []
+        self.trained.append(weight)
+        self.grads_size += weight.numel()
+        return slices
 
     def pack(self, queue: Queue) -> torch.Tensor:
         packed = torch.zeros(self.size, dtype=self.dtype, device=queue.library.device)
@@ -100,29 +159,6 @@ class Factors:
             queue.run("exq_pack_factors", arguments)
         return packed
 
-    def unpack(self, queue: Queue, packed_grads: torch.Tensor) -> Sequence[torch.Tensor]:
-        """Returns the gradient of each of `trained`, given the fp32 gradients of the packed matrices."""
-        grads = queue.empty((self._grads_size,), self._grads_dtype)
-        for template in self._unpacking:
-            arguments = abi.Factors.from_buffer_copy(template)
-            arguments.packed, arguments.grads = packed_grads.data_ptr(), grads.data_ptr()
-            queue.run("exq_unpack_factors", arguments)
-        return torch._C._nn.unflatten_dense_tensors(grads, self.trained)  # All the views take one call.
-
-
-def dropout(
-    queue: Queue,
-    x: torch.Tensor,
-    terms: Sequence[TrainedTerm],
-    seed: torch.Tensor,
-    first_row: int,
-    is_backward: bool = False,
-) -> torch.Tensor:
-    """Returns a masked copy of x for each term, side by side, or in a backward the sum of such copies."""
-    x, width = x.contiguous(), terms[0].term.a.shape[1]
-    out = queue.empty((len(x), width * (1 if is_backward else len(terms))), x.dtype)
-    streams = tuple([each.stream for each in terms])
-    rates = tuple([round(each.dropout * _DROPOUT_STEPS) for each in terms])
-    addresses, sizes = (x.data_ptr(), out.data_ptr(), seed.data_ptr()), (len(x), first_row, width, len(terms))
-    queue.run("exq_dropout", abi.Dropout(*addresses, *sizes, abi.DTYPE_CODES[x.dtype], is_backward, streams, rates))
-    return out
+    def split(self, grads: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Returns the gradient of each of `trained`, given all of them in one fp32 tensor."""
+        return torch._C._nn.unflatten_dense_tensors(grads.to(self._grads_dtype), self.trained)  # This is one call.

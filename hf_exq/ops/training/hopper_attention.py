@@ -14,7 +14,6 @@ from hf_exq.ops.training.attention import Triple
 TILE_TOKENS = abi.CONSTANTS["TILE_TOKENS"]
 HEAD_SIZES = (64, 128)
 NO_WINDOW = 1 << 30
-TURNS = [1, 0]
 
 
 class Hopper(NamedTuple):
@@ -51,7 +50,6 @@ class Hopper(NamedTuple):
             multiprocessors=self.kernels.limits.multiprocessors,
             window=min(heads.window or NO_WINDOW, NO_WINDOW),
             scale=heads.score_scale,
-            turns=TURNS[0],
         )
 
     def _splits(self, heads: Heads) -> int:
@@ -69,13 +67,13 @@ class Hopper(NamedTuple):
     def backward(
         self, heads: Heads, qkv: Triple, out: torch.Tensor, totals: torch.Tensor, state: Any, grad: torch.Tensor
     ) -> Triple:
+        """The gradients of the keys and values have one more dimension in front, which is still to be summed."""
         queue, arguments = Queue(self.kernels), self._describe(heads, qkv, out, totals)
         arguments.splits = splits = self._splits(heads)
-        arguments.turns = TURNS[1]
         query_grad, kv_grads = torch.empty_like(out), queue.empty((2, splits, *qkv[1].shape), out.dtype)
         statistics = queue.empty((2, heads.query_heads, self.count * TILE_TOKENS), torch.float32)
         arguments.grad, arguments.statistics = grad.data_ptr(), statistics.data_ptr()
         arguments.grads = query_grad.data_ptr(), kv_grads.data_ptr(), kv_grads.data_ptr() + kv_grads.nbytes // 2
         queue.run("exq_packed_attention_backward", arguments)
-        key_grad, value_grad = (kv_grads.sum(1) if splits > 1 else kv_grads[:, 0]).unbind()
+        key_grad, value_grad = kv_grads.unbind()
         return query_grad, key_grad, value_grad

@@ -34,7 +34,8 @@ def rotate(
 ) -> torch.Tensor:
     """Writes the rotated queries and keys into `out`, and the values if they have a norm. Both are contiguous.
 
-    Given the contiguous `grads` of the queries, keys and values, it writes the gradient of `qkv` instead.
+    Given the contiguous `grads` of the queries, keys and values, it writes the gradient of `qkv` instead. Those of the
+    keys and values may have one more dimension in front, over which they are summed.
     """
     variant = heads.variant
     described = abi.Heads(
@@ -59,6 +60,7 @@ def rotate(
         variant.gated,
         variant.norm_offset,
         variant.normalises_values,
+        len(grads[-1]) if grads and grads[-1].ndim == 4 else 1,
     )
     queue.run("exq_rotate", arguments)
     return out

@@ -1,4 +1,4 @@
-"""The row-wise steps of training: RMSNorm's backward, the gate, and a mixture's weighted sum."""
+"""The row-wise steps of training: RMSNorm's backward, and the gate."""
 
 import torch
 
@@ -60,20 +60,3 @@ def gate_backward(
 ) -> torch.Tensor:
     """Replaces `gates` and `ups` by their gradients, and the contiguous `grad` by the forward's result."""
     return _gated(queue, gates, ups, grad, gating, True)
-
-
-def combine(results: torch.Tensor, places: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
-    """Returns each token's weighted sum of the rows of `results` that the [tokens, k] `places` name."""
-    factors = None if weights is None else weights.to(results.dtype)
-    return torch.nn.functional.embedding_bag(places, results, mode="sum", per_sample_weights=factors)
-
-
-def combine_backward(
-    queue: Queue, results: torch.Tensor, choices: torch.Tensor, weights: torch.Tensor, grad: torch.Tensor
-) -> torch.Tensor:
-    """Replaces `results` by their gradient, and returns that of the fp32 `weights`. `choices` inverts `places`."""
-    weight_grads = torch.empty_like(weights)
-    addresses = [each.data_ptr() for each in (grad, results, choices, weights, weight_grads)]
-    sizes = results.stride(0), len(results), weights.shape[1], results.shape[1]
-    queue.run("exq_combine_backward", abi.CombineBackward(*addresses, *sizes, abi.DTYPE_CODES[results.dtype]))
-    return weight_grads

@@ -33,7 +33,9 @@ def _columns(norms: Sequence[Norm], x: torch.Tensor) -> Sequence[torch.Tensor]:
     return x[:, : sum(widths)].split(widths, dim=1)
 
 
-def attention(step: Step, part: Attention, x: torch.Tensor) -> tuple[torch.Tensor, Backward]:
+def attention(
+    step: Step, part: Attention, x: torch.Tensor, residual: torch.Tensor | None = None
+) -> tuple[torch.Tensor, Backward]:
     heads, variant, queue = part.heads, part.heads.variant, step.queue
     projected, qkv_backward = project(step, part.qkv, x)
     qkv = projected.clone() if part.whole_norms else projected
@@ -57,7 +59,7 @@ def attention(step: Step, part: Attention, x: torch.Tensor) -> tuple[torch.Tenso
         without_sinks, totals = totals, torch.logaddexp(totals, sinks.float()[:, None])
         out.mul_((without_sinks - totals).exp_().T[..., None])
     gated = out * _gates(qkv, heads).sigmoid() if variant.gated else out
-    result, output_backward = project(step, part.output, gated.flatten(1))
+    result, output_backward = project(step, part.output, gated.flatten(1), residual)
 
     def backward(grad: torch.Tensor) -> torch.Tensor:
         grad, qkv_grad = output_backward(grad).view_as(out), torch.empty_like(qkv)
@@ -82,6 +84,8 @@ def attention(step: Step, part: Attention, x: torch.Tensor) -> tuple[torch.Tenso
 
 def _with_shared(step: Step, part: Attention, grads: Grads) -> Grads:
     """Returns the gradients of the layer's own heads. Those of shared keys and values come and go through the step."""
+    if part.heads.variant.shares_kv or step.kv_grad is not None:
+        grads = [each.sum(0) if each.ndim == 4 else each for each in grads]
     if part.heads.variant.shares_kv:
         step.kv_grad, grads = torch.stack(list(grads[1:])), grads[:1]
     elif step.kv_grad is not None:

@@ -22,15 +22,20 @@ def _add_branch(
     step: Step,
     hidden: torch.Tensor,
     norm: Norm | None,
-    run: Callable[[torch.Tensor], tuple[Any, Backward]],
+    run: Callable[..., tuple[Any, Backward]],
     post_norm: Norm | None,
     scale: float = 1.0,
     stream_scale: torch.Tensor | None = None,
 ) -> tuple[Any, Backward]:
-    """Computes (hidden + scale * post_norm(run(norm(hidden)))) * stream_scale, unless `run` gives no output."""
-    out, run_backward = run(hidden if norm is None else rowwise.rms_norm(step.queue, hidden, norm))
+    """Computes (hidden + scale * post_norm(run(norm(hidden)))) * stream_scale, unless `run` gives no output.
+
+    Where that is a plain sum, `run` gets `hidden` as a residual to add.
+    """
+    x = hidden if norm is None else rowwise.rms_norm(step.queue, hidden, norm)
+    is_plain = post_norm is None and scale == 1 and stream_scale is None
+    out, run_backward = run(x, hidden) if is_plain else run(x)
     branch: Any = out if post_norm else None
-    if out is not None:
+    if out is not None and not is_plain:
         target = torch.empty_like(out) if post_norm else out
         out = rowwise.blend(step.queue, out, target, post_norm, hidden, scale, stream_scale)
 

@@ -23,12 +23,14 @@ def _in_order(step: Step, tensors: list[torch.Tensor], orders: list[torch.Tensor
     return [rowwise.gather(step.queue, x, len(order), order, None) for x, order in reordered] or tensors
 
 
-def delta_net(step: Step, net: DeltaNet, x: torch.Tensor) -> tuple[torch.Tensor, Backward]:
+def delta_net(
+    step: Step, net: DeltaNet, x: torch.Tensor, residual: torch.Tensor | None = None
+) -> tuple[torch.Tensor, Backward]:
     rule, segments = net.rule, step.batch.segments
     (projected, inputs_backward), (rates, rates_backward) = project(step, net.inputs, x), project(step, net.rates, x)
     projected, rates = _in_order(step, [projected, rates], list(net.orders))
     out, kept = delta.forward(step.queue, projected, rates, rule, segments)
-    result, output_backward = project(step, net.output, out)
+    result, output_backward = project(step, net.output, out, residual)
 
     def backward(grad: torch.Tensor) -> torch.Tensor:
         grad = output_backward(grad)

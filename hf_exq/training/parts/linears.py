@@ -1,6 +1,5 @@
 """A projection with its adapters, RMSNorm, and the gated MLP."""
 
-import itertools
 from typing import Any
 
 import torch
@@ -9,10 +8,10 @@ from hf_exq.engine.model.parts import GatedMlp, Projection
 from hf_exq.ops import rowwise
 from hf_exq.ops.experts.matmul import Gating
 from hf_exq.ops.linear.gradient import input_gradient
-from hf_exq.ops.linear.matmul import Update, matmul
-from hf_exq.ops.rowwise import Norm
-from hf_exq.ops.training.factors import dropout
+from hf_exq.ops.linear.matmul import keeps_ungated, matmul, takes_update
+from hf_exq.ops.rowwise import Activation, Norm
 from hf_exq.ops.training.rowwise import gate, gate_backward, norm_backward, norm_weight_gradient
+from hf_exq.training.parts.lora import LowRank
 from hf_exq.training.step import Backward, Step
 
 
@@ -20,53 +19,51 @@ class Product:
     """One use of a projection. It does not keep its input, which the caller may have or find again more cheaply."""
 
     def __init__(self, step: Step, projection: Projection) -> None:
-        self._step, self._projection, self._first_row = step, projection, step.rows.start
-        self._pair: Any = step.layer.factors.pairs.get(projection.first_linear)
-        self._widths = [part.weight.layout.out_features for part in projection.parts]
-        self._low: Any = None  # the input times the adapters' A
+        self._step, self._projection = step, projection
+        pair = step.layer.factors.pairs.get(projection.first_linear)
+        self._lora = LowRank(step, pair) if pair else None
+        self._layouts = tuple([part.weight.layout for part in projection.parts])
+        self._widths = [layout.out_features for layout in self._layouts]
 
-    def _dropped(self, x: torch.Tensor, is_backward: bool = False) -> torch.Tensor:
-        step: Any = self._step
-        terms = self._pair.dropped
-        return dropout(step.queue, x, terms, step.seed, self._first_row, is_backward) if terms else x
-
-    def _shrunk(self, dropped: torch.Tensor) -> torch.Tensor:
-        return torch.mm(dropped, self._pair.a.transposed(self._step.packed))
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        queue, (parts, _, together), update = self._step.queue, self._projection, None
-        if self._pair:
-            self._low = self._shrunk(self._dropped(x))
-            update = Update(self._low, self._pair.b.view(self._step.packed))
-        out = queue.empty((x.shape[0], sum(self._widths)), x.dtype)
-        if together:
-            matmul(queue, x, parts, out, update=update)
+    def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns the product, plus any contiguous `residual`."""
+        queue, (parts, _, together) = self._step.queue, self._projection
+        out, update = queue.empty((x.shape[0], sum(self._widths)), x.dtype), self._lora and self._lora.forward(x)
+        if together and (update is None or takes_update(queue.library.limits, self._layouts, x.shape[0])):
+            matmul(queue, x, parts, out, residual=residual, update=update)
             return out
-        for part, end, width in zip(parts, itertools.accumulate(self._widths), self._widths, strict=True):
-            own = slice(end - width, end)
-            matmul(queue, x, [part], out[:, own], update=update and Update(update.low, update.factor[own]))
-        return out
+        if update:  # The adapters' product is written first, and the large matmuls add to it.
+            torch.mm(*update, out=out)
+        runs = [(parts, out)] if together else zip(zip(parts), out.split(self._widths, dim=1), strict=True)
+        for some, own in runs:
+            matmul(queue, x, some, own, residual=own if update else None)
+        return out if residual is None else out.add_(residual)
+
+    def gated(self, x: torch.Tensor, activation: Activation) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the product, and its second half gated by its first."""
+        queue, (parts, _, together), rows = self._step.queue, self._projection, x.shape[0]
+        if not (together and keeps_ungated(queue.library.limits, self._layouts, rows)):
+            both = self.forward(x)
+            return both, gate(queue, *both.chunk(2, dim=1), Gating(activation))  # type: ignore[call-arg]
+        both, inner = (queue.empty((rows, count * self._widths[0]), x.dtype) for count in (2, 1))
+        update = self._lora and self._lora.forward(x)
+        matmul(queue, x, parts, inner, gated=True, activation=activation, update=update, ungated=both)
+        return both, inner
 
     def input_gradient(self, grad: torch.Tensor) -> torch.Tensor:
-        step, (parts, _, together), pair, total, update = self._step, self._projection, self._pair, None, None
-        if pair:
-            self._low_grad = torch.mm(grad, pair.b.view(step.packed))
-            update = Update(self._low_grad, pair.a.view(step.packed))
-            if pair.dropped:
-                total, update = self._dropped(torch.mm(*update), is_backward=True), None
+        queue, (parts, _, together) = self._step.queue, self._projection
+        total, update = self._lora.input_gradient(grad) if self._lora else (None, None)
         if together:
-            return input_gradient(step.queue, grad, parts, total, update)
+            return input_gradient(queue, grad, parts, total, update)
         for part, own in zip(parts, grad.split(self._widths, dim=1), strict=True):
-            total, update = input_gradient(step.queue, own, [part], total, update), None
+            total, update = input_gradient(queue, own, [part], total, update), None
         return total  # type: ignore[return-value]
 
     def weight_gradients(self, x: torch.Tensor, grad: torch.Tensor) -> None:
         """It must follow `input_gradient`, but needs no `forward`."""
-        step, pair = self._step, self._pair
-        if pair and pair.is_trained:
-            dropped = self._dropped(x)
-            step.add_packed_gradient(pair.a, self._low_grad.T, dropped)
-            step.add_packed_gradient(pair.b, grad.T, self._shrunk(dropped) if self._low is None else self._low)
+        step = self._step
+        if self._lora:
+            self._lora.weight_gradients(x, grad)
         if not step.layer.others:
             return
         for (weight, bias, _), own in zip(self._projection.parts, grad.split(self._widths, dim=1), strict=True):
@@ -81,9 +78,11 @@ class Product:
         return total
 
 
-def project(step: Step, projection: Projection, x: torch.Tensor) -> tuple[torch.Tensor, Backward]:
+def project(
+    step: Step, projection: Projection, x: torch.Tensor, residual: torch.Tensor | None = None
+) -> tuple[torch.Tensor, Backward]:
     product = Product(step, projection)
-    return product.forward(x), lambda grad: product.backward(x, grad)
+    return product.forward(x, residual), lambda grad: product.backward(x, grad)
 
 
 def normalised_gradient(
@@ -106,13 +105,15 @@ def normalise(step: Step, norm: Norm, x: torch.Tensor) -> tuple[torch.Tensor, Ba
     return rowwise.rms_norm(step.queue, x, norm), lambda grad: normalised_gradient(step, norm, x, grad)
 
 
-def gated_mlp(step: Step, mlp: GatedMlp, x: torch.Tensor, needs_output: bool = True) -> tuple[Any, Backward]:
-    first, second, gating = Product(step, mlp.gate_up), Product(step, mlp.output), Gating(mlp.activation)
-    both = first.forward(x)
-    gates, ups = both.chunk(2, dim=1)
+def gated_mlp(
+    step: Step, mlp: GatedMlp, x: torch.Tensor, residual: torch.Tensor | None = None, needs_output: bool = True
+) -> tuple[Any, Backward]:
+    first, second = Product(step, mlp.gate_up), Product(step, mlp.output)
+    both, inner = first.gated(x, mlp.activation) if needs_output else (first.forward(x), None)
 
     def backward(grad: torch.Tensor) -> torch.Tensor:
+        (gates, ups), gating = both.chunk(2, dim=1), Gating(mlp.activation)
         second.weight_gradients(gate_backward(step.queue, gates, ups, second.input_gradient(grad), gating), grad)
         return first.backward(x, both)
 
-    return second.forward(gate(step.queue, gates, ups, gating)) if needs_output else None, backward
+    return None if inner is None else second.forward(inner, residual), backward

@@ -202,18 +202,21 @@ def test_a_product_and_its_inputs_gradient_with_updates(kernels, force_shape, la
     rng = random.Random(f"update {seed}")
     options = {"dtype": kernels.dtypes[seed % 2], "device": kernels.device}
     splits, rows, inputs = rng.choice([1, 1, 2]), rng.choice([5, 17, 70, 140]), rng.choice([136, 256, 328, 640])
-    force_shape(rng.choice(BLOCK_ROWS), rng.choice(WARPGROUPS), rng.randint(2, 4), splits, rng.choice([None, 2]), seed % 2)
+    force_shape(
+        rng.choice(BLOCK_ROWS), rng.choice(WARPGROUPS), rng.randint(2, 4), splits, rng.choice([None, 2]), seed % 2
+    )
     widths = [*rng.choices([32, 96], k=rng.randint(0, 2)), rng.choice([136, 256, 288])]
     group, ranks = rng.choice([-1, 32, 64, 128]), rng.choice([8, 16, 48, 72])
     settings = {"symmetric": seed % 4 < 2, "scale_dtype": rng.choice(DTYPES[:2]), "device": kernels.device}
     weights = [random_weight(inputs, width, group, seed=part, **settings) for part, width in enumerate(widths)]
     parts, dense = [matmul.Part(to_kernel(each)) for each in weights], torch.cat([w.dequantize() for w in weights])
     x, grad, low = (randn(rows, each, seed=each, **options) for each in (inputs, len(dense), ranks))
-    a, b = (dense.std() * randn(*shape, seed=1, **options) for shape in ((ranks, inputs), (len(dense), ranks)))
+    a, b = (dense.std() * randn(*shape, seed=1, **options) for shape in ((ranks, inputs), (ranks, len(dense))))
 
-    out = torch.full_like(grad, torch.nan)
-    matmul.matmul(Queue(kernels), x, parts, out, update=matmul.Update(low, b))
-    assert error(out, x.double() @ dense.double().T + low.double() @ b.double().T) <= LIMITS[x.dtype]
+    if matmul.takes_update(kernels.limits, tuple(part.weight.layout for part in parts), rows):
+        out = torch.full_like(grad, torch.nan)
+        matmul.matmul(Queue(kernels), x, parts, out, update=matmul.Update(low, b))
+        assert error(out, x.double() @ dense.double().T + low.double() @ b.double()) <= LIMITS[x.dtype]
 
     total, update = rng.choice([None, x.clone()]), rng.choice([None, matmul.Update(low, a), matmul.Update(low, a)])
     expected = grad.double() @ dense.double() + (total is not None) * x + bool(update) * low.double() @ a.double()

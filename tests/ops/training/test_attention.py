@@ -33,7 +33,7 @@ def check(method, heads, lengths, dtype, device, query_step=1):
         return torch.nn.functional.scaled_dot_product_attention(*by_head, visible, enable_gqa=True).transpose(0, 1)
 
     out, totals, state = method.forward(heads, qkv)
-    grads = method.backward(heads, qkv, out, totals, state, grad)
+    grads = [each.sum(0) if each.ndim == 4 else each for each in method.backward(heads, qkv, out, totals, state, grad)]
     expected, *expected_grads = pulled_back(reference, qkv, grad)
     assert error(out, expected) < LIMITS[dtype]
     assert error(torch.cat(grads, dim=1), torch.cat(expected_grads, dim=1)) < 2 * LIMITS[dtype]

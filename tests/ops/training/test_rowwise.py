@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from hf_exq.ops.experts.matmul import Gating
+from hf_exq.ops.experts.matmul import Gating, combine
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.rowwise import SILU, TANH_GELU, Activation, Norm
-from hf_exq.ops.training import rowwise
+from hf_exq.ops.training import routing, rowwise
 from hf_exq.ops.training.loss import LogitRule, cross_entropy
 from tests.kernels import LIMITS, error, randn
 
@@ -59,18 +59,18 @@ def test_a_gate_and_its_gradients(kernels, dtype, random, name, width):
     assert max(map(error, (inner, gates, ups), expected)) < 1.5 * LIMITS[dtype]
 
 
-@pytest.mark.parametrize(("width", "k"), [(2048, 8), (2880, 4), (8, 1)])
-def test_a_mixtures_weighted_sum_and_its_gradients(kernels, dtype, random, width, k):
-    results, weights, grad = (
-        random(ROWS * k, width, seed=0),
-        random(ROWS, k, seed=1).float(),
-        random(ROWS, width, seed=2),
-    )
-    choices = random(ROWS * k, seed=3).argsort()
-    places = choices.argsort().view(ROWS, k)
+@pytest.mark.parametrize(("width", "k", "tokens"), [(2048, 8, ROWS), (2880, 4, ROWS), (8, 1, ROWS), (8, 3, 300)])
+def test_a_mixtures_sorted_rows_their_weighted_sum_and_its_gradients(kernels, dtype, random, width, k, tokens):
+    queue, weights = Queue(kernels), random(tokens, k, seed=1).float()
+    results, grad = random(tokens * k, width, seed=0), random(tokens, width, seed=2)
+    choices = random(tokens, 11, seed=3).topk(k).indices.int()
+    order, _, places, batches, groups = routing.sort_choices(queue, choices, 12)
+    assert torch.equal(order, choices.flatten().argsort(stable=True).int())
+    assert torch.equal(groups.ends, choices.flatten().bincount(minlength=12).cumsum(0).int())
+
     expected = pulled_back(lambda rows, weights: (rows[places] * weights[..., None]).sum(1), [results, weights], grad)
-    out = rowwise.combine(results, places, weights)
-    weight_grads = rowwise.combine_backward(Queue(kernels), results, choices, weights, grad)
+    out = combine(queue, results, batches, weights, places=places)
+    weight_grads = routing.combine_backward(queue, results, order, weights, grad)
     assert max(map(error, (out, results, weight_grads), expected)) < 1.5 * LIMITS[dtype]
 
 
