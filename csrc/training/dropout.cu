@@ -10,7 +10,7 @@ __global__ void __launch_bounds__(32 * kWarps) expand_dropped(const __grid_const
   wait_for_previous_kernel();
   const int quad = lane_index() / 4, four = 4 * (lane_index() % 4), columns = args.slices[0].columns;
   const int row = (blockIdx.x * kWarps + warp_index()) * 16 + quad, first = blockIdx.y * kColumns;
-  const T* const low = static_cast<const T*>(args.low[0]) + int64_t(row) * args.ranks;
+  const T* const low = static_cast<const T*>(args.sides[0].low) + int64_t(row) * args.ranks;
   float totals[4][8] = {};
 #pragma unroll 1
   for (int index = 0; index < args.count; ++index) {
@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(32 * kWarps) expand_dropped(const __grid_const
 #pragma unroll
     for (int j = 0; j < 4; ++j) pairs.at[j] = T::narrow(totals[r][2 * j], totals[r][2 * j + 1]);
     if (own < args.rows && column < columns)
-      vector_at<4>(reinterpret_cast<uint32_t*>(static_cast<T*>(args.x[0]) + own * args.x_strides[0] + column)) = pairs;
+      vector_at<4>(
+          reinterpret_cast<uint32_t*>(static_cast<T*>(args.sides[0].x) + own * args.sides[0].stride + column)) = pairs;
   }
 }
 

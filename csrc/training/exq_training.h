@@ -98,17 +98,23 @@ struct ExqRankSlice {
   float scale;
 };
 
-// LoRA's products in which the rank is a dimension. Rows of x are aligned, and zeros fill them to a multiple of 8.
+// Rows of x are aligned, and zeros fill them to a multiple of 8.
+struct ExqThinSide {
+  void* x;
+  void* low;  // [rows, ranks]
+  int64_t stride;
+};
+
+// LoRA's products in which the rank is a dimension. training/parts/lora.py relies on the order up to `accumulates`.
 struct ExqThinProducts {
-  void* x[2];
-  void* low[2];  // [rows, ranks]
-  int64_t x_strides[2];
-  void* factors;  // packed in `dtype`, or their fp32 gradients
+  ExqThinSide sides[2];
+  void* factors;            // packed in `dtype`, or their fp32 gradients
+  int32_t rows, first_row;  // Masks count rows from `first_row`.
+  int32_t multiprocessors, accumulates;
   const uint64_t* seed;
   const int32_t* ends;  // optional: the rows are sorted by expert, and each one's end here. `choices` has their batches
   ExqChoices choices;
-  int32_t rows, first_row;  // Masks count rows from `first_row`.
-  int32_t ranks, count, dtype, multiprocessors, accumulates;
+  int32_t ranks, count, dtype;
   uint32_t units;  // set by the launcher
   ExqRankSlice slices[EXQ_SLICES_AT_ONCE];
 };

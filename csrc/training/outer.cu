@@ -39,9 +39,9 @@ __global__ void __launch_bounds__(32 * kWarps, 4 - Tiles) outer(const __grid_con
   const int first_column = unit / units.passes(slice) * units.width(), quad = lane_index() / 4;
   const int column = first_column + warp_index() / units.row_warps * kColumns + 8 * quad;
   const int first = expert ? args.ends[expert - 1] : 0, end = args.ends ? args.ends[expert] : args.rows;
-  const int64_t stride = args.x_strides[slice.side];
-  const T* const x = static_cast<const T*>(args.x[slice.side]) + slice.first_column + column;
-  const T* const low = static_cast<const T*>(args.low[slice.side]) + slice.first_rank + first_rank + 2 * quad;
+  const int64_t stride = args.sides[slice.side].stride;
+  const T* const x = static_cast<const T*>(args.sides[slice.side].x) + slice.first_column + column;
+  const T* const low = static_cast<const T*>(args.sides[slice.side].low) + slice.first_rank + first_rank + 2 * quad;
 
   float sums[Tiles][8][4] = {};
 #pragma unroll 1
@@ -101,7 +101,9 @@ __global__ void __launch_bounds__(32 * kWarps, 4 - Tiles) outer(const __grid_con
 template <class T, int Tiles>
 cudaError_t launch_outer(const ExqQueue& queue, const ExqThinProducts& args) {
   const int experts = args.ends ? args.choices.expert_count : 1;
-  const Arguments arguments{args, experts > 1 && args.rows <= kFewRows * experts ? 1 : kWarps};
+  const Arguments arguments{args, args.units                                       ? int(args.units)
+                                  : experts > 1 && args.rows <= kFewRows * experts ? 1
+                                                                                   : kWarps};
   const dim3 blocks(experts * count_units(args, Units<Tiles>{arguments.row_warps}));
   return launch<outer<T, Tiles>, 50>(queue, {blocks, 32 * kWarps}, arguments);
 }

@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) shrink(const __grid_constant__
 
   const int quad = lane_index() / 4, row = warp_index() / column_warps * 16 + quad;
   const int first_rank = 8 * Tiles * unit, ranks = min(8 * Tiles, slice.ranks - first_rank);
-  const int64_t stride = args.x_strides[slice.side];
-  const T* const x = static_cast<const T*>(args.x[slice.side]) + (first + row) * stride + slice.first_column;
+  const int64_t stride = args.sides[slice.side].stride;
+  const T* const x = static_cast<const T*>(args.sides[slice.side].x) + (first + row) * stride + slice.first_column;
   const T* const factor = static_cast<const T*>(args.factors) + slice.factor_offset +
                           int64_t(batch.expert) * slice.expert_stride + (first_rank + quad) * slice.rank_stride;
   float sums[Tiles][4] = {};
@@ -76,7 +76,8 @@ __global__ void __launch_bounds__(32 * kWarps, 2) shrink(const __grid_constant__
   for (int i = 0; i < 4 * Tiles; ++i)
     of_warp[warp_index()][quad + i / 2 % 2 * 8][i / 4 * 8 + 2 * (lane_index() % 4) + i % 2] = sums[i / 4][i % 4];
   __syncthreads();
-  T* const low = static_cast<T*>(args.low[slice.side]) + int64_t(first) * args.ranks + slice.first_rank + first_rank;
+  T* const low =
+      static_cast<T*>(args.sides[slice.side].low) + int64_t(first) * args.ranks + slice.first_rank + first_rank;
   for (int i = threadIdx.x; i < rows * ranks; i += blockDim.x) {
     const int own = i / ranks, rank = i % ranks;
     float sum = 0;
@@ -94,6 +95,7 @@ cudaError_t launch_shrink(const ExqQueue& queue, const ExqThinProducts& args) {
   int& row_warps = arguments.row_warps;
   while (row_warps < 4 && 16 * row_warps < rows && 10 * blocks(2 * row_warps) >= 19 * args.multiprocessors)
     row_warps *= 2;
+  if (args.units) row_warps = args.units;
   return launch<shrink<T, Tiles>>(queue, {dim3(blocks(row_warps)), 32 * kWarps}, arguments);
 }
 

@@ -76,7 +76,7 @@ def blend(
         out=out.data_ptr(),
         x_stride=x.stride(0),
         out_stride=out.stride(0),
-        rows=len(x),
+        rows=x.shape[0],
         width=x.shape[1],
         dtype=abi.DTYPE_CODES[x.dtype],
         scale=scale,

@@ -106,7 +106,7 @@ class Batch:
         key = heads.window, heads.size, heads.variant.soft_cap, has_images
         if key not in self._attentions:
             if Hopper.takes(self._kernels, heads) and not has_images:
-                self._attentions[key] = Hopper.of(self._kernels, self._bounds)
+                self._attentions[key] = Hopper(self._kernels, self._bounds)
             elif reason := self._why_not_flash(heads, has_images):
                 warn_once(f"training computes attention in blocks, which is slower, because {reason}.")
                 self._attentions[key] = self._blocks(heads.window, has_images)

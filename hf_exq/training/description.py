@@ -1,7 +1,8 @@
 """Describes a model's body for training, and keeps the description until the model changes."""
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,6 +15,8 @@ from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_unsharded
 from hf_exq.ops.launch import library
 from hf_exq.training.layers import TrainingReader
 from hf_exq.training.memory import Memory
+
+Result = TypeVar("Result")
 
 _known: "weakref.WeakKeyDictionary[Any, _Known]" = weakref.WeakKeyDictionary()  # by body
 
@@ -76,19 +79,37 @@ class _Known:
         trained = [getattr(each(), "requires_grad", None) for each in self._floats]
         return [autocast, id(body._modules), id(body.config), adapters, trained]
 
+    def description(self) -> Description:
+        if isinstance(found := self.found[0], str):
+            raise Unsupported(found)
+        return found
+
+    def pin(self) -> list[Any] | None:
+        return self._watch.pin()
+
     def holds(self, body: Any, autocast: torch.dtype | None) -> bool:
-        pinned = self._watch.pin()
-        return pinned is not None and self._watch.holds() and self._look(body, autocast) == self._seen
+        return self._watch.holds() and self._look(body, autocast) == self._seen
 
 
-def describe(body: Any, autocast: torch.dtype | None) -> Description:
-    """Returns the body's description under that autocast dtype, or raises `Unsupported`."""
-    if (known := _known.get(body)) is None or not known.holds(body, autocast):
-        require_unsharded(body)
-        known = _known[body] = _Known(body, autocast)
-    if isinstance(found := known.found[0], str):
-        raise Unsupported(found)
-    return found
+def run_described(body: Any, autocast: torch.dtype | None, run: Callable[[Description], Result]) -> Result:
+    """Calls `run` with the body's description under that autocast dtype, or raises `Unsupported`.
+
+    If the tensors are in place, the last description is tried at once, and checked while the device works.
+    """
+    if (known := _known.get(body)) is not None and (pinned := known.pin()) is not None:
+        try:
+            result = run(known.description())
+        except Exception:
+            if known.holds(body, autocast):
+                raise
+        else:
+            if known.holds(body, autocast):
+                return result
+            del result
+        del pinned
+    require_unsharded(body)
+    known = _known[body] = _Known(body, autocast)
+    return run(known.description())
 
 
 def memory_of(body: Any) -> Memory | None:

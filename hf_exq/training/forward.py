@@ -1,5 +1,6 @@
 """Runs the forward of a model's body with gradients, from tokens to the last hidden states."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,8 @@ from hf_exq.nn.stock import Unsupported
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.training.autograd import BlockFunction, BlockRun, NormFunction, without_autocast
 from hf_exq.training.batch import PACKING_ARGUMENTS, Batch
-from hf_exq.training.description import Description, autocast_dtype, describe
-from hf_exq.training.layers import dropout_seed
+from hf_exq.training.description import Description, autocast_dtype, run_described
+from hf_exq.training.layers import draw_seed, has_dropout
 from hf_exq.training.step import Step
 
 LOGIT_BYTES = 14  # A caller's own loss may hold each logit and its gradient, in 16 bits and in fp32, and its softmax.
@@ -45,7 +46,28 @@ def forward(body: Any, arguments: dict[str, Any], stock: Callable[..., Any], sco
     if call.cache is not None or (wants_cache and not body.training and scored is None):
         raise Unsupported("gradients are on with a cache; use torch.no_grad(), model.train() or use_cache=False")
     require_stock_body(body)
-    description = describe(body, autocast_dtype(call.given.device))
+    seed_on = functools.cache(draw_seed)  # A call draws once, even if it has to start again.
+    batch, states, routers = run_described(
+        body, autocast_dtype(call.given.device), functools.partial(_compute, body, call, arguments, scored, seed_on)
+    )
+    more: dict[str, Any] = {}
+    if wants_cache:
+        more[CACHE] = DeferredCache(
+            lambda: getattr(stock(**arguments | {"use_cache": True, "return_dict": True}), CACHE)
+        )
+    if call.option("output_router_logits") and "router_logits" in body.can_record_outputs:
+        more["router_logits"] = tuple(batch.with_padding(each).flatten(0, 1) for each in routers)
+    return call.output(body, states, **more)
+
+
+def _compute(
+    body: Any,
+    call: BodyCall,
+    arguments: dict[str, Any],
+    scored: np.ndarray | None,
+    seed_on: Callable[..., torch.Tensor],
+    description: Description,
+) -> tuple[Batch, list[torch.Tensor], list[torch.Tensor]]:
     kernels, family = description.kernels, description.family
     batch = Batch(kernels, family, description.rotary, body.config, call.given.shape[:2], arguments)
     if scored is not None:
@@ -58,17 +80,9 @@ def forward(body: Any, arguments: dict[str, Any], stock: Callable[..., Any], sco
     first = batch.without_padding(family.first_input(body, embedded, call.arguments))
     with without_autocast(kernels.device):
         reserve = 0 if scored is not None else batch.shape[0] * batch.shape[1] * body.config.vocab_size * LOGIT_BYTES
-        states, routers = _run(description, batch, first, _is_checkpointed(body), reserve, call.every_layer)
-
-    states = [batch.with_padding(each.to(stock_dtype, copy=call.every_layer)) for each in states]
-    more: dict[str, Any] = {}
-    if wants_cache:
-        more[CACHE] = DeferredCache(
-            lambda: getattr(stock(**arguments | {"use_cache": True, "return_dict": True}), CACHE)
-        )
-    if call.option("output_router_logits") and "router_logits" in body.can_record_outputs:
-        more["router_logits"] = tuple(batch.with_padding(each).flatten(0, 1) for each in routers)
-    return call.output(body, states, **more)
+        seed = seed_on(kernels.device) if has_dropout(description.blocks) else None
+        states, routers = _run(description, batch, first, seed, _is_checkpointed(body), reserve, call.every_layer)
+    return batch, [batch.with_padding(each.to(stock_dtype, copy=call.every_layer)) for each in states], routers
 
 
 def _is_checkpointed(body: Any) -> bool:
@@ -76,7 +90,13 @@ def _is_checkpointed(body: Any) -> bool:
 
 
 def _run(
-    description: Description, batch: Batch, first: torch.Tensor, is_checkpointed: bool, reserve: int, every_layer: bool
+    description: Description,
+    batch: Batch,
+    first: torch.Tensor,
+    seed: torch.Tensor | None,
+    is_checkpointed: bool,
+    reserve: int,
+    every_layer: bool,
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Returns each block's input if `every_layer`, then the last norm's output; and the routers' outputs."""
     queue, memory, blocks = Queue(description.kernels), description.memory, description.blocks
@@ -84,7 +104,7 @@ def _run(
     # The backward reads this copy, whatever the caller does to its embeddings.
     hidden = first[:, :width].to(description.dtype, memory_format=torch.contiguous_format, copy=True)
     extras = _by_block(description, first[:, width:].to(description.dtype))
-    plan, seed = memory.plan(batch.tokens, width, is_checkpointed, reserve), dropout_seed(queue, blocks)
+    plan = memory.plan(batch.tokens, width, is_checkpointed, reserve)
     states, routers, below = [], [], None
     shared: dict[int | None, torch.Tensor] = {}  # for each window, the keys and values that later blocks reuse
     for index, (layer, extra) in enumerate(zip(blocks, extras, strict=True)):

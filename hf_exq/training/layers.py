@@ -13,7 +13,6 @@ from hf_exq.nn import lora
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported
 from hf_exq.ops.experts.lora import ExpertTerm
 from hf_exq.ops.experts.matmul import Stacks
-from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import DTYPES
 from hf_exq.ops.training.factors import MAX_SLICES, Factors, Span, TrainedTerm
 
@@ -57,10 +56,13 @@ class Layer(NamedTuple):
         return Layer(_substituted(self.part, copies), self.factors, _substituted(self.others, copies), ())
 
 
-def dropout_seed(queue: Queue, layers: Sequence[Layer]) -> torch.Tensor | None:
-    """Draws from the device's generator, which Trainer saves and restores, if any of the layers has dropout."""
-    drops = any(pair.drops for layer in layers for pair in layer.factors.pairs.values())
-    return torch.randint(1 << 62, (1,), device=queue.library.device) if drops else None
+def has_dropout(layers: Sequence[Layer]) -> bool:
+    return any(pair.drops for layer in layers for pair in layer.factors.pairs.values())
+
+
+def draw_seed(device: torch.device) -> torch.Tensor:
+    """Draws dropout's seed from the device's generator, which Trainer saves and restores."""
+    return torch.randint(1 << 62, (1,), device=device)
 
 
 class TrainingReader(Reader):

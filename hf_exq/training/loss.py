@@ -15,7 +15,7 @@ from hf_exq.ops.training.loss import LogitRule, cross_entropy
 from hf_exq.training.autograd import Tensors, require_first_order, without_autocast
 from hf_exq.training.batch import upload
 from hf_exq.training.description import autocast_dtype, memory_of, reader_of
-from hf_exq.training.layers import dropout_seed
+from hf_exq.training.layers import draw_seed, has_dropout
 from hf_exq.training.logits import DeferredLogits
 from hf_exq.training.parts.linears import Product
 from hf_exq.training.step import Step
@@ -57,7 +57,8 @@ class Loss:
         kernels, count = self._kernels, len(self._targets)
         # The logits may be read after an optimizer has changed the head, so they are of a copy.
         head, queue = self._head.cast(copies_trained=torch.is_grad_enabled()), Queue(kernels)
-        step, hidden = Step(queue, head, dropout_seed(queue, [head])), hidden.to(kernels.device, self._dtype)
+        step = Step(queue, head, draw_seed(kernels.device) if has_dropout([head]) else None)
+        hidden = hidden.to(kernels.device, self._dtype)
         # If nothing is scored, one position counts for nothing, so that every parameter still gets a gradient.
         places, targets = (np.flatnonzero(self.scored), self._targets) if count else np.zeros((2, 1))
         places, targets = upload(kernels, np.stack([places, targets]))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 from accelerate import FullyShardedDataParallelPlugin
+from accelerate.utils import compare_versions
 
 from hf_exq.nn.fully_sharded import is_fully_sharded
 from hf_exq.nn.linear import has_quantized_layers
@@ -23,6 +24,11 @@ def install(patch: Patcher) -> None:
     def set_auto_wrap_policy(self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
         will_broadcast = self.cpu_ram_efficient_loading and dist.is_initialized()
         if will_broadcast and has_quantized_layers(model) and not is_fully_sharded(model):
+            if not compare_versions("accelerate", ">=", "1.16"):  # Older ones send only sharded tensors, and no layout.
+                raise ValueError(
+                    "FSDP's cpu_ram_efficient_loading needs accelerate 1.16 for packed weights. "
+                    "Run `pip install -U accelerate`, or switch that option off."
+                )
             take_first_ranks_layouts(model)
         return stock(self, model, *args, **kwargs)
 

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate.utils import compare_versions
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
@@ -127,6 +128,10 @@ def one_process(tmp_path_factory):
 def test_trainer_trains_saves_and_resumes(pair, folder, one_process, tmp_path, name):
     fsdp, (losses, expected, (size, _)) = LAUNCHES[name], one_process(folder, pair.device)
     checkpoints = {"gradient_checkpointing": not fsdp}
+    if "first rank" in name and compare_versions("accelerate", "<", "1.16"):
+        with pytest.raises(pytest.fail.Exception, match="needs accelerate 1.16"):
+            pair.run(with_trainer, folder, pair.device, tmp_path, fsdp, **checkpoints)
+        return
     results = pair.run(with_trainer, folder, pair.device, tmp_path, fsdp, **checkpoints)
     for rank, (own_losses, parameters, (loaded, held)) in enumerate(results):
         assert own_losses == pytest.approx(losses, rel=1e-3)

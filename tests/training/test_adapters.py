@@ -120,7 +120,7 @@ def test_dropout_is_that_of_peft_with_the_same_masks(kernels, monkeypatch):
     batch = padded(pair.model, (40,), left=(0,))
 
     def forward(lora, x):
-        for template in lora._pair.shrinks_input:
+        for template in lora.pair.shrinks_input:
             products = abi.ThinProducts.from_buffer_copy(template)
             for each in products.slices[: products.count] if len(x) == 40 else ():
                 masks[each.stream] = dropout_mask(lora._step.seed.item(), each.stream, x.shape, 0.3).to(x.device)

@@ -47,7 +47,7 @@ def with_backward(owner, name, make):
 
 def without_adapters_input_gradient(monkeypatch):
     real = linears.input_gradient
-    monkeypatch.setattr(linears, "input_gradient", lambda *arguments: real(*arguments[:-1], None))
+    monkeypatch.setattr(linears, "input_gradient", lambda *arguments: real(*arguments[:4]))
 
 
 def without_shared_gradient(monkeypatch):

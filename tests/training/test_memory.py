@@ -63,6 +63,7 @@ def plans_of(monkeypatch):
 def test_with_checkpointing_it_keeps_what_fits(kernels, monkeypatch, trainee):
     model, batch, expected, peak = trainee
     model.gradient_checkpointing_enable()
+    model(**batch)  # This call finds that the model has changed, and so plans twice.
     plans = plans_of(monkeypatch)
     for share in (4, 1, 0.3):
         monkeypatch.setattr(kernels, "free_bytes", lambda share=share: int(share * peak))

@@ -11,7 +11,8 @@ from hf_exq.ops.launch import abi, pinned
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.launch.shapes import expert_batch_rows, expert_kernel, expert_shape
 from hf_exq.ops.layout import TILE, KernelWeight
-from hf_exq.ops.linear.matmul import Update, describe_weights
+from hf_exq.ops.linear.matmul import describe_weights
+from hf_exq.ops.linear.update import Update
 from hf_exq.ops.rowwise import Activation
 
 MAX_EXPERTS = abi.CONSTANTS["MAX_EXPERTS"]

@@ -35,7 +35,7 @@ class Library:
         self._bound: dict[str, Callable[..., int]] = {}
         self._uploads: dict[int, PendingUploads] = {}  # by stream
         self.functions = self.require(cuda_build.CORE)
-        self.device = device
+        self.device, self._index = device, device.index
         self.functions.exq_graph_launch.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
         self.functions.exq_upload.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_void_p]
         self.functions.exq_error_text.restype = ctypes.c_char_p
@@ -89,14 +89,16 @@ class Library:
 
     def _on_device(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> int:
         # The public equivalents of these calls cost more than a small matmul's launch.
-        previous = torch.cuda._exchange_device(self.device.index)
+        if torch._C._cuda_getDevice() == self._index:
+            return function(*arguments)
+        previous = torch.cuda._exchange_device(self._index)
         try:
             return function(*arguments)
         finally:
             torch.cuda._maybe_exchange_device(previous)
 
     def stream_handle(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.device.index)
+        return torch._C._cuda_getCurrentRawStream(self._index)
 
     def current_stream(self) -> torch.cuda.Stream:
         return torch.cuda.current_stream(self.device)

@@ -14,13 +14,20 @@ from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import KernelWeight
 
 _MARK = "_exq_pinned"
+allocations: "set[int | None]" = set()  # the addresses. Without any, no weight needs to be fetched.
+
+
+def _release(kernels: library.Library, address: ctypes.c_void_p) -> None:
+    allocations.discard(address.value)
+    kernels.call("exq_unpin", address)
 
 
 class _Allocation:
     def __init__(self, kernels: library.Library, size: int) -> None:
         address = ctypes.c_void_p()
         kernels.call("exq_pin", ctypes.byref(address), ctypes.c_int64(size))
-        weakref.finalize(self, kernels.call, "exq_unpin", address).atexit = False
+        allocations.add(address.value)
+        weakref.finalize(self, _release, kernels, address).atexit = False
         self.__cuda_array_interface__ = {
             "shape": (size,),
             "typestr": "|u1",

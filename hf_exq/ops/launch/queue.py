@@ -26,7 +26,7 @@ class Queue:
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Returns scratch that is the caller's for as long as the caller holds it, or a view of it."""
-        return torch.empty(shape, dtype=dtype, device=self.library.device)
+        return torch.empty(size=shape, dtype=dtype, device=self.library.device)  # The keyword is parsed faster.
 
     def counters(self, count: int) -> torch.Tensor:
         """Returns int32 zeros, which a kernel must leave as zeros."""

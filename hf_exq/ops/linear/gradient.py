@@ -12,13 +12,15 @@ from hf_exq.ops.layout import SCALE_TYPES, STAGE, TILE, Layout, ceil_div
 from hf_exq.ops.linear.matmul import (
     DENSE_BITS,
     Part,
-    Update,
     by_input,
     dense_columns,
     describe_weights,
     point_at,
     slice_outputs,
 )
+from hf_exq.ops.linear.update import Matrix, Update
+
+CUBLAS_ROWS = 4096  # From here on, cuBLAS is faster than Hopper's transposed matmul by more than dequantizing costs.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -36,7 +38,7 @@ def transposed_layout(limits: DeviceLimits, layouts: tuple[Layout, ...]) -> Layo
 
 @functools.lru_cache(maxsize=1024)
 def _prepare(limits: DeviceLimits, layouts: tuple[Layout, ...], rows: int, dtype: torch.dtype) -> bytes | None:
-    if (layout := transposed_layout(limits, layouts)) is None:
+    if rows >= CUBLAS_ROWS or (layout := transposed_layout(limits, layouts)) is None:
         return None
     shape = hopper_shape(limits, rows, layout.tiles, layout.stages, layout.stage_bytes)
     sizes = {"rows": rows, "inputs": layout.in_features, "dtype": abi.DTYPE_CODES[dtype]}
@@ -45,14 +47,23 @@ def _prepare(limits: DeviceLimits, layouts: tuple[Layout, ...], rows: int, dtype
 
 
 def input_gradient(
-    queue: Queue, grad: torch.Tensor, parts: Sequence[Part], total: torch.Tensor | None, update: Update | None = None
+    queue: Queue,
+    grad: torch.Tensor,
+    parts: Sequence[Part],
+    total: torch.Tensor | None,
+    update: Update | None = None,
+    b: Matrix | None = None,
 ) -> torch.Tensor:
-    """Returns `grad` times the parts' weights, plus the `update`. A contiguous `total` is added to in place."""
-    (rows, outputs), stride, weight = grad.shape, grad.stride(0), parts[0].weight
+    """Returns `grad` times the parts' weights, plus the `update`. A contiguous `total` is added to in place.
+
+    If the update's `low` is `grad` times the transpose of a matrix `b`, dequantized weights can have it merged in.
+    """
+    (rows, outputs), stride, weight = grad.shape, grad.stride()[0], parts[0].weight
     template = _prepare(queue.library.limits, tuple([part.weight.layout for part in parts]), rows, grad.dtype)
     if template is None or weight.order is not None or stride % 8 or stride < outputs or grad.data_ptr() % 16:
-        return _through_cublas(queue, grad, parts, total, update)
-    parts = [Part(pinned.fetched(queue, part.weight)) for part in parts]
+        return _through_cublas(queue, grad, parts, total, update, b)
+    if pinned.allocations:
+        parts = [Part(pinned.fetched(queue, part.weight)) for part in parts]
     out = queue.empty((rows, weight.layout.in_features), grad.dtype) if total is None else total
     arguments = abi.TransposedMatmul.from_buffer_copy(template)
     point_at(arguments.stored, parts)
@@ -69,15 +80,26 @@ def input_gradient(
 
 
 def _through_cublas(
-    queue: Queue, grad: torch.Tensor, parts: Sequence[Part], total: torch.Tensor | None, update: Update | None
+    queue: Queue,
+    grad: torch.Tensor,
+    parts: Sequence[Part],
+    total: torch.Tensor | None,
+    update: Update | None,
+    b: Matrix | None,
 ) -> torch.Tensor:
     weight, outputs = parts[0].weight, grad.shape[1]
-    if update is not None:
-        total = torch.mm(*update) if total is None else total.addmm_(*update)
+    is_plain = weight.layout.bits != DENSE_BITS and weight.order is None
+    merged = (
+        (update, b)
+        if update and b and is_plain and not any(part.weight.layout.out_features % 4 for part in parts[:-1])
+        else None
+    )
+    if update and not merged:
+        total = torch.mm(update.low, update.factor) if total is None else total.addmm_(update.low, update.factor)
     step = outputs if weight.layout.bits == DENSE_BITS else slice_outputs(weight.layout.in_features)
     for first in range(0, outputs, step):
         own = grad if step >= outputs else grad[:, first : first + step]
-        dense = by_input(dense_columns(queue, parts, first, own.shape[1], grad.dtype), weight)
+        dense = by_input(dense_columns(queue, parts, first, own.shape[1], grad.dtype, merged), weight)
         total = torch.mm(own, dense) if total is None else total.addmm_(own, dense)
         del dense
     return total  # type: ignore[return-value]

@@ -1,7 +1,9 @@
 """The quantized matmul on the kernels, with what can be fused around it."""
 
+import ctypes
 import functools
 import itertools
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -22,11 +24,13 @@ from hf_exq.ops.launch.shapes import (
 )
 from hf_exq.ops.layout import SCALE_TYPES, STAGE, TILE, KernelWeight, Layout, ceil_div, input_columns
 from hf_exq.ops.linear.lora import IN_MATMUL_ROWS, Adapters, LowRank, Mix
+from hf_exq.ops.linear.update import Matrix, Update
 from hf_exq.ops.rowwise import SILU, Activation, Norm
 
 DENSE_SLICE_BYTES = 256 << 20
 STAGED_NORM_INPUTS = 8192
 DENSE_BITS = 16
+_ADDRESSES, _WEIGHT_BYTES = struct.Struct("QQ"), ctypes.sizeof(abi.Weight)  # An ExqWeight starts with two addresses.
 
 
 class Part(NamedTuple):
@@ -35,17 +39,6 @@ class Part(NamedTuple):
     weight: KernelWeight
     bias: torch.Tensor | None = None  # contiguous, in the dtype of x
     adapters: Adapters = Adapters()
-
-
-class Update(NamedTuple):
-    """A low-rank product that a matmul adds to its own. ExqUpdate says how the two lie."""
-
-    low: torch.Tensor
-    factor: torch.Tensor
-
-    def described(self) -> tuple[int, ...]:
-        strides = self.factor.stride()
-        return self.low.data_ptr(), self.factor.data_ptr(), self.low.shape[1], strides[-2], strides[0]
 
 
 def dense_weight(weight: torch.Tensor) -> KernelWeight:
@@ -104,17 +97,18 @@ def matmul(
     is_narrow = rows <= NARROW_ROWS and not is_dense
     through_cublas = (is_dense or rows >= queue.library.limits.cublas_rows(layout)) and not isinstance(queue, Graph)
     in_matmul = is_narrow and rows <= IN_MATMUL_ROWS and order is None  # A needs the inputs in their own order
-    if not (is_narrow or is_dense or through_cublas) and any(pinned.holds(part.weight.records) for part in parts):
+    if pinned.allocations and not (is_narrow or is_dense or through_cublas):
         parts = [part._replace(weight=pinned.fetched(queue, part.weight)) for part in parts]
     if isinstance(queue, Graph) and any(part.adapters.terms for part in parts):
         low_rank = LowRank(queue, x, [part.adapters for part in parts], mix, in_matmul)
         if order is not None:
             low_rank.shrink(x, norm)
+    stride = x.stride()[0]
     if (
         order is not None
-        or (inputs | x.stride(0)) % 8
+        or (inputs | stride) % 8
         or x.data_ptr() % 16
-        or (rows > NARROW_ROWS and x.stride(0) < inputs)  # TMA cannot copy rows that overlap.
+        or (rows > NARROW_ROWS and stride < inputs)  # TMA cannot copy rows that overlap.
         or (norm is not None and (through_cublas or not can_stage_norm(x)))
     ):
         columns = layout.columns if order is not None else ceil_div(inputs, 8) * 8
@@ -130,8 +124,8 @@ def matmul(
     kernel, template = _prepare(queue.library.limits, layouts, *x.shape, x.dtype, *options)
     arguments = abi.Matmul.from_buffer_copy(template)
     point_at(arguments.weights, parts)
-    arguments.x, arguments.x_stride = x.data_ptr(), x.stride(0)
-    arguments.out, arguments.out_stride = out.data_ptr(), out.stride(0)
+    arguments.x, arguments.x_stride = x.data_ptr(), x.stride()[0]
+    arguments.out, arguments.out_stride = out.data_ptr(), out.stride()[0]
     if residual is not None:
         arguments.residual = residual.data_ptr()
     if norm is not None:
@@ -216,13 +210,21 @@ def describe_weights(layouts: tuple[Layout, ...]) -> Any:
 
 
 def point_at(weights: Any, parts: Sequence[Part]) -> None:
-    for described, (weight, bias, _) in zip(weights.parts, parts, strict=False):
-        described.records = weight.records.data_ptr()
-        if bias is not None:
-            described.bias = bias.data_ptr()
+    offset = abi.Weights.parts.offset
+    for weight, bias, _ in parts:
+        _ADDRESSES.pack_into(weights, offset, weight.records.data_ptr(), 0 if bias is None else bias.data_ptr())
+        offset += _WEIGHT_BYTES
 
 
-def dense_columns(queue: Queue, parts: Sequence[Part], first: int, count: int, dtype: torch.dtype) -> torch.Tensor:
+def dense_columns(
+    queue: Queue,
+    parts: Sequence[Part],
+    first: int,
+    count: int,
+    dtype: torch.dtype,
+    merged: tuple[Update, Matrix] | None = None,
+) -> torch.Tensor:
+    """Returns some outputs' dense weights. A packed weight can have an adapter `merged` in: its A and its B."""
     layouts = tuple([part.weight.layout for part in parts])
     if layouts[0].bits == DENSE_BITS:
         weights = [part.weight.records.detach() for part in parts]
@@ -230,6 +232,8 @@ def dense_columns(queue: Queue, parts: Sequence[Part], first: int, count: int, d
     dense = queue.empty((count, layouts[0].columns), dtype)
     arguments = abi.Dequantize(describe_weights(layouts), dense.data_ptr(), first, count, abi.DTYPE_CODES[dtype])
     point_at(arguments.weights, parts)  # This changes a copy of the cached description.
+    if merged:
+        arguments.a, arguments.b = merged[0].described(), merged[0]._replace(matrix=merged[1]).described()
     queue.run(layouts[0].kernel("exq_dequantize"), arguments)
     return dense
 

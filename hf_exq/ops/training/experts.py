@@ -15,7 +15,8 @@ from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.launch.shapes import expert_shape
 from hf_exq.ops.layout import TILE
 from hf_exq.ops.linear.gradient import transposed_layout
-from hf_exq.ops.linear.matmul import Part, Update, describe_weights, point_at
+from hf_exq.ops.linear.matmul import Part, describe_weights, point_at
+from hf_exq.ops.linear.update import Update
 
 
 def _suits_hopper(parameter: Stacks, batches: Any) -> bool:
@@ -39,7 +40,7 @@ def product(queue: Queue, x: torch.Tensor, parameter: Stacks, groups: Groups, up
     width = parameter.stacks[0].weight.layout.out_features
     out = queue.empty((len(x), len(singles) * width), x.dtype)
     for first, single in zip(range(0, out.shape[1], width), singles, strict=True):
-        own = update and Update(update.low, update.factor[..., first : first + width])
+        own = update and update._replace(matrix=update.matrix.columns(first, width))
         project(queue, x, single, batches, out[:, first : first + width], upcoming=single, follows=True, update=own)
     return out
 

@@ -13,6 +13,7 @@ from hf_exq.ops.experts.lora import ExpertTerm
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import ceil_div
+from hf_exq.ops.linear.update import Matrix
 
 AT_ONCE = abi.CONSTANTS["FACTORS_AT_ONCE"]
 MAX_SLICES = abi.CONSTANTS["SLICES_AT_ONCE"]
@@ -35,24 +36,6 @@ class TrainedTerm(NamedTuple):
     stream: int = 0  # Terms with the same number have the same masks.
 
 
-class Matrix(NamedTuple):
-    """A packed matrix within a flat tensor. Its rows are padded to a multiple of 8 columns."""
-
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    def view(self, flat: torch.Tensor) -> torch.Tensor:
-        return flat.as_strided(self.shape, self.strides, self.offset)
-
-    def slice(self, first_rank: int, ranks: int, first: int, end: int, **more: Any) -> Any:
-        """Returns the ExqRankSlice of these ranks and columns. It may start at earlier columns, which hold zeros."""
-        first, stride = first - first % 8, self.strides[-2]
-        strides = {"expert_stride": self.shape[-2] * stride, "rank_stride": stride, "column_stride": 1}
-        offset = self.offset + first_rank * stride + first
-        return abi.RankSlice(offset, 0, first, end - first, first_rank, ranks, **strides, **{"scale": 1} | more)
-
-
 class PackedPair(NamedTuple):
     """A projection's two matrices, and the launches of its products, as ExqThinProducts without the pointers."""
 
@@ -62,6 +45,14 @@ class PackedPair(NamedTuple):
     shrinks_input: list[bytes]
     shrinks_grad: list[bytes]
     outers: list[bytes]  # Side 0 is the input, and side 1 the output's gradient.
+
+
+def _slice(matrix: Matrix, first_rank: int, ranks: int, first: int, end: int, **more: Any) -> Any:
+    """Returns the ExqRankSlice of these ranks and columns. It may start at earlier columns, which hold zeros."""
+    first, stride = first - first % 8, matrix.strides[-2]
+    strides = {"expert_stride": matrix.shape[-2] * stride, "rank_stride": stride, "column_stride": 1}
+    offset = matrix.offset + first_rank * stride + first
+    return abi.RankSlice(offset, 0, first, end - first, first_rank, ranks, **strides, **{"scale": 1} | more)
 
 
 def _dropout(each: TrainedTerm) -> dict[str, Any]:
@@ -114,8 +105,8 @@ class Factors:
         a, b = (self._matrix(terms[0].term.experts, ranks, columns) for columns in (inputs, outputs))
         of_input, of_grad, outers = [], [], []
         for each, first, end in zip(terms, firsts, firsts[1:], strict=False):
-            of_input.append(a.slice(first, end - first, 0, inputs, **_dropout(each)))
-            of_grad.append(b.slice(first, end - first, each.spans[0].first, sum(each.spans[-1][:2])))
+            of_input.append(_slice(a, first, end - first, 0, inputs, **_dropout(each)))
+            of_grad.append(_slice(b, first, end - first, each.spans[0].first, sum(each.spans[-1][:2])))
             outers += self._add_factor(each, 0, a, first, [Span(0, inputs)])
         for each, first in zip(terms, firsts, strict=False):
             outers += self._add_factor(each, 1, b, first, each.spans)

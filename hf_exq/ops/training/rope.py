@@ -42,7 +42,7 @@ def rotate(
         qkv.data_ptr(),
         abi.address(heads.query_norm),
         abi.address(heads.key_norm),
-        len(qkv),
+        qkv.shape[0],
         heads.query_heads,
         0 if variant.shares_kv else heads.kv_heads,
         heads.size,
@@ -60,7 +60,7 @@ def rotate(
         variant.gated,
         variant.norm_offset,
         variant.normalises_values,
-        len(grads[-1]) if grads and grads[-1].ndim == 4 else 1,
+        grads[-1].shape[0] if grads and grads[-1].ndim == 4 else 1,
     )
     queue.run("exq_rotate", arguments)
     return out

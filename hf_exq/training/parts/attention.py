@@ -19,7 +19,7 @@ Grads = Sequence[torch.Tensor]
 def _by_role(qkv: torch.Tensor, heads: Heads) -> list[torch.Tensor]:
     """Returns views of the queries, keys and values, each [tokens, heads, size]. A layer may have only queries."""
     counts = [heads.query_width // heads.size, *[heads.kv_heads] * (0 if heads.variant.shares_kv else 2)]
-    roles = list(qkv.view(qkv.shape[0], -1, heads.size).split(counts, dim=1))
+    roles = list(qkv.view(qkv.shape[0], -1, heads.size).split_with_sizes(counts, 1))
     return [roles[0][:, ::2], *roles[1:]] if heads.variant.gated else roles
 
 

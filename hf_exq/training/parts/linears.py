@@ -33,7 +33,7 @@ class Product:
             matmul(queue, x, parts, out, residual=residual, update=update)
             return out
         if update:  # The adapters' product is written first, and the large matmuls add to it.
-            torch.mm(*update, out=out)
+            torch.mm(update.low, update.factor, out=out)
         runs = [(parts, out)] if together else zip(zip(parts), out.split(self._widths, dim=1), strict=True)
         for some, own in runs:
             matmul(queue, x, some, own, residual=own if update else None)
@@ -54,7 +54,7 @@ class Product:
         queue, (parts, _, together) = self._step.queue, self._projection
         total, update = self._lora.input_gradient(grad) if self._lora else (None, None)
         if together:
-            return input_gradient(queue, grad, parts, total, update)
+            return input_gradient(queue, grad, parts, total, update, self._lora and self._lora.pair.b)
         for part, own in zip(parts, grad.split(self._widths, dim=1), strict=True):
             total, update = input_gradient(queue, own, [part], total, update), None
         return total  # type: ignore[return-value]

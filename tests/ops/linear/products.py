@@ -5,6 +5,7 @@ import torch
 from hf_exq.ops.layout import DTYPES, STAGE, to_kernel
 from hf_exq.ops.linear.lora import Term
 from hf_exq.ops.linear.op import linear
+from hf_exq.ops.linear.update import Matrix, Update
 from tests.kernels import LIMITS, error, randn
 from tests.weights import random_weight
 
@@ -38,6 +39,10 @@ def random_term(rng, inputs, outputs, device, ranks=(1, 4, 7, 16, 70), biased=0.
     rank, options = rng.choice(ranks), {"dtype": rng.choice(DTYPES), "device": device}
     a, b = randn(rank, inputs, seed=rank, **options) / inputs**0.5, randn(outputs, rank, **options) / rank**0.5
     return Term(a, b, randn(outputs, **options) if rng.random() < biased else None, rng.uniform(0.5, 2))
+
+
+def update_of(low, factor):
+    return Update(low, factor, Matrix(0, factor.shape, factor.stride()))
 
 
 def expected_output(x, weight, bias, adapters, runs=None):

@@ -15,7 +15,7 @@ from hf_exq.ops.linear import gradient, matmul
 from hf_exq.ops.linear.lora import Adapters
 from hf_exq.ops.linear.op import linear
 from tests.kernels import LIMITS, error, on_hopper, randn
-from tests.ops.linear.products import expected_output, hopper_shared_bytes, random_term, weight_of_any_format
+from tests.ops.linear.products import expected_output, hopper_shared_bytes, random_term, update_of, weight_of_any_format
 from tests.weights import random_weight
 
 BLOCK_ROWS, WARPGROUPS = (32, 64, 128), (2, 3, 4)
@@ -215,10 +215,10 @@ def test_a_product_and_its_inputs_gradient_with_updates(kernels, force_shape, la
 
     if matmul.takes_update(kernels.limits, tuple(part.weight.layout for part in parts), rows):
         out = torch.full_like(grad, torch.nan)
-        matmul.matmul(Queue(kernels), x, parts, out, update=matmul.Update(low, b))
+        matmul.matmul(Queue(kernels), x, parts, out, update=update_of(low, b))
         assert error(out, x.double() @ dense.double().T + low.double() @ b.double()) <= LIMITS[x.dtype]
 
-    total, update = rng.choice([None, x.clone()]), rng.choice([None, matmul.Update(low, a), matmul.Update(low, a)])
+    total, update = rng.choice([None, x.clone()]), rng.choice([None, update_of(low, a), update_of(low, a)])
     expected = grad.double() @ dense.double() + (total is not None) * x + bool(update) * low.double() @ a.double()
     assert error(gradient.input_gradient(Queue(kernels), grad, parts, total, update), expected) <= LIMITS[x.dtype]
     assert launches["exq_matmul_transposed"] == 1

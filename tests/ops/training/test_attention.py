@@ -74,7 +74,7 @@ def test_hoppers_own_kernels(kernels, dtype, lengths, size, window, query_heads,
     heads = Heads(query_heads, kv_heads, size, size**-0.5, window)
     if not Hopper.takes(kernels, heads):
         pytest.skip("these kernels need sm_90a")
-    check(Hopper.of(kernels, np.cumsum([0, *lengths])), heads, lengths, dtype, kernels.device, query_step)
+    check(Hopper(kernels, np.cumsum([0, *lengths])), heads, lengths, dtype, kernels.device, query_step)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -85,6 +85,6 @@ def test_many_rounds_of_random_sequences_give_the_same_bits_twice(gpu, seed):
     if not Hopper.takes(gpu, heads):
         pytest.skip("these kernels need sm_90a")
     first, second = (
-        check(Hopper.of(gpu, np.cumsum([0, *lengths])), heads, lengths, torch.bfloat16, gpu.device) for _ in range(2)
+        check(Hopper(gpu, np.cumsum([0, *lengths])), heads, lengths, torch.bfloat16, gpu.device) for _ in range(2)
     )
     assert all(map(torch.equal, first, second))
