@@ -217,6 +217,7 @@ __device__ __forceinline__ void for_each(const ExqPackedAttention& args, Body bo
 template <class Pass>
 __global__ void __launch_bounds__(kOwners + kWarpgroupThreads, 1) attend(const __grid_constant__ Arguments arguments) {
   using Work = typename Pass::Work;
+  let_next_kernel_start();
   const typename Pass::Ring ring;
   const int warpgroup = uniform_warp_index() / 4;
   unsigned streamed = 0;

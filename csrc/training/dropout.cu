@@ -7,6 +7,7 @@ namespace {
 
 template <class T>
 __global__ void __launch_bounds__(32 * kWarps) expand_dropped(const __grid_constant__ ExqThinProducts args) {
+  let_next_kernel_start();
   wait_for_previous_kernel();
   const int quad = lane_index() / 4, four = 4 * (lane_index() % 4), columns = args.slices[0].columns;
   const int row = (blockIdx.x * kWarps + warp_index()) * 16 + quad, first = blockIdx.y * kColumns;

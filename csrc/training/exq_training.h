@@ -7,6 +7,7 @@
 enum ExqTrainingSize {
   EXQ_FACTORS_AT_ONCE = 16,
   EXQ_SLICES_AT_ONCE = 8,
+  EXQ_GATED_RANKS = 16,
   EXQ_TILE_TOKENS = 128,
   EXQ_DROPOUT_STEPS = 65536,  // A rate of dropout is a multiple of one over this.
 };
@@ -119,6 +120,14 @@ struct ExqThinProducts {
   ExqRankSlice slices[EXQ_SLICES_AT_ONCE];
 };
 
+// A gate's backward, which leaves `inner` as it is, with three slices' gradients of up to EXQ_GATED_RANKS and no
+// dropout: two in `before`, whose x are the gradients of the gates and the ups, and one in `after`, whose x is the
+// gate's result.
+struct ExqGatedOuter {
+  ExqGated gated;
+  ExqThinProducts before, after;
+};
+
 // Sorts the choices by expert. Every choice has one.
 struct ExqSortChoices {
   const int32_t* choices;
@@ -165,6 +174,7 @@ EXQ_API int exq_rotate(const ExqQueue*, const ExqRotate*);
 EXQ_API int exq_pack_factors(const ExqQueue*, const ExqFactors*);
 EXQ_API int exq_shrink(const ExqQueue*, const ExqThinProducts*);
 EXQ_API int exq_outer(const ExqQueue*, const ExqThinProducts*);
+EXQ_API int exq_gated_outer(const ExqQueue*, const ExqGatedOuter*);
 EXQ_API int exq_expand_dropped(const ExqQueue*, const ExqThinProducts*);
 EXQ_API int exq_sort_choices(const ExqQueue*, const ExqSortChoices*);
 EXQ_API int exq_route_backward(const ExqQueue*, const ExqRouteBackward*);

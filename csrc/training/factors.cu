@@ -16,6 +16,7 @@ __host__ __device__ unsigned squares(const ExqFactor& factor) {
 template <class T>
 __global__ void __launch_bounds__(kThreads) pack(const __grid_constant__ ExqFactors args) {
   __shared__ float square[kRows][kColumns + 2];
+  let_next_kernel_start();
   wait_for_previous_kernel();
   unsigned number = blockIdx.x, index = 0;
   while (number >= squares(args.factors[index])) number -= squares(args.factors[index++]);

@@ -88,6 +88,7 @@ struct Places {
 
 template <class T, bool Whole, bool IsBackward>
 __global__ void __launch_bounds__(kThreads) rotate(const __grid_constant__ ExqRotate args) {
+  let_next_kernel_start();
   wait_for_previous_kernel();
   const int64_t row = blockIdx.x;
   const int bits = lane_bits(args), thread = blockIdx.y * kThreads + threadIdx.x, head = thread >> bits;

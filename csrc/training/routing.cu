@@ -12,6 +12,7 @@ constexpr int kWarps = 8;
 // Each warp counts in a run of the choices, and then reads that run again to place its own.
 __global__ void __launch_bounds__(32 * kWarps) sort_choices(const __grid_constant__ ExqSortChoices args) {
   __shared__ int earlier[kWarps], equal[kWarps];
+  let_next_kernel_start();
   wait_for_previous_kernel();
   const int expert = blockIdx.x, length = 32 * ceil_div(args.count, 32 * kWarps), first = warp_index() * length;
   auto read = [&](int at) { return at < args.count ? args.choices[at] : INT32_MAX; };
@@ -38,6 +39,7 @@ __global__ void __launch_bounds__(32 * kWarps) sort_choices(const __grid_constan
 // With u = grad * weight for each choice, the gradient of a score's logarithm is u less its share of the sum of u.
 template <class T>
 __global__ void __launch_bounds__(32 * kWarps) route_backward(const __grid_constant__ ExqRouteBackward args) {
+  let_next_kernel_start();
   wait_for_previous_kernel();
   const ExqRoute& route = args.route;
   const int64_t row = blockIdx.x * kWarps + warp_index();

@@ -1,8 +1,8 @@
 // The backwards of the row-wise steps: RMSNorm, the gate, and a mixture's weighted sum. All arithmetic is in fp32.
 // Tensors are row-major. blockIdx.x is the row, and a thread takes 8 adjacent values at a time.
 #include "common/launch.cuh"
-#include "experts/choices.cuh"
 #include "training/exq_training.h"
+#include "training/gate.cuh"
 
 namespace exq {
 namespace {
@@ -13,6 +13,7 @@ constexpr int kGateThreads = 128;
 // With s = 1 / rms(x) and g = grad * weight, the gradient is s * g - s^3 * x * mean(g * x).
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads) norm_backward(const __grid_constant__ ExqNormBackward args) {
+  let_next_kernel_start();
   wait_for_previous_kernel();
   const T* x = static_cast<const T*>(args.x) + blockIdx.x * args.x_stride;
   const T* grad = static_cast<const T*>(args.grad) + blockIdx.x * args.grad_stride;
@@ -51,40 +52,26 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(const __grid_consta
   }
 }
 
-// Returns the derivatives of `gate_of` by the gate and by the up projection. A clamped value has none.
-__device__ float2 gate_slopes(const ExqGating& gating, float gate, float up) {
-  const float limit = gating.limit, linear = gating.activation.linear;
-  const float x = gate > limit ? limit : gate, cubic = gating.activation.cubic * x * x;
-  const float sigmoid = __fdividef(1, 1 + __expf(-x * (linear + cubic)));
-  const float slope = sigmoid * (1 + x * (1 - sigmoid) * (linear + 3 * cubic));
-  const float factor = fminf(fmaxf(up, -limit), limit) + gating.up_offset;
-  return {gate > limit ? 0 : slope * factor, fabsf(up) > limit ? 0 : x * sigmoid};
-}
-
 // The backward also gives the forward's result again, which therefore need not be kept.
 template <class T, bool IsBackward>
 __global__ void __launch_bounds__(kGateThreads) gated(const __grid_constant__ ExqGated args) {
+  let_next_kernel_start();
   wait_for_previous_kernel();
   const int column = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
   if (column >= args.width) return;
-  T* const gates_at = static_cast<T*>(args.gates) + blockIdx.x * args.stride + column;
-  T* const ups_at = static_cast<T*>(args.ups) + blockIdx.x * args.stride + column;
-  T* const inner_at = static_cast<T*>(args.inner) + int64_t(blockIdx.x) * args.width + column;
-  Vector<T, 8> gates = vector_at<8>(gates_at), ups = vector_at<8>(ups_at), inner = {};
-  if (IsBackward) inner = vector_at<8>(inner_at);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const float gate = to_float(gates.at[i]), up = to_float(ups.at[i]), grad = to_float(inner.at[i]);
-    const float2 slopes = gate_slopes(args.gating, gate, up);
-    gates.at[i] = from_float<T>(grad * slopes.x), ups.at[i] = from_float<T>(grad * slopes.y);
-    inner.at[i] = from_float<T>(experts::gate_of<T>(args.gating, gate, up));
-  }
-  vector_at<8>(inner_at) = inner;
-  if (IsBackward) vector_at<8>(gates_at) = gates, vector_at<8>(ups_at) = ups;
+  auto eight = [&](void* first, int64_t stride) -> Vector<uint32_t, 4>& {
+    return vector_at<4>(reinterpret_cast<uint32_t*>(static_cast<T*>(first) + blockIdx.x * stride + column));
+  };
+  Vector<uint32_t, 4> gates = eight(args.gates, args.stride), ups = eight(args.ups, args.stride), inner = {};
+  if (IsBackward) inner = eight(args.inner, args.width);
+  pull_back_gate<T>(args.gating, gates, ups, inner);
+  eight(args.inner, args.width) = inner;
+  if (IsBackward) eight(args.gates, args.stride) = gates, eight(args.ups, args.stride) = ups;
 }
 
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads) combine_backward(const __grid_constant__ ExqCombineBackward args) {
+  let_next_kernel_start();
   wait_for_previous_kernel();
   const int64_t choice = args.choices[blockIdx.x];
   const T* grad = static_cast<const T*>(args.grad) + choice / args.k * args.width;

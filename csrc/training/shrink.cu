@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) shrink(const __grid_constant__
   constexpr int kLoads = Tiles > 2 ? 2 : 4;
   __shared__ float of_warp[kWarps][16][8 * Tiles];
   const ExqThinProducts& args = arguments.products;
+  let_next_kernel_start();
   wait_for_previous_kernel();
   const int height = 16 * arguments.row_warps, column_warps = kWarps / arguments.row_warps;
   unsigned unit = blockIdx.x % args.units, place = blockIdx.x / args.units;
@@ -95,7 +96,6 @@ cudaError_t launch_shrink(const ExqQueue& queue, const ExqThinProducts& args) {
   int& row_warps = arguments.row_warps;
   while (row_warps < 4 && 16 * row_warps < rows && 10 * blocks(2 * row_warps) >= 19 * args.multiprocessors)
     row_warps *= 2;
-  if (args.units) row_warps = args.units;
   return launch<shrink<T, Tiles>>(queue, {dim3(blocks(row_warps)), 32 * kWarps}, arguments);
 }
 

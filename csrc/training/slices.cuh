@@ -33,6 +33,13 @@ inline int most_ranks(const ExqThinProducts& args) {
   return most;
 }
 
+inline bool drops(const ExqThinProducts& args) {
+  for (int i = 0; i < args.count; ++i) {
+    if (args.slices[i].rate) return true;
+  }
+  return false;
+}
+
 template <class T>
 __device__ Eight read_eight(const T* from, bool exists) {
   return exists ? vector_at<4>(reinterpret_cast<const uint32_t*>(from)) : Eight{};

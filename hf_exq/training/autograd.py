@@ -1,5 +1,6 @@
 """Gives autograd a node for each block. The trained parameters are its inputs, so hooks and DDP see their gradients."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,8 +18,10 @@ from hf_exq.training.step import Step
 Tensors = tuple[torch.Tensor | None, ...]
 
 
-def without_autocast(device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, enabled=False)
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return (
+        torch.autocast(device.type, enabled=False) if torch._C._is_any_autocast_enabled() else contextlib.nullcontext()
+    )
 
 
 def require_first_order() -> None:

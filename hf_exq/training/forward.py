@@ -1,7 +1,9 @@
 """Runs the forward of a model's body with gradients, from tokens to the last hidden states."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -78,11 +80,23 @@ def _compute(
     embedded = embedded.to(kernels.device)
     stock_dtype = torch.promote_types(embedded.dtype, description.norm.part.weight.dtype)
     first = batch.without_padding(family.first_input(body, embedded, call.arguments))
-    with without_autocast(kernels.device):
+    with without_autocast(kernels.device), _without_collections():
         reserve = 0 if scored is not None else batch.shape[0] * batch.shape[1] * body.config.vocab_size * LOGIT_BYTES
         seed = seed_on(kernels.device) if has_dropout(description.blocks) else None
         states, routers = _run(description, batch, first, seed, _is_checkpointed(body), reserve, call.every_layer)
     return batch, [batch.with_padding(each.to(stock_dtype, copy=call.every_layer)) for each in states], routers
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """What a forward keeps would count as old to Python's collector, and so start a full pass every few steps."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _is_checkpointed(body: Any) -> bool:
@@ -100,6 +114,7 @@ def _run(
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Returns each block's input if `every_layer`, then the last norm's output; and the routers' outputs."""
     queue, memory, blocks = Queue(description.kernels), description.memory, description.blocks
+    overlapping = Queue(description.kernels, overlap=True)
     width = len(description.norm.part.weight)
     # The backward reads this copy, whatever the caller does to its embeddings.
     hidden = first[:, :width].to(description.dtype, memory_format=torch.contiguous_format, copy=True)
@@ -108,7 +123,8 @@ def _run(
     states, routers, below = [], [], None
     shared: dict[int | None, torch.Tensor] = {}  # for each window, the keys and values that later blocks reuse
     for index, (layer, extra) in enumerate(zip(blocks, extras, strict=True)):
-        layer = layer.cast()
+        # Overlapping kernels read their weights early, so nothing may have just written those.
+        own_queue, layer = queue if layer.casts or layer.others else overlapping, layer.cast()
         block, trained = layer.part, layer.trained
         heads = block.mixer.heads if isinstance(block.mixer, Attention) else None
         kv = shared[heads.window] if heads and heads.variant.shares_kv else None
@@ -121,7 +137,7 @@ def _run(
             held.checkpoint.offload()
         states += [hidden] * every_layer
         hidden, kv, logits = BlockFunction.apply(
-            BlockRun(queue, layer, batch, seed, memory, held, below), *inputs, *trained
+            BlockRun(own_queue, layer, batch, seed, memory, held, below), *inputs, *trained
         )
         below = held if has_backward else None
         if heads and kv is not None:

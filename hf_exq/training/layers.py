@@ -14,6 +14,7 @@ from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported
 from hf_exq.ops.experts.lora import ExpertTerm
 from hf_exq.ops.experts.matmul import Stacks
 from hf_exq.ops.layout import DTYPES
+from hf_exq.ops.linear.matmul import Parts
 from hf_exq.ops.training.factors import MAX_SLICES, Factors, Span, TrainedTerm
 
 
@@ -25,10 +26,12 @@ def walk(part: Any) -> Iterator[Any]:
 
 
 def _substituted(part: Any, tensors: Mapping[int, torch.Tensor]) -> Any:
+    """Returns the part with other tensors, by their ids, and with its projections ready to launch."""
     if not isinstance(part, tuple):
         return tensors.get(id(part), part)
     items = [_substituted(each, tensors) for each in part]
-    return part._make(items) if hasattr(part, "_make") else tuple(items)
+    made = part._make(items) if hasattr(part, "_make") else tuple(items)
+    return made._replace(parts=Parts(made.parts)) if isinstance(made, Projection) else made
 
 
 def stacks_key(parameter: Stacks) -> tuple[int]:
@@ -104,7 +107,7 @@ class TrainingReader(Reader):
             if self._needed.get(key, each.dtype) != each.dtype
         ]
         trained = [each for each in tensors.values() if each.requires_grad]
-        return Layer(part, factors, tuple(trained), tuple(casts))
+        return Layer(_substituted(part, {}), factors, tuple(trained), tuple(casts))
 
     def _require_step_dtype(self, a: torch.Tensor, what: str) -> None:
         if a.dtype not in (self._compute_dtype, torch.float32):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from hf_exq.ops.launch.queue import Queue
-from hf_exq.ops.training.factors import PackedPair
 from hf_exq.training.layers import Layer
 
 # Takes the gradient of a forward's output, and returns that of its input. It never writes to its argument, but it uses
@@ -37,12 +36,12 @@ class Step:
         earlier = self._grads.get(id(parameter))
         self._grads[id(parameter)] = grad if earlier is None else earlier.add_(grad)
 
-    def factor_gradients(self, pair: PackedPair) -> tuple[torch.Tensor, bool]:
-        """Returns the flat gradients of all factors, and whether an earlier chunk has written the pair's."""
+    def factor_gradients(self, launches: list[bytes]) -> tuple[torch.Tensor, bool]:
+        """Returns the flat gradients of all factors, and whether those launches have run for an earlier chunk."""
         if self._factor_grads is None:
             self._factor_grads = self.queue.empty((self.layer.factors.grads_size,), torch.float32)
-        is_written = id(pair) in self._written
-        self._written.add(id(pair))
+        is_written = id(launches) in self._written
+        self._written.add(id(launches))
         return self._factor_grads, is_written
 
     def pull_back(

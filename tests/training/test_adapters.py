@@ -263,3 +263,11 @@ def test_it_is_off_without_the_engine(kernels, launches):
     model = get_peft_model(model, lora_config(model)).train()
     assert len(gradients(model, padded(model))) > 1
     assert not launches["exq_rotate"] and not launches["exq_cross_entropy"]
+
+
+@fused
+@pytest.mark.parametrize("rank", [3, 16, 17])
+def test_small_ranks_get_their_wide_gradients_from_the_gates_backward(kernels, launches, rank):
+    pair = adapted_case(kernels, r=rank, sizes={"intermediate_size": 160})
+    assert_trains_like_twin(pair, padded(pair.model, (130, 21)))
+    assert bool(launches["exq_gated_outer"]) == (rank <= 16)

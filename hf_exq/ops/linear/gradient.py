@@ -12,6 +12,7 @@ from hf_exq.ops.layout import SCALE_TYPES, STAGE, TILE, Layout, ceil_div
 from hf_exq.ops.linear.matmul import (
     DENSE_BITS,
     Part,
+    Parts,
     by_input,
     dense_columns,
     describe_weights,
@@ -59,7 +60,7 @@ def input_gradient(
     If the update's `low` is `grad` times the transpose of a matrix `b`, dequantized weights can have it merged in.
     """
     (rows, outputs), stride, weight = grad.shape, grad.stride()[0], parts[0].weight
-    template = _prepare(queue.library.limits, tuple([part.weight.layout for part in parts]), rows, grad.dtype)
+    template = _prepare(queue.library.limits, Parts(parts).layouts, rows, grad.dtype)
     if template is None or weight.order is not None or stride % 8 or stride < outputs or grad.data_ptr() % 16:
         return _through_cublas(queue, grad, parts, total, update, b)
     if pinned.allocations:

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,25 @@ class Part(NamedTuple):
     weight: KernelWeight
     bias: torch.Tensor | None = None  # contiguous, in the dtype of x
     adapters: Adapters = Adapters()
+
+
+class Parts(tuple[Part, ...]):
+    """Parts, with what every launch reads of them. A caller whose tensors stay in place can keep this."""
+
+    layouts: tuple[Layout, ...]
+    widths: list[int]
+    addresses: list[tuple[int, int]]  # of each part's records and bias
+
+    def __new__(cls, given: Iterable[Part]) -> "Parts":
+        if isinstance(given, Parts):
+            return given
+        parts = super().__new__(cls, given)
+        parts.layouts = tuple([weight.layout for weight, _, _ in parts])
+        parts.widths = [layout.out_features for layout in parts.layouts]
+        parts.addresses = [
+            (weight.records.data_ptr(), 0 if bias is None else bias.data_ptr()) for weight, bias, _ in parts
+        ]
+        return parts
 
 
 def dense_weight(weight: torch.Tensor) -> KernelWeight:
@@ -119,9 +138,9 @@ def matmul(
         _matmul_through_cublas(queue, x, parts, out, activation if gated else None, residual)
         return
 
-    layouts = tuple([part.weight.layout for part in parts])
+    parts = Parts(parts)
     options = gated, norm is not None, low_rank is not None
-    kernel, template = _prepare(queue.library.limits, layouts, *x.shape, x.dtype, *options)
+    kernel, template = _prepare(queue.library.limits, parts.layouts, *x.shape, x.dtype, *options)
     arguments = abi.Matmul.from_buffer_copy(template)
     point_at(arguments.weights, parts)
     arguments.x, arguments.x_stride = x.data_ptr(), x.stride()[0]
@@ -211,8 +230,8 @@ def describe_weights(layouts: tuple[Layout, ...]) -> Any:
 
 def point_at(weights: Any, parts: Sequence[Part]) -> None:
     offset = abi.Weights.parts.offset
-    for weight, bias, _ in parts:
-        _ADDRESSES.pack_into(weights, offset, weight.records.data_ptr(), 0 if bias is None else bias.data_ptr())
+    for addresses in Parts(parts).addresses:
+        _ADDRESSES.pack_into(weights, offset, *addresses)
         offset += _WEIGHT_BYTES
 
 

@@ -17,6 +17,7 @@ from hf_exq.ops.linear.update import Matrix
 
 AT_ONCE = abi.CONSTANTS["FACTORS_AT_ONCE"]
 MAX_SLICES = abi.CONSTANTS["SLICES_AT_ONCE"]
+_GATED_RANKS = abi.CONSTANTS["GATED_RANKS"]
 _DROPOUT_STEPS = abi.CONSTANTS["DROPOUT_STEPS"]
 
 
@@ -45,6 +46,9 @@ class PackedPair(NamedTuple):
     shrinks_input: list[bytes]
     shrinks_grad: list[bytes]
     outers: list[bytes]  # Side 0 is the input, and side 1 the output's gradient.
+    outers_by_side: tuple[list[bytes], ...]
+    follows_gate: bool  # whether ExqGatedOuter takes side 0
+    precedes_gate: bool  # whether it takes side 1
 
 
 def _slice(matrix: Matrix, first_rank: int, ranks: int, first: int, end: int, **more: Any) -> Any:
@@ -117,7 +121,13 @@ class Factors:
             return [bytes(abi.ThinProducts(ranks=ranks, count=len(run), dtype=code, slices=run)) for run in runs]
 
         drops = any(each.dropout for each in terms)
-        return PackedPair(a, b, drops, *(launches(_joined(each)) for each in (of_input, of_grad, outers)))
+        of_input, of_grad, outers = map(_joined, (of_input, of_grad, outers))
+        sides = [[each for each in outers if each.side == side] for side in (0, 1)]
+        columns = [[(each.first_column, each.columns, each.ranks <= _GATED_RANKS) for each in own] for own in sides]
+        follows_gate = columns[0] == [(0, inputs, True)] and not drops
+        precedes_gate = columns[1] == [(first, outputs // 2, True) for first in (0, outputs // 2)]
+        products = map(launches, (of_input, of_grad, outers))
+        return PackedPair(a, b, drops, *products, tuple(map(launches, sides)), follows_gate, precedes_gate)  # type: ignore[call-arg]
 
     def _add_factor(
         self, each: TrainedTerm, side: int, matrix: Matrix, first_rank: int, spans: Sequence[Span]

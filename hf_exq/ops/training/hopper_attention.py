@@ -28,7 +28,7 @@ class Hopper:
         self._later = ends - firsts - earlier  # for each tile, the tokens from its first to its sequence's end
         tiles = np.stack([firsts + earlier, firsts, ends, indices], axis=1).astype(np.int32)
         self._tiles = kernels.upload(tiles[np.argsort([-earlier, -self._later], kind="stable")].tobytes())
-        self._kernels = kernels
+        self._kernels, self._queue = kernels, Queue(kernels, overlap=True)  # These kernels read no weights.
         self._templates: dict[Any, bytes] = {}  # Layers that are alike have the same arguments, but for the pointers.
 
     def _splits(self, heads: Heads) -> int:
@@ -54,7 +54,7 @@ class Hopper:
         )
 
     def forward(self, heads: Heads, qkv: Triple) -> tuple[torch.Tensor, torch.Tensor, Any]:
-        queue, (queries, keys, values), shape = Queue(self._kernels), qkv, qkv[0].shape
+        queue, (queries, keys, values), shape = self._queue, qkv, qkv[0].shape
         kind = shape, heads.kv_heads, heads.window, heads.score_scale, queries.stride(), keys.stride(), values.stride()
         if kind not in self._templates:
             self._templates[kind] = bytes(self._template(heads, qkv))
@@ -69,7 +69,7 @@ class Hopper:
         self, heads: Heads, qkv: Triple, out: torch.Tensor, totals: torch.Tensor, arguments: Any, grad: torch.Tensor
     ) -> Triple:
         """The gradients of the keys and values have one more dimension in front, which is still to be summed."""
-        queue, shape = Queue(self._kernels), (arguments.splits, *qkv[1].shape)
+        queue, shape = self._queue, (arguments.splits, *qkv[1].shape)
         grads = torch.empty_like(out), queue.empty(shape, out.dtype), queue.empty(shape, out.dtype)
         statistics = queue.empty((2, heads.query_heads, arguments.tile_count * TILE_TOKENS), torch.float32)
         arguments.totals, arguments.grad, arguments.statistics = map(torch.Tensor.data_ptr, (totals, grad, statistics))

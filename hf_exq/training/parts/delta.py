@@ -33,12 +33,13 @@ def delta_net(
     result, output_backward = project(step, net.output, out, residual)
 
     def backward(grad: torch.Tensor) -> torch.Tensor:
+        inverses = [order.argsort().int() for order in net.orders]  # These come first, as a gather reads them early.
         grad = output_backward(grad)
         grads = delta.backward(step.queue, kept, rule, segments, grad)
         _add_parameter_gradients(step, rule, kept, grad, grads.convolved)
         parameters = [rule.decay_log, rule.decay_bias]
         [rates_grad] = step.pull_back(_rates, [kept.rates], parameters, (grads.beta, grads.log_decay))
-        own = _in_order(step, [grads.projected, rates_grad], [order.argsort().int() for order in net.orders])
+        own = _in_order(step, [grads.projected, rates_grad], inverses)
         return inputs_backward(own[0]).add_(rates_backward(own[1]))
 
     return result, backward

@@ -8,9 +8,9 @@ from hf_exq.engine.model.parts import GatedMlp, Projection
 from hf_exq.ops import rowwise
 from hf_exq.ops.experts.matmul import Gating
 from hf_exq.ops.linear.gradient import input_gradient
-from hf_exq.ops.linear.matmul import keeps_ungated, matmul, takes_update
+from hf_exq.ops.linear.matmul import Parts, keeps_ungated, matmul, takes_update
 from hf_exq.ops.rowwise import Activation, Norm
-from hf_exq.ops.training.rowwise import gate, gate_backward, norm_backward, norm_weight_gradient
+from hf_exq.ops.training.rowwise import describe_gate, gate, gate_backward, norm_backward, norm_weight_gradient
 from hf_exq.training.parts.lora import LowRank
 from hf_exq.training.step import Backward, Step
 
@@ -19,16 +19,16 @@ class Product:
     """One use of a projection. It does not keep its input, which the caller may have or find again more cheaply."""
 
     def __init__(self, step: Step, projection: Projection) -> None:
-        self._step, self._projection = step, projection
+        self._step, self._together = step, projection.together
         pair = step.layer.factors.pairs.get(projection.first_linear)
-        self._lora = LowRank(step, pair) if pair else None
-        self._layouts = tuple([part.weight.layout for part in projection.parts])
-        self._widths = [layout.out_features for layout in self._layouts]
+        self.lora = LowRank(step, pair) if pair else None
+        self._parts = Parts(projection.parts)
+        self._layouts, self._widths = self._parts.layouts, self._parts.widths
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         """Returns the product, plus any contiguous `residual`."""
-        queue, (parts, _, together) = self._step.queue, self._projection
-        out, update = queue.empty((x.shape[0], sum(self._widths)), x.dtype), self._lora and self._lora.forward(x)
+        queue, parts, together = self._step.queue, self._parts, self._together
+        out, update = queue.empty((x.shape[0], sum(self._widths)), x.dtype), self.lora and self.lora.forward(x)
         if together and (update is None or takes_update(queue.library.limits, self._layouts, x.shape[0])):
             matmul(queue, x, parts, out, residual=residual, update=update)
             return out
@@ -41,20 +41,20 @@ class Product:
 
     def gated(self, x: torch.Tensor, activation: Activation) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the product, and its second half gated by its first."""
-        queue, (parts, _, together), rows = self._step.queue, self._projection, x.shape[0]
+        queue, parts, together, rows = self._step.queue, self._parts, self._together, x.shape[0]
         if not (together and keeps_ungated(queue.library.limits, self._layouts, rows)):
             both = self.forward(x)
             return both, gate(queue, *both.chunk(2, dim=1), Gating(activation))  # type: ignore[call-arg]
         both, inner = (queue.empty((rows, count * self._widths[0]), x.dtype) for count in (2, 1))
-        update = self._lora and self._lora.forward(x)
+        update = self.lora and self.lora.forward(x)
         matmul(queue, x, parts, inner, gated=True, activation=activation, update=update, ungated=both)
         return both, inner
 
     def input_gradient(self, grad: torch.Tensor) -> torch.Tensor:
-        queue, (parts, _, together) = self._step.queue, self._projection
-        total, update = self._lora.input_gradient(grad) if self._lora else (None, None)
+        queue, parts, together = self._step.queue, self._parts, self._together
+        total, update = self.lora.input_gradient(grad) if self.lora else (None, None)
         if together:
-            return input_gradient(queue, grad, parts, total, update, self._lora and self._lora.pair.b)
+            return input_gradient(queue, grad, parts, total, update, self.lora and self.lora.pair.b)
         for part, own in zip(parts, grad.split(self._widths, dim=1), strict=True):
             total, update = input_gradient(queue, own, [part], total, update), None
         return total  # type: ignore[return-value]
@@ -62,11 +62,11 @@ class Product:
     def weight_gradients(self, x: torch.Tensor, grad: torch.Tensor) -> None:
         """It must follow `input_gradient`, but needs no `forward`."""
         step = self._step
-        if self._lora:
-            self._lora.weight_gradients(x, grad)
+        if self.lora:
+            self.lora.weight_gradients(x, grad)
         if not step.layer.others:
             return
-        for (weight, bias, _), own in zip(self._projection.parts, grad.split(self._widths, dim=1), strict=True):
+        for (weight, bias, _), own in zip(self._parts, grad.split(self._widths, dim=1), strict=True):
             if weight.records.requires_grad:
                 step.add_gradient(weight.records, torch.mm(own.T, x, out_dtype=torch.float32))
             if bias is not None and bias.requires_grad:
@@ -113,7 +113,13 @@ def gated_mlp(
 
     def backward(grad: torch.Tensor) -> torch.Tensor:
         (gates, ups), gating = both.chunk(2, dim=1), Gating(mlp.activation)
-        second.weight_gradients(gate_backward(step.queue, gates, ups, second.input_gradient(grad), gating), grad)
+        inner = second.input_gradient(grad)
+        if first.lora and second.lora and first.lora.shares_gate_with(second.lora) and not step.layer.others:
+            first.lora.gate_backward(second.lora, describe_gate(gates, ups, inner, gating, True))
+        else:
+            gate_backward(step.queue, gates, ups, inner, gating)
+        second.weight_gradients(inner, grad)
+        del inner
         return first.backward(x, both)
 
     return None if inner is None else second.forward(inner, residual), backward

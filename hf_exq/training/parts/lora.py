@@ -18,11 +18,12 @@ _HEADER = struct.Struct("7Q4i")  # the first fields of ExqThinProducts, which ar
 class LowRank:
     """One use of a pair of packed factors, on `step.rows`, or on rows that `groups` has sorted by expert."""
 
-    __slots__ = ("_first_row", "_groups", "_low", "_low_grad", "_step", "pair")
+    __slots__ = ("_first_row", "_groups", "_low", "_low_grad", "_outers", "_step", "pair")
 
     def __init__(self, step: Step, pair: PackedPair, groups: Groups | None = None) -> None:
         self._step, self.pair, self._groups, self._first_row = step, pair, groups, step.rows.start
         self._low: Any = None  # the input times A
+        self._outers = pair.outers
 
     def _run(
         self, kernel: str, launches: list[bytes], factors: torch.Tensor, x: torch.Tensor, low: torch.Tensor,
@@ -61,11 +62,25 @@ class LowRank:
         return total, None
 
     def weight_gradients(self, x: torch.Tensor, grad: torch.Tensor) -> None:
-        """It must follow `input_gradient`, but needs no `forward`."""
-        step, pair = self._step, self.pair
-        if pair.outers:
-            low = self._shrunk(pair.shrinks_input, x) if self._low is None else self._low
+        """It must follow `input_gradient`, but needs no `forward`. After `gate_backward`, it finds only the rest."""
+        step = self._step
+        if self._outers:
+            low = self._shrunk(self.pair.shrinks_input, x) if self._low is None else self._low
             grad = aligned(step.queue, grad) if grad.shape[1] % 8 else grad
-            grads, is_written = step.factor_gradients(pair)
+            grads, is_written = step.factor_gradients(self._outers)
             second = grad.data_ptr(), low.data_ptr(), grad.stride()[0]
-            self._run("exq_outer", pair.outers, grads, x, self._low_grad, second, is_written)
+            self._run("exq_outer", self._outers, grads, x, self._low_grad, second, is_written)
+
+    def shares_gate_with(self, after: "LowRank") -> bool:
+        has_lows = self._low is not None and after._low is not None
+        return self.pair.precedes_gate and after.pair.follows_gate and has_lows
+
+    def gate_backward(self, after: "LowRank", gated: Any) -> None:
+        """Runs the backward of the gate that lies between the two, and finds our B's gradient and its A's."""
+        step, own, theirs = self._step, self.pair.outers_by_side, after.pair.outers_by_side
+        arguments = abi.GatedOuter.from_buffer_copy(bytes(gated) + own[1][0] + theirs[0][0])
+        grads, is_written = step.factor_gradients(own[1])
+        for products, low in (arguments.before, self._low.data_ptr()), (arguments.after, after._low_grad.data_ptr()):
+            _HEADER.pack_into(products, 0, 0, low, 0, 0, low, 0, grads.data_ptr(), 0, 0, 0, is_written)
+        step.queue.run("exq_gated_outer", arguments)
+        self._outers, after._outers = own[0], theirs[1]

@@ -15,7 +15,8 @@ GB = 1 << 30
 @pytest.mark.parametrize(("is_integrated", "expected"), [(0, 3 * GB), (1, 101 * GB)])
 def test_the_page_cache_counts_as_free_only_on_a_gpu_that_shares_it(monkeypatch, is_integrated, expected):
     card = types.SimpleNamespace(is_integrated=is_integrated)
-    fakes = {"mem_get_info": (2 * GB, 128 * GB), "memory_reserved": 5 * GB, "memory_allocated": 4 * GB}
+    held = {f"{name}_bytes": {"all": {"current": size * GB}} for name, size in (("reserved", 5), ("allocated", 4))}
+    fakes = {"mem_get_info": (2 * GB, 128 * GB), "memory_stats_as_nested_dict": held}
     for name, value in (fakes | {"get_device_properties": card, "is_available": True}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=100 * GB))
