@@ -77,17 +77,20 @@ def can_stage_norm(x: torch.Tensor) -> bool:
     return len(x) == 1 and x.shape[1] <= STAGED_NORM_INPUTS
 
 
-@functools.lru_cache(maxsize=1024)
 def takes_update(limits: DeviceLimits, layouts: tuple[Layout, ...], rows: int) -> bool:
     is_hoppers = limits.hopper and layouts[0].bits != DENSE_BITS and NARROW_ROWS < rows < limits.cublas_rows(layouts[0])
     return is_hoppers and not any(each.out_features % 2 for each in layouts[:-1])
 
 
-@functools.lru_cache(maxsize=1024)
 def keeps_ungated(limits: DeviceLimits, layouts: tuple[Layout, ...], rows: int) -> bool:
     first = layouts[0]
     is_suited = layouts == (first, first) and not first.out_features % 8 and takes_update(limits, layouts, rows)
-    return is_suited and hopper_shape(limits, rows, 2 * first.tiles, first.stages, first.stage_bytes).splits == 1
+    return is_suited and not _is_split(limits, first, rows)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_split(limits: DeviceLimits, half: Layout, rows: int) -> bool:
+    return hopper_shape(limits, rows, 2 * half.tiles, half.stages, half.stage_bytes).splits > 1
 
 
 def matmul(
