@@ -25,9 +25,9 @@ class ExqConfig(QuantizationConfigMixin):
             that divides every layer's width.
         modules_to_not_convert: Modules to leave dense, with everything in them: full names, their endings, or
             regular expressions. The output head, routers and vision towers stay dense without being listed.
-        calibration: How a dense checkpoint is quantized. "self" weighs each layer's inputs on a little text
-            that the model writes, and "thorough" on up to 65,536 tokens. None rounds to nearest, which is
-            fastest. A sequence of texts or chats, such as a column of a dataset, is best on text of its kind.
+        calibration: How a dense checkpoint is quantized. "thorough" calibrates on up to 65,536 tokens that the model
+            writes, and "quick" on 960. "self" is thorough on a GPU that has the memory, and otherwise quick. None
+            rounds to nearest. A sequence of texts or chats, such as a column of a dataset, is best on its own kind.
         fast_decode: Whether `generate` and other inference may run on the engine. It is not saved with the model.
         quantize_head: True or 8 to quantize a dense output head to 8 bits, or 4 for 4 bits.
         symmetric: False gives each group a zero point, which is a little more accurate. By default there are none.
@@ -58,7 +58,9 @@ class ExqConfig(QuantizationConfigMixin):
                 re.compile(name)
             except re.error as error:
                 raise ValueError(f"modules_to_not_convert: {name!r} is not a regular expression ({error}).") from None
-        if calibration is not None and not (isinstance(calibration, str) and calibration in ("self", "thorough")):
+        if calibration is not None and not (
+            isinstance(calibration, str) and calibration in ("self", "quick", "thorough")
+        ):
             calibration = calibration_documents(calibration)
         if not (type(quantize_head) is bool or (type(quantize_head) is int and quantize_head in (4, 8))):
             raise ValueError(f"quantize_head must be True, False, 4 or 8, not {quantize_head!r}.")

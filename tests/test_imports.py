@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 
 # The parts of hf_exq, from the lowest to the highest. Each may import only those before it.
 LAYERS = (
-    "log", "upstream", "patching", "disk", "corpus", "formats", "quantize", "config", "build", "ops", "nn",
+    "log", "upstream", "patching", "disk", "corpus", "formats", "build", "ops", "quantize", "config", "nn",
     "engine", "training", "capture", "scheduler", "parallel", "loading", "calibration", "placement", "saving", "plugin",
     "merging", "patches", "__init__", "serve", "cli", "__main__",
 )  # fmt: skip

@@ -3,13 +3,15 @@
 import functools
 import hashlib
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from hf_exq.calibration import method
 from hf_exq.calibration.own_text import Budget, write_text, writes_text
-from hf_exq.calibration.texts import in_batches, read_tokenizer, tokenize_texts
+from hf_exq.calibration.room import Room
+from hf_exq.calibration.texts import in_batches, read_tokenizer, regrouped, tokenize_texts
 from hf_exq.config import ExqConfig
 from hf_exq.disk.cache import WeightCache
 from hf_exq.loading.kept import KeptWeights
@@ -25,7 +27,7 @@ def _weight_count(model: Any, plan: Plan) -> int:
 
 
 class LoadCalibration:
-    """What one load will calibrate on. `tokens` is 0 if it has nothing to calibrate."""
+    """What one load will calibrate on. `tokens` is the least that it needs room for, or 0 if it has nothing to do."""
 
     def __init__(self, model: Any, plan: Plan, options: ExqConfig) -> None:
         """Refuses bad texts before any weight is read, and points the plan at any kept weights."""
@@ -38,7 +40,7 @@ class LoadCalibration:
         if not (self._batches or writes_text(model)):
             _keep_rounding(f"{type(model).__name__} cannot generate text by itself")
             return
-        self._budget = Budget.of(model.config.get_text_config(), _weight_count(model, plan), texts == "thorough")
+        self._budget = functools.partial(Budget.of, model.config.get_text_config(), _weight_count(model, plan))
         if (cache := WeightCache()).limit and getattr(model.config, "distributed_config", None):
             warn_once("under tensor parallelism each load calibrates again. `hf-exq quantize` does that only once.")
         elif cache.limit:
@@ -46,10 +48,21 @@ class LoadCalibration:
             self._kept = KeptWeights(cache, model, plan, f"{method.VERSION} {text}")
             plan.kept = self._kept.find()
         if not plan.kept:
-            self.tokens = sum(each.numel() for each in self._batches) or math.prod(self._budget)
+            self.tokens = sum(each.numel() for each in self._batches) or math.prod(self._budget(texts == "thorough"))
 
-    def _own_text(self, model: Any, plan: Plan) -> list[torch.Tensor]:
-        is_thorough, tokenizer = self._options.calibration == "thorough", None
+    def _is_thorough(self, model: Any, spare_bytes: Callable[[int], int | None]) -> bool:
+        """By default it is on a GPU. Not for two stacks of blocks, nor for ranks that would repeat it at each load."""
+        if self._options.calibration != "self" or model.config.is_encoder_decoder or is_sharded(model):
+            return self._options.calibration == "thorough"
+        if (spare := spare_bytes(math.prod(self._budget(True)))) is not None and spare < 0:
+            warn_once(
+                f"calibration is quick, with about twice the error, as a thorough one needs {-spare:,} more bytes. "
+                'ExqConfig(calibration="thorough") with device_map="auto" makes room, as does `hf-exq quantize`.'
+            )
+        return spare is not None and spare >= 0
+
+    def _own_text(self, model: Any, plan: Plan, is_thorough: bool, rows: int) -> list[torch.Tensor]:
+        tokenizer = None
         try:
             tokenizer = read_tokenizer(plan.checkpoint)
         except Exception:  # A damaged tokenizer can raise anything.
@@ -57,7 +70,7 @@ class LoadCalibration:
         try:
             # For a short text, the engine's graphs would take longer to build than they save.
             with method.on_engine(model, is_thorough and self._options.fast_decode), method.inference(model):
-                return in_batches(write_text(model, self._budget, tokenizer))
+                return in_batches(write_text(model, self._budget(is_thorough), tokenizer, rows))
         except Exception as error:  # The rounded model still works, even if it cannot generate here.
             if is_sharded(model) and not isinstance(error, FloatingPointError):  # The other ranks may have gone on.
                 raise
@@ -65,13 +78,20 @@ class LoadCalibration:
             _keep_rounding(str(error) if isinstance(error, FloatingPointError) else problem)
             return []
 
-    def run(self, model: Any, loader: Loader) -> None:
+    def run(self, model: Any, loader: Loader, spare_bytes: Callable[[int], int | None]) -> None:
+        """`spare_bytes` gives the memory that calibrating on so many tokens would leave free, or None without a GPU."""
+        is_thorough = self._is_thorough(model, spare_bytes)
+        tokens = self.tokens if self._batches else math.prod(self._budget(is_thorough))
+        spare = None if is_sharded(model) else spare_bytes(tokens)  # Ranks must divide the work alike.
+        room = Room.of(model.config.get_text_config(), tokens, spare or 0)
         targets = {name: functools.partial(loader.dense_weight, name) for name in loader.plan.quantized}
         with loader, torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            if not (batches := self._batches or self._own_text(model, loader.plan)):
+            if not (batches := self._batches or self._own_text(model, loader.plan, is_thorough, room.rows)):
                 return
-            unreached = method.calibrate(model, batches, targets)
-        if unreached and self._options.calibration != "self":  # So short a text always misses some experts.
+            unreached = method.calibrate(
+                model, regrouped(batches, room.batch_tokens), targets, False, room.holds_streams
+            )
+        if unreached and (is_thorough or self._batches):  # A short text always misses some experts.
             method.report(unreached)
         if self._kept:
             self._kept.keep(model)

@@ -89,8 +89,10 @@ def run_whole(model: Any, ids: torch.Tensor, blocks: Collection[nn.Module]) -> N
 class Blocks:
     """The repeated blocks that hold `layers`, in the order they run, and then the head if it is among them."""
 
-    def __init__(self, model: Any, layers: Mapping[str, nn.Module], ids: torch.Tensor) -> None:
+    def __init__(self, model: Any, layers: Mapping[str, nn.Module], ids: torch.Tensor, on_device: bool = False) -> None:
+        """The blocks' outputs go to host memory, unless they may stay `on_device`."""
         self.model, self.device = model, execution_device(model.get_input_embeddings())
+        self._home = self.device if on_device else torch.device("cpu")
         self.modules: list[nn.Module] = []
         self.closing: dict[int, nn.Module] = {}  # a block's last layer, if the block just adds that layer's output
         # For each block, these are the layers that read each of its inputs, in their order, without experts.
@@ -127,7 +129,7 @@ class Blocks:
             self.readers[block] = [group for group in readers.values() if all(calls[each] == 1 for each in group)]
             readers.clear()
             self.modules.append(block)
-            outputs.append(hidden_of(output).to("cpu", torch.float32, copy=True))
+            outputs.append(hidden_of(output).to(self._home, torch.float32, copy=True))
             last_layers.append(latest.pop() if latest else None)
 
         with contextlib.ExitStack() as hooks:
@@ -158,7 +160,7 @@ class Blocks:
         return bool((left.norm(dim=-1) < 0.03 * hidden.norm(dim=-1)).all())
 
     def run(self, index: int, ids: torch.Tensor, previous: Any) -> Any:
-        """Returns a block's output, given the previous one's, in host memory. None if a layer stops the pass."""
+        """Returns a block's output, given the previous one's. None if a layer stops the pass."""
 
         def stop_after(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
             raise StopForward(forward(*args, **kwargs))
@@ -170,5 +172,5 @@ class Blocks:
             with replaced_forwards(forwards):
                 self.model(input_ids=ids.to(self.device), use_cache=False)
         except StopForward as stop:
-            return _copy(stop.output, "cpu")
+            return _copy(stop.output, self._home)
         raise ValueError(f"{type(self.model).__name__} skipped block {index} for some calibration text.")

@@ -23,14 +23,18 @@ from hf_exq.engine.runtime.state import enable_engine, uses_engine
 from hf_exq.log import logger
 from hf_exq.nn.experts.stack import ExpertStack
 
-VERSION = 1  # Raise this with any change to the results, so that kept weights are made again.
+VERSION = 2  # Raise this with any change to the results, so that kept weights are made again.
 # How far the correlations between inputs are expected to hold on other text. A merge only refines codes.
 FEW_TOKENS_TRUST, TRUST, MERGE_TRUST = 0.3, 0.8, 0.999
 BLOCKS_AT_ONCE = 2  # when the whole model runs on much text
 
 
 def calibrate(
-    model: Any, batches: list[torch.Tensor], targets: Mapping[str, Callable[[], torch.Tensor]], merging: bool = False
+    model: Any,
+    batches: list[torch.Tensor],
+    targets: Mapping[str, Callable[[], torch.Tensor]],
+    merging: bool = False,
+    holds_streams: bool = False,
 ) -> list[str]:
     """Gives QuantLinears and stacks new weights in their own formats. Returns the names of those that read nothing.
 
@@ -39,7 +43,7 @@ def calibrate(
     """
     with inference(model), on_engine(model, False):  # The engine would bypass the modules' forwards and hooks.
         calibration = _Calibration(model, batches, targets, merging)
-        calibration.run()
+        calibration.run(holds_streams)
     return calibration.unreached
 
 
@@ -61,12 +65,12 @@ class _Calibration:
         self._trust = MERGE_TRUST if merging else FEW_TOKENS_TRUST if self._has_few else TRUST
         self.unreached: list[str] = []
 
-    def run(self) -> None:
+    def run(self, holds_streams: bool) -> None:
         blocks = None
         try:
             if not self._has_few:
                 layers = {name: layer for layer, name in self._waiting.items()}
-                blocks = Blocks(self._model, layers, self._batches[0][:1, :8])
+                blocks = Blocks(self._model, layers, self._batches[0][:1, :8], holds_streams)
         except NotSeparable as reason:
             if self._merging:
                 raise ValueError(f"A merge in 4 bits cannot be calibrated, as {reason}. Merge in 8 bits.") from reason

@@ -122,7 +122,7 @@ def _continued(model: Any, openings: list[list[int]], draws: torch.Tensor, progr
     return text.cpu()
 
 
-def write_text(model: Any, budget: Budget, tokenizer: Any = None) -> torch.Tensor:
+def write_text(model: Any, budget: Budget, tokenizer: Any = None, rows: int = ROWS) -> torch.Tensor:
     """Returns [texts, length] tokens, sampled at temperature 1. Without a tokenizer, all texts start at random.
 
     They are the same each time, and the user's random state is left alone.
@@ -131,5 +131,5 @@ def write_text(model: Any, budget: Budget, tokenizer: Any = None) -> torch.Tenso
     openings = _openings(model, tokenizer, budget, generator)
     draws = torch.rand(budget, generator=generator, device="cpu")
     with tqdm(total=draws.numel(), desc="Writing calibration text", unit="token") as progress:
-        batches = (slice(first, first + ROWS) for first in range(0, budget.texts, ROWS))
-        return torch.cat([_continued(model, openings[rows], draws[rows], progress) for rows in batches])
+        batches = (slice(first, first + rows) for first in range(0, budget.texts, rows))
+        return torch.cat([_continued(model, openings[own], draws[own], progress) for own in batches])

@@ -11,13 +11,13 @@ import torch
 from hf_exq.calibration.blocks import Blocks, StopForward, hidden_of, replaced_forwards
 from hf_exq.calibration.inputs import Recorder, rows_of
 from hf_exq.calibration.stand_in import Gap, solve
-from hf_exq.quantize.compensation import Moments
+from hf_exq.quantize.compensation import Moments, operand, token_products
 
 HEAVIEST_TOKEN = 4.0  # the most that a token counts, beside the median one
 
 
 class Streams:
-    """Holds each batch's hidden states after the last finished block, in host memory."""
+    """Holds each batch's hidden states after the last finished block."""
 
     def __init__(self, blocks: Blocks, batches: list[torch.Tensor], trust: float, merging: bool) -> None:
         """When `merging`, a layer must keep its share of an update, so only the closing ones make up for others."""
@@ -75,9 +75,8 @@ class Streams:
             wanted, _ = self._watched(first.layer, True, batch, self._dense, everything)
             x, _ = self._watched(first.layer, True, batch, self._quantized, unsolved)
             if x is not None and wanted is not None:
-                moments.add(x := x.to(products))
-                gap = wanted.to(products) - x
-                products.addmm_((gap if is_in_input else gap.to(first.weight) @ first.weight.T).to(x).T, x)
+                gap = wanted.to(first.device, first.dtype) - x.to(first.device, first.dtype)
+                _add(moments, products, x, gap if is_in_input else gap.to(first.weight) @ first.weight.T)
         solve(group, moments, Gap(products, is_in_input))
 
     def finish_block(self) -> None:
@@ -96,11 +95,15 @@ class Streams:
         for batch in range(len(self._batches)):
             x, output = self._watched(closing.layer, False, batch, self._quantized, [closing])
             wanted, got = (hidden_of(each).to(products).reshape(len(x), -1) for each in (self._dense[batch], output))
-            x, gap = x.to(products), wanted - got
+            x, gap = x.to(products.device), wanted - got
             if not self._merging:  # The next norm divides a token's error by its size, and a few tokens are huge.
                 sizes = wanted.square().mean(1, keepdim=True)
                 scales = (sizes.median() / sizes).nan_to_num(1).clamp(max=HEAVIEST_TOKEN).sqrt()
                 x, gap = x * scales, gap * scales
-            moments.add(x)
-            products.addmm_(gap.T, x)
+            _add(moments, products, x, gap)
         solve([closing], moments, Gap(products, is_in_input=False))
+
+
+def _add(moments: Moments, products: torch.Tensor, x: torch.Tensor, gap: torch.Tensor) -> None:
+    moments.add(x := operand(x, products.device))
+    products += token_products(operand(gap, products.device)[None], x[None])[0]

@@ -1,5 +1,6 @@
 """Turn calibration texts into batches of token ids."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -42,8 +43,14 @@ def read_tokenizer(checkpoint: Checkpoint) -> Any:
     return open_tokenizer(checkpoint.name, problem, (OSError, ValueError), **options)
 
 
-def in_batches(windows: torch.Tensor) -> list[torch.Tensor]:
-    return list(windows.split(max(1, BATCH_TOKENS // windows.shape[1])))
+def in_batches(windows: torch.Tensor, tokens: int = BATCH_TOKENS) -> list[torch.Tensor]:
+    return list(windows.split(max(1, tokens // windows.shape[1])))
+
+
+def regrouped(batches: list[torch.Tensor], tokens: int) -> list[torch.Tensor]:
+    """Joins neighbours whose rows are equally long, into batches of up to that many tokens."""
+    runs = [torch.cat(list(run)) for _, run in itertools.groupby(batches, lambda batch: batch.shape[1])]
+    return [batch for run in runs for batch in in_batches(run, tokens)]
 
 
 def tokenize_texts(texts: list[Document], tokenizer: Any, config: Any) -> list[torch.Tensor]:

@@ -120,7 +120,7 @@ def calibration_documents(given: Any) -> list[Document]:
     """Checks what `calibration=` was given, and returns it as a plain list of documents."""
     if not _is_sequence(given):
         raise ValueError(
-            'calibration must be "self", "thorough", None or a sequence of texts or chats, '
+            'calibration must be "self", "quick", "thorough", None or a sequence of texts or chats, '
             f"such as one column of a dataset, not {given!r:.60}."
         )
     remedy = "Pass one column. A single chat goes in a list of its own."

@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import math
 import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 from transformers.integrations.accelerate import compute_module_sizes, expand_device_map, get_max_memory
 
@@ -16,6 +18,7 @@ from hf_exq.engine.runtime.state import limit_scratch
 from hf_exq.loading.experts.sources import DenseExperts
 from hf_exq.loading.files.tensors import TensorSlice
 from hf_exq.loading.loader import module_devices, packing_order
+from hf_exq.loading.offloading import execution_device
 from hf_exq.loading.plan import Plan
 from hf_exq.log import warn_once
 from hf_exq.nn.experts.stack import ExpertStack
@@ -89,6 +92,21 @@ class MemoryBudget:
 
     def fits_on(self, gpu: Any) -> bool:
         return gpu not in self._excess({"": gpu})
+
+    def spare_bytes(self) -> int | None:
+        """Return the least memory that calibrating the loaded model leaves free, or None if that runs on a CPU."""
+        devices = {name: execution_device(self.model.get_submodule(name)) for name in self.shapes}
+        if any(device.type != "cuda" for device in devices.values()):
+            return None
+        host = min(self.limits.get("cpu", math.inf), psutil.virtual_memory().available) - self._recorded_bytes()
+        spares = [int(host)] if host < 0 else []
+        for device in set(devices.values()):
+            names = [name for name, own in devices.items() if own == device]
+            free = min(memory.free_bytes(device), memory.allowed_bytes(device))
+            if self.max_memory and device.index in self.limits:
+                free = min(free, self.limits[device.index] - torch.cuda.memory_allocated(device))
+            spares.append(free - self._solver_bytes(names, device.index) - self._dense_block_bytes(names, device.index))
+        return min(spares)
 
     def pinned_bytes(self, name: str) -> int:
         return self.sizes[f"{name}.qweight" if name in self.shapes else f"{name}.weight"]

@@ -1,5 +1,6 @@
 """`ExqQuantizer`, whose hooks transformers calls as it loads, saves and dequantizes a model."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ from hf_exq.nn.stock import mark_distributed
 from hf_exq.ops.launch import library
 from hf_exq.parallel import ranks
 from hf_exq.parallel.first_rank import waits_for_first_rank
+from hf_exq.placement.budget import MemoryBudget
 from hf_exq.saving.checkpoint import SourceFormat, StandardCheckpoint, standard_checkpoint
 from hf_exq.saving.dequantizing import dequantize_model
 from hf_exq.saving.experts import as_mxfp4, split_experts
@@ -137,7 +139,8 @@ class ExqQuantizer(HfQuantizer):
         elif is_offloaded(model):
             mark_distributed(model, "offloaded")
         if loader and calibration.tokens:
-            calibration.run(model, loader)
+            budget = functools.partial(MemoryBudget, model, loader.plan, max_memory=self.keywords.max_memory)
+            calibration.run(model, loader, lambda tokens: budget(tokens).spare_bytes())
         enable_engine(model, self.quantization_config.fast_decode)
         return model
 

@@ -11,10 +11,12 @@ import torch
 from torch.nn.functional import pad
 
 from hf_exq.formats.packed import PackedWeight
+from hf_exq.ops.launch import abi, library
+from hf_exq.ops.launch.queue import Queue
 from hf_exq.quantize.rounding import require_finite
 from hf_exq.quantize.search import search_grids
 
-_BLOCK = 64  # inputs whose errors reach the later ones in one matmul
+_BLOCK = abi.CONSTANTS["SOLVER_BLOCK"]  # inputs whose errors reach the later ones in one matmul
 _STRIPS = 8
 _CHUNK_ELEMENTS = 1 << 27  # This bounds the fp32 copies of a large weight.
 
@@ -23,6 +25,17 @@ def _in_bands(values: torch.Tensor, band: int) -> torch.Tensor:
     """Reshapes [..., inputs] to [..., bands, band], padding a short last band with zeros."""
     missing = -values.shape[-1] % band
     return (pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, band))
+
+
+def operand(x: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns x as `token_products` takes it: in bf16 where tensor cores have that, and otherwise in fp32."""
+    has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    return x.to(device, torch.bfloat16 if has_bf16 else torch.float32)
+
+
+def token_products(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Returns the fp32 sums of left rightᵀ over the tokens. Both are [bands, tokens, width]."""
+    return left.mT @ right if left.dtype == torch.float32 else torch.bmm(left.mT, right, out_dtype=torch.float32)
 
 
 class Moments:
@@ -39,12 +52,12 @@ class Moments:
 
     def add(self, x: torch.Tensor) -> None:
         band = self.hessian.shape[1]
-        x = _in_bands(x.reshape(-1, x.shape[-1]).to(self.hessian), band).transpose(0, 1)
+        x = _in_bands(operand(x.reshape(-1, x.shape[-1]), self.hessian.device), band).transpose(0, 1)
         self.tokens += x.shape[1]
-        strip = max(band // _STRIPS, 192)
+        strip = max(band // _STRIPS // 64 * 64, 192)
         for start in range(0, band, strip):  # Strips take little over half the work of a whole product.
             end = start + strip
-            self.hessian[:, start:end, :end] += x[..., start:end].mT @ x[..., :end]
+            self.hessian[:, start:end, :end] += token_products(x[..., start:end], x[..., :end])
 
 
 class Factors(NamedTuple):
@@ -142,8 +155,29 @@ def _choose_codes(
     codes = torch.empty_like(errors, dtype=torch.uint8)
     group_of = _in_bands(like.group_map, order.shape[1]).flatten()[order]
     scales, zeros = scales.T.float().contiguous(), zeros.T.float().contiguous()
-    lowest, highest = -zeros, (1 << like.bits) - 1 - zeros
-    for start in range(0, order.shape[1], _BLOCK):
+    choose = _on_kernel if library.find(rows.device) else _on_torch
+    choose(errors, codes, upper, scales, zeros, group_of.int().contiguous(), (1 << like.bits) - 1)
+    return factors.unsorted(codes, rows.shape[1]).T.contiguous()
+
+
+def _on_kernel(
+    errors: torch.Tensor, codes: torch.Tensor, upper: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor,
+    group_of: torch.Tensor, top_code: int,
+) -> None:  # fmt: skip
+    queue, band = Queue(library.find(errors.device)), errors.shape[1]  # type: ignore[arg-type]
+    for start in range(0, band, _BLOCK):
+        earlier = torch.bmm(upper[:, :start, start : start + _BLOCK].mT, errors[:, :start])
+        addresses = [each.data_ptr() for each in (errors, codes, earlier, upper, scales, zeros, group_of)]
+        sizes = *errors.shape, start, earlier.shape[1], top_code
+        queue.run("exq_choose_codes", abi.ChooseCodes(*addresses, upper.stride(), *sizes))
+
+
+def _on_torch(
+    errors: torch.Tensor, codes: torch.Tensor, upper: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor,
+    group_of: torch.Tensor, top_code: int,
+) -> None:  # fmt: skip
+    lowest, highest = -zeros, top_code - zeros
+    for start in range(0, errors.shape[1], _BLOCK):
         block = slice(start, start + _BLOCK)
         groups, pending = group_of[:, block].T, errors[:, block]
         shares = (upper[:, : block.stop, block] / upper.diagonal(dim1=1, dim2=2)[:, None, block]).mT.contiguous()
@@ -152,11 +186,9 @@ def _choose_codes(
         columns = [levels, pending.transpose(0, 1), shares[..., start:].transpose(0, 1)]
         columns += [each[groups] for each in (scales, lowest, highest)]
         inputs = zip(*(each[:, :, None] for each in columns), strict=True)
-        # This is the only loop over single inputs. Each takes five launches, and no wait for the device.
         for done, (level, error, share, scale, low, high) in enumerate(inputs):
             if done:
                 level.baddbmm_(share[..., :done], pending[:, :done])
             level.div_(scale).round_().clamp_(low, high)
             error.addcmul_(level, scale, value=-1)
         codes[:, block] = levels.add_(zeros[groups]).transpose(0, 1)
-    return factors.unsorted(codes, rows.shape[1]).T.contiguous()

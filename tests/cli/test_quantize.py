@@ -38,7 +38,7 @@ def quantize(command):
         ([], {"calibration": "thorough"}),
         (["--no-calibration", "--bits", "8", "--group-size", "32"], {"calibration": None, "bits": 8, "group_size": 32}),
         (["--calibration", "text", "--quantize-head"], {"calibration": [TEXT], "quantize_head": 8}),
-        (["--quick", "--quantize-head", "4"], {"quantize_head": 4}),
+        (["--quick", "--quantize-head", "4"], {"calibration": "quick", "quantize_head": 4}),
     ],
     ids=["default", "rounded", "text", "head"],
 )

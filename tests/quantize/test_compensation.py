@@ -6,6 +6,7 @@ import torch
 from hf_exq.quantize import compensation
 from hf_exq.quantize.compensation import Moments, compensate, correction, factorize
 from hf_exq.quantize.rounding import round_to_nearest
+from tests.kernels import kernels  # noqa: F401
 
 
 def correlated(tokens, width):
@@ -104,3 +105,18 @@ def test_a_target_that_is_not_finite_is_refused():
     weight[1, 2] = torch.nan
     with pytest.raises(ValueError, match="NaN"):
         compensate([weight], [grid], factors_of(torch.eye(32)))
+
+
+@pytest.mark.parametrize(
+    ("width", "band", "bits", "symmetric"), [(200, None, 4, True), (330, 100, 4, False), (40, None, 8, False)]
+)
+def test_the_kernel_chooses_the_codes_that_torch_does(kernels, monkeypatch, launches, width, band, bits, symmetric):  # noqa: F811
+    torch.manual_seed(width)
+    x, weight = correlated(900, width).to(kernels.device), torch.randn(70, width).to(kernels.device)
+    arguments = [weight], [round_to_nearest(weight, bits, 32, symmetric)], factors_of(x, band)
+    [actual] = compensate(*arguments)
+    assert launches["exq_choose_codes"]
+    monkeypatch.setattr(compensation, "_on_kernel", compensation._on_torch)
+    [expected] = compensate(*arguments)
+    assert (actual.codes != expected.codes).any(1).sum() <= 3  # After a near tie, the rest of a row differs too.
+    assert output_error(actual, weight, x).item() == pytest.approx(output_error(expected, weight, x).item(), rel=0.01)

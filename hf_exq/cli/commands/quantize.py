@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     method.add_argument(
         "--calibration", metavar="FILE", help="text, .jsonl or .csv; by default the model samples its own"
     )
-    method.add_argument("--quick", action="store_true", help="let the model write only as much as a plain load does")
+    method.add_argument("--quick", action="store_true", help="calibrate on little text, as a load on a CPU does")
     method.add_argument("--no-calibration", action="store_true", help="round to nearest, which is fastest")
     parser.add_argument("--bits", type=int, choices=(4, 8), default=4, help="default: %(default)s")
     parser.add_argument("--group-size", type=int, metavar="N", help="default: 128, or what divides every width")
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if arguments.format == "awq" and (arguments.bits != 4 or arguments.quantize_head):
         raise ValueError("AWQ has 4 bits and a dense head. Leave out --bits and --quantize-head, or change --format.")
-    calibration: str | list | None = None if arguments.no_calibration else "self" if arguments.quick else "thorough"
+    calibration: str | list | None = None if arguments.no_calibration else "quick" if arguments.quick else "thorough"
     if arguments.calibration is not None:
         inputs.check_reads_text("--calibration")
         calibration = read_calibration(arguments.calibration, arguments.column)
