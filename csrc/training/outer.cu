@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) outer(const __grid_constant__ 
 }
 
 // The gate's backward, with the gradients of the three factors that are as wide as it. Their x never leaves registers.
-template <class T>
+template <class T, bool IsPlain>
 __global__ void __launch_bounds__(32 * kWarps, 1) gated_outer(const __grid_constant__ ExqGatedOuter args) {
   let_next_kernel_start();
   const ExqGated& gated = args.gated;
@@ -163,10 +163,15 @@ __global__ void __launch_bounds__(32 * kWarps, 1) gated_outer(const __grid_const
       rows.load(values[i], x[i], i < 2 ? gated.stride : gated.width);
       rows.load(pairs[i], lane_ranks<T>(*products[i], products[i]->slices[i % 2], 0), products[i]->ranks);
     }
+    const unsigned ahead = min(rows.first + 2 * 16 * kWarps + lane_index() / 2, rows.end - 1);
+#pragma unroll
+    for (int i = 0; i < 3; ++i)  // There are too few warps to hide all of the memory's latency.
+      prefetch_to_l2(x[i] - column + min(first_column + lane_index() % 2 * 32, gated.width - 8) +
+                     uint64_t(ahead) * unsigned(i < 2 ? gated.stride : gated.width));
     __syncwarp();  // A lane past an edge reads what another is about to write.
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
-      pull_back_gate<T>(gated.gating, values[0][row], values[1][row], values[2][row]);
+      pull_back_gate<T, IsPlain>(gated.gating, values[0][row], values[1][row], values[2][row]);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (rows.at(row) < rows.end && own == column)
@@ -204,6 +209,9 @@ int exq_outer(const ExqQueue* queue, const ExqThinProducts* args) {
 
 int exq_gated_outer(const ExqQueue* queue, const ExqGatedOuter* args) {
   const Grid grid{dim3(ceil_div(args->gated.width, kColumns)), 32 * kWarps};
-  return with_dtype(args->gated.dtype,
-                    [&](auto dtype) { return launch<gated_outer<decltype(dtype)>>(*queue, grid, *args); });
+  return with_dtype(args->gated.dtype, [&](auto dtype) {
+    using T = decltype(dtype);
+    return is_plain(args->gated.gating) ? launch<gated_outer<T, true>>(*queue, grid, *args)
+                                        : launch<gated_outer<T, false>>(*queue, grid, *args);
+  });
 }
