@@ -31,7 +31,8 @@ _FUNCTIONS: list[Callable[[Options], Table]] = [
     generate.generate, generate.calls, generate.prompts, generate.families, generate.captured, generate.adapters,
     generate.expert_adapters, generate.kv_cache, speculation.speculation, matmul.matmul, matmul.experts,
     loading.loading, loading.floats, loading.quantizing, loading.second_load, loading.large,
-    quality.perplexity, quality.kv_quality, quality.nf4_adapter, quality.merging, quality.loss_curve,
+    quality.perplexity, quality.calibration, quality.kv_quality,
+    quality.nf4_adapter, quality.merging, quality.loss_curve,
     serving.files, serving.serve, serving.serve_adapters, serving.serve_latency, serving.soak, agents.agents,
     gguf_peer.llama_cpp, cpu.cpu, cpu.cpu_matmul, training.adapter_loading, training.training,
     training.training_steps, trainers.sft, trainers.grpo, trainers.grpo_reward, trainers.resuming,
@@ -60,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", help="a dense model for the benchmarks of quality and of the CPU; default: SmolLM2-135M-Instruct")
     add("--text", type=Path, help="prose to score on, such as WikiText-2's test set")
     add("--train-text", type=Path, help="prose to train on, such as WikiText-2's validation set")
+    add("--other-texts", type=Path, nargs="+", default=[], metavar="FILE", help="more to score the calibrations on")
     return parser
 
 

@@ -24,6 +24,7 @@ class Options:
     model: str | None
     text: Path | None
     train_text: Path | None
+    other_texts: list[Path]
 
     def size(self, count: int) -> int:
         """Returns a count of tokens, rows or clients as it is, or cut to a handful in a tiny run."""

@@ -81,6 +81,25 @@ def _kl(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float(kl_div(actual, expected, reduction="batchmean", log_target=True))
 
 
+@torch.no_grad()
+def divergences(options: Options, **settings: Any) -> list[list[float]]:
+    """Returns the KL of each window of each text, for a model that is loaded in its own dtype and then run in fp32."""
+    dense = AutoModelForCausalLM.from_pretrained(models.trained_model(options), dtype=torch.float32).to(DEVICE)
+    model = _quantized(options, "auto", group_size=64, **settings).dequantize(torch.float32).float()
+    texts = [_windows(options, path, 16) for path in (options.text, *options.other_texts)]
+    return [
+        [_kl(*(each(ids[None]).logits[0].log_softmax(1) for each in (model, dense))) for ids in own] for own in texts
+    ]
+
+
+def calibration(options: Options) -> Table:
+    """Each calibration's KL from the dense model, in groups of 64. Needs --text, and takes --other-texts."""
+    cases: dict[str, dict[str, Any]] = {f"`{each!r}`": {"calibration": each} for each in (None, "quick", "thorough")}
+    yield "`calibration`", *(path.name if path else "Words" for path in (options.text, *options.other_texts))
+    for name, settings in (cases | {"NF4": {"codes": "nf4"}}).items():
+        yield name, *(f"{statistics.mean(each):.3f}" for each in divergences(options, **settings))
+
+
 def kv_quality(options: Options) -> Table:
     """How far a quantized KV cache moves the predictions. Needs --text."""
     model, windows = _quantized(options, torch.float16), _windows(options, options.text, 16)
