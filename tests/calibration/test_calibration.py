@@ -12,6 +12,7 @@ from hf_exq.calibration.method import calibrate
 from hf_exq.calibration.texts import tokenize_texts
 from hf_exq.corpus.documents import MOST_TOKENS
 from hf_exq.ops.layout import from_kernel
+from hf_exq.placement.budget import MemoryBudget
 from tests.loading.files import saved_settings
 from tests.memory import PeakMemory, dense_weights_memory
 from tests.models import SIZES, dense_model, load, logits, quant_layers, relative_error, save_tokenizer, token_ids
@@ -25,7 +26,7 @@ def texts(tokens=1500):
     return [" ".join(f"w{rng.randrange(2, 96)}" for _ in range(tokens // 3)) for _ in range(3)]
 
 
-MODES = {"self": "self", "texts": texts(), "thorough": "thorough"}
+MODES = {"quick": "quick", "texts": texts(), "thorough": "thorough"}
 each_mode = pytest.mark.parametrize("calibration", MODES.values(), ids=MODES)
 
 
@@ -60,7 +61,7 @@ def same_weights(model, other):
 def test_each_kind_of_calibration_beats_the_one_before(uneven, tmp_path, device, caplog):
     expected = logits(LlamaForCausalLM.from_pretrained(uneven), UNSEEN)
     dtype = torch.float16 if device == "cuda" else torch.float32
-    models = [calibrated(uneven, each, device_map=device, dtype=dtype) for each in (None, "self", texts(4200))]
+    models = [calibrated(uneven, each, device_map=device, dtype=dtype) for each in (None, "quick", texts(4200))]
     plain, sampled, compensated = (relative_error(logits(model, UNSEEN), expected) for model in models)
     assert compensated < sampled < 0.9 * plain
     assert "hook" not in caplog.text and "round" not in caplog.text
@@ -274,3 +275,15 @@ def test_a_producers_checkpoint_moves_towards_new_targets(shared, name):
     for name, old in before.items():
         new = from_kernel(model.get_submodule(name).kernel_weight)
         assert torch.equal(new.group_map, old.group_map) and new.bits == old.bits
+
+
+@pytest.mark.parametrize(("spare", "kind"), [(None, "quick"), (0, "thorough"), (1 << 36, "thorough"), (-5, "quick")])
+def test_the_default_is_thorough_on_a_gpu_with_the_memory(uneven, monkeypatch, caplog, spare, kind):
+    monkeypatch.setattr(MemoryBudget, "spare_bytes", lambda _: spare)
+    assert same_weights(calibrated(uneven, "self"), calibrated(uneven, kind))
+    assert ("needs 5 more bytes" in caplog.text) == (spare == -5)
+
+
+def test_the_default_follows_the_device(uneven, device):
+    expected = calibrated(uneven, "quick" if device == "cpu" else "thorough", device_map=device)
+    assert same_weights(calibrated(uneven, "self", device_map=device), expected)

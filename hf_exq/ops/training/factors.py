@@ -25,7 +25,7 @@ class Span(NamedTuple):
     """Some of a projection's outputs, and where they are among a term's."""
 
     first: int
-    count: int
+    outputs: int
     first_in_term: int = 0
     step: int = 1
 
@@ -126,8 +126,8 @@ class Factors:
         columns = [[(each.first_column, each.columns, each.ranks <= _GATED_RANKS) for each in own] for own in sides]
         follows_gate = columns[0] == [(0, inputs, True)] and not drops
         precedes_gate = columns[1] == [(first, outputs // 2, True) for first in (0, outputs // 2)]
-        products = map(launches, (of_input, of_grad, outers))
-        return PackedPair(a, b, drops, *products, tuple(map(launches, sides)), follows_gate, precedes_gate)  # type: ignore[call-arg]
+        products = launches(of_input), launches(of_grad), launches(outers), tuple(map(launches, sides))
+        return PackedPair(a, b, drops, *products, follows_gate, precedes_gate)
 
     def _add_factor(
         self, each: TrainedTerm, side: int, matrix: Matrix, first_rank: int, spans: Sequence[Span]
@@ -141,9 +141,9 @@ class Factors:
             address = weight.data_ptr() + start * weight.element_size()
             place = matrix.offset + first_rank * matrix.strides[-2] + span.first
             packed = matrix.shape[-2], matrix.strides[-2], abi.DTYPE_CODES[weight.dtype], scale
-            self._blocks.append(abi.Factor(address, place, term.experts, term.rank, span.count, *strides, *packed))
+            self._blocks.append(abi.Factor(address, place, term.experts, term.rank, span.outputs, *strides, *packed))
             skipped, more = span.first % 8, {"scale": scale} if side else _dropout(each)
-            sizes = span.first - skipped, span.count + skipped, first_rank, term.rank
+            sizes = span.first - skipped, span.outputs + skipped, first_rank, term.rank
             offset = self.grads_size + start - skipped * strides[2]
             slices.append(abi.RankSlice(offset, side, *sizes, *strides, skipped=skipped, **more))
         if not weight.requires_grad:

@@ -1,6 +1,7 @@
 """A mixture's routed experts. Between their projections there is a row for each choice, sorted by expert."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ class _Product:
     def __init__(self, step: Step, parameter: Stacks, groups: Groups) -> None:
         self._step, self._parameter, self._groups = step, parameter, groups
         pair = step.layer.factors.pairs.get(stacks_key(parameter))
-        self._lora = LowRank(step, pair, groups) if pair else None
+        self._lora: Any = LowRank(step, pair, groups) if pair else None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return product(self._step.queue, x, self._parameter, self._groups, self._lora and self._lora.forward(x))

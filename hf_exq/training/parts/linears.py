@@ -21,7 +21,7 @@ class Product:
     def __init__(self, step: Step, projection: Projection) -> None:
         self._step, self._together = step, projection.together
         pair = step.layer.factors.pairs.get(projection.first_linear)
-        self.lora = LowRank(step, pair) if pair else None
+        self.lora: Any = LowRank(step, pair) if pair else None
         self._parts = Parts(projection.parts)
         self._layouts, self._widths = self._parts.layouts, self._parts.widths
 
@@ -44,7 +44,8 @@ class Product:
         queue, parts, together, rows = self._step.queue, self._parts, self._together, x.shape[0]
         if not (together and keeps_ungated(queue.library.limits, self._layouts, rows)):
             both = self.forward(x)
-            return both, gate(queue, *both.chunk(2, dim=1), Gating(activation))  # type: ignore[call-arg]
+            gates, ups = both.chunk(2, dim=1)
+            return both, gate(queue, gates, ups, Gating(activation))
         both, inner = (queue.empty((rows, count * self._widths[0]), x.dtype) for count in (2, 1))
         update = self.lora and self.lora.forward(x)
         matmul(queue, x, parts, inner, gated=True, activation=activation, update=update, ungated=both)
