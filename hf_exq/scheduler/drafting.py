@@ -24,7 +24,7 @@ from hf_exq.scheduler.model import EngineModel
 from hf_exq.scheduler.sampler import Draw, Drawn, LaterRow, RowSampler, upload_indices
 from hf_exq.scheduler.steps import ScheduledTokens, Task
 
-MOST_DRAFTING = 8  # With more running jobs, one draft for each would not fit the narrow matmul's 16 rows.
+MOST_DRAFTING = 8  # With more running jobs, too few of a step's rows would be left for drafts.
 HIDDEN_REACH = 2048  # A prediction layer reads this many of a prompt's last tokens, as far as the job computes them.
 
 

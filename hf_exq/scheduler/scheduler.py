@@ -174,7 +174,7 @@ class Scheduler:
         if any(counts := drafting.counts(running, self._model)) and self._draw:
             self._collect()
             counts = drafting.counts(running, self._model) if running else []
-        if any(counts):
+        while any(counts):
             pairs = dict(zip(running, counts, strict=True))
             pages = sum(self._kv.cost(task.sequence.length, 1 + count) for task, count in pairs.items())
             if self._make_room(pages + sum(counts) * self._kv.state_bytes):
@@ -182,6 +182,7 @@ class Scheduler:
                 for task in () if self._check else running:
                     task.speculator, task.may_draft = None, False
                 return True
+            counts = [count // 2 for count in counts]  # Fewer drafts may fit.
         del involved[:]
         return False
 

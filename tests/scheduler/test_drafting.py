@@ -91,10 +91,21 @@ def test_four_jobs_with_any_settings_draw_the_same_tokens_in_far_fewer_steps(ker
         following = job([*jobs[0].prompt, *plain[0], 3], 1)
         results |= run(running, [following])
     assert [tokens_of(results[each.id]) for each in jobs] == plain and len(stats) < 14
-    assert [3, 3, 3, 3] in checks and max(sum(each) + len(each) for each in checks) == 16
+    assert [7, 7, 7, 7] in checks and max(sum(each) + len(each) for each in checks) == 32
     assert results[following.id][0].reused == len(following.prompt) - 2
     jobs[1].max_tokens = len(plain[1])
     assert_right(dense_twin(model), [*jobs, following], results)
+
+
+def test_jobs_take_fewer_drafts_if_their_states_would_not_fit(kernels, checks, monkeypatch):
+    model, jobs = text_model(kernels, "qwen3_5"), varied_jobs()
+    drafts_from(monkeypatch, jobs, plain := answers(model, jobs))
+    format = EngineModel(model).format
+    with dispatcher(model, kv_bytes=12 * sum(format.page_bytes) + 20 * format.state_bytes) as running:
+        checks.clear()
+        results = run(running, jobs)
+    assert [tokens_of(results[each.id]) for each in jobs] == plain
+    assert [3, 3, 3, 3] in checks and [7, 7, 7, 7] not in checks
 
 
 def test_jobs_with_adapters_speculate_together(kernels, checks, monkeypatch):
@@ -123,7 +134,8 @@ def test_a_wrong_draft_costs_no_copy_of_a_page(kernels, checks, monkeypatch):
 
 
 @pytest.mark.parametrize("case", ["llama", "qwen3_5", "mistral"])
-def test_a_draft_model_drafts_for_all_jobs_at_once(kernels, checks, case):
+def test_a_draft_model_drafts_for_all_jobs_at_once(kernels, checks, monkeypatch, case):
+    monkeypatch.setattr("hf_exq.engine.speculation.drafters.MOST_ROWS", 16)  # Three jobs cannot share these evenly.
     model, stats = text_model(kernels, case), []
     jobs = [job(words(length, length), tokens) for length, tokens in [(3, 16), (30, 9), (9, 14)]]
     with dispatcher(model, draft=model) as running:
@@ -227,7 +239,8 @@ def test_a_prediction_layer_that_does_not_fit_leaves_the_server_to_prompt_lookup
 
 def test_drafts_go_to_the_likeliest_jobs_and_only_if_the_whole_step_gains():
     costs = Costs(draft=0.03, round=0.06)
-    assert costs.best_counts([[0.8] * 7] * 4, [99] * 4) == [3] * 4
+    assert costs.best_counts([[0.8] * 7] * 4, [99] * 4) == [5] * 4  # 4, 5 and 6 drafts rate 1.56, 1.58 and 1.57.
+    assert costs.best_counts([[0.95] * 7] * 8, [99] * 8) == [3] * 8  # These fill the step's rows.
     assert costs.best_counts([[0.95] * 7, [0.1] * 7, [], [0.95] * 7], [99, 99, 99, 2]) == [7, 0, 0, 2]
     assert costs.best_counts([[0.8] * 7, *[[]] * 7], [99] * 8) == [0] * 8
 

@@ -19,8 +19,8 @@ from hf_exq.engine.step.pages import PageFormat, Sequence
 from hf_exq.ops.launch.library import Library
 
 MAX_DRAFTS = 7  # With the token before them, they fill the narrowest matmul.
-MOST_ROWS = 16  # Several sequences share these with their drafts, as more would leave the narrow matmul.
-STATES_BYTES = 1 << 30  # A delta net keeps one state for each draft, up to this many bytes in all.
+MOST_ROWS = 32  # Several sequences share these with their drafts. A step of 32 rows takes a tenth longer than of 16.
+STATES_BYTES = 1 << 30  # A delta net keeps one state for each draft, up to this many bytes for a sequence.
 
 
 class Costs(NamedTuple):
