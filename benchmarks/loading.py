@@ -71,13 +71,12 @@ def floats(options: Options) -> Table:
 def quantizing(options: Options) -> Table:
     """The time and memory to quantize a dense checkpoint, which takes 16 GB of --folder."""
     folder = models.checkpoint(options, quantized=False)
-    text = models.words(prompt(options, 1, 32768)[0].tolist())
 
-    def figures(config: ExqConfig, has_rate: bool = False, **changes: int) -> tuple[str, ...]:
+    def figures(config: ExqConfig, has_rate: bool = False) -> tuple[str, ...]:
         reset_memory()
         started = now()
         with mock.patch.dict(os.environ, {cache.LIMIT_VARIABLE: "0"}):
-            model = models.load(folder, config, **changes)
+            model = models.load(folder, config)
         cost = f"{now() - started:.1f}", f"{peak_bytes() / 1e9:.2f}"
         return *cost, f"{rate(options, model, prompt(options)):,.0f}" if has_rate else ""
 
@@ -85,30 +84,21 @@ def quantizing(options: Options) -> Table:
     # The first row also pays for the process's first use of the kernels and of cuBLAS.
     rounded = ExqConfig(calibration=None, quantize_head=True, speculate=False)
     yield "`calibration=None, quantize_head=True`", *figures(rounded, has_rate=True)
-    yield "Default", *figures(ExqConfig())
-    layers = 1 if options.tiny else 4
-    yield (
-        "32,768 tokens of text, on 4 of the 32 layers",
-        *figures(ExqConfig(calibration=[text]), num_hidden_layers=layers),
-    )
+    yield '`calibration="quick"`', *figures(ExqConfig(calibration="quick"))
 
 
 def second_load(options: Options) -> Table:
     """The first load of a dense checkpoint, and the second, which reads the weights that the first has kept."""
     source = options.model or models.checkpoint(options, quantized=False)
-
-    def load(calibration: str) -> str:
-        reset_memory()
-        return f"{seconds(models.load, source, ExqConfig(calibration=calibration)):.1f}"
-
-    yield "`calibration`", "First load, s", "Second load, s"
+    yield "Load", "Time, s", "Peak memory, GB"
     with (
         tempfile.TemporaryDirectory(dir=options.folder) as empty,
         mock.patch.object(cache, "cache_folder", lambda: Path(empty)),
         mock.patch.dict(os.environ, {cache.LIMIT_VARIABLE: ""}),
     ):
-        for calibration in ("self", "thorough"):
-            yield f'`"{calibration}"`', load(calibration), load(calibration)
+        for name in ("First", "Second"):
+            reset_memory()
+            yield name, f"{seconds(models.load, source, ExqConfig()):.1f}", f"{peak_bytes() / 1e9:.2f}"
 
 
 def _offloading_map(folder: Path, limit: int) -> dict[str, int | str]:

@@ -1,7 +1,6 @@
 """Benchmarks of loading and training LoRA adapters."""
 
 import contextlib
-import functools
 import statistics
 from collections.abc import Iterator
 from typing import Any
@@ -43,9 +42,9 @@ def _checkpointed(options: Options, shape: str = LLAMA, **settings: Any) -> Any:
     return base
 
 
-def _steps(base: Any, batches: list[torch.Tensor], rank: int = 16) -> tuple[str, str]:
+def _steps(base: Any, batches: list[torch.Tensor]) -> tuple[str, str]:
     """Returns the median time and the peak memory of forward, backward and AdamW, under bf16 autocast."""
-    model = models.with_adapter(base, models.lora(rank, init_lora_weights=True)).train()
+    model = models.with_adapter(base, models.lora(16, init_lora_weights=True)).train()
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=2e-4, fused=True)
     times = []
     reset_memory()
@@ -63,10 +62,6 @@ def _steps(base: Any, batches: list[torch.Tensor], rank: int = 16) -> tuple[str,
     return f"{1e3 * statistics.median(times[len(times) // 4 :]):,.0f}", f"{peak_bytes() / 1e9:.2f}"
 
 
-def _step(options: Options, base: Any, tokens: int, rank: int = 16) -> tuple[str, ...]:
-    return f"{tokens:,}", *_steps(base, [prompt(options, 1, tokens)] * len(options.repeats(12)), rank)
-
-
 @contextlib.contextmanager
 def _held_to(gigabytes: float | None) -> Iterator[None]:
     if not (gigabytes and HAS_GPU):
@@ -80,44 +75,35 @@ def _held_to(gigabytes: float | None) -> Iterator[None]:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
-def training_steps(options: Options) -> Table:
-    """Steps that each have a new length, on the fused step and off it. A cell is empty if memory ran out."""
-    yield "Rows × tokens", "Fused step, ms", "Peak memory, GB", "transformers' layers, ms", "Peak memory, GB"  # noqa: RUF001
+def training(options: Options) -> Table:
+    """Steps that each have a new length. The cells are empty if memory ran out."""
+    yield "Rows × tokens", "Step, ms", "Peak memory, GB"  # noqa: RUF001
     for shape in options.shapes or CASES:
         base = _checkpointed(options, shape)
         for rows, tokens, gigabytes, steps in CASES.get(shape, CASES[HYBRID]):
-            batches, cells = [prompt(options, rows, tokens, -less) for less in options.repeats(steps)], list[str]()
-            for is_fused in (True, False):
-                enable_engine(base, is_fused)
-                try:
-                    with _held_to(gigabytes):
-                        cells += _steps(base, batches)
-                except torch.OutOfMemoryError:
-                    cells += "", ""
+            try:
+                with _held_to(gigabytes):
+                    cells = _steps(base, [prompt(options, rows, tokens, -less) for less in options.repeats(steps)])
+            except torch.OutOfMemoryError:
+                cells = "", ""
             yield f"{shape}, {rows} × {tokens:,}" + (f" in {gigabytes} GB" if gigabytes else ""), *cells  # noqa: RUF001
         del base
 
 
-def training(options: Options) -> Table:
-    """One QLoRA step with gradient checkpointing, beside bitsandbytes and with Liger."""
-    build = functools.partial(_checkpointed, options)
-    yield "Base", "Tokens", "Step, ms", "Peak memory, GB"
-    yield "hf-exq", *_step(options, prepare_model_for_kbit_training(build(), **CHECKPOINTING), 2048)
+def training_peers(options: Options) -> Table:
+    """A step of 2,048 tokens, beside transformers' layers and bitsandbytes."""
+    base, batches = _checkpointed(options), [prompt(options, 1, 2048)] * len(options.repeats(12))
+    yield "Base", "Step, ms", "Peak memory, GB"
+    yield "hf-exq", *_steps(base, batches)
+    enable_engine(base, False)
+    yield "hf-exq on transformers' layers", *_steps(base, batches)
+    del base
     if has_peer("bitsandbytes", "bitsandbytes"):
-        base = build(make_linear=_bitsandbytes_linear)
+        base = _checkpointed(options, make_linear=_bitsandbytes_linear)
         base.is_loaded_in_4bit = True  # PEFT looks for this mark of from_pretrained's.
-        yield "bitsandbytes NF4, the rest left in bf16", *_step(options, base, 2048)
+        yield "bitsandbytes NF4, the rest left in bf16", *_steps(base, batches)
         prepare_model_for_kbit_training(base, **CHECKPOINTING)
-        yield "bitsandbytes NF4, after `prepare_model_for_kbit_training`", *_step(options, base, 2048)
-        del base
-    yield f"hf-exq, {MIXTURE} at rank 8", *_step(options, build(MIXTURE), 2048, rank=8)
-    base = prepare_model_for_kbit_training(build(), **CHECKPOINTING)
-    yield "hf-exq", *_step(options, base, 8192)
-    if has_peer("Liger", "liger_kernel"):  # Liger comes last, because it patches transformers for good.
-        from liger_kernel.transformers import apply_liger_kernel_to_llama
-
-        apply_liger_kernel_to_llama(model=base)
-        yield "hf-exq with Liger", *_step(options, base, 8192)
+        yield "bitsandbytes NF4, after `prepare_model_for_kbit_training`", *_steps(base, batches)
 
 
 def _adapter_load(options: Options, shape: str) -> tuple[str, ...]:

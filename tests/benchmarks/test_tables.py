@@ -16,8 +16,8 @@ COMMANDS = [command for command in PUBLISHED if "--model" not in command]  # Tha
 NEED_KERNELS = ("experts", "speculation")
 NEED_A_SERVER = ("serve", "serve-adapters", "serve-latency", "soak")
 # Other pages have these tables, or none has them yet.
-OTHER_ROWS = {"perplexity": 6, "kv-quality": 2, "nf4-adapter": 3, "merging": 6, "second-load": 2}
-OTHER_ROWS |= {"sft": 2, "grpo": 2, "grpo-reward": 4, "resuming": 6, "loss-curve": 4, "training-steps": 8, "agents": 5}
+OTHER_ROWS = {"perplexity": 6, "kv-quality": 2, "nf4-adapter": 3, "merging": 6, "calibration": 4}
+OTHER_ROWS |= {"grpo": 2, "grpo-reward": 4, "resuming": 6, "loss-curve": 4, "agents": 5}
 FIGURE = re.compile(r"(-?[\d,]+(\.\d+)?(e-\d+)?%?)?")
 
 
@@ -62,8 +62,8 @@ def test_a_benchmark_prints_the_table_in_the_docs(command, run, request, monkeyp
         arguments += ["--port", str(request.getfixturevalue("client").port)]
     header, rows, skipped = run(*arguments)
     shown_header, *shown = PUBLISHED[command]
-    # vLLM's columns come from a second run, and the compiled column may not have been published.
-    expected = [name for name in shown_header if "vLLM" not in name]
+    # vLLM's and Unsloth's columns come from other scripts, and the compiled column may not have been published.
+    expected = [name for name in shown_header if "vLLM" not in name and "Unsloth" not in name]
     assert header in (expected, [*expected, "transformers, compiled"])
     if command == "llama-cpp" and skipped:
         shown = []
