@@ -11,7 +11,7 @@ import torch
 from hf_exq.calibration import method
 from hf_exq.calibration.own_text import Budget, write_text, writes_text
 from hf_exq.calibration.room import Room
-from hf_exq.calibration.texts import in_batches, read_tokenizer, regrouped, tokenize_texts
+from hf_exq.calibration.texts import read_tokenizer, regrouped, tokenize_texts
 from hf_exq.config import ExqConfig
 from hf_exq.disk.cache import WeightCache
 from hf_exq.loading.kept import KeptWeights
@@ -70,7 +70,7 @@ class LoadCalibration:
         try:
             # For a short text, the engine's graphs would take longer to build than they save.
             with method.on_engine(model, is_thorough and self._options.fast_decode), method.inference(model):
-                return in_batches(write_text(model, self._budget(is_thorough), tokenizer, rows))
+                return [write_text(model, self._budget(is_thorough), tokenizer, rows)]
         except Exception as error:  # The rounded model still works, even if it cannot generate here.
             if is_sharded(model) and not isinstance(error, FloatingPointError):  # The other ranks may have gone on.
                 raise
@@ -88,9 +88,8 @@ class LoadCalibration:
         with loader, torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             if not (batches := self._batches or self._own_text(model, loader.plan, is_thorough, room.rows)):
                 return
-            unreached = method.calibrate(
-                model, regrouped(batches, room.batch_tokens), targets, False, room.holds_streams
-            )
+            batches = regrouped(batches, room.batch_tokens)
+            unreached = method.calibrate(model, batches, targets, False, room.holds_streams)
         if unreached and (is_thorough or self._batches):  # A short text always misses some experts.
             method.report(unreached)
         if self._kept:

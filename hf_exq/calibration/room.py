@@ -28,4 +28,4 @@ class Room(NamedTuple):
 
 
 def _doubled(least: int, most: int) -> int:
-    return least << max(0, (max(most, 0) // least).bit_length() - 1)
+    return least << (max(most // least, 1).bit_length() - 1)
