@@ -12,6 +12,7 @@ import transformers
 
 from benchmarks import (
     agents,
+    calibration,
     cpu,
     generate,
     gguf_peer,
@@ -31,7 +32,7 @@ _FUNCTIONS: list[Callable[[Options], Table]] = [
     generate.generate, generate.calls, generate.prompts, generate.families, generate.captured, generate.adapters,
     generate.expert_adapters, generate.kv_cache, speculation.speculation, matmul.matmul, matmul.experts,
     loading.loading, loading.floats, loading.quantizing, loading.second_load, loading.large,
-    quality.perplexity, quality.calibration, quality.kv_quality,
+    quality.perplexity, calibration.calibration, quality.kv_quality,
     quality.nf4_adapter, quality.merging, quality.loss_curve,
     serving.files, serving.serve, serving.serve_adapters, serving.serve_latency, serving.soak, agents.agents,
     gguf_peer.llama_cpp, cpu.cpu, cpu.cpu_matmul, training.adapter_loading, training.training,

@@ -109,12 +109,16 @@ def write_gguf(path: Path, config: Any) -> Path:
     return path
 
 
-def _records(*command: object) -> list[dict[str, Any]]:
-    """Runs one of llama.cpp's programs, and returns the JSON lines that it prints."""
-    done = subprocess.run([str(each) for each in command], capture_output=True, text=True)
+def run_program(*command: object) -> str:
+    done = subprocess.run([str(each) for each in command], capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise RuntimeError(f"{command[0]} failed: {done.stderr[-2000:]}")
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
+    return done.stdout
+
+
+def _records(*command: object) -> list[dict[str, Any]]:
+    """Runs one of llama.cpp's programs, and returns the JSON lines that it prints."""
+    return [json.loads(line) for line in run_program(*command).splitlines() if line.startswith("{")]
 
 
 def llama_cpp(options: Options) -> Table:

@@ -1,9 +1,11 @@
 """Benchmarks of loading and quantizing checkpoints, and of models that are large for their card."""
 
+import contextlib
 import functools
 import math
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -87,6 +89,21 @@ def quantizing(options: Options) -> Table:
     yield '`calibration="quick"`', *figures(ExqConfig(calibration="quick"))
 
 
+@contextlib.contextmanager
+def _small_card() -> Iterator[None]:
+    """Holds torch to what an 8 GB card has beside a CUDA context and a desktop."""
+    with contextlib.ExitStack() as stack:
+        if HAS_GPU:
+            stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
+            torch.cuda.set_per_process_memory_fraction(7.2 * 2**30 / torch.cuda.mem_get_info()[1])
+        yield
+
+
+def _load_figures(source: Path | str) -> tuple[str, str]:
+    reset_memory()
+    return f"{seconds(models.load, source, ExqConfig()):.1f}", f"{peak_bytes() / 1e9:.2f}"
+
+
 def second_load(options: Options) -> Table:
     """The first load of a dense checkpoint, and the second, which reads the weights that the first has kept."""
     source = options.model or models.checkpoint(options, quantized=False)
@@ -97,8 +114,9 @@ def second_load(options: Options) -> Table:
         mock.patch.dict(os.environ, {cache.LIMIT_VARIABLE: ""}),
     ):
         for name in ("First", "Second"):
-            reset_memory()
-            yield name, f"{seconds(models.load, source, ExqConfig()):.1f}", f"{peak_bytes() / 1e9:.2f}"
+            yield name, *_load_figures(source)
+    with mock.patch.dict(os.environ, {cache.LIMIT_VARIABLE: "0"}), _small_card():
+        yield "First, within 7.2 GiB", *_load_figures(source)
 
 
 def _offloading_map(folder: Path, limit: int) -> dict[str, int | str]:

@@ -29,7 +29,7 @@ def text_of(options: Options, path: Path | None) -> str:
     raise ValueError("This benchmark needs prose, such as WikiText-2. Give it --text, and --train-text if it trains.")
 
 
-def _windows(options: Options, path: Path | None, count: int | None = None) -> torch.Tensor:
+def windows_of(options: Options, path: Path | None, count: int | None = None) -> torch.Tensor:
     """Returns the first `count` runs of 512 tokens of a text, or all of them."""
     tokenizer, length = AutoTokenizer.from_pretrained(models.trained_model(options)), options.size(512)
     ids = tokenizer(text_of(options, path), return_tensors="pt", verbose=False).input_ids[0]
@@ -66,7 +66,7 @@ def _forward_loss(model: Any, windows: torch.Tensor, rows: int = 1) -> torch.Ten
 
 def perplexity(options: Options) -> Table:
     """One model's perplexity on each path through the code. Needs --text."""
-    windows = _windows(options, options.text, 16)
+    windows = windows_of(options, options.text, 16)
     fused, stock = (_quantized(options, "auto", calibration=None, fast_decode=fast) for fast in (True, False))
     yield "Path", "Perplexity"
     for rows in (8, 16):
@@ -77,32 +77,13 @@ def perplexity(options: Options) -> Table:
     yield "The same weights, dense in fp32", f"{_forward_loss(stock.dequantize(torch.float32), windows).exp():.2f}"
 
 
-def _kl(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def kl(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float(kl_div(actual, expected, reduction="batchmean", log_target=True))
-
-
-@torch.no_grad()
-def divergences(options: Options, **settings: Any) -> list[list[float]]:
-    """Returns the KL of each window of each text, for a model that is loaded in its own dtype and then run in fp32."""
-    dense = AutoModelForCausalLM.from_pretrained(models.trained_model(options), dtype=torch.float32).to(DEVICE)
-    model = _quantized(options, "auto", group_size=64, **settings).dequantize(torch.float32).float()
-    texts = [_windows(options, path, 16) for path in (options.text, *options.other_texts)]
-    return [
-        [_kl(*(each(ids[None]).logits[0].log_softmax(1) for each in (model, dense))) for ids in own] for own in texts
-    ]
-
-
-def calibration(options: Options) -> Table:
-    """Each calibration's KL from the dense model, in groups of 64. Needs --text, and takes --other-texts."""
-    cases: dict[str, dict[str, Any]] = {f"`{each!r}`": {"calibration": each} for each in (None, "quick", "thorough")}
-    yield "`calibration`", *(path.name if path else "Words" for path in (options.text, *options.other_texts))
-    for name, settings in (cases | {"NF4": {"codes": "nf4"}}).items():
-        yield name, *(f"{statistics.mean(each):.3f}" for each in divergences(options, **settings))
 
 
 def kv_quality(options: Options) -> Table:
     """How far a quantized KV cache moves the predictions. Needs --text."""
-    model, windows = _quantized(options, torch.float16), _windows(options, options.text, 16)
+    model, windows = _quantized(options, torch.float16), windows_of(options, options.text, 16)
     exact: dict[int, torch.Tensor] = {}  # the 16-bit cache's predictions, by position
 
     def measure(bits: int) -> tuple[float, int]:
@@ -110,7 +91,7 @@ def kv_quality(options: Options) -> Table:
 
         def compare(position: int, scores: torch.Tensor) -> None:
             actual = scores.log_softmax(1)
-            divergences.append(_kl(actual, exact.setdefault(position, actual)))
+            divergences.append(kl(actual, exact.setdefault(position, actual)))
 
         _decode(model, windows, compare, past_key_values=cache)
         size = sum(each.untyped_storage().nbytes() for layer in cache.layers for each in (layer.keys, layer.values))
@@ -130,7 +111,7 @@ def _train(
     """Trains an adapter for 48 steps of one window, and returns its folder. One that is there already is reused."""
     if (folder := options.folder / (name + "-tiny" * options.tiny)).exists():
         return folder
-    windows = _windows(options, text).cpu()
+    windows = windows_of(options, text).cpu()
     set_seed(0)
     base = prepare_model_for_kbit_training(base, use_gradient_checkpointing=False)
     model = get_peft_model(base, LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets, task_type="CAUSAL_LM"))
@@ -146,7 +127,7 @@ def _train(
 
 
 def _losses(options: Options, dtype: torch.dtype, is_fused: bool) -> list[float]:
-    windows, steps = _windows(options, options.train_text), options.size(200)
+    windows, steps = windows_of(options, options.train_text), options.size(200)
     set_seed(0)
     base = _quantized(options, dtype, calibration=None, fast_decode=is_fused)
     model = models.with_adapter(base, models.lora(16, init_lora_weights=True, lora_alpha=32)).train()
@@ -170,7 +151,7 @@ def loss_curve(options: Options) -> Table:
 
 def nf4_adapter(options: Options) -> Table:
     """The loss with an adapter that was trained on an NF4 base, on that base and others. Needs both texts."""
-    windows = _windows(options, options.text, 16)
+    windows = windows_of(options, options.text, 16)
     adapter = _train(options, _quantized(options, codes="nf4"), options.train_text, "nf4-adapter")
     cases: dict[str, dict[str, Any]] = {
         '`codes="nf4"`': {"codes": "nf4"},
@@ -204,7 +185,7 @@ def _merge_figures(base: Path, adapter: Path, windows: torch.Tensor, widths: lis
 
     def score(model: Any, folder: Path) -> tuple[float, float]:
         megabytes = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e6
-        return statistics.mean(map(_kl, _predictions(model, windows), expected)), megabytes
+        return statistics.mean(map(kl, _predictions(model, windows), expected)), megabytes
 
     scores = [score(_load(base), base)]
     for bits in widths:
@@ -214,7 +195,7 @@ def _merge_figures(base: Path, adapter: Path, windows: torch.Tensor, widths: lis
                 scores.append(score(AutoModelForCausalLM.from_pretrained(saved, dtype=torch.float32).to(DEVICE), saved))
             else:
                 scores.append(score(_load(saved), saved))
-    return [(f"{kl:.5f}", f"{kl / scores[0][0]:.1%}", f"{megabytes:.0f}") for kl, megabytes in scores]
+    return [(f"{own:.5f}", f"{own / scores[0][0]:.1%}", f"{megabytes:.0f}") for own, megabytes in scores]
 
 
 def merging(options: Options) -> Table:
@@ -224,7 +205,7 @@ def merging(options: Options) -> Table:
     # Each adapter is scored on the other's kind of text. The code is from Python's standard library.
     prose = _train(options, _load(base), options.train_text, "prose")
     code = _train(options, _load(base), Path(argparse.__file__), "code", 8, ["q_proj", "v_proj"], 1e-3)
-    scored = {prose: _windows(options, Path(difflib.__file__), 8), code: _windows(options, options.text, 8)}
+    scored = {prose: windows_of(options, Path(difflib.__file__), 8), code: windows_of(options, options.text, 8)}
     yield "Model", "`prose`: KL", "Of the effect", "MB", "`code`: KL", "Of the effect", "MB"
     for folder, widths, names in (
         (base, [8, 16, 4], ["The base", "Merged in 8 bits, the default", "Merged in 16 bits", "Merged in 4 bits"]),

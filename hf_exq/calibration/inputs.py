@@ -18,18 +18,19 @@ LONGEST_ROW = 2.0  # times the median one
 
 
 class Inputs:
-    """One input's rows. They wait in host memory for as long as they take less of it than their Hessian would."""
+    """One input's rows. They are kept as they are for as long as they take less memory than their Hessian would."""
 
-    def __init__(self, width: int, device: torch.device, expected: int = 0) -> None:
-        """`expected` is how many rows will come, if that is known."""
+    def __init__(self, width: int, device: torch.device, expected: int = 0, on_device: bool = False) -> None:
+        """`expected` is how many rows will come, if that is known. Rows wait on the host, unless `on_device`."""
         self._width, self._device, self._expected, self.tokens = width, device, expected, 0
+        self._home = device if on_device else torch.device("cpu")
         self._rows: list[torch.Tensor] = []
         self._moments: Moments | None = None
 
     def add(self, x: torch.Tensor) -> None:
         self.tokens += len(x)
         if self._moments is None and max(self.tokens, self._expected) < max(FEW_TOKENS, 2 * self._width):
-            self._rows.append(x.to("cpu", copy=True))
+            self._rows.append(x.to(self._home, copy=True))
         else:
             self._summed(None).add(x)
 
@@ -51,8 +52,9 @@ class Inputs:
 class Recorder:
     """Watches layers and stacks. Those that read one tensor in turn share its `Inputs`. Each expert has its own."""
 
-    def __init__(self, layers: Iterable[Any], tokens: int, caps_rows: bool = True) -> None:
-        self._layers, self._tokens, self._caps_rows = list(layers), tokens, caps_rows
+    def __init__(self, layers: Iterable[Any], tokens: int, caps_rows: bool = True, is_one_block: bool = False) -> None:
+        """One block's experts keep their rows on the device. Those of many blocks would not fit there."""
+        self._layers, self._tokens, self._caps_rows, self._is_one_block = list(layers), tokens, caps_rows, is_one_block
         self._first_readers: dict[Any, Any] = {}
         self._inputs: dict[Any, list[Inputs]] = {}  # by the first reader
         self._latest: tuple[Any, Any] = None, None  # the last input, and its first reader
@@ -68,8 +70,10 @@ class Recorder:
     def _inputs_of(self, layer: Any) -> list[Inputs]:
         if layer not in self._inputs:
             new = functools.partial(Inputs, layer.in_features, execution_device(layer))
-            is_stack = isinstance(layer, ExpertStack)
-            self._inputs[layer] = [new() for _ in range(layer.experts)] if is_stack else [new(self._tokens)]
+            if isinstance(layer, ExpertStack):
+                self._inputs[layer] = [new(on_device=self._is_one_block) for _ in range(layer.experts)]
+            else:
+                self._inputs[layer] = [new(self._tokens)]
         return self._inputs[layer]
 
     def _record(self, layer: Any, args: tuple[Any, ...]) -> None:
@@ -79,9 +83,9 @@ class Recorder:
         self._latest, inputs = (x, layer), self._inputs_of(layer)
         x = _capped(rows_of(layer, x)) if self._caps_rows else rows_of(layer, x)
         if isinstance(layer, ExpertStack):
-            on_host = x.cpu()
+            x = x if self._is_one_block else x.cpu()
             for expert, rows in args[1].slices():
-                inputs[expert].add(on_host[rows])
+                inputs[expert].add(x[rows])
         else:
             inputs[0].add(x)
 

@@ -7,7 +7,7 @@ run alone, the whole model runs as it is.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -17,13 +17,16 @@ from transformers.utils.logging import tqdm
 from hf_exq.calibration.blocks import Blocks, NotSeparable, block_of, run_whole
 from hf_exq.calibration.experts import StackStandIn, solve_stacks
 from hf_exq.calibration.inputs import FEW_TOKENS, Recorder
+from hf_exq.calibration.parking import Parking
+from hf_exq.calibration.room import Room
 from hf_exq.calibration.stand_in import solve, stand_in_for
 from hf_exq.calibration.streams import Streams
 from hf_exq.engine.runtime.state import enable_engine, uses_engine
 from hf_exq.log import logger
 from hf_exq.nn.experts.stack import ExpertStack
+from hf_exq.nn.stock import unfused_on_purpose
 
-VERSION = 2  # Raise this with any change to the results, so that kept weights are made again.
+VERSION = 3  # Raise this with any change to the results, so that kept weights are made again.
 # How far the correlations between inputs are expected to hold on other text. A merge only refines codes.
 FEW_TOKENS_TRUST, TRUST, MERGE_TRUST = 0.3, 0.8, 0.999
 BLOCKS_AT_ONCE = 2  # when the whole model runs on much text
@@ -34,17 +37,23 @@ def calibrate(
     batches: list[torch.Tensor],
     targets: Mapping[str, Callable[[], torch.Tensor]],
     merging: bool = False,
-    holds_streams: bool = False,
+    room: Room | None = None,
 ) -> list[str]:
     """Gives QuantLinears and stacks new weights in their own formats. Returns the names of those that read nothing.
 
     `targets` give their dense [out, in] weights, by name. Each is called once, before its layer changes.
     When `merging`, that call also moves the layer to its target without data, and the result is only refined.
     """
-    with inference(model), on_engine(model, False):  # The engine would bypass the modules' forwards and hooks.
+    with _layer_by_layer(model):
         calibration = _Calibration(model, batches, targets, merging)
-        calibration.run(holds_streams)
+        calibration.run(room or Room())
     return calibration.unreached
+
+
+def runs_by_block(model: Any, names: Iterable[str]) -> bool:
+    with _layer_by_layer(model), contextlib.suppress(NotSeparable):
+        return bool(Blocks(model, {name: model.get_submodule(name) for name in names}, torch.arange(8)[None]))
+    return False
 
 
 def report(unreached: list[str]) -> None:
@@ -65,18 +74,18 @@ class _Calibration:
         self._trust = MERGE_TRUST if merging else FEW_TOKENS_TRUST if self._has_few else TRUST
         self.unreached: list[str] = []
 
-    def run(self, holds_streams: bool) -> None:
+    def run(self, room: Room) -> None:
         blocks = None
         try:
             if not self._has_few:
                 layers = {name: layer for layer, name in self._waiting.items()}
-                blocks = Blocks(self._model, layers, self._batches[0][:1, :8], holds_streams)
+                blocks = Blocks(self._model, layers, self._batches[0][:1, :8], room.holds_streams)
         except NotSeparable as reason:
             if self._merging:
                 raise ValueError(f"A merge in 4 bits cannot be calibrated, as {reason}. Merge in 8 bits.") from reason
             logger.warning("hf-exq: calibration is slower and a little less accurate, because %s.", reason)
         if blocks:
-            self._by_block(blocks)
+            self._by_block(blocks, room.parked_bytes)
             self._solve(Recorder(self._waiting, 0), self._stand_in)  # These layers lie outside the blocks.
         else:
             self._as_it_is()
@@ -103,14 +112,18 @@ class _Calibration:
             if progress is not None:
                 progress.update(len(layers))
 
-    def _by_block(self, blocks: Blocks) -> None:
+    def _by_block(self, blocks: Blocks, parked_bytes: int) -> None:
         streams = Streams(blocks, self._batches, self._trust, self._merging)
-        for block in tqdm(blocks.modules, desc="Calibrating blocks"):
-            inside = set(block.modules())
-            stand_ins = {layer: self._stand_in(layer) for layer in list(self._waiting) if layer in inside}
+        layers = [[each for each in block.modules() if each in self._waiting] for block in blocks.modules]
+        parking = Parking(itertools.chain(*layers), parked_bytes)
+        for own in tqdm(layers, desc="Calibrating blocks"):
+            parking.make_room(own)
+            stand_ins = {layer: self._stand_in(layer) for layer in own}
             self._solve(streams.start_block(stand_ins), stand_ins.__getitem__)
             streams.finish_block()
             del stand_ins
+        del streams
+        parking.restore(itertools.chain(*layers))
 
     def _as_it_is(self) -> None:
         """Records a few blocks' inputs in each run of the model, or all of them if there is little text."""
@@ -123,6 +136,13 @@ class _Calibration:
                     for ids in self._batches:
                         run_whole(self._model, ids, stage)
                 self._solve(recorder, self._stand_in, progress)
+
+
+@contextlib.contextmanager
+def _layer_by_layer(model: Any) -> Iterator[None]:
+    """Turns off the engine, which would bypass the modules' forwards and hooks."""
+    with inference(model), on_engine(model, False), unfused_on_purpose():
+        yield
 
 
 @contextlib.contextmanager

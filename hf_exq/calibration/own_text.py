@@ -14,6 +14,7 @@ from hf_exq.loading.offloading import execution_device
 
 ROWS = 32  # A step costs about the same up to this batch size, and the KV cache stays small.
 MOST_TOKENS, LONGEST = 65536, 256
+SMALL_MODEL = 1 << 31  # weights
 
 _QUESTIONS = (
     "What", "Write a function", "Explain", "How do I", "Solve", "Translate", "Summarize", "I am", "Why", "List",
@@ -36,12 +37,19 @@ class Budget(NamedTuple):
     texts: int
     length: int
 
+    @property
+    def tokens(self) -> int:
+        return self.texts * self.length
+
     @classmethod
-    def of(cls, config: Any, weights: int, is_thorough: bool) -> "Budget":
-        """A thorough calibration has a token for every 1,024 weights, within limits."""
+    def of(cls, config: Any, weights: int, is_thorough: bool, on_gpu: bool) -> "Budget":
+        """A thorough calibration has a token for every 1,024 weights, within limits.
+
+        A GPU gives a small model twice as many. It loses most by quantizing, and more text costs it only seconds.
+        """
         if not is_thorough:
             return cls(ROWS, 30)
-        tokens = min(max(weights // 1024, 64 * ROWS), MOST_TOKENS)
+        tokens = min(max(weights // 1024, 64 * ROWS), MOST_TOKENS) * (2 if on_gpu and weights <= SMALL_MODEL else 1)
         length = min(tokens // ROWS, LONGEST, getattr(config, "max_position_embeddings", None) or LONGEST)
         return cls(tokens // length, length)
 

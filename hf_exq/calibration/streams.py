@@ -57,7 +57,8 @@ class Streams:
                 self._fit(group, stand_ins.values(), unsolved.values())
                 for each in group:
                     del unsolved[each.layer]
-        recorder = Recorder(unsolved, sum(each.numel() for each in self._batches), caps_rows=not self._merging)
+        tokens = sum(each.numel() for each in self._batches)
+        recorder = Recorder(unsolved, tokens, caps_rows=not self._merging, is_one_block=True)
         with recorder.watching():
             for batch in range(len(self._batches)):
                 if block in stand_ins:  # This is the head, whose large logits are not needed.

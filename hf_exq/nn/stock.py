@@ -1,8 +1,10 @@
 """Check that a module is stock, doing just what its library wrote, so that fusing it skips nothing."""
 
+import contextlib
 import inspect
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from contextvars import ContextVar
 from typing import Any, Literal
 
 from accelerate.hooks import AlignDevicesHook
@@ -19,13 +21,25 @@ _DISTRIBUTED = "_exq_spread"
 _HIDDEN_STATE_RECORDER = "transformers.utils.output_capturing"  # Its hooks stay for good, but are idle unless asked.
 _INPUT_GRADIENTS = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
 _TRL_FORWARD = CodeOrigin("trl.trainer.utils", "add_fused_lm_head.<locals>._fused_forward")
+_is_expected = ContextVar("is_expected", default=False)
 
 
 class Unsupported(Exception):
     """Why the fused path cannot be taken. The message completes "because ..."."""
 
     def report(self) -> None:
-        warn_once(f"running unfused, slower code around the quantized layers, because {self}.")
+        if not _is_expected.get():
+            warn_once(f"running unfused, slower code around the quantized layers, because {self}.")
+
+
+@contextlib.contextmanager
+def unfused_on_purpose() -> Iterator[None]:
+    """Reports nothing within the block, in which hf-exq itself hooks or replaces modules."""
+    token = _is_expected.set(True)
+    try:
+        yield
+    finally:
+        _is_expected.reset(token)
 
 
 class Replaced(Unsupported):

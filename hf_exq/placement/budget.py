@@ -13,6 +13,8 @@ import torch
 from transformers.integrations.accelerate import compute_module_sizes, expand_device_map, get_max_memory
 
 from hf_exq.calibration.inputs import FEW_TOKENS, WIDEST_BAND
+from hf_exq.calibration.parking import can_park
+from hf_exq.calibration.room import Memory
 from hf_exq.calibration.texts import BATCH_TOKENS
 from hf_exq.engine.runtime.state import limit_scratch
 from hf_exq.loading.experts.sources import DenseExperts
@@ -93,20 +95,26 @@ class MemoryBudget:
     def fits_on(self, gpu: Any) -> bool:
         return gpu not in self._excess({"": gpu})
 
-    def spare_bytes(self) -> int | None:
-        """Return the least memory that calibrating the loaded model leaves free, or None if that runs on a CPU."""
-        devices = {name: execution_device(self.model.get_submodule(name)) for name in self.shapes}
+    def measure(self) -> Memory | None:
+        """Return the memory that there is for calibrating the loaded model, or None if that runs on a CPU."""
+        layers = {name: self.model.get_submodule(name) for name in self.shapes}
+        devices = {name: execution_device(layer) for name, layer in layers.items()}
         if any(device.type != "cuda" for device in devices.values()):
             return None
-        host = min(self.limits.get("cpu", math.inf), psutil.virtual_memory().available) - self._recorded_bytes()
-        spares = [int(host)] if host < 0 else []
-        for device in set(devices.values()):
+        host = int(min(self.limits.get("cpu", math.inf), psutil.virtual_memory().available)) - self._recorded_bytes()
+        found, gpus = [], set(devices.values())
+        for device in gpus:
             names = [name for name, own in devices.items() if own == device]
             free = min(memory.free_bytes(device), memory.allowed_bytes(device))
             if self.max_memory and device.index in self.limits:
                 free = min(free, self.limits[device.index] - torch.cuda.memory_allocated(device))
-            spares.append(free - self._solver_bytes(names, device.index) - self._dense_block_bytes(names, device.index))
-        return min(spares)
+            spare = free - self._solver_bytes(names, device.index) - self._dense_block_bytes(names, device.index)
+            blocks: Counter[str] = Counter()
+            for name in names:
+                blocks[_block_name(name)] += layers[name].qweight.nbytes * can_park(layers[name])
+            parks = self.is_by_block and not memory.shares_host_memory(device)
+            found.append((free, spare, (blocks.total() - max(blocks.values())) * parks, host // len(gpus)))
+        return Memory(*map(min, zip(*found, strict=True)))
 
     def pinned_bytes(self, name: str) -> int:
         return self.sizes[f"{name}.qweight" if name in self.shapes else f"{name}.weight"]
@@ -200,7 +208,7 @@ class MemoryBudget:
         most, searched = 0, chunk_elements(torch.device("cpu" if place == "cpu" else "cuda"))
         for (_, inputs), group in readers.items():
             weights = inputs * sum(self.shapes[name][1] for name in group)
-            statistics = 16 * inputs * (inputs if self.is_by_block else min(inputs, WIDEST_BAND))
+            statistics = 12 * inputs * (inputs if self.is_by_block else min(inputs, WIDEST_BAND))
             copies = 2 * sum(map(self._stored_bytes, group)) + (12 if self.is_by_block else 4) * weights
             scratch = max(12 * min(weights, 1 << 26), 10 * min(16 * weights, searched))
             stacks = 3 * sum(
@@ -219,9 +227,10 @@ class MemoryBudget:
             source: Any = self.plan.quantized[name]
             (inputs, outputs), count = self.shapes[name], self.experts.get(name, 1)
             cast = inputs * outputs * dtype.itemsize * (self.plan.checkpoint.index[source.key].dtype != dtype)
-            # Only an expert with more rows than twice its width has its statistics on the device.
-            statistics = 4 * inputs * min(count * inputs, USUAL_TOP_K * self.tokens // 2) * (name in self.experts)
-            blocks[re.split(r"(?<=\d)\.", name)[0]] += count * (self._stored_bytes(name) + cast) + statistics
+            # An expert has either its rows or their Hessian on the device, whichever is smaller.
+            most_rows = min(count * max(2 * inputs, FEW_TOKENS), USUAL_TOP_K * self.tokens)
+            statistics = 2 * inputs * most_rows * (name in self.experts)
+            blocks[_block_name(name)] += count * (self._stored_bytes(name) + cast) + statistics
         return max(blocks.values()) + 20 * BATCH_TOKENS * max(self.shapes[name][0] for name in names)
 
     def _recorded_bytes(self) -> int:
@@ -233,6 +242,10 @@ class MemoryBudget:
             return stacks + size * self.tokens * (2 * Counter(widths).most_common(1)[0][0] + sum(routed[:3]))
         unrouted = [inputs for name, (inputs, _) in self.shapes.items() if name not in self.experts]
         return stacks + size * self.tokens * (sum(unrouted) + sum(routed))
+
+
+def _block_name(layer: str) -> str:
+    return re.split(r"(?<=\d)\.", layer)[0]
 
 
 def _shared_limits() -> dict[Any, int] | None:

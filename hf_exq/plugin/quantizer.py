@@ -140,7 +140,7 @@ class ExqQuantizer(HfQuantizer):
             mark_distributed(model, "offloaded")
         if loader and calibration.tokens:
             budget = functools.partial(MemoryBudget, model, loader.plan, max_memory=self.keywords.max_memory)
-            calibration.run(model, loader, lambda tokens: budget(tokens).spare_bytes())
+            calibration.run(model, loader, lambda tokens: budget(tokens).measure())
         enable_engine(model, self.quantization_config.fast_decode)
         return model
 

@@ -97,6 +97,7 @@ def factorize(moments: Moments) -> Factors:
         del hessian
         if not failed.any():
             return Factors(rising.flip(1) + bands * rising.shape[1], lower.flip(1, 2), moments.tokens)
+        del lower
     raise ValueError("the statistics of its inputs are singular, however much they are damped. Use calibration=None.")
 
 

@@ -4,11 +4,14 @@ import random
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, LlamaForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, LlamaConfig, LlamaForCausalLM
 
 from hf_exq import ExqConfig
 from hf_exq.calibration.blocks import Blocks
 from hf_exq.calibration.method import calibrate
+from hf_exq.calibration.own_text import Budget
+from hf_exq.calibration.room import Memory, Room
+from hf_exq.calibration.streams import Streams
 from hf_exq.calibration.texts import tokenize_texts
 from hf_exq.corpus.documents import MOST_TOKENS
 from hf_exq.ops.layout import from_kernel
@@ -277,11 +280,47 @@ def test_a_producers_checkpoint_moves_towards_new_targets(shared, name):
         assert torch.equal(new.group_map, old.group_map) and new.bits == old.bits
 
 
-@pytest.mark.parametrize(("spare", "kind"), [(None, "quick"), (0, "thorough"), (1 << 36, "thorough"), (-5, "quick")])
-def test_the_default_is_thorough_on_a_gpu_with_the_memory(uneven, monkeypatch, caplog, spare, kind):
-    monkeypatch.setattr(MemoryBudget, "spare_bytes", lambda _: spare)
-    assert same_weights(calibrated(uneven, "self"), calibrated(uneven, kind))
-    assert ("needs 5 more bytes" in caplog.text) == (spare == -5)
+@pytest.mark.parametrize(
+    ("spare", "parkable", "host", "missing"),
+    [(0, 0, 0, 0), (1 << 36, 0, 0, 0), (-9000, 9000, 9000, 0), (-9, 4, 9, 5), (-9, 9, 4, 5), (9, 0, -5, 5)],
+)
+def test_the_default_is_thorough_on_a_gpu_with_the_memory(uneven, monkeypatch, caplog, spare, parkable, host, missing):
+    monkeypatch.setattr(MemoryBudget, "measure", lambda _: Memory(1 << 36, spare, parkable, host))
+    assert same_weights(calibrated(uneven, "self"), calibrated(uneven, "quick" if missing else "thorough"))
+    assert ("needs 5 more bytes" in caplog.text) == bool(missing)
+
+
+def test_the_default_is_quick_if_only_parking_makes_room_and_blocks_cannot_run_alone(uneven, monkeypatch, caplog):
+    monkeypatch.setattr(MemoryBudget, "measure", lambda _: Memory(1 << 36, -5, 9, 9))
+    monkeypatch.setattr(Blocks, "_trace", lambda *_: 1 / 0)
+    assert same_weights(calibrated(uneven, "self"), calibrated(uneven, "quick"))
+    assert "needs 5 more bytes" in caplog.text
+
+
+@pytest.mark.parametrize("size", [1, 1 << 30])
+def test_parking_frees_memory_and_changes_no_weight(uneven, device, monkeypatch, size):
+    empty, real = [], Streams.finish_block
+
+    def finish_block(streams):
+        empty.append(sum(not each.qweight.numel() for each in quant_layers(streams._blocks.model).values()))
+        real(streams)
+
+    def with_spare(spare):
+        monkeypatch.setattr(MemoryBudget, "measure", lambda _: Memory(1 << 36, spare, size, size))
+        return calibrated(uneven, "self", device_map=device)
+
+    expected = with_spare(0)
+    monkeypatch.setattr(Streams, "finish_block", finish_block)
+    assert same_weights(with_spare(-size), expected)
+    blocks = expected.config.num_hidden_layers
+    assert len(empty) == blocks and (set(empty) == {7 * (blocks - 1)} if size > 1 else min(empty) >= 1)
+
+
+def test_fewer_texts_are_written_at_once_where_their_cache_would_not_fit():
+    shape = {"hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
+    for heads, rows in ((8, 32), (32, 8)):
+        config = LlamaConfig(**shape, num_key_value_heads=heads)
+        assert Room.of(config, Budget(256, 256), Memory(2 << 30, -9, 9, 99)) == Room(rows, parked_bytes=9)
 
 
 def test_the_default_follows_the_device(uneven, device):

@@ -1,7 +1,6 @@
 """The text that a model writes to be calibrated on."""
 
 import pytest
-import torch
 from transformers import AutoConfig
 
 from hf_exq.calibration.own_text import MOST_TOKENS, Budget, write_text
@@ -45,5 +44,7 @@ def test_a_tokenizer_with_more_tokens_than_the_model_gives_none_of_those():
 )
 def test_the_budget_follows_the_model(weights, context, expected):
     config = AutoConfig.for_model("llama", max_position_embeddings=context)
-    assert Budget.of(config, weights, True) == expected and torch.Size(expected).numel() <= MOST_TOKENS
-    assert Budget.of(config, weights, False) == (32, 30)
+    assert Budget.of(config, weights, True, on_gpu=False) == expected and Budget(*expected).tokens <= MOST_TOKENS
+    on_gpu = Budget.of(config, weights, True, on_gpu=True).tokens / Budget(*expected).tokens
+    assert on_gpu == pytest.approx(1 if weights > 2**31 else 2, abs=0.01)
+    assert Budget.of(config, weights, False, on_gpu=False) == Budget.of(config, weights, False, on_gpu=True) == (32, 30)
