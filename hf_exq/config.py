@@ -25,7 +25,7 @@ class ExqConfig(QuantizationConfigMixin):
             that divides every layer's width.
         modules_to_not_convert: Modules to leave dense, with everything in them: full names, their endings, or
             regular expressions. The output head, routers and vision towers stay dense without being listed.
-        calibration: How a dense checkpoint is quantized. "thorough" calibrates on up to 65,536 tokens that the model
+        calibration: How a dense checkpoint is quantized. "thorough" calibrates on up to 131,072 tokens that the model
             writes, and "quick" on 960. "self" is thorough on a GPU that has the memory, and otherwise quick. None
             rounds to nearest. A sequence of texts or chats, such as a column of a dataset, is best on its own kind.
         fast_decode: Whether `generate` and other inference may run on the engine. It is not saved with the model.
