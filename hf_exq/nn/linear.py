@@ -21,7 +21,7 @@ from hf_exq.quantize.rounding import round_to_nearest
 
 
 class PackedLayer(nn.Module):
-    """A module that holds packed weights: a linear layer, or one projection of all of a mixture's experts.
+    """A module that holds packed weights: a linear layer, an embedding, or one projection of a mixture's experts.
 
     The packed tensors are int32 parameters: casting the model cannot round them, and offloading moves them.
     """
@@ -110,8 +110,51 @@ class PackedLayer(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
 
-class QuantLinear(nn.Linear, PackedLayer):
-    """A linear layer with a frozen 4- or 8-bit weight."""
+class PackedMatrix(PackedLayer):
+    """A layer with one packed matrix, which it shows as a read-only `.weight`.
+
+    Assigning it the `.weight` of another such layer, as `tie_weights` does, makes the two share their packed tensors.
+    """
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Returns the dense [out, in] weight, by default in the layer's dtype. Under FSDP2, call it on all ranks."""
+        return dequantize(gathered(self.kernel_weight), dtype or self.compute_dtype)
+
+    def to_dense(self, dtype: torch.dtype | None = None) -> Any:
+        """Returns a dense, trainable copy of the layer."""
+        raise NotImplementedError
+
+    @property
+    def weight(self) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return self.dequantize()  # The compiler drops this where only the dtype or shape is used.
+        shape = (self.out_features, self.in_features)
+        # A sharded weight is gathered only once, since the ranks may differ in how often they read it.
+        read = functools.cache(self.dequantize) if is_shard(self.qweight) else self.dequantize
+        return ReadOnlyWeight(read, shape, self.compute_dtype, self.qweight.device)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qweight" and value is not None:
+            forget_last_call(value)  # FSDP2 assigns it while the kernels that fill it are still running.
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not isinstance(source := _layer_of(value), PackedMatrix) or source.layout[:2] != self.layout[:2]:
+            refuse_write()
+        elif source is not self:  # PEFT assigns a layer its own weight back.
+            self.qweight, self.order, self.layout = source.qweight, source.order, source.layout
+
+    def _format_repr(self) -> str:
+        codes = f", codes={Encoding(self.layout.encoding).name.lower()}" if self.layout.encoding else ""
+        return f"bits={self.layout.bits}, group_size={self.layout.group_size}{codes}"
+
+
+def _layer_of(weight: Any) -> Any:
+    """Returns the layer whose whole `.weight` this is, if any."""
+    return getattr(inspect.unwrap(weight.read), "__self__", None) if isinstance(weight, ReadOnlyWeight) else None
+
+
+class QuantLinear(nn.Linear, PackedMatrix):
+    """A linear layer with a frozen, packed weight."""
 
     def __init__(self, weight: KernelWeight, bias: torch.Tensor | None, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)  # nn.Linear's constructor would allocate a dense weight.
@@ -134,10 +177,6 @@ class QuantLinear(nn.Linear, PackedLayer):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return linear(input, self.kernel_weight, self.bias)
 
-    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """Returns the dense [out, in] weight, by default in the layer's dtype. Under FSDP2, call it on all ranks."""
-        return dequantize(gathered(self.kernel_weight), dtype or self.compute_dtype)
-
     def to_dense(self, dtype: torch.dtype | None = None) -> nn.Linear:
         """Returns a dense, trainable copy of the layer."""
         dense = nn.Linear(self.in_features, self.out_features, bias=False, device="meta")
@@ -146,27 +185,8 @@ class QuantLinear(nn.Linear, PackedLayer):
             dense.bias = nn.Parameter(self.bias.detach().to(dense.weight.dtype, copy=True))
         return dense.train(self.training)
 
-    @property
-    def weight(self) -> torch.Tensor:  # type: ignore[override]
-        if torch.compiler.is_compiling():
-            return self.dequantize()  # The compiler drops this where only the dtype or shape is used.
-        shape = (self.out_features, self.in_features)
-        # A sharded weight is gathered only once, since the ranks may differ in how often they read it.
-        read = functools.cache(self.dequantize) if is_shard(self.qweight) else self.dequantize
-        return ReadOnlyWeight(read, shape, self.compute_dtype, self.qweight.device)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "qweight" and value is not None:
-            forget_last_call(value)  # FSDP2 assigns it while the kernels that fill it are still running.
-        if name != "weight":
-            super().__setattr__(name, value)
-        # PEFT assigns a layer its own weight back.
-        elif not (isinstance(value, ReadOnlyWeight) and inspect.unwrap(value.read) == self.dequantize):
-            refuse_write()
-
     def extra_repr(self) -> str:
-        codes = f", codes={Encoding(self.layout.encoding).name.lower()}" if self.layout.encoding else ""
-        return f"{super().extra_repr()}, bits={self.layout.bits}, group_size={self.layout.group_size}{codes}"
+        return f"{super().extra_repr()}, {self._format_repr()}"
 
 
 def has_quantized_layers(model: nn.Module) -> bool:
@@ -175,7 +195,7 @@ def has_quantized_layers(model: nn.Module) -> bool:
 
 def uncounted_weights(model: nn.Module) -> int:
     """Returns how many weights a sum over the parameters misses, by counting each packed word as one."""
-    layers = [module for module in model.modules() if isinstance(module, PackedLayer)]
+    layers = {module.qweight: module for module in model.modules() if isinstance(module, PackedLayer)}.values()
     packed = {tensor for layer in layers for tensor in (layer.qweight, layer.order) if tensor is not None}
     return sum(layer.weight_count for layer in layers) - sum(each.numel() for each in packed)
 

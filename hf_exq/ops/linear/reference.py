@@ -2,7 +2,7 @@
 
 import torch
 
-from hf_exq.ops.layout import KernelWeight, input_columns, read_columns
+from hf_exq.ops.layout import TILE, KernelWeight, input_columns, read_columns
 
 
 def dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
@@ -11,6 +11,13 @@ def dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
     spans = stored.levels[spans.int()] if stored.encoding else spans.float().sub_(stored.zeros.float()[..., None])
     spans.mul_(stored.whole_scales()[..., None])
     return spans.flatten(1)[:, input_columns(weight)].to(dtype)
+
+
+def embed(weight: KernelWeight, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns the rows `ids`. Only the tiles that hold them are unpacked."""
+    tiles, places = (ids // TILE).unique(return_inverse=True)
+    needed = KernelWeight(weight.records[tiles], weight.order, weight.layout._replace(out_features=len(tiles) * TILE))
+    return dequantize(needed, dtype)[places * TILE + ids % TILE]
 
 
 def linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> torch.Tensor:
