@@ -50,7 +50,7 @@ def _random_floats(inputs: int, outputs: int, kind: str) -> PackedWeight:
     if encoding == Encoding.FP8:
         codes = torch.randn(outputs, inputs, device=DEVICE).to(torch.float8_e4m3fn).view(torch.uint8)
     size = 2.0**-7 if kind.endswith("fp4") else 2.0**-5
-    if encoding.has_row_scales:
+    if encoding.traits.has_row_scales:
         return PackedWeight.of_floats(encoding, codes, scales, group, row_scales=scales.new_full((outputs,), size))
     table = scales.new_tensor(NF4) if encoding == Encoding.TABLE else None
     return PackedWeight.of_floats(encoding, codes, scales * size, group, table)

@@ -53,5 +53,38 @@ def random_floats(kind, in_features, out_features, group_size=None, *, seed=0, d
         "fp8": near(1e-3, *per_group),
     }[kind]
     table = (2 * torch.rand(16, generator=rng) - 1).to(device) if kind == "nf4" else None
-    rows = near(1e-4 if kind == "nvfp4" else 0.2, out_features).to(device) if encoding.has_row_scales else None
+    rows = near(1e-4 if kind == "nvfp4" else 0.2, out_features).to(device) if encoding.traits.has_row_scales else None
     return PackedWeight.of_floats(encoding, codes.to(device), scales.to(device), group_size, table, rows)
+
+
+BLOCKS = {each.name.lower(): each for each in Encoding if each.traits.is_block}
+
+
+def random_blocks(kind, in_features, out_features, *, seed=0, device="cpu"):
+    """Returns a weight of one of GGUF's types, with every code, and scales over their whole range."""
+    rng, encoding = torch.Generator().manual_seed(seed), BLOCKS[kind]
+    traits = encoding.traits
+    per_group, size = (
+        (out_features, in_features // traits.spans[0]),
+        0.064 / (256 if traits.has_table else 2**traits.bits),
+    )
+
+    def integers(low, high, *shape):
+        return torch.randint(low, high, shape, generator=rng).to(device)
+
+    def near(value, *shape):
+        return ((torch.rand(shape, generator=rng) + 0.5) * value).half().to(device)
+
+    codes, middle = integers(0, 2**traits.bits, out_features, in_features).byte(), 2 ** (traits.bits - 1)
+    table = integers(-127, 128, 16).float() if traits.has_table else None
+    if not traits.has_super_scales:
+        scales = near(size, *per_group) * (2 * integers(0, 2, *per_group) - 1)
+        offsets = (-middle * scales + near(size, *per_group)) if traits.offset_sign else None
+        return PackedWeight.of_blocks(encoding, codes, scales, offsets, table=table)
+    low, high = (0, 16) if traits.shares_byte else (0, 64) if traits.offset_sign else (-128, 128)
+    supers = near(size / high, out_features, in_features // 128)
+    offsets = (integers(low, high, *per_group), near(middle * size / high, *supers.shape))
+    offsets, super_offsets = offsets if traits.offset_sign else (None, None)
+    return PackedWeight.of_blocks(
+        encoding, codes, integers(low, high, *per_group), offsets, supers, super_offsets, table
+    )

@@ -5,6 +5,7 @@ span of columns. A scale row is 32 scales, then 32 zero points unless all are th
 inputs sorted by group, and padded so that no span holds two groups and all fill whole stages of 128.
 
 Float encodings have no zero points. Their records end in a trailer, if they have a table or a scale for each output.
+GGUF's blocks have planes of bits, offsets and super scales, as csrc/blocks/formats.cuh describes.
 """
 
 import dataclasses
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
+from hf_exq.formats.encodings import TRAITS, Traits
 from hf_exq.formats.module import PackedModule
 from hf_exq.formats.packed import Encoding, PackedWeight, consecutive_groups, from_e8m0, to_e8m0
 from hf_exq.log import warn_once
@@ -22,16 +24,7 @@ TILE = 32
 STAGE = 128
 TRAILER_BYTES = 128
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # in the order of ExqDtype
-SCALE_TYPES = (*DTYPES, torch.float8_e4m3fn, torch.float8_e8m0fnu)  # in the order of ExqDtype, then ExqByteScale
-# The spans that the kernels are built for, the widest first.
-SPANS: dict[int, tuple[int, ...]] = {
-    Encoding.INTEGER: (128, 64, 32),
-    Encoding.TABLE: (64, 32),
-    Encoding.NVFP4: (16,),
-    Encoding.MXFP4: (32,),
-    Encoding.FP8: (128, 32),
-}
-_BYTE_SCALES = {Encoding.NVFP4: torch.float8_e4m3fn, Encoding.MXFP4: torch.float8_e8m0fnu}
+SCALE_TYPES = (*DTYPES, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.int8)  # ExqDtype, then ExqByteScale
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -60,7 +53,10 @@ class Layout(NamedTuple):
         """Returns the layout with the usual scales and no act-order, to plan with before the data is read."""
         sizes = torch.bincount(consecutive_groups(in_features, group_size, "cpu"))
         span, stages = _choose_span(sizes, encoding)
-        scale_type, has_zeros = (_float_scale_type(encoding), 0) if encoding else (0, int(not symmetric))
+        scale_type, has_zeros = (
+            SCALE_TYPES.index(TRAITS[encoding].scale_dtype or DTYPES[0]),
+            int(not (symmetric or encoding)),
+        )
         return cls(
             in_features, out_features, bits, group_size, len(sizes), stages, span, scale_type, has_zeros, int(encoding)
         )
@@ -73,7 +69,16 @@ class Layout(NamedTuple):
 
     def kernel(self, name: str) -> str:
         """Returns the name of the kernel that does for this encoding what kernel `name` does for integers."""
-        return f"{name}_floats" if self.encoding else name
+        return name + self.traits.kernels
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS[self.encoding]
+
+    @property
+    def steps(self) -> int:
+        """How many loads a warp of the narrow matmul would make of a tile."""
+        return self.stages * (2 if self.bits == 8 else 1)
 
     @property
     def tiles(self) -> int:
@@ -95,16 +100,22 @@ class Layout(NamedTuple):
 
     @property
     def scale_row_bytes(self) -> int:
-        return TILE * (SCALE_TYPES[self.scale_type].itemsize + self.has_zeros)
+        per_group = 2 if self.traits.offset_sign and not self.traits.shares_byte else 1
+        return TILE * (per_group * SCALE_TYPES[self.scale_type].itemsize + self.has_zeros)
+
+    @property
+    def super_bytes(self) -> int:
+        """The size of the super scales and super offsets that follow a stage's scale rows."""
+        return 2 * TILE * self.traits.has_super_scales * (1 + abs(self.traits.offset_sign))
 
     @property
     def stage_bytes(self) -> int:
         """The size of one stage of one tile, with its scale rows."""
-        return TILE * STAGE * self.bits // 8 + STAGE // self.span * self.scale_row_bytes
+        return TILE * STAGE * self.bits // 8 + STAGE // self.span * self.scale_row_bytes + self.super_bytes
 
     @property
     def trailer_bytes(self) -> int:
-        return TRAILER_BYTES * (self.encoding == Encoding.TABLE or Encoding(self.encoding).has_row_scales)
+        return TRAILER_BYTES * (self.traits.has_table or self.traits.has_row_scales)
 
     @property
     def tile_bytes(self) -> int:
@@ -137,13 +148,9 @@ class KernelWeight(NamedTuple):
         return KernelWeight(self.records.detach().to(device), order, self.layout)
 
 
-def _float_scale_type(encoding: int) -> int:
-    return SCALE_TYPES.index(_BYTE_SCALES.get(Encoding(encoding), torch.float32))
-
-
 def _choose_span(group_sizes: torch.Tensor, encoding: int) -> tuple[int, int]:
     """Returns the widest span that takes no more stages than the narrowest, and that number of stages."""
-    stages = {span: ceil_div(int((-(-group_sizes // span)).sum()) * span, STAGE) for span in SPANS[encoding]}
+    stages = {span: ceil_div(int((-(-group_sizes // span)).sum()) * span, STAGE) for span in TRAITS[encoding].spans}
     span = min(stages, key=stages.__getitem__)
     return span, stages[span]
 
@@ -176,13 +183,42 @@ def _matrix_shape(layout: Layout) -> tuple[int, ...]:
     return layout.tiles, 8, 2, layout.bits // 4, layout.stages, 4, 4, 2, 2, 2
 
 
+def _planes(bits: int) -> list[tuple[int, int]]:
+    """Returns the first bit and the width of each plane into which codes of up to 7 bits are cut."""
+    widths = [width for width in (4, 2, 1) if bits & width]
+    return [(sum(widths[:index]), width) for index, width in enumerate(widths)]
+
+
+def _to_planes(codes: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """A plane's runs are laid out as chunks at 4 bits are. A narrower plane has several chunks in each nibble."""
+    runs, nibbles = [], layout._replace(bits=4)
+    for first, width in _planes(layout.bits):
+        chunks = _to_fragments((codes >> first).bitwise_and_((1 << width) - 1), nibbles).view(torch.int32)
+        chunks = chunks.view(layout.tiles, layout.stages, width, 4 // width, -1).unbind(3)
+        runs.append(functools.reduce(torch.bitwise_or, (each << width * at for at, each in enumerate(chunks))))
+    return torch.cat(runs, dim=2).flatten(1).view(torch.uint8)
+
+
+def _from_planes(fragments: torch.Tensor, layout: Layout) -> torch.Tensor:
+    runs, planes = fragments.unflatten(1, (layout.stages, layout.bits, -1)), []
+    for first, width in _planes(layout.bits):
+        mask = 0x11 * ((1 << width) - 1)
+        chunks = torch.stack([runs[:, :, first : first + width] >> shift & mask for shift in range(0, 4, width)], dim=3)
+        planes.append(_from_fragments(chunks.flatten(1), layout._replace(bits=4)) << first)
+    return functools.reduce(torch.bitwise_or, planes)
+
+
 def _to_fragments(codes: torch.Tensor, layout: Layout) -> torch.Tensor:
+    if layout.bits not in _FRAGMENT_AXES:
+        return _to_planes(codes, layout)
     matrix = codes[0::2] | (codes[1::2] << 4) if layout.bits == 4 else codes
     fragments = matrix.reshape(_matrix_shape(layout)).permute(_FRAGMENT_AXES[layout.bits])
     return fragments.reshape(layout.tiles, -1)
 
 
 def _from_fragments(fragments: torch.Tensor, layout: Layout) -> torch.Tensor:
+    if layout.bits not in _FRAGMENT_AXES:
+        return _from_planes(fragments, layout)
     axes, shape = _FRAGMENT_AXES[layout.bits], _matrix_shape(layout)
     fragments = fragments.unflatten(1, [shape[axis] for axis in axes[1:]])
     matrix = fragments.permute([axes.index(axis) for axis in range(len(axes))]).reshape(-1, layout.columns)
@@ -204,10 +240,7 @@ def arrange(weight: PackedWeight) -> tuple[Layout, torch.Tensor | None]:
     group_map = weight.group_map.cpu()
     sizes = torch.bincount(group_map, minlength=groups)
     span, stages = _choose_span(sizes, weight.encoding)
-    if weight.encoding:
-        scale_type = _float_scale_type(weight.encoding)
-    else:
-        scale_type = SCALE_TYPES.index(_narrowest_exact(weight.scales).dtype)
+    scale_type = SCALE_TYPES.index(weight.encoding.traits.scale_dtype or _narrowest_exact(weight.scales).dtype)
     layout = Layout(
         in_features, out_features, weight.bits, weight.group_size, groups, stages, span,
         scale_type, int(not weight.is_symmetric), int(weight.encoding),
@@ -252,7 +285,7 @@ def to_kernel(weight: PackedWeight, like: Layout | None = None) -> KernelWeight:
     layout, order = arrange(weight)
     if like is not None:
         layout = layout._replace(scale_type=like.scale_type, has_zeros=like.has_zeros)
-    device, scales = weight.codes.device, _stored_scales(weight.scales, SCALE_TYPES[layout.scale_type])
+    device, scale_dtype = weight.codes.device, SCALE_TYPES[layout.scale_type]
     if order is None:
         codes = pad(weight.codes, (0, layout.columns - layout.in_features))
     else:
@@ -262,12 +295,17 @@ def to_kernel(weight: PackedWeight, like: Layout | None = None) -> KernelWeight:
     codes = pad(codes, missing_outputs)
     span_groups = _span_groups(order, layout, device)
 
-    def per_span(values: torch.Tensor) -> torch.Tensor:
-        rows = pad(values[:, span_groups], missing_outputs).reshape(layout.tiles, TILE, -1).transpose(1, 2)
+    def by_tile(values: torch.Tensor) -> torch.Tensor:
+        rows = pad(values, missing_outputs).reshape(layout.tiles, TILE, -1).transpose(1, 2)
         return rows.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
-    per_group = [scales, weight.zeros] if layout.has_zeros else [scales]
-    scale_rows = torch.cat([per_span(values) for values in per_group], dim=2)
+    per_group = [_stored_scales(each, scale_dtype) for each in (weight.scales, weight.offsets) if each is not None]
+    if layout.traits.shares_byte:
+        per_group = [per_group[0] | per_group[1] << 4]
+    per_group += [weight.zeros] * layout.has_zeros
+    scale_rows = torch.cat([by_tile(values[:, span_groups]) for values in per_group], dim=2)
+    if supers := [by_tile(each.half()) for each in (weight.super_scales, weight.super_offsets) if each is not None]:
+        scale_rows = torch.cat([scale_rows.view(layout.tiles, layout.stages, -1), *supers], dim=2)
     records = torch.cat([_to_fragments(codes, layout), scale_rows.flatten(1), *_trailers(weight, layout.tiles)], dim=1)
     return KernelWeight(records.view(torch.int32), order, layout)
 
@@ -278,16 +316,24 @@ def read_columns(records: torch.Tensor, layout: Layout) -> PackedWeight:
     fragments, scale_rows, trailers = records.view(torch.uint8).tensor_split(ends, dim=1)
     codes = _from_fragments(fragments, layout)[: layout.out_features]
     scale_dtype, encoding = SCALE_TYPES[layout.scale_type], Encoding(layout.encoding)
-    scale_rows = scale_rows.unflatten(1, (-1, layout.scale_row_bytes))
+    traits, stages = layout.traits, scale_rows.unflatten(1, (layout.stages, -1))
+    scale_rows, super_bytes = stages.tensor_split([stages.shape[2] - layout.super_bytes], dim=2)
+    scale_rows = scale_rows.reshape(len(records), -1, layout.scale_row_bytes)
     scale_bytes, zero_bytes = scale_rows.tensor_split([TILE * scale_dtype.itemsize], dim=2)
+    if traits.shares_byte:
+        scale_bytes, zero_bytes = scale_bytes & 15, scale_bytes >> 4
 
     def per_output(values: torch.Tensor) -> torch.Tensor:
         return values.transpose(1, 2).flatten(0, 1)[: layout.out_features]
 
     scales = per_output(_read_scales(scale_bytes, scale_dtype))
+    table = trailers.view(torch.float32)[0, :16].clone() if traits.has_table else None
+    if traits.is_block:
+        offsets = per_output(_read_scales(zero_bytes, scale_dtype)) if traits.offset_sign else None
+        supers = map(per_output, super_bytes.view(torch.float16).split(TILE, dim=2)) if layout.super_bytes else ()
+        return PackedWeight.of_blocks(encoding, codes, scales, offsets, *supers, table=table)  # type: ignore[misc]
     if encoding:
-        table = trailers.view(torch.float32)[0, :16].clone() if encoding == Encoding.TABLE else None
-        row_scales = trailers.view(torch.float32).flatten()[: len(codes)].clone() if encoding.has_row_scales else None
+        row_scales = trailers.view(torch.float32).flatten()[: len(codes)].clone() if traits.has_row_scales else None
         return PackedWeight.of_floats(encoding, codes, scales, layout.span, table, row_scales)
     zeros = per_output(zero_bytes) if layout.has_zeros else codes.new_full(scales.shape, 1 << (layout.bits - 1))
     spans = consecutive_groups(layout.columns, layout.span, records.device)
@@ -316,4 +362,5 @@ def from_kernel(weight: KernelWeight) -> PackedWeight:
     return dataclasses.replace(
         stored, codes=stored.codes[:, columns].contiguous(), scales=stored.scales[:, first_spans],
         zeros=stored.zeros[:, first_spans], group_map=group_map, group_size=layout.group_size,
+        offsets=None if stored.offsets is None else stored.offsets[:, first_spans],
     )  # fmt: skip

@@ -6,7 +6,7 @@ import torch
 
 from hf_exq.ops.layout import DTYPES, Layout, from_kernel, to_kernel
 from hf_exq.ops.linear import reference
-from tests.weights import random_weight
+from tests.weights import BLOCKS, random_blocks, random_weight
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -50,3 +50,22 @@ def test_the_worked_example_of_record_cuh():
     packed = to_kernel(weight)
     codes = packed.records.view(torch.uint8)[0, : packed.layout.code_bytes]
     assert codes.nonzero().tolist() == [[94]] and codes[94] == 5 << 4
+
+
+FILE_BITS = {"q4_1": 5, "q5_0": 5.5, "q5_1": 6, "q2_k": 2.625, "q3_k": 3.4375, "q4_k": 4.5, "q5_k": 5.5, "q6_k": 6.5625}
+FILE_BITS |= {"iq4_nl": 4.5, "iq4_xs": 4.25, "iq_low": 4.5}
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+@pytest.mark.parametrize("unit", [1, 32, 128])
+def test_blocks_keep_their_values_and_their_size_in_any_order_of_inputs(kind, unit):
+    weight = random_blocks(kind, 512, 70)
+    order = torch.arange(512).view(-1, unit).roll(1, 0).flatten()
+    kernel = to_kernel(weight.with_inputs(order))
+    assert (kernel.order is None) == (unit >= (128 if weight.encoding.traits.has_super_scales else 16))
+    assert kernel.records.shape == kernel.layout.shape
+    assert 8 * kernel.records.nbytes / (512 * 96) <= 1.1 * FILE_BITS[kind]
+    assert torch.equal(from_kernel(kernel).dequantize(), weight.dequantize()[:, order])
+    back = from_kernel(kernel).with_inputs(order.argsort())
+    for name, value in vars(weight).items():
+        assert torch.equal(value, vars(back)[name]) if torch.is_tensor(value) else value == vars(back)[name]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from hf_exq.formats.packed import Encoding, consecutive_groups
+from hf_exq.formats.packed import consecutive_groups
 from hf_exq.ops.layout import DTYPES, TILE, TRAILER_BYTES, KernelWeight, Layout, from_kernel, to_kernel
 from hf_exq.ops.linear.op import dequantize
 
@@ -53,7 +53,7 @@ def join(matrices: Sequence[KernelWeight], out_features: int) -> KernelWeight:
     layout, *others = {layout._replace(**widest) for layout in layouts}
     if others:
         raise ValueError("its experts differ in the sizes of their groups")
-    if layout.encoding == Encoding.TABLE:
+    if layout.traits.has_table:
         tables = torch.stack([each.records[0, -TRAILER_BYTES // 4 :] for each in matrices])
         if (tables != tables[0]).any():
             raise ValueError("its experts differ in what their codes stand for")

@@ -36,7 +36,7 @@ class DeviceLimits(NamedTuple):
     def cublas_rows(self, layout: Layout) -> int:
         """Returns the row count from which dequantizing and calling cuBLAS is faster than our own matmul."""
         if self.hopper:
-            return 1280 if layout.encoding == Encoding.TABLE else 1 << 31  # Each row block decodes a table again.
+            return 1280 if layout.traits.has_table else 1 << 31  # Each row block decodes a table again.
         return 225 if self.architecture >= 90 else 769
 
 
@@ -57,7 +57,7 @@ def narrow_shape(
 
     A tile gets its share of the warps that a multiprocessor's registers and shared memory allow.
     """
-    per_unit, steps = 2 if gated else 1, layout.stages * layout.bits // 4
+    per_unit, steps = 2 if gated else 1, layout.steps
     warp_bytes = 4 * rows * TILE + CONSTANTS["PAIR_TABLE_BYTES"] * (layout.encoding == Encoding.TABLE)
     resident = CONSTANTS["NARROW_WARPS_120" if limits.architecture >= 120 else "NARROW_WARPS"] if rows <= 8 else 16
     resident = min(resident, (limits.shared_bytes - NARROW_STATIC_BYTES - staged_bytes) // warp_bytes)
@@ -123,7 +123,7 @@ def expert_shape(limits: DeviceLimits, batch_rows: int, batches: int, layout: La
     if kernel == "tiled":  # A block also keeps a pointer to each of its rows.
         shape = tiled_shape(limits, batch_rows, 1, 1, layout.stage_bytes, BLOCK_OVERHEAD_BYTES + 8 * batch_rows)
         return shape._replace(blocks=ceil_div(per_unit * layout.tiles, shape.warps))
-    steps = layout.stages * layout.bits // 4
+    steps = layout.steps
     most = RESIDENT_WARPS // (per_unit * ceil_div(batches * layout.tiles, limits.multiprocessors))
     most = min(max(most, ceil_div(steps, MOST_EXPERT_STEPS)), WAVE_BLOCK_WARPS // per_unit)
     unit_warps = per_unit * ceil_div(steps, ceil_div(steps, most))

@@ -5,8 +5,9 @@ import random
 
 import pytest
 
+from hf_exq.formats.encodings import Encoding
 from hf_exq.ops.launch.shapes import NARROW_ROWS, DeviceLimits, hopper_shape, narrow_shape, tiled_shape
-from hf_exq.ops.layout import DTYPES, SPANS, STAGE, TILE, Layout, ceil_div
+from hf_exq.ops.layout import DTYPES, STAGE, TILE, Layout, ceil_div
 from hf_exq.ops.linear.matmul import STAGED_NORM_INPUTS
 from tests.ops.launch.cards import CARDS
 from tests.ops.linear.products import hopper_shared_bytes
@@ -18,7 +19,9 @@ on_any_card = pytest.mark.parametrize("limits", CARDS.values(), ids=CARDS)
 def problems(row_counts):
     """Rows and a layout. Every format meets 40 sizes."""
     rng = random.Random(0)
-    for bits, span, scale_type, has_zeros in 40 * list(itertools.product((4, 8), SPANS[0], range(len(DTYPES)), (0, 1))):
+    for bits, span, scale_type, has_zeros in 40 * list(
+        itertools.product((4, 8), Encoding.INTEGER.traits.spans, range(len(DTYPES)), (0, 1))
+    ):
         tiles = rng.choice([rng.randint(1, 20), rng.randint(1, 1000), 128, 192, 896, 4748])
         stages = rng.choice([rng.randint(1, 10), rng.randint(1, 224), 32, 112])
         inputs = STAGE * stages

@@ -10,7 +10,7 @@ from hf_exq.formats.packed import Encoding
 from hf_exq.ops.attention.paged import MAX_HEAD_SIZE
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.shapes import expert_batch_rows, expert_shape, query_tile_buffers
-from hf_exq.ops.layout import DTYPES, SPANS, STAGE, TILE, Layout
+from hf_exq.ops.layout import DTYPES, STAGE, TILE, Layout
 from hf_exq.ops.linear import matmul
 from tests.ops.launch.cards import CARDS, STATIC_BYTES
 
@@ -21,11 +21,13 @@ ROWS = (1, 2, 4, 7, 8, 9, 16, 17, 32, 33, 64, 200, 4096)
 def layouts(inputs, outputs):
     """Every format that the kernels are built for."""
     stages = -(-inputs // STAGE)
-    for bits, span, scale_type, has_zeros in itertools.product((4, 8), SPANS[0], range(len(DTYPES)), (0, 1)):
+    for bits, span, scale_type, has_zeros in itertools.product(
+        (4, 8), Encoding.INTEGER.traits.spans, range(len(DTYPES)), (0, 1)
+    ):
         yield Layout(inputs, outputs, bits, span, inputs // span, stages, span, scale_type, has_zeros)
     for encoding in set(Encoding) - {Encoding.INTEGER}:
-        for span in SPANS[encoding]:
-            yield Layout.consecutive(inputs, outputs, 8 if encoding == Encoding.FP8 else 4, span, encoding=encoding)
+        for span in encoding.traits.spans:
+            yield Layout.consecutive(inputs, outputs, encoding.traits.bits, span, encoding=encoding)
 
 
 def sizes():
