@@ -6,6 +6,7 @@ import torch
 from hf_exq.ops.launch import library
 from tests import emulator
 from tests.conftest import needs_gpu
+from tests.weights import BLOCKS
 
 LIMITS = {torch.float16: 1e-3, torch.bfloat16: 5e-3, torch.float32: 1e-5}
 CUDA = pytest.param("cuda", marks=needs_gpu)
@@ -48,3 +49,8 @@ def error(actual, expected):
     """Returns the relative error, which is infinite if there is a NaN."""
     ratio = (actual.double() - expected.double()).norm() / expected.double().norm()
     return ratio.nan_to_num(torch.inf).item()
+
+
+@pytest.fixture(params=BLOCKS)
+def gguf_type(request):
+    return request.param

@@ -3,7 +3,7 @@
 
 #include "matmul/exq_matmul.h"
 
-enum ExqByteScale { EXQ_E4M3 = 3, EXQ_E8M0 = 4 };  // further values of `scale_dtype`
+enum ExqByteScale { EXQ_E4M3 = 3, EXQ_E8M0 = 4, EXQ_INT8 = 5 };  // further values of `scale_dtype`
 
 enum ExqFloatSize {
   EXQ_TRAILER_BYTES = 128,      // the end of a record, with its outputs' scales or its table

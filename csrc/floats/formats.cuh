@@ -95,6 +95,7 @@ class FloatStep {
   static constexpr int kChunks = kRuns * 4 / Format::kBits;
   static constexpr int kColumns = kChunks * kChunk;
   static constexpr int kSpans = Format::kSpan < kColumns ? kColumns / Format::kSpan : 1;
+  static constexpr bool kFitsTwice = kSpans == 1;  // into the registers that a warp has at 16 rows
 
   template <class Place>
   __device__ FloatStep(const ExqWeights& weights, Place tile, int column)

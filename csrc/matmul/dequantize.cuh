@@ -12,6 +12,17 @@ constexpr int kWarps = 4;
 template <class Out>
 using Eight = Vector<std::conditional_t<std::is_same_v<Out, float>, float2, uint32_t>, 4>;
 
+template <class Out>
+__device__ __forceinline__ Eight<Out> narrowed(const Vector<float2, 4>& wide) {
+  Eight<Out> pairs;
+#pragma unroll
+  for (int j = 0; j < 4; ++j) {
+    if constexpr (std::is_same_v<Out, float>) pairs.at[j] = wide.at[j];
+    else pairs.at[j] = Out::narrow(wide.at[j].x, wide.at[j].y);
+  }
+  return pairs;
+}
+
 // `Values` reads a lane's part of a stage, and gives the 8 weights of one of its outputs in a chunk.
 template <class Out, class Values>
 __global__ void __launch_bounds__(32 * kWarps) dequantize(const __grid_constant__ ExqDequantize args) {
@@ -31,16 +42,8 @@ __global__ void __launch_bounds__(32 * kWarps) dequantize(const __grid_constant_
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const Vector<float2, 4> wide = values.at(chunk, i);
-      Eight<Out> pairs;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        if constexpr (std::is_same_v<Out, float>) pairs.at[j] = wide.at[j];
-        else pairs.at[j] = Out::narrow(wide.at[j].x, wide.at[j].y);
-      }
-      staged[warp_index()][quad][4 * chunk + lane_index() % 4] = pairs;
-    }
+    for (int chunk = 0; chunk < kChunks; ++chunk)
+      staged[warp_index()][quad][4 * chunk + lane_index() % 4] = narrowed<Out>(values.at(chunk, i));
     __syncwarp();
 #pragma unroll
     for (int from_quad = lane_index() / kEights; from_quad < 8; from_quad += 32 / kEights) {
@@ -133,13 +136,37 @@ __global__ void __launch_bounds__(32 * kWarps, 4) merge(const __grid_constant__ 
   }
 }
 
+// Looks up rows of an embedding. A warp decodes a stage of its row's tile, and the quad that has the row writes it.
+template <class Out, class Values>
+__global__ void __launch_bounds__(32 * kWarps) embed(const __grid_constant__ ExqDequantize args) {
+  const ExqWeights& weights = args.weights;
+  const int stage = blockIdx.y * kWarps + warp_index();
+  wait_for_previous_kernel();
+  if (stage >= weights.stages) return;
+  const bool exists = uint64_t(args.ids[blockIdx.x]) < uint64_t(weights.parts[0].outputs);
+  const int id = exists ? args.ids[blockIdx.x] : 0;
+  const Values values(weights, Tile(weights, id / kTile, false).codes(weights), stage);
+  auto* const out = static_cast<Eight<Out>*>(args.out) + (int64_t(blockIdx.x) * weights.stages + stage) * (kStage / 8);
+#pragma unroll
+  for (int i = 0; i < 4 * kChunks; ++i) {
+    if (i / kChunks != id % 4) continue;
+    Vector<float2, 4> wide = values.at(i % kChunks, i / kChunks);
+    if (!exists) memset(&wide, 0xff, sizeof wide);
+    if (lane_index() / 4 == id % kTile / 4) out[4 * (i % kChunks) + lane_index() % 4] = narrowed<Out>(wide);
+  }
+}
+
 template <class Values>
 cudaError_t launch_dequantize(const ExqQueue& queue, const ExqDequantize& args) {
   const Grid grid{dim3(ceil_div(args.weights.stages, kWarps), args.weights.tiles), 32 * kWarps};
   if (args.a.ranks)
     return with_dtype(args.dtype,
                       [&](auto out) { return launch<merge<decltype(out), Values>, 70>(queue, grid, args); });
-  auto run = [&](auto out) { return launch<dequantize<decltype(out), Values>, kAllShared>(queue, grid, args); };
+  auto run = [&](auto out) {
+    if (args.ids)
+      return launch<embed<decltype(out), Values>>(queue, {dim3(args.count, grid.blocks.x), 32 * kWarps}, args);
+    return launch<dequantize<decltype(out), Values>, kAllShared>(queue, grid, args);
+  };
   return args.dtype == EXQ_F32 ? run(float()) : with_dtype(args.dtype, run);
 }
 

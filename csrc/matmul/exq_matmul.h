@@ -64,7 +64,8 @@ struct ExqDequantize {
   ExqWeights weights;
   void* out;
   int32_t first, count, dtype;
-  ExqUpdate a, b;  // optional: adds b's factor, transposed, times a's. Parts then start at multiples of 4 outputs
+  ExqUpdate a, b;      // optional: adds b's factor, transposed, times a's. Parts then start at multiples of 4 outputs
+  const int64_t* ids;  // optional: the `count` outputs of one part to write instead. One that it lacks gives NaN
 };
 
 EXQ_API int exq_matmul_dense(const ExqQueue*, const ExqMatmul*);  // Records are [outputs, inputs], in x's dtype.

@@ -20,7 +20,7 @@ template <class T, class Format, int RowTiles, bool Adapts, bool General>
 __global__ void __launch_bounds__(RowTiles == 1 ? 32 * kNarrowWarps : 512, 1)
     matmul_narrow(const __grid_constant__ ExqMatmul args) {
   using Weights = typename Format::Step;
-  constexpr bool kTwoSteps = RowTiles == 2 && Weights::kSpans == 1;
+  constexpr bool kTwoSteps = RowTiles == 2 && Weights::kFitsTwice;
   let_next_kernel_start();
   const int warp = uniform_warp_index(), rows = args.rows, tile_warps = args.warps >> args.gated;
   const int half = warp >= tile_warps, tile_warp = half ? warp - tile_warps : warp;

@@ -13,7 +13,8 @@
 // For example, output 7 at column 13 belongs to lane 4 * 1 + 1, as its output 3 and column 5. That is the high nibble
 // of byte 2 of word 3, and so of byte 5 * 16 + 3 * 4 + 2 = 94 of the chunk.
 //
-// The kernels are templates over a format: `Integers` in step.cuh, or `Floats` in floats/formats.cuh.
+// The kernels are templates over a format: `Integers` in step.cuh, `Floats` in floats/formats.cuh, or `Formats` in
+// blocks/step.cuh.
 #pragma once
 
 #include "common/launch.cuh"

@@ -41,7 +41,7 @@ __device__ __forceinline__ auto multiply_stages(const ExqWeights& weights, const
                                                 const Stages stages, RowAt row_at) {
   // A buffer holds a stage of activations, then each warp's codes, then each warp's scale rows.
   constexpr int kActivationBytes = Rows * kStage * sizeof(T), kCodeBytes = kTile * kStage * Format::kBits / 8;
-  const int warp = uniform_warp_index(), scale_bytes = kStage / Format::kSpan * weights.scale_row_bytes;
+  const int warp = uniform_warp_index(), scale_bytes = weights.stage_bytes - kCodeBytes;
   const int buffer_bytes = kActivationBytes + stages.warps * (kCodeBytes + scale_bytes);
   char* const shared = dynamic_shared();
   auto activations_in = [&](int buffer) { return reinterpret_cast<uint4*>(shared + buffer * buffer_bytes); };

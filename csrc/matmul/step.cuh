@@ -15,6 +15,7 @@ class Step {
   static constexpr int kChunks = kRuns * 4 / Bits;
   static constexpr int kColumns = kChunks * kChunk;
   static constexpr int kSpans = Span < kColumns ? kColumns / Span : 1;
+  static constexpr bool kFitsTwice = kSpans == 1;  // into the registers that a warp has at 16 rows
 
   // `tile` is a Tile, or anything else that knows where its codes and scale rows are.
   template <class Place>

@@ -7,6 +7,7 @@ compiles for that or any later card. The libraries link neither torch, Python no
 import glob
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -94,9 +95,14 @@ def target_for(capability: tuple[int, int]) -> str:
     return nearest
 
 
-def library_names(sources: Sources) -> list[str]:
-    """Returns the names of all libraries, the core first."""
-    return list(Manifest(sources).libraries)
+def library_names(sources: Sources, gguf_types: Collection[str] = ()) -> list[str]:
+    """Returns the names of the libraries, the core first. Of GGUF's types, only the given ones count, or "all"."""
+    manifest = Manifest(sources)
+    known = list(dict.fromkeys(manifest.gguf_types.values()))
+    wanted = set(known if "all" in gguf_types else map(str.upper, gguf_types))
+    if unknown := wanted - set(known):
+        raise BuildError(f"No library is for {min(unknown)!r}. Name any of {', '.join(known)}, or all.")
+    return [name for name in manifest.libraries if manifest.gguf_types.get(name) in (None, *wanted)]
 
 
 def built_libraries(library: str = CORE) -> dict[str, Path]:
@@ -166,9 +172,11 @@ def _location(sources: Sources, target: str, library: str) -> Path:
             return found[-1]
         if library == CORE:
             raise
+        kind = Manifest(sources).gguf_types.get(library)
+        command = f"hf-exq doctor --build {target}{f' --gguf {kind}' if kind else ''}"
         raise BuildError(
             f"{cache_folder()} lacks the {_kind(library)} kernels for {target}, which only some models need. "
-            f"`hf-exq doctor --build {target}` makes a complete cache, on any machine with a compiler. {error}"
+            f"`{command}` makes a complete cache, on any machine with a compiler. {error}"
         ) from error
     _check_compiler(nvcc, parsed)
     return cache_folder() / f"{_digest(sources)}-{library}-{target}-cuda{dotted(nvcc.release)}.so"

@@ -19,13 +19,17 @@ class Manifest:
     def __init__(self, sources: Sources) -> None:
         listed = tomllib.loads(sources["libraries.toml"].decode())
         self.abi_headers: list[str] = listed["abi"]
-        self.libraries: dict[str, list[Unit]] = {
-            name: [
-                Unit(entry, sources[entry]) if isinstance(entry, str) else _instantiate(entry, listed["templates"])
-                for entry in (*entries, *listed["in_every_library"])
-            ]
-            for name, entries in listed["libraries"].items()
-        }
+        self.libraries: dict[str, list[Unit]] = {}
+        self.gguf_types: dict[str, str] = {}  # the type that a library is for, if it is for one
+        for pattern, entries in listed["libraries"].items():
+            for kind in listed["gguf_types"] if "{type}" in pattern else [""]:
+                self.libraries[name := _filled(pattern, kind)] = [
+                    Unit(each, sources[each])
+                    if isinstance(each, str)
+                    else _instantiate(each, listed["templates"], kind)
+                    for each in (*entries, *listed["in_every_library"])
+                ]
+                self.gguf_types |= {name: kind} if kind else {}
 
     def unit_sources(self) -> Sources:
         """Returns the text of every unit, including those that no file of csrc/ holds."""
@@ -41,8 +45,13 @@ class Manifest:
         }
 
 
-def _instantiate(functions: dict[str, str], templates: dict[str, Any]) -> Unit:
+def _filled(text: str, kind: str) -> str:
+    return text.replace("{type}", kind.lower()).replace("{Type}", kind)
+
+
+def _instantiate(patterns: dict[str, str], templates: dict[str, Any], kind: str) -> Unit:
     """Writes a unit that exports each function as a call of its instantiation."""
+    functions = {_filled(function, kind): _filled(call, kind) for function, call in patterns.items()}
     includes, definitions = [], []
     for function, call in functions.items():
         used = [templates[name] for name in re.findall(r"[\w:]+", call) if name in templates]

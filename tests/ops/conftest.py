@@ -1,1 +1,1 @@
-from tests.kernels import dtype, gpu, kernels  # noqa: F401
+from tests.kernels import dtype, gguf_type, gpu, kernels  # noqa: F401

@@ -10,7 +10,7 @@ from hf_exq.ops import rowwise
 from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.layout import KernelWeight
 from hf_exq.ops.linear import lora
-from hf_exq.ops.linear.matmul import Part, matmul
+from hf_exq.ops.linear.matmul import Part, Parts, alike_runs, can_stage_norm, matmul
 from hf_exq.ops.rowwise import SILU, Activation, Norm
 
 
@@ -40,14 +40,13 @@ def project(
 
     product = queue.empty((len(x), sum(widths)), x.dtype) if gate else out
     columns, multiplied = product.split(widths, dim=1), parts
+    if norm is not None and (adapts_later or not can_stage_norm(x)):
+        x, norm = rowwise.rms_norm(queue, x, norm), None
     if adapts_later:
-        x, norm = x if norm is None else rowwise.rms_norm(queue, x, norm), None
         multiplied = tuple(Part(part.weight) for part in parts)
-    if projection.together:
-        matmul(queue, x, multiplied, product)
-    else:
-        for part, own_columns in zip(multiplied, columns, strict=True):
-            matmul(queue, x, [part], own_columns, norm, mix=step.mix)
+    runs = [Parts(each) for each in ([multiplied] if projection.together else alike_runs(multiplied))]
+    for run, own_columns in zip(runs, product.split([sum(run.widths) for run in runs], dim=1), strict=True):
+        matmul(queue, x, run, own_columns, norm, mix=step.mix)
     if adapts_later:
         for part, own_columns in zip(parts, columns, strict=True):
             lora.finish(own_columns, x, part.adapters, step.adapter_runs, part.bias)

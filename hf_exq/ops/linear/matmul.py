@@ -72,6 +72,12 @@ def shared_format(layout: Layout) -> Layout:
     return layout._replace(out_features=0)
 
 
+def alike_runs(parts: Sequence[Part]) -> list[tuple[Part, ...]]:
+    """Cuts parts into the runs that one matmul can take, such as q and k in Q4_K and then v in Q6_K."""
+    runs = itertools.groupby(parts, lambda part: (shared_format(part.weight.layout), id(part.weight.order)))
+    return [tuple(run) for _, run in runs]
+
+
 def can_stage_norm(x: torch.Tensor) -> bool:
     """Whether each block of a matmul can normalise x for itself."""
     return len(x) == 1 and x.shape[1] <= STAGED_NORM_INPUTS
@@ -274,6 +280,19 @@ def dequantize(queue: Queue, weight: KernelWeight, dtype: torch.dtype) -> torch.
     written = dtype if dtype in queue.library.dtypes else torch.float32
     dense = dense_columns(queue, [Part(weight)], 0, weight.layout.out_features, written)
     return by_input(dense, weight).to(dtype)
+
+
+def embed(queue: Queue, weight: KernelWeight, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns the weight's rows `ids`, as [*ids.shape, in]. An id that is out of range gives NaN."""
+    layout, flat = weight.layout, ids.reshape(-1).long().contiguous()
+    written = dtype if dtype in queue.library.dtypes else torch.float32
+    dense = queue.empty((len(flat), layout.columns), written)
+    if len(flat):
+        sizes = 0, len(flat), abi.DTYPE_CODES[written]
+        arguments = abi.Dequantize(describe_weights((layout,)), dense.data_ptr(), *sizes, ids=flat.data_ptr())
+        point_at(arguments.weights, [Part(weight)])
+        queue.run(layout.kernel("exq_dequantize"), arguments)
+    return by_input(dense, weight).to(dtype).contiguous().view(*ids.shape, layout.in_features)
 
 
 def slice_outputs(inputs: int) -> int:

@@ -18,7 +18,7 @@ from hf_exq.ops.layout import DTYPES, to_kernel
 from hf_exq.ops.rowwise import SILU, Activation, Norm
 from tests import emulator
 from tests.kernels import LIMITS, error, on_both_matmuls, randn
-from tests.weights import FLOATS, random_floats, random_weight
+from tests.weights import FLOATS, random_blocks, random_floats, random_weight
 
 # Tokens, each with two choices among 4 experts, for: no sorting, and batches of 8 rows and of more.
 TOKENS = [1, 11, 40, 150]
@@ -62,6 +62,17 @@ def test_any_format_and_size(kernels, seed):
     stack, dense = integers(kernels, 4, *sizes, rng.choice([-1, 32, 48, 64, 128]), **options)
     assert error(dequantize_stack(stack, torch.float32), dense) < 1e-6
     check_product(kernels, rng.choice(kernels.dtypes), stack, dense, chosen(kernels, TOKENS[seed % 4], 4))
+
+
+@on_both_matmuls
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_blocks(kernels, gguf_type, tokens):
+    if kernels.device.type == "cpu" and gguf_type not in ("q4_k", "q6_k"):
+        pytest.skip("the emulator builds the experts' kernels for two types")
+    weights = [random_blocks(gguf_type, 256, 40, seed=seed, device=kernels.device) for seed in range(4)]
+    stack, dense = stack_of([dataclasses.replace(each, table=weights[0].table) for each in weights])
+    for dtype in kernels.dtypes:
+        check_product(kernels, dtype, stack, dense, chosen(kernels, tokens, 4))
 
 
 @on_both_matmuls
