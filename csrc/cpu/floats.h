@@ -21,6 +21,8 @@ class FloatSpan {
   static constexpr int kChunkBytes = kTile * kChunk * Bits / 8;
 
  public:
+  static constexpr bool kMayHaveOffsets = false;
+
   EXQ_INLINE FloatSpan(const ExqCpuLayout& layout, const char* tile, int strip, int64_t index)
       : codes_(tile + strip * (kStrip / 4 * kQuadBytes)),
         row_(tile + layout.code_bytes + index * layout.scale_row_bytes),

@@ -1,9 +1,10 @@
-// x @ weight.T + bias on the CPU, from the same records as on a GPU (see record.h).
+// x @ weight.T + bias and weight[ids] on the CPU, from the same records as on a GPU (see record.h).
 //
 // A task is one tile of 32 outputs for up to 96 rows. One thread computes all of an output, in a fixed order, so the
 // number of threads changes no bit of the result.
 #include <stdlib.h>
 
+#include "blocks.h"
 #include "floats.h"
 #include "record.h"
 #include "team.h"
@@ -26,6 +27,7 @@ struct Block {
   float* values;
   int64_t first_row;
   int rows;
+  float* span_sums;  // [span][row], which offsets multiply. Only a narrow block has them.
 
   float* at(int64_t column, int row = 0) const {
     return values + (column / kStage * rows + row) * kStage + column % kStage;
@@ -49,6 +51,13 @@ void stage_row(const ExqCpuMatmul& args, const Block& block, int row) {
     char* to = reinterpret_cast<char*>(block.at(first, row));
     if constexpr (sizeof(Element) == sizeof(float)) memcpy(to, from, sizeof gathered);
     else store_strip(to, load_strip(from, args.dtype), EXQ_CPU_F32);
+  }
+  if (!args.layout.offset_sign || block.rows > kNarrowRows) return;
+  for (int64_t width = args.layout.span, span = 0; span * width < args.layout.columns; ++span) {
+    const float* values = block.at(span * width, row);
+    float sum = 0;
+    for (int i = 0; i < width; ++i) sum += values[i];
+    block.span_sums[span * block.rows + row] = args.layout.offset_sign * sum;
   }
 }
 
@@ -79,6 +88,13 @@ void add_narrow(const ExqCpuMatmul& args, const char* tile, const Block& block, 
         Strip& sum = sums[i / kChains][strip];
         sum = {fma(unscaled[i].even, scales.even, sum.even), fma(unscaled[i].odd, scales.odd, sum.odd)};
       }
+      if constexpr (Span::kMayHaveOffsets) {
+        if (!args.layout.offset_sign) continue;
+        const Strip offsets = span.offsets();
+#pragma GCC unroll 16
+        for (int row = 0; row < Rows; ++row)
+          add_product(sums[row][strip], offsets, block.span_sums[index * Rows + row]);
+      }
     }
   }
 }
@@ -108,28 +124,60 @@ void add_dense(const Strip* weights, int columns, const float* x, int rows, Sums
     if (rows) add_dense<Rows - 1>(weights, columns, x, rows, sums, strip);
 }
 
-// Multiplies more rows. A stage's weights are dequantized once, into the first-level cache.
+// Dequantizes one strip of the stage that starts at `first_column`, and returns how many columns are in use.
 template <class Span>
-void add_wide(const ExqCpuMatmul& args, const char* tile, const Block& block, Sums* sums) {
+int unpack_stage(const ExqCpuMatmul& args, const char* tile, int strip, int64_t first_column, Strip* weights) {
   const int width = args.layout.span;
-  for (int64_t first_span = 0, spans = spans_in_use(args); first_span < spans; first_span += kStage / width) {
-    const int count = std::min<int64_t>(kStage / width, spans - first_span);
+  const int64_t first_span = first_column / width;
+  const int count = std::min<int64_t>(kStage / width, spans_in_use(args) - first_span);
+  for (int i = 0; i < count; ++i) {
+    const Span span(args.layout, tile, strip, first_span + i);
+    const Strip scales = span.scales();
+    Strip offsets = {-Floats{}, -Floats{}};  // Adding -0 changes no value, not even a zero's sign.
+    if constexpr (Span::kMayHaveOffsets)
+      if (args.layout.offset_sign) add_product(offsets, span.offsets(), args.layout.offset_sign);
+    span.for_each_column([&](int first, int offset, const Strip& steps) __attribute__((always_inline)) {
+      (weights + i * width + first)[offset] = {fma(steps.even, scales.even, offsets.even),
+                                               fma(steps.odd, scales.odd, offsets.odd)};
+    });
+  }
+  return count * width;
+}
+
+// The two functions that depend on the encoding.
+struct Format {
+  void (*add_narrow)(const ExqCpuMatmul&, const char* tile, const Block&, Sums*);
+  int (*unpack_stage)(const ExqCpuMatmul&, const char* tile, int strip, int64_t first_column, Strip*);
+};
+
+template <class Span>
+constexpr Format kFormat = {add_narrow<Span>, unpack_stage<Span>};
+
+Format format_of(const ExqCpuLayout& layout) {
+  if (layout.encoding == EXQ_CPU_INTEGER) return layout.bits == 4 ? kFormat<Span<4>> : kFormat<Span<8>>;
+  if (layout.encoding <= EXQ_CPU_FP8) return layout.bits == 4 ? kFormat<FloatSpan<4>> : kFormat<FloatSpan<8>>;
+  if (layout.has_table) return layout.span == 16 ? kFormat<BlockSpan<4, 16, true>> : kFormat<BlockSpan<4, 32, true>>;
+  switch (layout.bits) {
+    case 2: return kFormat<BlockSpan<2, 16>>;
+    case 3: return kFormat<BlockSpan<3, 16>>;
+    case 4: return kFormat<BlockSpan<4, 32>>;
+    case 5: return kFormat<BlockSpan<5, 32>>;
+    default: return kFormat<BlockSpan<6, 16>>;
+  }
+}
+
+// Multiplies more rows. A stage's weights are dequantized once, into the first-level cache.
+void add_wide(const ExqCpuMatmul& args, Format format, const char* tile, const Block& block, Sums* sums) {
+  for (int64_t first = 0; first < args.layout.columns; first += kStage) {
     for (int strip = 0; strip < kStrips; ++strip) {
       Strip weights[kStage];
-      for (int i = 0; i < count; ++i) {
-        const Span span(args.layout, tile, strip, first_span + i);
-        const Strip scales = span.scales();
-        span.for_each_column([&](int first, int offset, const Strip& steps) __attribute__((always_inline)) {
-          (weights + i * width + first)[offset] = {steps.even * scales.even, steps.odd * scales.odd};
-        });
-      }
-      add_dense(weights, count * width, block.at(first_span * width), block.rows, sums, strip);
+      const int columns = format.unpack_stage(args, tile, strip, first, weights);
+      add_dense(weights, columns, block.at(first), block.rows, sums, strip);
     }
   }
 }
 
-template <class Span>
-void multiply_tile(const ExqCpuMatmul& args, const Block& block, int64_t tile) {
+void multiply_tile(const ExqCpuMatmul& args, Format format, const Block& block, int64_t tile) {
   const int size = size_of(args.dtype);
   const int64_t outputs = args.layout.outputs, first = tile * kTile;
   const int bytes = std::min<int64_t>(kTile, outputs - first) * size;
@@ -143,7 +191,7 @@ void multiply_tile(const ExqCpuMatmul& args, const Block& block, int64_t tile) {
   }
 
   const char* record = args.records + tile * args.layout.tile_bytes;
-  block.rows <= kNarrowRows ? add_narrow<Span>(args, record, block, sums) : add_wide<Span>(args, record, block, sums);
+  block.rows <= kNarrowRows ? format.add_narrow(args, record, block, sums) : add_wide(args, format, record, block, sums);
 
   for (int row = 0; row < block.rows; ++row) {
     char* out = args.out + ((block.first_row + row) * outputs + first) * size;
@@ -157,16 +205,36 @@ void multiply_slab(const ExqCpuMatmul& args, int64_t first_row, int rows, float*
   const int64_t columns = args.layout.columns, tiles = ceil_div(args.layout.outputs, kTile);
   const auto block = [&](int64_t index) {
     const int before = index * kBlockRows;
-    return Block{scratch + before * columns, first_row + before, std::min(kBlockRows, rows - before)};
+    float* span_sums = scratch + rows * columns;  // Only the last block can be narrow.
+    return Block{scratch + before * columns, first_row + before, std::min(kBlockRows, rows - before), span_sums};
   };
   const auto stage = args.dtype == EXQ_CPU_F32 ? stage_row<float> : stage_row<uint16_t>;
-  const auto multiply = args.layout.encoding == EXQ_CPU_INTEGER
-                            ? (args.layout.bits == 4 ? multiply_tile<Span<4>> : multiply_tile<Span<8>>)
-                            : (args.layout.bits == 4 ? multiply_tile<FloatSpan<4>> : multiply_tile<FloatSpan<8>>);
+  const Format format = format_of(args.layout);
   share(args, rows, rows * columns < kSmallStaging,
         [&](int64_t row) { stage(args, block(row / kBlockRows), row % kBlockRows); });
   share(args, ceil_div(rows, kBlockRows) * tiles, rows * columns * tiles * kTile < kSmallProduct,
-        [&](int64_t task) { multiply(args, block(task / tiles), task % tiles); });
+        [&](int64_t task) { multiply_tile(args, format, block(task / tiles), task % tiles); });
+}
+
+// Unpacks the strip that holds a token, and keeps that token's lane.
+void embed_row(const ExqCpuMatmul& args, Format format, int64_t row) {
+  const int64_t id = load<int64_t>(args.x + row * sizeof(int64_t)), inputs = args.layout.inputs;
+  const char* tile = args.records + id / kTile * args.layout.tile_bytes;
+  const int size = size_of(args.dtype), lane = id % kStrip / 2;
+  char* out = args.out + row * inputs * size;
+  for (int64_t first = 0; first < args.layout.columns; first += kStage) {
+    Strip weights[kStage];
+    float own[kStage] = {};
+    char rounded[sizeof own];
+    const int columns = format.unpack_stage(args, tile, id % kTile / kStrip, first, weights);
+    for (int i = 0; i < columns; ++i) own[i] = id % 2 ? weights[i].odd[lane] : weights[i].even[lane];
+    for (int i = 0; i < kStage; i += kStrip)
+      store_strip(rounded + i * size, load_strip(reinterpret_cast<char*>(own + i), EXQ_CPU_F32), args.dtype);
+    if (!args.order) memcpy(out + first * size, rounded, std::min<int64_t>(kStage, inputs - first) * size);
+    for (int i = 0; args.order && i < kStage; ++i)
+      if (const int64_t input = args.order[first + i]; input >= 0 && input < inputs)
+        memcpy(out + input * size, rounded + i * size, size);
+  }
 }
 
 }  // namespace
@@ -175,11 +243,20 @@ void multiply_slab(const ExqCpuMatmul& args, int64_t first_row, int rows, float*
 int64_t exq_cpu_matmul(const ExqCpuMatmul* unaligned_args) {
   using namespace exq;
   const auto args = load<ExqCpuMatmul>(unaligned_args);
-  const int64_t bytes = std::min<int64_t>(args.rows, kSlabRows) * args.layout.columns * sizeof(float);
+  // One more row holds the span sums.
+  const int64_t bytes = (std::min<int64_t>(args.rows, kSlabRows) + 1) * args.layout.columns * sizeof(float);
   float* scratch = static_cast<float*>(aligned_alloc(64, bytes));
   if (!scratch) return bytes;
   for (int64_t first = 0; first < args.rows; first += kSlabRows)
     multiply_slab(args, first, std::min<int64_t>(kSlabRows, args.rows - first), scratch);
   free(scratch);
   return 0;
+}
+
+void exq_cpu_embed(const ExqCpuMatmul* unaligned_args) {
+  using namespace exq;
+  const auto args = load<ExqCpuMatmul>(unaligned_args);
+  const Format format = format_of(args.layout);
+  share(args, args.rows, args.rows * args.layout.columns * kStrip < kSmallProduct,
+        [&](int64_t row) { embed_row(args, format, row); });
 }

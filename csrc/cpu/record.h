@@ -45,29 +45,51 @@ EXQ_INLINE void read_words(const char* codes, Words (&words)[Bits / 2]) {
   }
 }
 
+// Turns codes into code - zero, exactly. The low half of a word holds fields of `FieldBits`, with a code in each.
+template <int FieldBits, int Bits = FieldBits>
+class FieldSteps {
+  // The float whose mantissa counts in ones from the field's lowest bit on.
+  static constexpr uint32_t base(int field) { return uint32_t(127 + 23 - field * FieldBits) << 23; }
+
+ public:
+  static constexpr int kFields = 16 / FieldBits;
+
+  // Byte 0 of `zeros` is the even fields' zero point, and byte 1 the odd fields'.
+  EXQ_INLINE explicit FieldSteps(Words zeros) {
+    asm("" : "+r"(exponent_));  // Otherwise the compiler folds it into each mask, at twice the instructions.
+#pragma GCC unroll 4
+    for (int field = 0; field < kFields; ++field)
+      zeros_[field] = Floats((field % 2 ? zeros >> 8 : zeros & 0xff) << field * FieldBits | base(field));
+  }
+
+  // With all exponent bits set beforehand, one mask leaves base + code, and the zero points hold base + zero.
+  EXQ_INLINE Floats operator()(Words half_word, int field) const {
+    return Floats((half_word | exponent_) & (base(field) | ((1u << Bits) - 1) << field * FieldBits)) - zeros_[field];
+  }
+
+ private:
+  uint32_t exponent_ = 0x7f800000;
+  Floats zeros_[kFields];
+};
+
 // One strip of a tile, over one span of columns, which share their scales and zero points.
 template <int Bits>
 class Span {
-  // Half a word holds this many codes, of the even and the odd output in turn.
-  static constexpr int kFields = 16 / Bits;
+  static constexpr int kFields = FieldSteps<Bits>::kFields;  // They belong to the even and the odd output in turn.
   static constexpr int kChunkBytes = kTile * kChunk * Bits / 8;
 
-  // The float whose mantissa counts in ones from the field's lowest bit on.
-  static constexpr uint32_t base(int field) { return uint32_t(127 + 23 - field * Bits) << 23; }
-
  public:
+  static constexpr bool kMayHaveOffsets = false;
+
   EXQ_INLINE Span(const ExqCpuLayout& layout, const char* tile, int strip, int64_t index)
       : codes_(tile + index * layout.span * (kChunkBytes / kChunk) + strip * (kStrip / 4 * kQuadBytes)),
+        row_(tile + layout.code_bytes + index * layout.scale_row_bytes),
+        scales_(row_ + strip * kStrip * size_of(layout.scale_dtype)),
         chunks_(layout.span / kChunk),
-        scale_dtype_(layout.scale_dtype) {
-    const char* row = tile + layout.code_bytes + index * layout.scale_row_bytes;
-    __builtin_prefetch(row + layout.tile_bytes + 64 * strip);  // the next tile's scale row
-    scales_ = row + strip * kStrip * size_of(scale_dtype_);
-    const Words zeros = layout.has_zeros ? load_shorts(row + layout.scale_row_bytes - kTile + strip * kStrip)
-                                         : Words{} + (0x0101 << (Bits - 1));
-#pragma GCC unroll 4
-    for (int field = 0; field < kFields; ++field)
-      zeros_[field] = Floats((field % 2 ? zeros >> 8 : zeros & 0xff) << field * Bits | base(field));
+        scale_dtype_(layout.scale_dtype),
+        steps_(layout.has_zeros ? load_shorts(row_ + layout.scale_row_bytes - kTile + strip * kStrip)
+                                : Words{} + (0x0101 << (Bits - 1))) {
+    __builtin_prefetch(row_ + layout.tile_bytes + 64 * strip);  // the next tile's scale row
   }
 
   EXQ_INLINE Strip scales() const { return load_strip(scales_, scale_dtype_); }
@@ -76,8 +98,6 @@ class Span {
   // exactly. `first` is a multiple of 8, and `offset` is a constant once this is inlined.
   template <class Use>
   EXQ_INLINE void for_each_column(Use use) const {
-    uint32_t exponent = 0x7f800000;
-    asm("" : "+r"(exponent));  // Otherwise the compiler folds it into each mask, at twice the instructions.
     for (int chunk = 0; chunk < chunks_; ++chunk) {
 #pragma GCC unroll 1
       for (int t = 0; t < 4; ++t) {
@@ -87,25 +107,20 @@ class Span {
         read_words<Bits>(codes, words);
 #pragma GCC unroll 8
         for (int i = 0; i < Bits; ++i) {
-          const Words half_word = (i % 2 ? words[i / 2] >> 16 : words[i / 2]) | exponent;
+          const Words half_word = i % 2 ? words[i / 2] >> 16 : words[i / 2];
 #pragma GCC unroll 2
           for (int field = 0; field < kFields; field += 2)
             use(chunk * kChunk + 8 * t, i / 2 * kFields + field + i % 2,
-                Strip{steps(half_word, field), steps(half_word, field + 1)});
+                Strip{steps_(half_word, field), steps_(half_word, field + 1)});
         }
       }
     }
   }
 
  private:
-  // With all exponent bits set beforehand, one mask leaves base + code, and the zero points hold base + zero.
-  EXQ_INLINE Floats steps(Words half_word, int field) const {
-    return Floats(half_word & (base(field) | ((1u << Bits) - 1) << field * Bits)) - zeros_[field];
-  }
-
-  const char *codes_, *scales_;
+  const char *codes_, *row_, *scales_;
   int chunks_, scale_dtype_;
-  Floats zeros_[kFields];
+  FieldSteps<Bits> steps_;
 };
 
 }  // namespace exq

@@ -12,6 +12,9 @@ namespace exq {
 constexpr int kLanes = EXQ_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+
+EXQ_INLINE Floats to_floats(Words values) { return __builtin_convertvector(Ints(values), Floats); }
 
 template <class T>
 EXQ_INLINE T load(const void* from) {

@@ -1,4 +1,4 @@
-"""The quantized matmul on the CPU kernels of csrc/cpu/, and on torch's own threads."""
+"""The quantized matmul and embedding on the CPU kernels of csrc/cpu/, and on torch's own threads."""
 
 import ctypes
 import functools
@@ -15,27 +15,39 @@ from hf_exq.ops.launch.abi import DTYPE_CODES
 from hf_exq.ops.layout import KernelWeight, Layout
 
 # The structs of exq_cpu.h. Packing them costs a fraction of what ctypes takes to convert as many arguments.
-_LAYOUT = struct.Struct("11q")
+_LAYOUT = struct.Struct("15q")
 _MATMUL = struct.Struct(f"{_LAYOUT.size}s6P3q")
 
 
 class CpuLibrary:
     def __init__(self, path: Path) -> None:
-        self._matmul = ctypes.CDLL(str(path)).exq_cpu_matmul
-        self._matmul.restype = ctypes.c_int64
+        library = ctypes.CDLL(str(path))
+        self._matmul, self._embed = library.exq_cpu_matmul, library.exq_cpu_embed
+        self._matmul.restype, self._embed.restype = ctypes.c_int64, None
         # A library's handle also finds what its dependencies export, so this is the runtime that torch uses.
         parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
         self._parallel = ctypes.cast(parallel, ctypes.c_void_p).value or 0
 
     def linear(self, x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> torch.Tensor:
         """Returns x @ weight.T + bias for checked arguments. The bias is contiguous and in the dtype of x."""
-        records, order, layout = weight
-        x = x.contiguous()
+        x, layout = x.contiguous(), weight.layout
         out = x.new_empty(*x.shape[:-1], layout.out_features)
         rows = x.numel() // layout.in_features
-        if not rows:
-            return out
-        arguments = _MATMUL.pack(
+        if rows and (missing := self._matmul(self._arguments(weight, bias, x, out, rows))):
+            raise MemoryError(f"A QuantLinear could not allocate {missing} bytes of scratch on the CPU.")
+        return out
+
+    def embed(self, weight: KernelWeight, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Returns weight[ids] for checked ids, which are a contiguous vector of int64."""
+        out = ids.new_empty(len(ids), weight.layout.in_features, dtype=dtype)
+        self._embed(self._arguments(weight, None, ids, out, len(ids)))
+        return out
+
+    def _arguments(
+        self, weight: KernelWeight, bias: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor, rows: int
+    ) -> bytes:
+        records, order, layout = weight
+        return _MATMUL.pack(
             _describe(layout),
             records.data_ptr(),
             0 if order is None else order.data_ptr(),
@@ -45,11 +57,8 @@ class CpuLibrary:
             self._parallel,
             self._threads(),
             rows,
-            DTYPE_CODES[x.dtype],
+            DTYPE_CODES[out.dtype],
         )
-        if missing := self._matmul(arguments):
-            raise MemoryError(f"A QuantLinear could not allocate {missing} bytes of scratch on the CPU.")
-        return out
 
     def _threads(self) -> int:
         threads = torch.get_num_threads()
@@ -64,7 +73,8 @@ class CpuLibrary:
 def _describe(layout: Layout) -> bytes:
     sizes = (layout.in_features, layout.out_features, layout.columns, layout.bits, layout.span)
     scale_rows = (layout.scale_type, layout.has_zeros, layout.scale_row_bytes)
-    return _LAYOUT.pack(*sizes, *scale_rows, layout.code_bytes, layout.tile_bytes, layout.encoding)
+    blocks = (layout.super_bytes, layout.traits.has_table, layout.traits.zero, layout.traits.offset_sign)
+    return _LAYOUT.pack(*sizes, *scale_rows, layout.code_bytes, layout.tile_bytes, layout.encoding, *blocks)
 
 
 @functools.cache

@@ -8,8 +8,13 @@ from hf_exq.ops.layout import TILE, KernelWeight, input_columns, read_columns
 def dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
     stored = read_columns(weight.records, weight.layout)
     spans = stored.codes.unflatten(1, (-1, weight.layout.span))
-    spans = stored.levels[spans.int()] if stored.encoding else spans.float().sub_(stored.zeros.float()[..., None])
+    if stored.encoding:
+        spans = (stored.levels - weight.layout.traits.zero)[spans.int()]
+    else:
+        spans = spans.float().sub_(stored.zeros.float()[..., None])
     spans.mul_(stored.whole_scales()[..., None])
+    if (offsets := stored.whole_offsets()) is not None:
+        spans.add_(offsets[..., None])
     return spans.flatten(1)[:, input_columns(weight)].to(dtype)
 
 

@@ -16,10 +16,11 @@ from hf_exq.build.cache import digest
 from hf_exq.build.toolchain import BuildError
 from hf_exq.ops.layout import DTYPES, to_kernel
 from hf_exq.ops.linear import cpu, reference
+from hf_exq.ops.linear.embedding import embedding
 from hf_exq.ops.linear.op import linear
 from tests.kernels import error, randn
 from tests.ops.linear.products import VIEWS, check, weight_of_any_format
-from tests.weights import random_weight
+from tests.weights import BLOCKS, random_blocks, random_weight
 
 EMULATED = "avx512_emulated"
 HEADER = Path(__file__).with_name("avx512.h")
@@ -82,6 +83,27 @@ def test_the_identity_gives_each_weight_exactly(each_path, rows, bits, scale_dty
     weight = random_weight(100, 45, 32, bits=bits, act_order=True, scale_dtype=scale_dtype)
     packed = to_kernel(weight)
     assert torch.equal(torch.cat([linear(x, packed) for x in torch.eye(100).split(rows)]), weight.dequantize().T)
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_blocks_give_each_weight_exactly_and_sum_their_offsets(each_path, kind):
+    inputs = 256 if BLOCKS[kind].traits.has_super_scales else 160
+    weight = random_blocks(kind, inputs, 45)
+    for each in (weight, weight.with_inputs(torch.arange(inputs).roll(7))):
+        packed, dense = to_kernel(each), each.dequantize()
+        assert torch.equal(linear(torch.eye(inputs), packed), dense.T)
+        assert torch.equal(embedding(torch.arange(45), packed, torch.float32), dense)
+        for rows in (1, 2, 3, 4, 99):
+            x = randn(rows, inputs) + 1
+            assert error(linear(x, packed), x.double() @ dense.double().T) < 2e-6
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_an_embedding_of_any_shape_and_format(each_path, seed):
+    rng = random.Random(seed)
+    inputs, tokens, dtype = rng.choice([8, 100, 128, 576]), rng.choice([1, 31, 97]), rng.choice(DTYPES)
+    weight, ids = weight_of_any_format(rng, inputs, tokens, seed=seed), torch.randint(tokens, (3, 20))
+    assert torch.equal(embedding(ids.T.int(), to_kernel(weight), dtype), weight.dequantize().to(dtype)[ids.T])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
