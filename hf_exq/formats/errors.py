@@ -1,4 +1,4 @@
-"""The errors for a checkpoint that is damaged or in an unsupported format."""
+"""The errors for a checkpoint that is damaged or in an unsupported format, or that a format cannot hold."""
 
 REQUANTIZE = (
     "Use a GPTQ, AWQ (GEMM), AutoRound, compressed-tensors (W4A16), NF4, NVFP4 or FP8 release of this model, "
@@ -12,6 +12,10 @@ class CheckpointError(ValueError):
 
 class ShapeError(CheckpointError):
     """A tensor does not have the shape that the model's config implies."""
+
+
+class DoesNotFit(ValueError):
+    """A format, or its reader, cannot hold some layer without loss."""
 
 
 def bad_tensor(file: object, key: str, problem: str, kind: type[CheckpointError] = CheckpointError) -> CheckpointError:

@@ -9,18 +9,18 @@ from torch import nn
 from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 from transformers.pytorch_utils import Conv1D
 
+from hf_exq.formats.errors import DoesNotFit
 from hf_exq.formats.module import Origin
 from hf_exq.formats.packed import PackedWeight
 from hf_exq.formats.writers import gptq_awq
 from hf_exq.formats.writers.choice import Layers, Writer, choose_writer
 from hf_exq.formats.writers.fused_modules import is_experts
-from hf_exq.formats.writers.schemes import DoesNotFit
 from hf_exq.loading.names import saved_names
 from hf_exq.log import warn_once
 from hf_exq.nn.activation import scaled_inputs
-from hf_exq.nn.linear import QuantLinear
-from hf_exq.nn.state import remove_packed, stored_weight
-from hf_exq.ops.layout import from_kernel
+from hf_exq.nn.linear import PackedLayer, QuantLinear
+from hf_exq.nn.state import remove_packed
+from hf_exq.ops.layout import KernelWeight, from_kernel
 from hf_exq.saving.state_fit import check_same_layers
 
 Tensors = dict[str, torch.Tensor]
@@ -46,9 +46,14 @@ def _packed_layers(model: Any, state: Tensors) -> dict[str, QuantLinear]:
     return {name: each for name, each in modules if isinstance(each, QuantLinear) and f"{name}.qweight" in state}
 
 
-def _packed_weight(name: str, layer: QuantLinear, state: Tensors) -> PackedWeight:
-    weight = stored_weight(state, f"{name}.", layer.kernel_weight) or layer.kernel_weight
-    return from_kernel(layer.resident_weight() if weight.records.is_meta else weight)
+def weight_to_save(name: str, layer: PackedLayer, state: Tensors) -> KernelWeight:
+    """Returns the layer's weight in `state`, which is read in if it is offloaded."""
+    weight = layer.stored_weight(state, f"{name}.") or layer.kernel_weight
+    return layer.resident_weight() if weight.records.is_meta else weight
+
+
+def _packed_weight(name: str, layer: PackedLayer, state: Tensors) -> PackedWeight:
+    return from_kernel(weight_to_save(name, layer, state))
 
 
 def _dense_modules(model: Any, state: Tensors) -> list[str]:
@@ -81,7 +86,7 @@ def _layers(model: Any, state: Tensors, loaded: SourceFormat) -> Layers:
     )
 
 
-def _resident(model: Any, key: str, state: Tensors) -> torch.Tensor:
+def resident(model: Any, key: str, state: Tensors) -> torch.Tensor:
     if not state[key].is_meta:
         return state[key]
     with align_module_device(model.get_submodule(key.rpartition(".")[0])):
@@ -96,9 +101,9 @@ def _fold_activation_scales(model: Any, state: Tensors, transposed: Collection[s
         if isinstance(layer, QuantLinear):
             weight = _packed_weight(name, layer, state).dequantize()
         else:
-            weight = _resident(model, f"{name}.weight", state).float()
+            weight = resident(model, f"{name}.weight", state).float()
             weight = weight.T if is_conv1d else weight
-        weight = (weight / _resident(model, key, state).to(weight)).to("cpu", model.dtype)
+        weight = (weight / resident(model, key, state).to(weight)).to("cpu", model.dtype)
         remove_packed(state, f"{name}.")
         del state[key]
         state[f"{name}.weight"] = weight.T.contiguous() if is_conv1d else weight

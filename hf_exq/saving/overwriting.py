@@ -55,13 +55,17 @@ def _has_same_architecture(model: Any, folder: Path) -> bool:
     return old.get("architectures") == [type(model).__name__] and old_depth == depth
 
 
-def tensors_to_keep(model: Any, folder: Path) -> dict[str, torch.Tensor]:
-    """Returns the folder's tensors that the model did not load. Raises if the new checkpoint cannot hold one."""
+def check_holds_no_adapter(folder: Path) -> None:
     if os.path.lexists(folder / ADAPTER_CONFIG_NAME):
         raise ValueError(
             f"{folder} holds an adapter, which from_pretrained would apply on top of a model that is saved there. "
             "Save the model to another folder."
         )
+
+
+def tensors_to_keep(model: Any, folder: Path) -> dict[str, torch.Tensor]:
+    """Returns the folder's tensors that the model did not load. Raises if the new checkpoint cannot hold one."""
+    check_holds_no_adapter(folder)
     if (source := source_of(model)) is None:
         return {}
     unloaded = source.unloaded - source.prediction_tensors.keys()

@@ -25,7 +25,7 @@ from transformers.utils import (
 )
 
 from hf_exq.disk.locks import locked_folder
-from hf_exq.disk.publishing import sync
+from hf_exq.disk.publishing import publish, sync
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.index import index_checkpoint, read_json
 from hf_exq.formats.readers.registry import packed_module_of
@@ -148,8 +148,7 @@ def _remove_leftovers(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing_model(folder: Path, variant: str | None = None) -> Iterator[Path]:
-    """Yields an empty folder for a model's or an adapter's files, and moves them into `folder` on success."""
+def _staging_in(folder: Path) -> Iterator[Path]:
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file. Give save_pretrained a folder.")
     with locked_folder(folder):
@@ -158,7 +157,23 @@ def replacing_model(folder: Path, variant: str | None = None) -> Iterator[Path]:
         try:
             staging.mkdir()
             yield staging
-            if any(staging.iterdir()):  # Of several ranks, only one writes files.
-                _commit(folder, staging, variant)
         finally:
             _remove_leftovers(folder)
+
+
+@contextlib.contextmanager
+def replacing_model(folder: Path, variant: str | None = None) -> Iterator[Path]:
+    """Yields an empty folder for a model's or an adapter's files, and moves them into `folder` on success."""
+    with _staging_in(folder) as staging:
+        yield staging
+        if any(staging.iterdir()):  # Of several ranks, only one writes files.
+            _commit(folder, staging, variant)
+
+
+@contextlib.contextmanager
+def replacing_files(folder: Path) -> Iterator[Path]:
+    """As `replacing_model`, for a model that is one file and so needs no notice. The largest file moves first."""
+    with _staging_in(folder) as staging:
+        yield staging
+        for path in sorted(staging.iterdir(), key=lambda path: -path.stat().st_size):
+            publish(path, folder / path.name)

@@ -8,11 +8,10 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 
 from hf_exq.formats.encodings import SUPER_GROUP, Encoding
-from hf_exq.formats.errors import unsupported
+from hf_exq.formats.errors import DoesNotFit, unsupported
 from hf_exq.formats.gguf.block_types import BLOCK_TYPES, IQ4_LEVELS
 from hf_exq.formats.gguf.codebooks import CodebookCodes
 from hf_exq.formats.packed import PackedWeight, consecutive_groups, from_e8m0, to_e8m0
-from hf_exq.formats.writers.schemes import DoesNotFit
 
 _SUPERS = ("super_scales", "super_offsets")
 _SIGN_BIT = 0x80  # Q8_0's codes are signed, and ours have a zero point of 128.
@@ -59,10 +58,10 @@ def decode(data: torch.Tensor, type: Type) -> PackedWeight:
     return PackedWeight(codes ^ _SIGN_BIT if bits == 8 else codes, scales, zeros, group_map, bits, group_size)
 
 
-def types_for(weight: PackedWeight) -> list[Type]:
-    """Return the types that may hold the weight, from the smallest. Each holds any of its rows."""
+def _types_for(weight: PackedWeight) -> list[Type]:
+    """Return the types that may hold the weight, from the smallest."""
     if weight.encoding == Encoding.INTEGER:
-        return [Type.Q8_0] if weight.bits == 8 else [Type.Q4_0, Type.Q5_0] if weight.is_symmetric else [Type.Q5_0]
+        return [Type.Q4_0, Type.Q5_0, Type.Q8_0][2 if weight.bits == 8 else 0 if weight.is_symmetric else 1 :]
     types = [type for type, fields in BLOCK_TYPES.items() if fields.encoding == weight.encoding]
     if not types:
         raise DoesNotFit(f"it has {_OTHER_CODES[weight.encoding]}")
@@ -75,7 +74,7 @@ def types_for(weight: PackedWeight) -> list[Type]:
 
 def encode(weight: PackedWeight) -> tuple[Type, torch.Tensor]:
     """Return the smallest type that holds the weight, and uint8 [out, row_bytes]. Else raise DoesNotFit with why."""
-    *smaller, largest = types_for(weight)
+    *smaller, largest = _types_for(weight)
     for type in smaller:
         try:
             return type, encode_as(weight, type)
@@ -85,7 +84,9 @@ def encode(weight: PackedWeight) -> tuple[Type, torch.Tensor]:
 
 
 def encode_as(weight: PackedWeight, type: Type) -> torch.Tensor:
-    """Return the weight's blocks in one of `types_for(weight)`, or raise DoesNotFit."""
+    """Return the weight's blocks in this type, or raise DoesNotFit."""
+    if type not in _types_for(weight):
+        raise DoesNotFit(f"only part of it is {type.name}")
     block, block_bytes = GGML_QUANT_SIZES[type]
     outputs, inputs = weight.codes.shape
     if inputs % block:
@@ -96,7 +97,7 @@ def encode_as(weight: PackedWeight, type: Type) -> torch.Tensor:
         field.write(blocks, values := values.reshape(len(blocks), field.count))
         always_fits = name == "codes" and weight.encoding != Encoding.IQ_LOW
         if not (always_fits or torch.equal(field.read(blocks).float(), values.float())):
-            raise DoesNotFit(f"{type.name} would round its {name.replace('_', ' ')}")
+            raise DoesNotFit(f"its {name.replace('_', ' ')} would be rounded")
     return blocks.view(outputs, -1)
 
 

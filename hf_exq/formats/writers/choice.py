@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from hf_exq.formats.errors import DoesNotFit
 from hf_exq.formats.module import Origin
 from hf_exq.formats.packed import Encoding, PackedWeight
 from hf_exq.formats.readers import bitsandbytes, scaled_floats
 from hf_exq.formats.writers import compressed_tensors, gptq_awq
 from hf_exq.formats.writers.fused_modules import fused_modules
 from hf_exq.formats.writers.gptq_awq import Summary
-from hf_exq.formats.writers.schemes import DoesNotFit, in_scheme, schemes_for_vllm
+from hf_exq.formats.writers.schemes import in_scheme, schemes_for_vllm
 
 _KV_CACHE_KEYS = ("kv_cache_scheme", "kv_cache_quant_algo")  # left out of a save, as their scales are not loaded
 

@@ -4,15 +4,12 @@ import dataclasses
 import math
 from collections.abc import Collection, Mapping
 
+from hf_exq.formats.errors import DoesNotFit
 from hf_exq.formats.packed import PackedWeight, consecutive_groups
 from hf_exq.formats.writers.fused_modules import fused_modules
 from hf_exq.formats.writers.gptq_awq import Summary
 
 _GROUP_SIZES = (32, 64, 128)  # the sizes that vLLM's kernels take, besides one group for each output
-
-
-class DoesNotFit(ValueError):
-    """A format, or its reader, cannot hold some layer without loss."""
 
 
 def _common_scheme(module: str, layers: Mapping[str, Summary]) -> dict[str, Summary]:

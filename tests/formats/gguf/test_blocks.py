@@ -9,11 +9,10 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from hf_exq.formats.encodings import Encoding
-from hf_exq.formats.errors import CheckpointError
+from hf_exq.formats.errors import CheckpointError, DoesNotFit
 from hf_exq.formats.gguf import blocks
 from hf_exq.formats.gguf.block_types import BLOCK_TYPES
 from hf_exq.formats.packed import NF4, PackedWeight, consecutive_groups
-from hf_exq.formats.writers.schemes import DoesNotFit
 
 every_type = pytest.mark.parametrize("type", BLOCK_TYPES, ids=lambda type: type.name)
 
@@ -105,10 +104,10 @@ def nf4():
         (lambda: integers(4, 16), "groups that do not fill whole blocks"),
         (lambda: integers(4, 32).with_inputs(torch.arange(256).roll(1)), "act-order"),
         (lambda: integers(4, 32, inputs=48), "48 inputs are no multiple of 32"),
-        (lambda: dataclasses.replace(integers(4, 32), scales=torch.full((4, 8), 0.1)), "would round its scales"),
-        (lambda: changed(Type.Q4_K, "scales", 64), "Q4_K would round its scales"),
+        (lambda: dataclasses.replace(integers(4, 32), scales=torch.full((4, 8), 0.1)), "scales would be rounded"),
+        (lambda: changed(Type.Q4_K, "scales", 64), "scales would be rounded"),
         (lambda: changed(Type.Q6_K, "super_scales", 3), "do not fill whole blocks"),
-        (lambda: changed(Type.IQ2_S, "codes", 7), "IQ2_S would round its codes"),
+        (lambda: changed(Type.IQ2_S, "codes", 7), "codes would be rounded"),
         (nf4, "bitsandbytes' codes"),
     ],
 )
