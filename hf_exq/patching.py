@@ -26,6 +26,8 @@ GROUPS = {
     "loading.device_maps": Group("an automatic device map or offloading to disk"),
     "loading.pipelines": Group("pipeline()", without="takes a quantization_config only in model_kwargs"),
     "loading.hub_outage": Group("a cached model or adapter", without="may wait or fail while the Hub is down"),
+    "loading.gguf": Group("a GGUF file", without="is refused", builds_on=("loading",)),
+    "loading.gguf_tokenizer": Group("a GGUF file's tokenizer", without="may give other tokens than llama.cpp's"),
     "tensor_parallel": Group("tensor parallelism"),
     "fsdp": Group("FSDP", without="may fail on packed weights"),
     "saving": Group("saving a quantized model"),
@@ -40,6 +42,7 @@ GROUPS = {
     "adapters.loading.reading": Group(
         "transformers' load_adapter, though not PeftModel", builds_on=("adapters.loading.filling",)
     ),
+    "adapters.gguf": Group("a GGUF adapter", without="is neither read nor written"),
     "adapters.parameters": Group("target_parameters on a quantized layer"),
     "adapters.placement": Group("an adapter on an offloaded or sharded model"),
     "adapters.saving.merging": Group("changing a quantized weight, as merging a LoRA does"),
@@ -50,18 +53,19 @@ GROUPS = {
     "adapters.saving.keeping": Group("loading an adapter that holds more than this model's factors"),
     "adapters.running.parameter_count": Group("print_trainable_parameters", without="counts packed words"),
     "adapters.running.lora_forward": Group("inference with a LoRA", without="is slower"),
+    "resizing": Group("resize_token_embeddings", without="fails on a packed embedding"),
     "peft_guard": Group("refusing adapters"),
 }
 # Python looks `from_pretrained` up before it evaluates the arguments, so these cannot wait for `ExqConfig()`.
 BEFORE_LOADING = (
     "loading", "adapters.loading.entry_points", "adapters.loading.folders", "tensor_parallel", "loading.pipelines",
-    "loading.hub_outage",
+    "loading.hub_outage", "loading.gguf", "loading.gguf_tokenizer", "adapters.gguf",
 )  # fmt: skip
 # Upstream gives no sign before it saves, runs or adapts a model, so these are installed with the quantized layers.
 FOR_LAYERS = (
     "saving", "generation", "adapters", "adapters.saving.merging", "adapters.running.training",
     "adapters.running.lora_forward", "adapters.saving.overwriting", "adapters.running.parameter_count", "fsdp",
-    "training",
+    "training", "resizing",
 )  # fmt: skip
 
 

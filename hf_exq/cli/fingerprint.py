@@ -9,8 +9,9 @@ import json
 from pathlib import Path
 
 from hf_exq.cli.inputs import VOCABULARY_FILES, Inputs
-from hf_exq.cli.sources import ADAPTER_WEIGHTS
+from hf_exq.cli.sources import ADAPTER_WEIGHTS, adapter_weights
 from hf_exq.disk.checksums import checksums
+from hf_exq.formats.gguf.file import is_gguf
 from hf_exq.formats.index import read_json
 from hf_exq.formats.repository import SIDE_FILES
 from hf_exq.loading.files.repository import Repository
@@ -40,6 +41,8 @@ class Fingerprint:
         self._files = sorted({tensor.file for tensor in index.values()})
         for repository in [model, *([Repository(inputs.adapter, {})] if inputs.adapter else ())]:
             self._files += filter(None, map(repository.fetch, (*_SETTINGS, *_DATA)))
+        if inputs.adapter and is_gguf(weights := adapter_weights(inputs.adapter)):
+            self._files.append(weights)
         self._times = self._read_times()
         self.last_change = max(self._times.values())  # in nanoseconds
         contents = [(path.name, (_settings if path.name in _SETTINGS else checksums)(path)) for path in self._files]

@@ -6,7 +6,9 @@ from transformers import GenerationConfig
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from hf_exq.corpus.tokens import end_of_turn
+from hf_exq.formats.gguf.tokenizer import read_generation_config
 from hf_exq.formats.index import read_json, read_json_object
+from hf_exq.loading.files.gguf import GgufRepository
 from hf_exq.loading.files.repository import Repository
 
 Settings = dict[str, Any]
@@ -16,8 +18,14 @@ def _listed(tokens: Any) -> list[Any]:
     return [] if tokens is None else list(tokens) if isinstance(tokens, list | tuple) else [tokens]
 
 
+def _public(config: GenerationConfig) -> Settings:
+    return {name: value for name, value in config.to_diff_dict().items() if not name.startswith("_")}
+
+
 def _read_file(repository: Repository) -> Settings | None:
     """Reads and checks generation_config.json. transformers would ignore a broken one, and so lose its end tokens."""
+    if isinstance(repository, GgufRepository):
+        return _public(read_generation_config(repository.file))
     if (path := repository.fetch(GENERATION_CONFIG_NAME)) is None:
         return None
     settings = read_json_object(path)
@@ -33,8 +41,7 @@ def _read_file(repository: Repository) -> Settings | None:
 def _from_model_config(repository: Repository) -> Settings:
     """Returns the settings that transformers uses for a model with no generation_config.json."""
     path = repository.fetch(CONFIG_NAME)
-    settings = GenerationConfig.from_model_config(read_json(path) if path else {}).to_diff_dict()
-    return {name: value for name, value in settings.items() if not name.startswith("_")}
+    return _public(GenerationConfig.from_model_config(read_json(path) if path else {}))
 
 
 def _named_elsewhere(config: Any, tokenizer: Any) -> list[int | None]:

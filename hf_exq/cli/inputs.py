@@ -11,7 +11,10 @@ from hf_exq.calibration.texts import open_tokenizer
 from hf_exq.cli.generation_settings import read_generation
 from hf_exq.cli.model_class import choose_class
 from hf_exq.cli.sources import find_model, read_adapter_config
+from hf_exq.formats.gguf.file import GgufFile
+from hf_exq.formats.gguf.tokenizer import read_tokenizer
 from hf_exq.formats.index import read_json_object
+from hf_exq.loading.files.gguf import GgufRepository
 from hf_exq.loading.files.repository import Repository
 from hf_exq.log import warn_once
 from hf_exq.scheduler.context import context_length
@@ -33,10 +36,12 @@ class Inputs:
     generation: dict[str, Any] | None  # the generation settings, as `read_generation` returns them
     tokenizer: Any  # None for a model that reads no text
     revision: str | None = None  # the base's revision, if the adapter pins one
+    gguf: GgufFile | None = None  # the model's file, if `name` stands for a GGUF file
 
     @property
     def repository(self) -> Repository:
-        return Repository(self.name, {"revision": self.revision} if self.revision else {})
+        options = {"revision": self.revision} if self.revision else {}
+        return GgufRepository(self.name, options, self.gguf) if self.gguf else Repository(self.name, options)
 
     @property
     def context(self) -> int:
@@ -76,6 +81,8 @@ class Inputs:
 
 
 def _open_tokenizer(source: Repository) -> Any:
+    if isinstance(source, GgufRepository):
+        return read_tokenizer(source.file)
     problem = f"{source.name} has no usable tokenizer. Copy in the tokenizer files of the model it was made from."
     return open_tokenizer(source.name, problem, (ValueError,), **source.options)
 
@@ -134,7 +141,10 @@ def read_inputs(name: str, adapter: str | None = None, dtype: str = "auto", gene
     revision = model.hub_options.get("revision")
     if reason := why_unused():
         warn_once(f"this runs on the CPU, and the GPU is unused: {reason}")
-    inputs = Inputs(model.name, adapter, dtype, config, model_class, loading_class, generation, tokenizer, revision)
+    gguf = model.file if isinstance(model, GgufRepository) else None
+    inputs = Inputs(
+        model.name, adapter, dtype, config, model_class, loading_class, generation, tokenizer, revision, gguf
+    )
     if adapter is not None and os.path.realpath(adapter) != os.path.realpath(model.name):
         inputs.check_holds_no_adapter()
     return inputs

@@ -8,6 +8,7 @@ from hf_exq import ExqConfig
 from hf_exq.cli.inputs import Inputs
 from hf_exq.cli.model_class import check_no_unused_tensors
 from hf_exq.cli.sources import adapter_weights
+from hf_exq.formats.gguf.file import is_gguf
 from hf_exq.formats.index import index_checkpoint
 
 _PREFIX = "base_model.model."  # the prefix of the keys in an adapter's weights
@@ -27,7 +28,8 @@ def _add_tokens(model: Any, index: dict[str, Any]) -> None:
 
 
 def add_adapter(model: Any, adapter: str) -> Any:
-    weights = adapter_weights(adapter)
+    if is_gguf(weights := adapter_weights(adapter)):
+        return PeftModel.from_pretrained(model, str(weights))
     if model.main_input_name == "input_ids":
         _add_tokens(model, index_checkpoint(weights))
     return PeftModel.from_pretrained(model, str(weights.parent))

@@ -22,7 +22,10 @@ def positive(text: str) -> int:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    meaning = "a Hub id or a folder, of a model or an adapter; a dense model is quantized as it loads"
+    meaning = (
+        "a Hub id or a folder, of a model or an adapter; a GGUF file; or ID:TYPE, such as owner/name-GGUF:Q4_K_M. "
+        "A dense model is quantized as it loads"
+    )
     parser.add_argument("model", metavar="MODEL", help=meaning)
 
 
@@ -36,7 +39,7 @@ def add_tool_format(parser: argparse.ArgumentParser) -> None:
 
 
 def add_answering(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--adapter", help="a PEFT adapter: a Hub id or a folder")
+    parser.add_argument("--adapter", help="an adapter: a Hub id, a folder or a GGUF file")
     parser.add_argument("--max-new-tokens", type=positive, metavar="N", help="default: what the context has room for")
     add_draft(parser)
     add_tool_format(parser)

@@ -1,4 +1,4 @@
-"""Resolves a name on the command line to a model or an adapter, in a folder or on the Hub."""
+"""Resolves a name on the command line to a model or an adapter, in a folder, a GGUF file or on the Hub."""
 
 import os
 from pathlib import Path
@@ -8,8 +8,12 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
+from hf_exq.formats.gguf.adapters import is_adapter
 from hf_exq.formats.repository import is_weight_file
+from hf_exq.loading.files.gguf import GgufRepository, find_gguf, has_only_gguf, names_gguf
 from hf_exq.loading.files.repository import Repository
+from hf_exq.patches.adapters.gguf.loading import outline_config
+from hf_exq.patches.adapters.gguf.sources import find_gguf_adapter
 from hf_exq.patches.adapters.loading import files
 
 ADAPTER_WEIGHTS = (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME)
@@ -18,7 +22,7 @@ ADAPTER_WEIGHTS = (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME)
 def _check_name(name: str) -> None:
     # transformers would report these as malformed Hub ids.
     if os.path.isfile(name):
-        raise ValueError(f"{name} is a file. Name the folder that holds it.")
+        raise ValueError(f"{name} is a file, and not a GGUF model. Name the folder that holds it.")
     if not os.path.isdir(name) and (name.startswith((".", "/", "~")) or name.endswith("/") or name.count("/") > 1):
         raise ValueError(f"There is no folder {name}.")
 
@@ -36,7 +40,20 @@ def _check_rope(name: str, stored: dict[str, Any], config: Any) -> None:
             )
 
 
+def open_model(name: str, revision: str | None = None) -> Repository:
+    """Returns the repository that a name stands for. A GGUF file is downloaded, as its settings are inside it."""
+    model = Repository(name, {"revision": revision} if revision else {})
+    if names_gguf(name, {}):
+        return find_gguf(name, None, model.hub_options)
+    _check_name(name)
+    # A repository of GGUF files can have a config.json too, but its name then says what it is.
+    may_be_gguf = "gguf" in name.lower() or not (model.fetch(CONFIG_NAME) or model.fetch(ADAPTER_CONFIG_NAME))
+    return find_gguf(name, None, model.hub_options) if may_be_gguf and has_only_gguf(model) else model
+
+
 def read_config(model: Repository) -> Any:
+    if isinstance(model, GgufRepository):
+        return model.config()
     name = model.name
     _check_name(name)
     if os.path.isdir(name) and model.fetch(CONFIG_NAME) is None:
@@ -50,13 +67,17 @@ def read_config(model: Repository) -> Any:
 
 
 def adapter_weights(adapter: str) -> Path:
-    """Returns the adapter's weight file. After `read_adapter_config`, the config is in the same folder."""
+    """Returns the adapter's weight file. After `read_adapter_config`, the config is in the same folder, or in it."""
+    if in_gguf := find_gguf_adapter(adapter, {}):
+        return in_gguf.file.path
     if (path := next(filter(None, map(Repository(adapter, {}).fetch, ADAPTER_WEIGHTS)), None)) is None:
         raise ValueError(f"{adapter} has no {' or '.join(ADAPTER_WEIGHTS)}.")
     return path
 
 
 def read_adapter_config(adapter: str) -> Any:
+    if in_gguf := find_gguf_adapter(adapter, {}):
+        return outline_config(in_gguf)
     _check_name(adapter)
     if (path := Repository(adapter, {}).fetch(ADAPTER_CONFIG_NAME)) is None:
         raise ValueError(f"{adapter} has no {ADAPTER_CONFIG_NAME}. Name the folder that the adapter was saved to.")
@@ -67,25 +88,28 @@ def read_adapter_config(adapter: str) -> Any:
 
 def _is_adapter(source: Repository) -> bool:
     """Tells an adapter from a model. As in transformers, a folder with both is a model, and a Hub repository is not."""
-    _check_name(name := source.name)
+    name = source.name
+    if isinstance(source, GgufRepository):
+        return is_adapter(source.file)
     has_model = os.path.isfile(os.path.join(name, CONFIG_NAME)) and any(map(is_weight_file, os.listdir(name)))
     return not has_model and source.fetch(ADAPTER_CONFIG_NAME) is not None
 
 
 def find_model(name: str, adapter: str | None = None) -> tuple[Repository, Any, str | None]:
     """Returns the model's repository, its config and the adapter. If `name` is an adapter, the model is its base."""
-    if not _is_adapter(model := Repository(name, {})):
+    if not _is_adapter(model := open_model(name)):
         return model, read_config(model), adapter
     if adapter is not None:
         raise ValueError(f"{name} is an adapter, so it cannot be the base of {adapter}. Name a model in its place.")
     settings = read_adapter_config(name)
     base, revision = settings.base_model_name_or_path, settings.revision
     remedy = f"Correct base_model_name_or_path in its {ADAPTER_CONFIG_NAME}, or name both the base and the adapter."
+    if isinstance(model, GgufRepository):
+        remedy = "Name both the base and the adapter."
     if not base or not isinstance(base, str):
         raise ValueError(f"The adapter {name} names no base model. {remedy}")
-    model = Repository(base, {"revision": revision} if revision else {})
     try:
-        if _is_adapter(model):
+        if _is_adapter(model := open_model(base, revision)):
             raise ValueError("It is an adapter too.")
         return model, read_config(model), name
     except (OSError, ValueError) as error:

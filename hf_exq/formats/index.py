@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from hf_exq.formats.errors import CheckpointError, unsupported
+from hf_exq.formats.gguf.file import is_gguf
 from hf_exq.formats.module import TensorInfo
 
 _DTYPES = {
@@ -103,6 +104,8 @@ def index_tensors(files: Iterable[str | PathLike]) -> dict[str, TensorInfo]:
     for path in map(Path, files):
         if not path.is_file():
             raise CheckpointError(f"{path} is missing. {_DOWNLOAD_AGAIN}")
+        if is_gguf(path):
+            raise CheckpointError(f"{path} is a GGUF file, whatever its extension. Name it in place of its folder.")
         tensors = _index_safetensors(path) if path.suffix == ".safetensors" else _index_pickle(path)
         if name := min(tensors.keys() & index.keys(), default=None):
             raise CheckpointError(f"Tensor {name} is in both {index[name].file} and {path}. Remove the stale file.")

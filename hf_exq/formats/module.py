@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,7 @@ class TensorInfo(NamedTuple):
     file: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
+    gguf: Any = None  # in a GGUF file, the GgufParameter that reads it
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
@@ -30,6 +31,11 @@ class TensorInfo(NamedTuple):
     @property
     def is_dense_float(self) -> bool:
         return self.dtype.is_floating_point and self.dtype.itemsize > 1
+
+    @property
+    def is_gguf_blocks(self) -> bool:
+        """Whether it is packed in one of GGUF's types. `shape` then counts weights, not bytes."""
+        return self.gguf is not None and not self.is_dense_float
 
 
 def group_count(in_features: int, group_size: int) -> int:
@@ -126,9 +132,14 @@ class PackedModule(Headers):
         return [f"{self.name}.{suffix}" for suffix in self.tensors]
 
     @property
+    def gguf(self) -> Any:
+        """The GgufParameter that reads the layer, if it is in a GGUF file."""
+        return self.tensors["weight"].gguf if "weight" in self.tensors else None
+
+    @property
     def bits(self) -> int:
-        """The bit width after loading, since there are kernels only for 4 and 8 bits."""
-        return 4 if self.stored_bits <= 4 else 8
+        """The bit width after loading, since integers have kernels only for 4 and 8 bits."""
+        return self.encoding.traits.bits or (4 if self.stored_bits <= 4 else 8)
 
     @property
     def group_size(self) -> int:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 
-from hf_exq.formats.errors import CheckpointError, unsupported
+from hf_exq.formats.errors import CheckpointError
+from hf_exq.formats.gguf.choice import model_files
 from hf_exq.formats.index import read_json
 from hf_exq.formats.provenance import is_our_save
 from hf_exq.formats.readers import compressed_tensors
@@ -93,8 +94,8 @@ def choose_weights(names: Iterable[str], settings: Settings | None, source: str)
     if not whole:
         if matches:
             raise CheckpointError(f"{source} has shards such as {matches[0][0]}, but no .index.json that lists them.")
-        if gguf := [name for name in names if name.lower().endswith(".gguf")]:
-            raise unsupported(source, f"GGUF files such as {gguf[0]}")
+        if gguf := model_files(names):
+            raise CheckpointError(f"{source} has only GGUF files. Name one of them, as in {source}:{gguf[0]}.")
         raise CheckpointError(f"{source} has no weight file: none of its files ends in .safetensors, .bin or .pt.")
 
     # The same weights are often published in several containers, so candidates are counted by base name.

@@ -11,9 +11,9 @@ from transformers.integrations.accelerate import expand_device_map
 
 from hf_exq import upstream
 from hf_exq.formats.errors import CheckpointError, bad_tensor, unsupported
-from hf_exq.formats.module import Origin, PackedModule
+from hf_exq.formats.module import Origin, PackedModule, TensorInfo
 from hf_exq.formats.packed import PackedWeight
-from hf_exq.formats.readers import mxfp4, registry
+from hf_exq.formats.readers import gguf, mxfp4, registry
 from hf_exq.loading.contradictions import corrected_settings
 from hf_exq.loading.experts.sources import DenseExperts, PackedExperts
 from hf_exq.loading.experts.stacked import Fp8Experts, in_finer_blocks
@@ -22,6 +22,7 @@ from hf_exq.loading.kept import open_entry, read_weight
 from hf_exq.loading.offloading import DiskIndex, pin
 from hf_exq.loading.plan import Plan
 from hf_exq.loading.unused import unused_tensor
+from hf_exq.nn.embedding import tie_packed
 from hf_exq.nn.experts.stack import ExpertStack
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.nn.sharded import ShardedLinear
@@ -76,7 +77,8 @@ class Loader(TensorReader):
         self._check_settings()
         for name, source in self.plan.quantized.items():
             module = source.modules[0] if isinstance(source, PackedExperts) else source
-            if isinstance(module, PackedModule):
+            # A GGUF type decides the size, unless the inputs are reordered.
+            if isinstance(module, PackedModule) and (not module.gguf or module.gguf.reorders_inputs):
                 layout, order = arrange(self.unpack(module, "cpu", with_codes=False))
                 layer, weight = model.get_submodule(name), KernelWeight.placeholder(layout, order is not None)
                 layer.set_kernel_weight(weight if module is source else placeholder(layer.experts, weight))
@@ -86,6 +88,7 @@ class Loader(TensorReader):
         """Return the tensors that are left for transformers to load."""
         ours = self.plan.keys.union(self.plan.unused_biases)
         others = {key: value for key, value in state.items() if key in self.index and key not in ours}
+        others |= {key: self.read(key) for key, info in self.index.items() if _is_dense_gguf(info) and key not in ours}
         others |= {key: self.read(key).mT.contiguous() for key in self.plan.unflipped}
         others |= {name: each.read(self, model.get_parameter(name).dtype) for name, each in self.plan.assembled.items()}
         for mixture in self.plan.mixtures:
@@ -102,7 +105,11 @@ class Loader(TensorReader):
         devices = module_devices(self.plan, device_map)
         kept = self.plan.kept and self.enter_context(open_entry(self.plan.kept))
         keys = [f"{name}.{LAYOUT_KEY}" for name in self.plan.quantized]
-        for name in [*self.plan.dense, *packing_order(model, self.plan, devices)]:
+        tied = self._ties(model, devices)
+        for name in [
+            *self.plan.dense,
+            *(each for each in packing_order(model, self.plan, devices) if each not in tied),
+        ]:
             module, device = model.get_submodule(name), "cpu" if devices[name] == "disk" else devices[name]
             if self.plan.is_left_empty and name in self.plan.quantized:
                 self._add_extra_bias(name, module, "meta")
@@ -117,9 +124,19 @@ class Loader(TensorReader):
             keys += [key for key, _ in module.named_parameters(name) if not key.endswith(".bias")]
             if disk is not None and devices[name] == "disk":
                 disk.take(name, module)
+        for head, embedding in tied.items():
+            tie_packed(model, head, embedding)
+            keys += [f"{head}.qweight", f"{head}.order"]
         share_orders(model)
         share_activation_scales(model)
         return keys + [f"{name}.bias" for name in self.plan.extra_biases]
+
+    def _ties(self, model: Any, devices: dict[str, Any]) -> dict[str, str]:
+        """Return the heads that can share their embedding's memory. On another device or on disk they get a copy."""
+        ties = {head: own for head, own in self.plan.tied.items() if devices[head] == devices[own] != "disk"}
+        for head in self.plan.tied.keys() - ties.keys():
+            del model.all_tied_weights_keys[f"{head}.qweight"]
+        return ties
 
     def _check_values(self) -> None:
         for key in self.plan.unused_biases:
@@ -187,7 +204,12 @@ class Loader(TensorReader):
 
 
 def _has_float_origin(source: Any) -> bool:
-    return isinstance(source, PackedModule) and bool(source.encoding) and source.settings.format != mxfp4.METHOD
+    is_float = isinstance(source, PackedModule) and bool(source.encoding)
+    return is_float and source.settings.format not in (mxfp4.METHOD, gguf.FORMAT)
+
+
+def _is_dense_gguf(info: TensorInfo) -> bool:
+    return info.gguf is not None and info.is_dense_float
 
 
 def module_devices(plan: Plan, device_map: dict[str, Any] | None) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from hf_exq.loading.selection import block_linears, excluded_modules, features, 
 from hf_exq.loading.unbuilt import check_overrides
 from hf_exq.loading.unused import check_unused
 from hf_exq.log import warn_once
+from hf_exq.nn.embedding import can_pack, stand_in, tie_packed
 from hf_exq.nn.experts.module import QuantExperts
 from hf_exq.nn.experts.stack import ExpertStack
 from hf_exq.nn.linear import QuantLinear
@@ -45,6 +46,7 @@ class Plan:
     transforms: list[Any]  # the conversions that transformers applies to the other tensors
     quantized: dict[str, PackedModule | TensorSlice | StackSource] = field(default_factory=dict)
     dense: dict[str, PackedModule | TensorSlice] = field(default_factory=dict)
+    tied: dict[str, str] = field(default_factory=dict)  # head -> the packed embedding whose weight it shares
     mixtures: list[MixturePlan] = field(default_factory=list)  # the mixtures whose stacks are in `quantized`
     assembled: dict[str, Assembled] = field(default_factory=dict)  # by the names of dense parameters
     unflipped: set[str] = field(default_factory=set)  # keys of stacks that transformers must be given transposed
@@ -60,10 +62,10 @@ class Plan:
 
     @property
     def packed_modules(self) -> list[PackedModule]:
-        """The checkpoint's packed layers, with the first expert standing for each stack."""
+        """The packed layers that the settings describe, with the first expert standing for each stack."""
         sources = (self.quantized | self.dense).values()
         modules = (source.modules[0] if isinstance(source, PackedExperts) else source for source in sources)
-        return [module for module in modules if isinstance(module, PackedModule)]
+        return [module for module in modules if isinstance(module, PackedModule) and not module.gguf]
 
     @property
     def is_from_dense(self) -> bool:
@@ -128,6 +130,8 @@ def plan_load(
     usual = options.group_size or common_group_size(widths)
     for name, source in plan.quantized.items():
         _install_placeholder(plan, model, name, _planned_layout(source, *sizes[name], options, usual, name == head))
+    for tied_head, embedding in plan.tied.items():
+        tie_packed(model, tied_head, embedding)
     for mixture in plan.mixtures:
         _install_stacks(plan, model, mixture, options, usual)
     return plan
@@ -171,6 +175,9 @@ def _packed_modules(
 def _plan_reading(plan: Plan, model: Any, packed: dict[str, PackedModule]) -> None:
     for name, source in packed.items():
         module = model.get_submodule(name)
+        if isinstance(module, nn.Embedding):
+            _plan_embedding(plan, model, name, source)
+            continue
         if not is_plain_linear(module) or is_written_to(model, name):
             warn_once(f"{type(module).__name__} is more than a linear layer, so its packed weight is loaded dense.")
             plan.dense[name] = source
@@ -181,6 +188,23 @@ def _plan_reading(plan: Plan, model: Any, packed: dict[str, PackedModule]) -> No
                 raise source.error("bias", f"is {bias}, not {source.out_features} floats")
             plan.extra_biases[name] = f"{source.name}.bias"
         _untie(model, name)
+
+
+def _plan_embedding(plan: Plan, model: Any, name: str, source: PackedModule) -> None:
+    """Keep an embedding packed, together with a head that is tied to it and has no weight of its own."""
+    tied = [target for target, own in model.all_tied_weights_keys.items() if own == f"{name}.weight"]
+    heads = [target.removesuffix(".weight") for target in tied if target not in plan.checkpoint.index]
+    if getattr(model.config, "distributed_config", None):
+        warn_once("under tensor parallelism the packed embedding is loaded dense.")
+    elif not (
+        can_pack(model.get_submodule(name)) and all(is_plain_linear(model.get_submodule(each)) for each in heads)
+    ):
+        warn_once(f"{name} or the head that is tied to it is more than a plain layer, so it is loaded dense.")
+    else:
+        plan.quantized |= dict.fromkeys([name, *heads], source)
+        plan.tied |= dict.fromkeys(heads, name)
+        return
+    plan.dense[name] = source
 
 
 def _untie(model: Any, name: str) -> str | None:
@@ -206,6 +230,8 @@ def _plan_head(plan: Plan, model: Any, keymap: KeyMap, options: ExqConfig, exclu
             raise refusal(f"the head of {plan.checkpoint.name} is already quantized, to {packed.stored_bits} bits")
         return name
     own, tied = f"{name}.weight", model.all_tied_weights_keys
+    if tied.get(own, "").removesuffix(".weight") in plan.dense:
+        raise refusal(f"the head of {plan.checkpoint.name} is its quantized embedding")
     if own in tied.values() or list(tied.values()).count(tied.get(own)) > 1 or f"{name}.bias" in tied:
         raise refusal(f"the head of {type(model).__name__} cannot be untied from the model's other weights")
     partner = _untie(model, name)
@@ -248,9 +274,12 @@ def _planned_layout(
 
 
 def _install_placeholder(plan: Plan, model: Any, name: str, layout: Layout) -> None:
-    """Replace a layer with a QuantLinear on the meta device, of the size that the headers suggest."""
+    """Replace a layer with a packed one on the meta device, of the size that the headers suggest."""
     module, weight = model.get_submodule(name), KernelWeight.placeholder(layout)
-    model.set_submodule(name, QuantLinear(weight, module.bias, module.weight.dtype))
+    if isinstance(module, nn.Embedding):
+        model.set_submodule(name, stand_in(module, weight))
+    else:
+        model.set_submodule(name, QuantLinear(weight, module.bias, module.weight.dtype))
     if isinstance(module, Conv1D):
         plan.transposed.add(name)
 

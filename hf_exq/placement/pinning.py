@@ -10,16 +10,20 @@ from hf_exq.loading.offloading import pin
 from hf_exq.loading.plan import Plan
 from hf_exq.loading.selection import tied_modules
 from hf_exq.log import warn_once
+from hf_exq.nn.embedding import QuantEmbedding
 from hf_exq.ops.launch import pinned
 from hf_exq.placement.budget import DeviceMap, MemoryBudget
+
+_EMBEDDINGS = (nn.Embedding, QuantEmbedding)
 
 
 def _cheapest_first(budget: MemoryBudget) -> list[str]:
     """Order modules by the cost of pinning them: a token reads one embedding row, a few experts, but all of a layer."""
     tied = tied_modules(budget.model)
-    embeddings = [name for name, module in budget.model.named_modules() if type(module) is nn.Embedding]
+    embeddings = [name for name, module in budget.model.named_modules() if type(module) in _EMBEDDINGS]
     embeddings = [name for name in embeddings if name not in tied and name not in budget.plan.dense]
-    return embeddings + sorted(budget.shapes, key=lambda name: name not in budget.experts)
+    layers = [name for name in budget.shapes if name not in tied and name not in embeddings]
+    return embeddings + sorted(layers, key=lambda name: name not in budget.experts)
 
 
 def _reserve(budget: MemoryBudget, gpu: Any) -> None:

@@ -12,6 +12,7 @@ from hf_exq.calibration.at_load import LoadCalibration
 from hf_exq.config import METHOD, ExqConfig
 from hf_exq.engine.runtime.state import enable_engine
 from hf_exq.engine.speculation.prediction_layer import read_tensors
+from hf_exq.formats.gguf.file import GgufFile
 from hf_exq.formats.module import Origin
 from hf_exq.formats.provenance import MARK, PRODUCER
 from hf_exq.formats.readers import mxfp4
@@ -76,6 +77,7 @@ class ExqQuantizer(HfQuantizer):
         self.calibration: Any = None
         # A save needs these facts about the checkpoint.
         self.source_format: str | None = None
+        self.gguf: GgufFile | None = None
         self.origins: Mapping[str, Origin] = {}
         self.stacked_settings: Mapping[str, Any] = {}  # the settings of a checkpoint in gpt-oss's format
         self.prediction_tensors: Mapping[str, torch.Tensor] = {}
@@ -102,6 +104,8 @@ class ExqQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         self.skeleton = model
+        if self.checkpoint and self.checkpoint.gguf:  # transformers was not told the name.
+            model.name_or_path = model.config.name_or_path = self.checkpoint.name
         _set_mark(model.config, False)
         model.hf_quantizer = self  # transformers sets this last, but placement and sharding need it sooner.
 
@@ -118,6 +122,7 @@ class ExqQuantizer(HfQuantizer):
         self.calibration = LoadCalibration(self.skeleton, self.plan, options)
         self.prediction_tensors = read_tensors(self.skeleton.config, self.checkpoint.index)
         self.source_format = self.checkpoint.settings.format if self.checkpoint.settings else None
+        self.gguf = self.checkpoint.gguf
         record_source(self.skeleton, self.plan, self.prediction_tensors)
         self.skeleton = self.checkpoint = None
         return self.transforms

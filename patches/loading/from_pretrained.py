@@ -15,8 +15,6 @@ from hf_exq.patches.loading import routing
 from hf_exq.patching import Patcher
 from hf_exq.plugin.quantizer import LoadKeywords
 
-_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-
 
 def _is_undecided(name: Any, kwargs: dict[str, Any]) -> bool:
     """Whether the call names a repository, and says nothing of quantization."""
@@ -32,7 +30,7 @@ def install(patch: Patcher) -> None:
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         name = pretrained_model_name_or_path
         if routing.takes_quantized_checkpoints and _is_undecided(name, kwargs):
-            repository = Repository(str(name), {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs})
+            repository = Repository(str(name), routing.hub_options(kwargs))
             if repository.has_only_side_settings():
                 kwargs["quantization_config"] = ExqConfig()
         keywords = LoadKeywords(

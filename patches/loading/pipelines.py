@@ -12,7 +12,7 @@ from typing import Any
 from transformers import pipelines
 
 from hf_exq.nn.linear import has_quantized_layers
-from hf_exq.patches.loading.routing import as_options
+from hf_exq.patches.loading.routing import as_options, may_be_ours
 from hf_exq.patching import Patcher
 
 _KEY = "quantization_config"
@@ -22,12 +22,22 @@ def _take_options(keywords: dict[str, Any]) -> Any:
     return keywords.pop(_KEY) if as_options(keywords.get(_KEY)) else None
 
 
-def _keywords_of_pipeline() -> dict[str, Any]:
-    """Return the `**kwargs` of the innermost running call of `pipeline`."""
+def _keywords_of_pipeline(name: str = "kwargs") -> dict[str, Any]:
+    """Return the `**kwargs`, or another dictionary of keywords, of the innermost running call of `pipeline`."""
     frame = inspect.currentframe()
     while frame and not (frame.f_globals is vars(pipelines) and frame.f_code.co_name == "pipeline"):
         frame = frame.f_back
-    return frame.f_locals.get("kwargs", {}) if frame else {}
+    return frame.f_locals.get(name, {}) if frame else {}
+
+
+def share_gguf_keywords() -> dict[str, Any]:
+    """Move a GGUF file and our config into `model_kwargs`, which reach the config and the tokenizer too."""
+    own, shared = _keywords_of_pipeline(), _keywords_of_pipeline("model_kwargs")
+    if not ((own | shared).get("gguf_file") and may_be_ours(own | shared)):
+        return {}
+    moved = {key: own.pop(key) for key in ("gguf_file", _KEY) if key in own and key not in shared}
+    shared |= moved
+    return moved
 
 
 def install(patch: Patcher) -> None:

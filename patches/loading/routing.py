@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 from transformers import modeling_utils
 
 from hf_exq.config import METHOD, ExqConfig
-from hf_exq.formats.errors import unsupported
 from hf_exq.formats.provenance import MARK, PRODUCER, is_our_save
 from hf_exq.formats.readers.registry import is_readable_method
 from hf_exq.formats.repository import CONFIG_KEYS
+from hf_exq.loading.files.repository import Checkpoint
 from hf_exq.parallel.sharding import check_parallelism
 from hf_exq.patching import Patcher, require
 from hf_exq.plugin.quantizer import ExqQuantizer, LoadKeywords
+
+HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 class LoadCall(NamedTuple):
@@ -29,7 +31,13 @@ class LoadCall(NamedTuple):
 
 current_keywords: ContextVar[LoadKeywords | None] = ContextVar("current_keywords", default=None)
 current_load: ContextVar[LoadCall | None] = ContextVar("current_load", default=None)
+current_gguf: ContextVar[Checkpoint | None] = ContextVar("current_gguf", default=None)
 takes_quantized_checkpoints = False  # set by `enable()`; without it, only our own saves load by themselves
+
+
+def hub_options(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keywords of `from_pretrained` that say where to find the files."""
+    return {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
 
 
 def as_options(value: object) -> ExqConfig | None:
@@ -70,7 +78,8 @@ def install(patch: Patcher) -> None:
             return stock(config, quantization_config, *args, **kwargs)
 
         if kwargs.get("gguf_file"):
-            raise unsupported(kwargs["gguf_file"], "GGUF files")
+            require("loading.gguf")
+            raise ValueError(f"ExqConfig needs the folder or Hub id that holds {kwargs['gguf_file']}. Pass it first.")
         check_parallelism(distributed := getattr(config, "distributed_config", None))
         if (getattr(distributed, "tp_size", None) or 1) > 1:
             require("tensor_parallel")

@@ -12,7 +12,7 @@ from transformers import modeling_utils
 from hf_exq.formats.index import index_tensors
 from hf_exq.loading.checks import check_depth
 from hf_exq.loading.files.repository import Checkpoint, Repository
-from hf_exq.patches.loading.routing import current_load
+from hf_exq.patches.loading.routing import current_gguf, current_load
 from hf_exq.patching import Patcher
 
 _READS = (
@@ -31,6 +31,9 @@ def install(patch: Patcher) -> None:
     def resolve(*args: Any, **kwargs: Any) -> Any:
         load = current_load.get()
         current_load.set(None)
+        if load and (checkpoint := current_gguf.get()):
+            load.quantizer.checkpoint = checkpoint
+            return [], None  # transformers would take any file that it is given for a pickle.
         if load is None or kwargs["pretrained_model_name_or_path"] is None:
             return stock(*args, **kwargs)
         hub_options = dict(kwargs["download_kwargs"])

@@ -4,6 +4,7 @@ import argparse
 import datetime
 import os
 import platform
+from collections.abc import Collection
 from pathlib import Path
 
 from hf_exq.build import cpu_build, cuda_build, toolchain
@@ -25,12 +26,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ARCH",
         help="only build the kernels: for this machine or, with no GPU needed, for the likes of sm_86, avx2 and avx512",
     )
+    parser.add_argument(
+        "--gguf", nargs="+", default=[], metavar="TYPE", help="with --build, also for types such as Q4_K, or for all"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Prints the report. The status is 1 if torch does not import, or if it sees a GPU whose kernels cannot run."""
     if arguments.build is not None:
-        _build(arguments.build)
+        _build(arguments.build, arguments.gguf)
         return 0
     if arguments.model is not None:
         from hf_exq.cli.commands.model_report import report
@@ -105,8 +109,8 @@ def _show_cpu_kernels() -> None:
         _show("Will run", f"the slow PyTorch reference path. {error}")
 
 
-def _cuda_libraries() -> list[str]:
-    return cuda_build.library_names(read_sources(cuda_build.SOURCES))
+def _cuda_libraries(gguf_types: Collection[str] = ()) -> list[str]:
+    return cuda_build.library_names(read_sources(cuda_build.SOURCES), gguf_types)
 
 
 def _show_card(card: Card) -> bool:
@@ -130,7 +134,8 @@ def _show_card(card: Card) -> bool:
     return True
 
 
-def _build(targets: list[str]) -> None:
+def _build(targets: list[str], gguf_types: list[str]) -> None:
+    libraries = _cuda_libraries(gguf_types)[1:]
     targets = (
         targets or [cuda_build.target_for(capability) for _, capability in usable_cards()] or [cpu_build.host_target()]
     )
@@ -139,5 +144,5 @@ def _build(targets: list[str]) -> None:
         builder.planned_path(target)  # This refuses a bad name before any slow build starts.
     for target, builder in builders.items():
         print(builder.library_path(target), flush=True)
-        for name in _cuda_libraries()[1:] if builder is cuda_build else ():
+        for name in libraries if builder is cuda_build else ():
             print(cuda_build.library_path(target, name), flush=True)

@@ -7,6 +7,7 @@ import torch
 
 from hf_exq.cli.model_class import choose_class
 from hf_exq.cli.sources import adapter_weights, find_model
+from hf_exq.formats.gguf.file import GgufFile, is_gguf
 from hf_exq.formats.index import index_checkpoint
 from hf_exq.loading.files.repository import Checkpoint
 from hf_exq.placement.forecast import forecast
@@ -32,7 +33,9 @@ def report(name: str, dtype_name: str) -> Iterator[tuple[str, str]]:
 
     adapter_bytes = 0
     if adapter is not None:  # PEFT keeps the adapter in fp32.
-        adapter_bytes = 4 * sum(math.prod(each.shape) for each in index_checkpoint(adapter_weights(adapter)).values())
+        weights = adapter_weights(adapter)
+        tensors = GgufFile.open(weights).tensors if is_gguf(weights) else index_checkpoint(weights)
+        adapter_bytes = 4 * sum(math.prod(each.shape) for each in tensors.values())
         yield "Adapter", f"{_size(adapter_bytes)} at most, on {repository.name}"
     yield "Model", f"{model_class.__name__}, in {str(dtype).removeprefix('torch.')}"
     yield "On one GPU", f"{found.path}, because {found.reason}"

@@ -35,7 +35,7 @@ _ENTRY_LIMIT = 1 << 16
 _NAME_LIMIT = 1 << 10
 _MAX_DIMENSIONS = 4
 _VERSIONS = (2, 3)
-_STRUCT_CODES = {
+STRUCT_CODES = {
     GGUFValueType.UINT8: "B", GGUFValueType.INT8: "b", GGUFValueType.UINT16: "H", GGUFValueType.INT16: "h",
     GGUFValueType.UINT32: "I", GGUFValueType.INT32: "i", GGUFValueType.UINT64: "Q", GGUFValueType.INT64: "q",
     GGUFValueType.FLOAT32: "f", GGUFValueType.FLOAT64: "d", GGUFValueType.BOOL: "?",
@@ -62,6 +62,20 @@ class GgufTensor(NamedTuple):
     def byte_shape(self) -> tuple[int, ...]:
         """The shape of the stored bytes, [..., row_bytes]."""
         return (*self.shape[:-1], self.nbytes // math.prod(self.shape[:-1]))
+
+    def select(self, run: slice) -> "GgufTensor":
+        """Return a run along the outermost dimension, such as some of a stack's experts."""
+        (first, end, _), size = run.indices(self.shape[0]), self.nbytes // self.shape[0]
+        shape = (end - first, *self.shape[1:])
+        return self._replace(shape=shape, offset=self.offset + first * size, nbytes=shape[0] * size)
+
+    def read(self) -> torch.Tensor:
+        data = torch.empty(self.byte_shape, dtype=torch.uint8, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(data.view(-1).numpy().data) != self.nbytes:
+                raise CheckpointError(f"{self.path} changed while it was being read. Load it again.")
+        return data
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -92,13 +106,7 @@ class GgufFile:
 
     def read(self, name: str) -> torch.Tensor:
         """Return a tensor's stored bytes, as uint8 [..., row_bytes]."""
-        tensor = self.tensors[name]
-        data = torch.empty(tensor.byte_shape, dtype=torch.uint8, device="cpu")
-        with tensor.path.open("rb") as file:
-            file.seek(tensor.offset)
-            if file.readinto(data.view(-1).numpy().data) != tensor.nbytes:
-                raise CheckpointError(f"{tensor.path} changed while it was being read. Load it again.")
-        return data
+        return self.tensors[name].read()
 
     def read_floats(self, name: str) -> torch.Tensor:
         """Return an F32, F16 or BF16 tensor in its own dtype."""
@@ -108,7 +116,7 @@ class GgufFile:
 
     def _integer(self, key: str, default: int) -> int:
         if type(value := self.metadata.get(key, default)) is not int or value < 0:
-            raise _damaged(self.path, f"{key} is {value!r:.40}, which is not a count")
+            raise damaged(self.path, f"{key} is {value!r:.40}, which is not a count")
         return value
 
 
@@ -123,14 +131,14 @@ def is_gguf(path: str | PathLike) -> bool:
         return False
 
 
-def part_names(name: str) -> list[str]:
-    """Return the names of all parts of the split file that has a part `name`, or else `name` alone."""
+def part_names(name: str, most: int | None = None) -> list[str]:
+    """Return the names of the parts of the split file that has a part `name`, or else `name` alone."""
     if not (match := PART_NAME.fullmatch(name)) or not 0 < int(match["number"]) <= int(match["count"]):
         return [name]
-    return [f"{match['stem']}-{at:05}-of-{match['count']}.gguf" for at in range(1, int(match["count"]) + 1)]
+    return [f"{match['stem']}-{at:05}-of-{match['count']}.gguf" for at in range(1, int(match["count"]) + 1)[:most]]
 
 
-def _damaged(path: Path, problem: str) -> CheckpointError:
+def damaged(path: Path, problem: str) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {problem}. {_DOWNLOAD_AGAIN}")
 
 
@@ -145,7 +153,7 @@ class _Header:
 
     def overrun(self) -> CheckpointError:
         if self.end < len(self.data):
-            return _damaged(self.path, f"{self.subject} reaches past the first {_HEADER_LIMIT >> 20} MiB")
+            return damaged(self.path, f"{self.subject} reaches past the first {_HEADER_LIMIT >> 20} MiB")
         return CheckpointError(f"{self.path} is truncated or damaged: it ends within {self.subject}. {_DOWNLOAD_AGAIN}")
 
     def take(self, size: int) -> bytes:
@@ -163,7 +171,7 @@ class _Header:
 
     def count(self, what: str, limit: int, code: str = "Q") -> int:
         if (count := self.number(code)) > limit:
-            raise _damaged(self.path, f"{self.subject} claims {count:,} {what}")
+            raise damaged(self.path, f"{self.subject} claims {count:,} {what}")
         return count
 
     def strings(self, count: int) -> list[str]:
@@ -175,19 +183,19 @@ class _Header:
                     raise self.overrun()
                 strings.append(data[start:at].decode())
         except UnicodeDecodeError:
-            raise _damaged(self.path, f"string {len(strings)} of {self.subject} is not UTF-8") from None
+            raise damaged(self.path, f"string {len(strings)} of {self.subject} is not UTF-8") from None
         self.at = at
         return strings
 
     def name(self) -> str:
         name = self.take(self.count("bytes for its name", _NAME_LIMIT)).decode(errors="surrogateescape")
         if not name or not name.isprintable():
-            raise _damaged(self.path, f"{self.subject} has the name {name!a:.60}")
+            raise damaged(self.path, f"{self.subject} has the name {name!a:.60}")
         return name
 
     def value_type(self) -> GGUFValueType:
         if (number := self.number("I")) > max(GGUFValueType):
-            raise _damaged(self.path, f"{self.subject} has the unknown type {number}")
+            raise damaged(self.path, f"{self.subject} has the unknown type {number}")
         return GGUFValueType(number)
 
     def value(self, key: str) -> tuple[Any, ValueType]:
@@ -204,7 +212,7 @@ class _Header:
         return self.values(element, count), (kind, element)
 
     def values(self, kind: GGUFValueType, count: int) -> list[Any]:
-        return self.strings(count) if kind is GGUFValueType.STRING else list(self.numbers(_STRUCT_CODES[kind], count))
+        return self.strings(count) if kind is GGUFValueType.STRING else list(self.numbers(STRUCT_CODES[kind], count))
 
     def tensor(self, name: str) -> GgufTensor:
         """Read a tensor's entry. Its offset still counts from the start of the data."""
@@ -216,7 +224,7 @@ class _Header:
         kind = GGMLQuantizationType(number)
         block, block_bytes = GGML_QUANT_SIZES[kind]
         if 0 in shape or shape[-1] % block:
-            raise _damaged(self.path, f"tensor {name} has shape {list(shape)}, which {kind.name} cannot hold")
+            raise damaged(self.path, f"tensor {name} has shape {list(shape)}, which {kind.name} cannot hold")
         return GgufTensor(kind, shape, self.path, offset, math.prod(shape) // block * block_bytes)
 
 
@@ -242,13 +250,13 @@ def _parse(header: _Header) -> GgufFile:
     for at in range(key_count):
         header.subject = f"key number {at}"
         if (key := header.name()) in part.metadata:
-            raise _damaged(part.path, f"it has the key {key} twice")
+            raise damaged(part.path, f"it has the key {key} twice")
         header.subject = f"key {key}"
         part.metadata[key], part.value_types[key] = header.value(key)
     for at in range(tensor_count):
         header.subject = f"the entry of tensor number {at}"
         if (name := header.name()) in part.tensors:
-            raise _damaged(part.path, f"it has the tensor {name} twice")
+            raise damaged(part.path, f"it has the tensor {name} twice")
         header.subject = f"the entry of tensor {name}"
         part.tensors[name] = header.tensor(name)
     return part
@@ -258,14 +266,14 @@ def _place_tensors(part: GgufFile, header_end: int, size: int) -> None:
     """Count the tensors' offsets from the start of the file, and check that each tensor has bytes of its own."""
     alignment = part._integer("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     if alignment.bit_count() != 1:
-        raise _damaged(part.path, f"general.alignment is {alignment}, which is not a power of two")
+        raise damaged(part.path, f"general.alignment is {alignment}, which is not a power of two")
     start = -(-header_end // alignment) * alignment
     previous, taken = "", 0
     for name, tensor in sorted(part.tensors.items(), key=lambda entry: entry[1].offset):
         if tensor.offset % alignment:
-            raise _damaged(part.path, f"tensor {name} does not start at a multiple of {alignment} bytes")
+            raise damaged(part.path, f"tensor {name} does not start at a multiple of {alignment} bytes")
         if tensor.offset < taken:
-            raise _damaged(part.path, f"tensors {previous} and {name} overlap")
+            raise damaged(part.path, f"tensors {previous} and {name} overlap")
         previous, taken = name, tensor.offset + tensor.nbytes
         if start + taken > size:
             raise CheckpointError(f"{part.path} is truncated: it ends before tensor {name} does. {_DOWNLOAD_AGAIN}")
@@ -296,4 +304,4 @@ def _check_parts(parts: Sequence[GgufFile]) -> None:
                 raise CheckpointError(f"{part.name} does not belong with the other parts: {found}. {_DOWNLOAD_AGAIN}")
         for name in part.tensors:
             if owners.setdefault(name, part.path) != part.path:
-                raise _damaged(part.path, f"its tensor {name} is also in {owners[name]}")
+                raise damaged(part.path, f"its tensor {name} is also in {owners[name]}")

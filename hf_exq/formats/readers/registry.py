@@ -17,6 +17,7 @@ from hf_exq.formats.readers import (
     bitsandbytes,
     compressed_tensors,
     float_settings,
+    gguf,
     gptq,
     mxfp4,
     scaled_floats,
@@ -120,6 +121,8 @@ def describe(
         if info := index.get(f"{name}.{suffix}"):
             raise unsupported(str(info.file), f"weights packed for {layout}, which tensor {name}.{suffix} belongs to")
     dense = index.get(f"{name}.weight")
+    if dense and dense.is_gguf_blocks:
+        return gguf.describe(name, dense, in_features, out_features)
     is_coded = dense and not dense.is_dense_float
     tensors = {suffix: info for suffix in SUFFIXES if (info := index.get(f"{name}.{suffix}"))}
     if settings and settings.floats and (tensors or is_coded):

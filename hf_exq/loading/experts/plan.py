@@ -13,6 +13,7 @@ from hf_exq.formats.module import PackedModule
 from hf_exq.formats.readers import mxfp4
 from hf_exq.formats.readers.registry import packed_module_of
 from hf_exq.formats.readers.scaled_floats import E4M3
+from hf_exq.loading.experts.gguf import gguf_sources
 from hf_exq.loading.experts.listed import Assembled, plan_listed
 from hf_exq.loading.experts.mixture import MixturePlan, find_mixtures, is_stacking, warn_dense_experts
 from hf_exq.loading.experts.separate import can_separate, separate_experts, slices_of_stacks
@@ -66,7 +67,7 @@ def plan_mixtures(model: Any, checkpoint: Checkpoint, transforms: list[Any], ski
     keymap = KeyMap(checkpoint.index.keys() - own_keys, transforms, model.state_dict(), model.base_model_prefix)
     plan.excluded, plan.matched = _excluded(mixtures, keymap, skipped)
     is_packed = bool(checkpoint.settings) and any(
-        packed_module_of(key) or key.endswith(mxfp4.ENDINGS) or info.dtype == E4M3
+        packed_module_of(key) or key.endswith(mxfp4.ENDINGS) or info.dtype == E4M3 or info.is_gguf_blocks
         for key, info in checkpoint.index.items()
     )
     separate = []
@@ -79,7 +80,11 @@ def plan_mixtures(model: Any, checkpoint: Checkpoint, transforms: list[Any], ski
             plan.assembled |= dense
             if not mixture.sources:
                 continue
-        elif whole := block_sources(mixture, checkpoint) or fp8_sources(mixture.form, checkpoint, stored):
+        elif (
+            whole := gguf_sources(mixture.form, checkpoint, stored)
+            or block_sources(mixture, checkpoint)
+            or fp8_sources(mixture.form, checkpoint, stored)
+        ):
             mixture.sources = whole
         elif is_packed:
             if not any(map(packed_module_of, mixture.own_keys)):

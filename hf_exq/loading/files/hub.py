@@ -43,7 +43,7 @@ def _cached_config(name: str, options: Mapping[str, Any]) -> Path | None:
     return config if config and any(file.suffix in _WEIGHT_SUFFIXES for file in config.parent.iterdir()) else None
 
 
-def _answers(name: str, filename: str, options: Mapping[str, Any]) -> bool:
+def answers(name: str, filename: str, options: Mapping[str, Any]) -> bool:
     url = hf_hub_url(name, filename, subfolder=options.get("subfolder"), revision=options.get("revision"))
     host = url.partition(f"/{name}/resolve/")[0]
     if host in _failures and time.monotonic() < _failures[host] + QUIET_PERIOD:
@@ -66,6 +66,6 @@ def folder_while_down(name: str, options: Mapping[str, Any]) -> Path | None:
     if os.path.isdir(name) or options.get("force_download") or not (config := _cached_config(name, options)):
         return None
     may_ask = not (options.get("local_files_only") or is_offline_mode())
-    if may_ask and _answers(name, config.name, options):
+    if may_ask and answers(name, config.name, options):
         return None
     return config.parents[len(Path(options.get("subfolder") or "").parts)]

@@ -12,6 +12,7 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from transformers.utils.hub import get_checkpoint_shard_files, hf_api
 
 from hf_exq.config import METHOD
+from hf_exq.formats.gguf.file import GgufFile
 from hf_exq.formats.index import index_checkpoint, index_headers, read_json
 from hf_exq.formats.module import TensorInfo
 from hf_exq.formats.readers.registry import is_readable_method
@@ -35,6 +36,11 @@ class Checkpoint:
     index: dict[str, TensorInfo]
     hub_options: Mapping[str, Any]  # the `hub_options` of its Repository
 
+    @property
+    def gguf(self) -> GgufFile | None:
+        """The file, if the checkpoint is a GGUF file."""
+        return next((info.gguf and info.gguf.file for info in self.index.values()), None)
+
 
 @dataclass(frozen=True)
 class Repository:
@@ -49,6 +55,8 @@ class Repository:
 
     def fetch(self, filename: str) -> Path | None:
         """Return a file's local path, downloading it if needed, or None if the repository has no such file."""
+        if not Path(self.name).is_dir() and (Path(self.name).is_file() or ":" in self.name):
+            return None  # The name is a GGUF file's, such as an adapter's.
         is_known = hub.pinned_commit(self.hub_options) and hub.look_in_cache(self.name, filename, self.hub_options)
         options = self.hub_options if is_known else self.options  # Do not probe the Hub for what the cache knows.
         path = cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **options)

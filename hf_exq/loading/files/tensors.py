@@ -1,8 +1,9 @@
 """Reads a checkpoint's tensors as they are needed."""
 
 import dataclasses
+import functools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch
 from safetensors import safe_open
 from transformers.modeling_utils import load_state_dict
 
+from hf_exq.formats.gguf.file import GgufTensor
 from hf_exq.formats.module import PackedModule
 from hf_exq.formats.packed import PackedWeight
 from hf_exq.formats.readers import registry
@@ -31,7 +33,8 @@ class TensorReader(ExitStack):
     def __init__(self, checkpoint: Checkpoint, state: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         self.index, self.settings = checkpoint.index, checkpoint.settings
-        pickles = {key: info.file for key, info in self.index.items() if info.file.suffix != ".safetensors"}
+        others = ((key, info.file) for key, info in self.index.items() if not info.gguf)
+        pickles = {key: file for key, file in others if file.suffix != ".safetensors"}
         state = state or ChainMap(*(load_state_dict(str(file)) for file in set(pickles.values())))
         self.pickled = {key: state[key] for key in pickles if key in state}
         self.files: dict[Path, Any] = {}
@@ -41,6 +44,11 @@ class TensorReader(ExitStack):
 
     def read(self, key: str, rows: Any = ...) -> torch.Tensor:
         path = self.index[key].file
+        if parameter := self.index[key].gguf:
+            if not isinstance(rows, tuple):
+                return parameter.read_dense(self.fetcher("cpu"), rows)
+            values = parameter.read_dense(self.fetcher("cpu"), rows[0])
+            return values[rows[1:] if isinstance(rows[0], int) else (slice(None), *rows[1:])]
         if key in self.pickled:
             return self.pickled[key][rows].detach()
         if rows is not ...:  # Without a memory map, reading a slice would read the whole tensor.
@@ -55,15 +63,29 @@ class TensorReader(ExitStack):
     def stack(self, keys: Sequence[str], device: Any) -> torch.Tensor:
         """Read tensors of one shape into one stacked tensor on `device`."""
         tensors = [(key, self.index[key]) for key in keys]
-        if not bulk.IS_AVAILABLE or self.pickled or len({info.dtype for _, info in tensors}) > 1:
+        if tensors[0][1].gguf:
+            parts = [info.gguf.read_dense(self.fetcher(device)) for _, info in tensors]
+        elif not bulk.IS_AVAILABLE or self.pickled or len({info.dtype for _, info in tensors}) > 1:
             parts = [self.read(key).to(device) for key in keys]
-            return torch.stack(parts) if len(parts) > 1 else parts[0][None]
+        else:
+            return self._bulk_reader().stack(tensors, device)
+        return torch.stack(parts) if len(parts) > 1 else parts[0][None]
+
+    def fetcher(self, device: Any) -> Callable[[GgufTensor], torch.Tensor]:
+        """Return a function that reads a GGUF tensor's bytes to `device`."""
+        if not bulk.IS_AVAILABLE:
+            return lambda tensor: tensor.read().to(device)
+        return functools.partial(self._bulk_reader().fetch, device=device)
+
+    def _bulk_reader(self) -> bulk.BulkReader:
         if self._bulk is None:
             self.callback(setattr, self, "_bulk", None)
             self._bulk = self.enter_context(bulk.BulkReader())
-        return self._bulk.stack(tensors, device)
+        return self._bulk
 
     def unpack(self, module: PackedModule, device: Any, with_codes: bool = True) -> PackedWeight:
+        if module.gguf:  # Its codes lie between its scales, so they are read in any case.
+            return module.gguf.read_packed(self.fetcher(device))
         codes = registry.codes_suffix(module)
         tensors = {each: self.read(f"{module.name}.{each}").to(device) for each in module.tensors if each != codes}
         if with_codes:
