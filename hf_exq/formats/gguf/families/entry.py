@@ -65,7 +65,8 @@ class Entry:
 
     def read(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         """Returns the parameter, given the dense values of `names`. Values that change should come in fp32."""
-        parts = [part.reshape(shape) for part, shape in zip(parts, self.parts.values(), strict=True)]
+        shapes = self.parts.values()  # A file may leave out outer axes of size 1.
+        parts = [part[(None,) * (len(shape) - part.ndim)] for part, shape in zip(parts, shapes, strict=True)]
         values = parts[0] if len(parts) == 1 else torch.cat(parts, self.row_axis)
         values = _take(_take(values, self.row_axis, self.row_order), -1, self.input_order)
         if self.change:

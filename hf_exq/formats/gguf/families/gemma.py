@@ -54,7 +54,7 @@ def gemma3(layer: Tensors) -> None:
 def _query_scalar(layers_of_27b: int, fields: Fields) -> int:
     """No key states it. It is the head size, except in the 27B models, which llama.cpp knows by their depth."""
     is_27b = fields["num_hidden_layers"] == layers_of_27b
-    return fields["hidden_size"] // fields["num_attention_heads"] if is_27b else fields["head_dim"]
+    return max(fields["hidden_size"] // fields["num_attention_heads"], 1) if is_27b else fields["head_dim"]
 
 
 def _heads_of(config: Any, index: int) -> tuple[int, int]:

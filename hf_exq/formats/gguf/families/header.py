@@ -98,7 +98,7 @@ class Source:
         if name not in self.shapes:
             raise self.damaged(f"tensor {name} is missing")
         found = tuple(self.shapes[name])
-        if (1,) * (4 - len(found)) + found != (1,) * (4 - len(shape)) + shape:  # ggml drops outer axes of size 1
+        if (1,) * (len(shape) - len(found)) + found != shape:  # llama-quantize drops outer axes of size 1
             raise self.damaged(f"tensor {name} has the shape {list(found)}, but the file's keys imply {list(shape)}")
 
     def refuse(self, key: str) -> CheckpointError:

@@ -115,6 +115,8 @@ class DeltaNets(Setting):
             raise source.bad_value("ssm.group_count", f"a divisor of its {heads} value heads")
         source.expect("ssm.inner_size", heads * size)
         recurrent = not_last_of(source.count("full_attention_interval", 4), fields["num_hidden_layers"])
+        if "attention.recurrent_layers" in source:  # Newer converters list the blocks, prediction layers too.
+            recurrent = source.flags("attention.recurrent_layers", source.count("block_count"))[: len(recurrent)]
         fields |= {"linear_value_head_dim": size, "layer_types": [DELTA if each else FULL for each in recurrent]}
 
     def write(self, config: Any, sink: Sink) -> None:
@@ -144,7 +146,7 @@ class Sections(Setting):
         sink.put(_SECTIONS, [*own[:3], 0])
 
 
-_QWEN2 = (*SIZES, MLP_WIDTH, Heads(fill_width=True), Rope())
+_QWEN2 = (*SIZES, MLP_WIDTH, Heads(fill_width=True), Rope(), Unused(("use_parallel_residual",)))
 _QWEN3 = (*SIZES, MLP_WIDTH, Heads(), Rope())
 _MIXTURE = (Experts("num_experts"), EXPERT_WIDTH)
 _SHARED = Count(

@@ -27,7 +27,7 @@ class Rope(Setting):
     kinds: tuple[str, ...] = PLAIN  # the types of RoPE that llama.cpp and transformers both run in this family
     partial: bool = False  # RoPE may leave out a part of each head
     by_layer_type: bool = False  # layers with windows have an unscaled RoPE of their own
-    sliding_base: float | None = None  # its base, if the file has none. None means the other layers' base.
+    sliding_base: float | None = None  # its default base. With None, llama.cpp always uses the other layers' base.
     truncates: bool = True  # YaRN rounds its range of frequencies. In llama.cpp it always does.
     tunable_yarn: bool = False  # llama.cpp reads YaRN's betas and log multiplier
 
@@ -90,7 +90,8 @@ class Rope(Setting):
     def write(self, config: Any, sink: Sink) -> None:
         rope, size = config.rope_parameters, head_size(config)
         if self.by_layer_type:
-            write_sliding_base(rope[SLIDING], sink)
+            is_heeded = self.sliding_base is not None or rope[SLIDING]["rope_theta"] == rope[FULL]["rope_theta"]
+            write_sliding_base(rope[SLIDING], sink, is_heeded)
             rope = rope[FULL]
         share, kind = rope.get("partial_rotary_factor", 1.0), rope.get("rope_type", "default")
         if share != 1 and not self.partial:
@@ -148,10 +149,10 @@ def read_base(source: Source, key: str, default: float = 1e4) -> float:
     return base
 
 
-def write_sliding_base(rope: Parameters, sink: Sink) -> None:
+def write_sliding_base(rope: Parameters, sink: Sink, is_heeded: bool = True) -> None:
     if rope.get("rope_type", "default") != "default" or rope.get("partial_rotary_factor", 1) != 1:
         raise sink.refuse(f"rope_parameters[{SLIDING!r}]", rope, "layers with windows have the default RoPE")
-    sink.put("rope.freq_base_swa", float(rope["rope_theta"]))
+    (sink.put if is_heeded else sink.put_unheeded)("rope.freq_base_swa", float(rope["rope_theta"]))
 
 
 def share_of(part: int, whole: int) -> float:

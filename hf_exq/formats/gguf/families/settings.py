@@ -9,6 +9,7 @@ from hf_exq.formats.gguf.families.header import Sink, Source
 Fields = dict[str, Any]  # a config's arguments, as far as earlier rows have read them
 SLIDING, FULL, DELTA = "sliding_attention", "full_attention", "linear_attention"
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+_MAX_BLOCKS = 512  # as in llama.cpp
 
 
 class Setting:
@@ -115,8 +116,8 @@ class Blocks(Setting):
 
     def read(self, source: Source, fields: Fields) -> None:
         blocks, predicting = source.count("block_count"), source.count("nextn_predict_layers", 0, least=0)
-        if blocks > len(source.shapes):
-            raise source.bad_value("block_count", f"less than its {len(source.shapes)} tensors")
+        if blocks > min(len(source.shapes), _MAX_BLOCKS):
+            raise source.bad_value("block_count", f"less than its {len(source.shapes)} tensors and {_MAX_BLOCKS + 1}")
         if predicting >= blocks:
             raise source.bad_value("nextn_predict_layers", f"less than its {blocks} blocks")
         fields["num_hidden_layers"] = blocks - predicting

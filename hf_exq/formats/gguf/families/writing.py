@@ -12,7 +12,7 @@ from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.gguf.families.header import Sink, Source
 from hf_exq.formats.gguf.families.reading import config_from
 from hf_exq.formats.gguf.families.registry import family_of
-from hf_exq.formats.gguf.families.settings import DELTA, SLIDING
+from hf_exq.formats.gguf.families.settings import FULL, SLIDING
 
 _WITHOUT_EFFECT = {
     "attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "pretraining_tp", "use_cache",
@@ -20,9 +20,10 @@ _WITHOUT_EFFECT = {
     "bos_token_id", "eos_token_id", "pad_token_id",
     *(field.name for field in dataclasses.fields(PreTrainedConfig)),
 }  # fmt: skip
+_WINDOWS = ("sliding_window", "layer_types")
 # These are compared by what follows from them, or refused as they are written.
 _COMPARED_OTHERWISE = {
-    "rope_parameters", "head_dim", "sliding_window", "use_sliding_window", "max_window_layers", "layer_types",
+    "rope_parameters", "head_dim", "use_sliding_window", "max_window_layers", *_WINDOWS,
     "no_rope_layer_interval", "use_double_wide_mlp", "vocab_size_per_layer_input", "use_bidirectional_attention",
 }  # fmt: skip
 _ONLY_WITH_EXPERTS = ("num_experts", "top_k_experts", "moe_intermediate_size")
@@ -62,16 +63,25 @@ def _effective(config: Any) -> dict[str, Any]:
         values["no_rope_layers"] = values["no_rope_layers"][: len(layers)]
     if getattr(config, "hidden_size_per_layer_input", 0):
         values["vocab_size_per_layer_input"] = config.vocab_size_per_layer_input
-    # A window that spans the whole context is none.
-    window = getattr(config, "sliding_window", None) or math.inf
-    window = window if window < config.max_position_embeddings else None
-    declared = config.layer_types if "layer_types" in type(config).__dataclass_fields__ else [SLIDING] * len(layers)
-    kinds = [kind if kind == DELTA or (kind == SLIDING and window) else "full_attention" for kind in declared]
     return values | {
-        "sliding_window": window if SLIDING in kinds else None,
-        "layer_types": kinds,
+        **_windows(config),
         "use_bidirectional_attention": getattr(config, "use_bidirectional_attention", None) in (True, "all"),
         "is_causal": getattr(config, "is_causal", True),
+    }
+
+
+def _windows(config: Any) -> dict[str, Any]:
+    """Returns the window and the layers that have it. One that spans the whole context is none."""
+    declared = {
+        field.name: getattr(config, field.name) for field in dataclasses.fields(config) if field.name in _WINDOWS
+    }
+    window = declared.get("sliding_window") or math.inf
+    kinds = declared.get("layer_types", [SLIDING] * config.num_hidden_layers)
+    if window >= config.max_position_embeddings and SLIDING not in config.rope_parameters:
+        kinds = [FULL if kind == SLIDING else kind for kind in kinds]
+    return {
+        "sliding_window": min(window, config.max_position_embeddings) if SLIDING in kinds else None,
+        "layer_types": kinds,
     }
 
 
