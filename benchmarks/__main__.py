@@ -15,7 +15,7 @@ from benchmarks import (
     calibration,
     cpu,
     generate,
-    gguf_peer,
+    gguf_models,
     loading,
     matmul,
     quality,
@@ -35,7 +35,8 @@ _FUNCTIONS: list[Callable[[Options], Table]] = [
     quality.perplexity, calibration.calibration, quality.kv_quality,
     quality.nf4_adapter, quality.merging, quality.loss_curve,
     serving.files, serving.serve, serving.serve_adapters, serving.serve_latency, serving.soak, agents.agents,
-    gguf_peer.llama_cpp, cpu.cpu, cpu.cpu_matmul, training.adapter_loading, training.training,
+    gguf_models.gguf, gguf_models.llama_cpp,
+    cpu.cpu, cpu.cpu_matmul, training.adapter_loading, training.training,
     training.training_peers, trainers.sft, trainers.grpo, trainers.grpo_reward, trainers.resuming,
 ]  # fmt: skip
 BENCHMARKS = {function.__name__.replace("_", "-"): function for function in _FUNCTIONS}

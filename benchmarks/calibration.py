@@ -16,7 +16,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import models
-from benchmarks.gguf_peer import run_program
+from benchmarks.gguf_models import run_program
 from benchmarks.options import Options, Table, has_peer, skip
 from benchmarks.quality import kl, windows_of
 from benchmarks.timing import DEVICE, HAS_GPU

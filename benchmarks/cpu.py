@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks import models
-from benchmarks.gguf_peer import write_gguf
+from benchmarks.gguf_files import write_gguf
 from benchmarks.options import Options, Table, has_peer
 from benchmarks.timing import generate_seconds, prompt, seconds
 from hf_exq import ExqConfig, QuantLinear
@@ -42,7 +42,7 @@ def cpu(options: Options) -> Table:
     """Decoding and prefill of --model, beside llama-cpp-python on as many threads."""
     model = _load(options)
     contenders: dict[str, Generate] = {"hf-exq": functools.partial(generate_seconds, model)}
-    if has_peer("llama.cpp", "llama_cpp") and has_peer("llama.cpp", "gguf"):
+    if has_peer("llama.cpp", "llama_cpp"):
         contenders["llama.cpp"] = _llama_cpp(options, model.config)
 
     def rates(run: Generate) -> tuple[float, float]:
