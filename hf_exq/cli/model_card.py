@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 _FRONT_MATTER = re.compile(r"---\s*\n(?:.*?\n)??---[ \t\r]*\n", re.DOTALL)
-_NAMES = {"gptq": "GPTQ", "awq": "AWQ"}
+_NAMES = {"gptq": "GPTQ", "awq": "AWQ", "gguf": "GGUF"}
+GGUF_READERS = ["llama.cpp", "Ollama"]
 _START, _END = "<!-- hf-exq -->", "<!-- /hf-exq -->"
 
 
@@ -31,15 +32,20 @@ def without_our_lines(card: bytes) -> bytes:
     return re.sub(f"{_START}.*?{_END}[\r\n]*".encode(), b"", card, count=1, flags=re.DOTALL)
 
 
-def write_card(folder: Path, name: str, loading_class: str, settings: dict[str, Any], readers: list[str]) -> None:
+def write_card(folder: Path, name: str, loading_class: str, method: str, readers: list[str]) -> None:
     """Adds loading instructions to the folder's README.md, right after any front matter."""
-    path, method = folder / "README.md", settings["quant_method"]
+    path = folder / "README.md"
     old = path.read_text("utf-8-sig", errors="replace") if path.exists() else ""
     end = match.end() if (match := _FRONT_MATTER.match(old)) else 0
     arguments = f'{json.dumps(name)}, quantization_config=ExqConfig(), device_map="auto"'
     imports = f"from hf_exq import ExqConfig\nfrom transformers import {loading_class}"
     python = f"{imports}\n\nmodel = {loading_class}.from_pretrained({arguments})"
-    lines = [python, *[f"vllm serve {shlex.quote(name)}"] * ("vLLM" in readers)]
+    commands = {
+        "vLLM": f"vllm serve {shlex.quote(name)}",
+        "llama.cpp": f"llama-cli -m {shlex.quote(f'{name}/model.gguf')}",
+        "Ollama": f"ollama create my-model -f {shlex.quote(f'{name}/Modelfile')}",
+    }
+    lines = [python, *(command for reader, command in commands.items() if reader in readers)]
     code = "\n\nOr:\n\n".join(textwrap.indent(each, "    ") for each in lines)  # A name could close a fence.
     ours = f"Saved by hf-exq as {_NAMES.get(method, method)}. It is read by {', '.join(['hf-exq', *readers])}."
     path.write_text(f"{old[:end]}{_START}\n{ours}\n\n{code}\n\n{_END}\n\n{old[end:]}", "utf-8")

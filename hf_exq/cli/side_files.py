@@ -1,5 +1,6 @@
 """Saves a model with its side files: the processor, templates, card and licence from its repository."""
 
+import copy
 import json
 import shutil
 from collections.abc import Iterator
@@ -17,6 +18,8 @@ from hf_exq.cli.model_card import without_our_lines
 from hf_exq.formats.repository import SIDE_FILES
 from hf_exq.loading.files.repository import Repository
 from hf_exq.log import warn_once
+from hf_exq.saving.gguf.header import new_header
+from hf_exq.saving.gguf.model import FORMAT as GGUF
 
 # Only data is copied: no code, and no pickle, which can hold code.
 _DATA = (
@@ -31,6 +34,7 @@ _OF_TOKENIZER = (
     "tekken.json",
 )  # fmt: skip
 _OF_TEMPLATE = ("chat_template.*", "additional_chat_templates/*")
+_FOR_PEOPLE = ("*.md", "LICEN[CS]E*", "NOTICE*", "Notice*", "COPYING*")
 # Without these files the model runs differently or not at all.
 _NEEDED = ("*processor_config.json", "chat_template.*", "modules.json", "sentence_*.json", *_IN_FOLDERS)
 
@@ -72,7 +76,7 @@ def _data_files(repository: Repository) -> Iterator[tuple[str, Path]]:
 
 def find_side_files(inputs: Inputs) -> dict[str, Path]:
     """Returns the side files by their names in the result. An adapter's tokenizer and processor win."""
-    files = dict(_data_files(inputs.repository))
+    files = {} if inputs.gguf else dict(_data_files(inputs.repository))
     if inputs.adapter is None:
         return files
     theirs = dict(_data_files(Repository(inputs.adapter, {})))
@@ -83,20 +87,41 @@ def find_side_files(inputs: Inputs) -> dict[str, Path]:
     return files | {name: path for name, path in theirs.items() if name.endswith("processor_config.json")}
 
 
-def save_model(model: Any, inputs: Inputs, side_files: dict[str, Path], folder: Path, **options: Any) -> None:
+def check_fits_gguf(inputs: Inputs) -> None:
+    """Raises if llama.cpp has no such model or tokenizer, which is known before the weights are loaded."""
+    inputs.check_generates("--format gguf", decoder_only=True)
+    config = copy.deepcopy(inputs.config.get_text_config())
+    if inputs.adapter is not None:  # It may add tokens.
+        config.vocab_size = max(config.vocab_size, len(inputs.tokenizer))
+    if not inputs.gguf:
+        new_header(config, inputs.name, inputs.tokenizer, GenerationConfig.from_dict(dict(inputs.generation or {})))
+
+
+def _save_with_settings(model: Any, inputs: Inputs, folder: Path, format: str | None) -> None:
     vars(model.config).pop("auto_map", None)  # It names the repository's code, which is not copied.
     if inputs.generation is not None:
         # transformers loads many settings that it refuses to save, such as a temperature without do_sample.
         model.generation_config = GenerationConfig()
-    model.save_pretrained(folder, **options)
+    model.save_pretrained(folder, **({"quantization_format": format} if format else {}))
     if inputs.generation is not None:
         (folder / GENERATION_CONFIG_NAME).write_text(json.dumps(inputs.generation, indent=2) + "\n")
     if inputs.tokenizer is not None:
         inputs.tokenizer.save_pretrained(folder)
+
+
+def save_model(
+    model: Any, inputs: Inputs, side_files: dict[str, Path], folder: Path, format: str | None = None
+) -> None:
+    if format == GGUF:  # The file holds the tokenizer and the settings.
+        keeps_tokenizer = inputs.gguf and inputs.tokenizer.name_or_path != inputs.adapter
+        model.save_pretrained(folder, quantization_format=GGUF, tokenizer=None if keeps_tokenizer else inputs.tokenizer)
+        side_files = {name: path for name, path in side_files.items() if _matches(name, _FOR_PEOPLE)}
+    else:
+        _save_with_settings(model, inputs, folder, format)
     for name, path in side_files.items():
-        if not (copy := folder / name).exists():
-            copy.parent.mkdir(exist_ok=True)
+        if not (target := folder / name).exists():
+            target.parent.mkdir(exist_ok=True)
             if name == "README.md":
-                copy.write_bytes(without_our_lines(path.read_bytes()))
+                target.write_bytes(without_our_lines(path.read_bytes()))
             else:
-                shutil.copyfile(path, copy)
+                shutil.copyfile(path, target)

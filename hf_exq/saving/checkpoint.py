@@ -15,9 +15,11 @@ from hf_exq.formats.packed import PackedWeight
 from hf_exq.formats.writers import gptq_awq
 from hf_exq.formats.writers.choice import Layers, Writer, choose_writer
 from hf_exq.formats.writers.fused_modules import is_experts
+from hf_exq.formats.writers.schemes import as_integers
 from hf_exq.loading.names import saved_names
 from hf_exq.log import warn_once
 from hf_exq.nn.activation import scaled_inputs
+from hf_exq.nn.embedding import QuantEmbedding
 from hf_exq.nn.linear import PackedLayer, QuantLinear
 from hf_exq.nn.state import remove_packed
 from hf_exq.ops.layout import KernelWeight, from_kernel
@@ -53,7 +55,7 @@ def weight_to_save(name: str, layer: PackedLayer, state: Tensors) -> KernelWeigh
 
 
 def _packed_weight(name: str, layer: PackedLayer, state: Tensors) -> PackedWeight:
-    return from_kernel(weight_to_save(name, layer, state))
+    return as_integers(from_kernel(weight_to_save(name, layer, state)))
 
 
 def _dense_modules(model: Any, state: Tensors) -> list[str]:
@@ -109,6 +111,20 @@ def _fold_activation_scales(model: Any, state: Tensors, transposed: Collection[s
         state[f"{name}.weight"] = weight.T.contiguous() if is_conv1d else weight
 
 
+def _expand_embeddings(model: Any, state: Tensors) -> None:
+    """Makes packed embeddings dense, and a head that is tied to one or is in GGUF's blocks. fp32 holds them exactly."""
+    embeddings = {name: each for name, each in model.named_modules() if isinstance(each, QuantEmbedding)}
+    head, dense = model.get_output_embeddings(), {}
+    is_tied = bool(embeddings) and model.config.get_text_config().tie_word_embeddings
+    heads = {name: each for name, each in _packed_layers(model, state).items() if each is head}
+    for name, layer in (embeddings | heads).items():
+        if f"{name}.qweight" in state and (name in embeddings or is_tied or layer.layout.traits.is_block):
+            if not (is_tied and layer is head and (values := dense.get(model.get_input_embeddings())) is not None):
+                values = dense[layer] = from_kernel(weight_to_save(name, layer, state).to("cpu")).dequantize()
+            remove_packed(state, f"{name}.")
+            state[f"{name}.weight"] = values
+
+
 def _awq_with_scales(layers: Layers, format: str | None) -> Writer | None:
     """Returns an AWQ writer, since only that format has activation scales, or None if it cannot hold the layers."""
     if format not in (None, "awq"):
@@ -126,6 +142,7 @@ def standard_checkpoint(
 ) -> StandardCheckpoint:
     """Returns `state` with standard tensors in place of the kernels' layout, and their `quantization_config`."""
     tensors, writer = dict(state), None
+    _expand_embeddings(model, tensors)
     layers = _layers(model, tensors, loaded)
     check_same_layers(model, state)
     if scaled_inputs(model) and not (layers.packed and (writer := _awq_with_scales(layers, format))):

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from hf_exq import patching
+from hf_exq.formats.gguf.families import read_config
+from hf_exq.formats.gguf.file import GgufFile
 from hf_exq.loading.names import KeyMap
 from hf_exq.loading.plan import Plan
 from hf_exq.loading.selection import is_plain_linear
@@ -15,6 +17,7 @@ from hf_exq.loading.unused import STORED_CONSTANTS, is_causal_mask
 from hf_exq.nn.linear import QuantLinear
 
 _ATTRIBUTE = "_exq_source"  # It is kept on the model, since dequantize() removes the quantizer.
+_LOCATION = ("revision", "subfolder", "cache_dir")
 _BLOCK = re.compile(r".*?(^|\.)\d+(?=\.)")
 
 
@@ -24,10 +27,15 @@ class SourceCheckpoint:
     standalone: frozenset[str]  # the unloaded tensors that lie outside every block and module of the model
     prediction_tensors: Mapping[str, torch.Tensor]  # the unloaded prediction layer, which every save writes
     unbiased: frozenset[str]  # the linear layers that the config builds without a bias
+    # These have defaults, for models that were pickled without them.
+    name: str = ""
+    location: Mapping[str, str] = field(default_factory=dict)  # the Hub options that find its files, but never a token
+    gguf: GgufFile | None = None  # with an absolute path
+    gguf_config: Any = None  # the file's own config, which may take tensors to read and so cannot wait for a save
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         patching.prepare("saving")  # Nothing else would install these for an unpickled, dequantized model.
-        vars(self).update(state)
+        vars(self).update({"location": {}} | state)
 
 
 def _owner(key: str) -> str:
@@ -54,7 +62,12 @@ def record_source(model: Any, plan: Plan, prediction_tensors: Mapping[str, torch
     standalone = (key for key in unloaded if _owner(key) not in built)
     bare = ((name, each) for name, each in model.named_modules() if getattr(each, "bias", None) is None)
     unbiased = (name for name, each in bare if isinstance(each, QuantLinear) or is_plain_linear(each))
-    source = SourceCheckpoint(frozenset(unloaded), frozenset(standalone), prediction_tensors, frozenset(unbiased))
+    checkpoint, gguf = plan.checkpoint, plan.checkpoint.gguf
+    location = {key: value for key, value in checkpoint.hub_options.items() if key in _LOCATION and value}
+    source = SourceCheckpoint(
+        frozenset(unloaded), frozenset(standalone), prediction_tensors, frozenset(unbiased), checkpoint.name, location,
+        gguf and replace(gguf, path=gguf.path.absolute()), gguf and read_config(gguf),
+    )  # fmt: skip
     setattr(model, _ATTRIBUTE, source)
 
 

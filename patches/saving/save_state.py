@@ -25,6 +25,8 @@ from hf_exq.patching import Patcher
 from hf_exq.plugin.quantizer import ExqQuantizer, SaveKeywords
 from hf_exq.saving.biases import declaring_biases
 from hf_exq.saving.checkpoint import Tensors
+from hf_exq.saving.gguf.model import FORMAT as GGUF
+from hf_exq.saving.gguf.model import save_gguf
 from hf_exq.saving.overwriting import check_kept, tensors_to_keep
 from hf_exq.saving.source import source_of
 from hf_exq.saving.staging import replacing_model
@@ -47,6 +49,26 @@ def _state_to_save(model: Any, given: Tensors | None) -> Iterator[Any]:
         )
     with declaring_biases(model, {f"{name}.bias" for name in source.unbiased} & state.keys()) as zeros:
         yield {**zeros, **state, **source.prediction_tensors}
+
+
+def _choose_format(model: Any, format: str | None) -> str | None:
+    """Checks the format that was asked for. By default, a quantized model that was read from GGUF stays GGUF."""
+    if format not in (None, *FORMATS, GGUF):
+        raise ValueError(f"quantization_format must be one of {', '.join([*FORMATS, GGUF])}, not {format!r}.")
+    is_quantized = isinstance(getattr(model, "hf_quantizer", None), ExqQuantizer)
+    if format and (model._hf_peft_config_loaded or not (is_quantized or format == GGUF)):
+        raise ValueError("quantization_format is for quantized weights, and this would save none. Leave it out.")
+    source = source_of(model)
+    return format or (GGUF if is_quantized and source and source.gguf and not model._hf_peft_config_loaded else None)
+
+
+def _save_as_gguf(model: Any, state: Tensors, folder: Path, call: inspect.BoundArguments) -> None:
+    if option := next((name for name in ("variant", "push_to_hub") if call.arguments[name]), None):
+        remedy = "Name the file with gguf_file=" if option == "variant" else "Upload the folder with `hf upload`"
+        raise ValueError(f"A GGUF save takes no {option}. {remedy}.")
+    source: Any = source_of(model)
+    if model.should_save_on_this_rank(call.arguments["is_main_process"]):
+        save_gguf(model, state, source, folder, call.kwargs.get("gguf_file"), call.kwargs.get("tokenizer"))
 
 
 def install(patch: Patcher) -> None:
@@ -75,11 +97,9 @@ def install(patch: Patcher) -> None:
                 )
             if source_of(self) is None:
                 return stock(self, *args, **kwargs)
-        format = kwargs.pop("quantization_format", None)
-        if format not in (None, *FORMATS):
-            raise ValueError(f"quantization_format must be one of {', '.join(FORMATS)}, not {format!r}.")
-        if format and (self._hf_peft_config_loaded or not isinstance(quantizer, ExqQuantizer)):
-            raise ValueError("quantization_format is for quantized weights, and this would save none. Leave it out.")
+        if self._hf_peft_config_loaded and kwargs.get("quantization_format") == GGUF:
+            return stock(self, *args, **kwargs)  # patches/adapters/gguf/ writes an adapter's file.
+        format = _choose_format(self, kwargs.pop("quantization_format", None))
         if is_sharded(self):  # This holds for an adapter too, which transformers would gather on one rank only.
             refuse_when_sharded("save_pretrained", "Save from one process, or with `hf-exq quantize`.")
         call = signature.bind(plain := without_wrappers(self), *args, **kwargs)
@@ -98,6 +118,10 @@ def install(patch: Patcher) -> None:
     def save(self: Any, call: inspect.BoundArguments, format: str | None) -> None:
         folder, pushes = Path(call.arguments["save_directory"]).absolute(), call.arguments["push_to_hub"]
         with _state_to_save(self, call.arguments["state_dict"]) as state:
+            if format == GGUF:
+                return _save_as_gguf(self, state, folder, call)
+            if "gguf_file" in call.kwargs:
+                raise ValueError('gguf_file names a GGUF save. Add quantization_format="gguf", or leave it out.')
             if not call.arguments["is_main_process"]:
                 return write(call, format, state)
             with replacing_model(folder, call.arguments["variant"]) as staging:

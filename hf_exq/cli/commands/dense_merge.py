@@ -56,4 +56,4 @@ def with_adapter_merged(inputs: Inputs, parent: Path) -> Iterator[Inputs]:
         return
     with scratch_folder(parent) as folder:
         _save_merged(inputs, inputs.adapter, folder)
-        yield dataclasses.replace(inputs, name=str(folder), adapter=None, revision=None)
+        yield dataclasses.replace(inputs, name=str(folder), adapter=None, revision=None, gguf=None)

@@ -2,15 +2,17 @@
 
 import argparse
 import contextlib
-import dataclasses
 import time
 from pathlib import Path
+from typing import Any
 
 from hf_exq.cli.options import add_column
 
+FORMATS = ("gptq", "awq", "compressed-tensors", "gguf")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model or a LoRA, as a Hub id or a folder")
+    parser.add_argument("model", metavar="MODEL", help="a model or a LoRA, as a Hub id, a folder or a GGUF file")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     method = parser.add_mutually_exclusive_group()
     method.add_argument(
@@ -30,11 +32,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--asymmetric", action="store_const", const=False, dest="symmetric", help="a zero point for each group"
     )
     parser.add_argument(
-        "--format", choices=("gptq", "awq", "compressed-tensors"),
-        help="default: one that vLLM reads. With it, a quantized MODEL is converted without loss or not at all",
+        "--format", choices=FORMATS,
+        help="gguf is for llama.cpp and Ollama. Default: one that vLLM reads, or gguf for a GGUF file. "
+        "With it, a quantized MODEL is converted without loss or not at all",
     )  # fmt: skip
     parser.add_argument("--eval", metavar="FILE", help="compare with the dense model on this file's first 8,192 tokens")
     add_column(parser)
+
+
+def _check_blocks_of_32(arguments: argparse.Namespace, config: Any) -> None:
+    """Refuses what would be quantized, perhaps for an hour, to weights that GGUF cannot hold."""
+    from hf_exq.formats.gguf.families import Kind, tensor_table
+
+    if arguments.symmetric is False and 8 in (arguments.bits, arguments.quantize_head):
+        raise ValueError("GGUF has no 8-bit type with zero points. Leave out --asymmetric, or change --format.")
+    if (arguments.group_size or -1) > 0 and arguments.group_size % 32:
+        raise ValueError("GGUF has blocks of 32 weights. Make --group-size a multiple of 32, or change --format.")
+    for entry in tensor_table(config.get_text_config()):
+        if entry.kind in (Kind.LINEAR, Kind.EXPERTS) and (inputs := entry.parts[entry.names[0]][-1]) % 32:
+            raise ValueError(
+                f"GGUF has blocks of 32 weights, and {entry.parameter} has {inputs} inputs. Change --format."
+            )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -43,9 +61,9 @@ def run(arguments: argparse.Namespace) -> int:
     from hf_exq.cli.commands.evaluate import compare, cut_windows
     from hf_exq.cli.inputs import read_inputs
     from hf_exq.cli.loading import load_model
-    from hf_exq.cli.model_card import describe_readers, other_readers, write_card
+    from hf_exq.cli.model_card import GGUF_READERS, describe_readers, other_readers, write_card
     from hf_exq.cli.output import staged_folder
-    from hf_exq.cli.side_files import find_side_files, save_model
+    from hf_exq.cli.side_files import check_fits_gguf, find_side_files, save_model
     from hf_exq.corpus.files import read_calibration
     from hf_exq.nn.experts.module import QuantExperts
     from hf_exq.nn.experts.separate import Experts
@@ -61,6 +79,11 @@ def run(arguments: argparse.Namespace) -> int:
         )
     if arguments.format == "awq" and (arguments.bits != 4 or arguments.quantize_head):
         raise ValueError("AWQ has 4 bits and a dense head. Leave out --bits and --quantize-head, or change --format.")
+    format = arguments.format or ("gguf" if inputs.gguf else None)
+    if format == "gguf":
+        check_fits_gguf(inputs)
+        if not is_quantized:
+            _check_blocks_of_32(arguments, inputs.config)
     calibration: str | list | None = None if arguments.no_calibration else "quick" if arguments.quick else "thorough"
     if arguments.calibration is not None:
         inputs.check_reads_text("--calibration")
@@ -81,17 +104,21 @@ def run(arguments: argparse.Namespace) -> int:
             # The dense merge of an adapter outlives this block, as it is the baseline of --eval.
             inputs = merge.enter_context(with_adapter_merged(inputs, Path(arguments.out).resolve().parent))
             model = load_model(inputs, options)
-            save_model(model, inputs, side_files, folder, quantization_format=arguments.format)
-            settings = model.config.quantization_config.to_dict()
-            has_experts = any(isinstance(each, Experts | QuantExperts) for each in model.modules())
-            readers = other_readers(settings, has_experts, obstacle := model.hf_quantizer.vllm_obstacle)
-            write_card(folder, Path(arguments.out).resolve().name, inputs.loading_class.__name__, settings, readers)
-            size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+            save_model(model, inputs, side_files, folder, format)
+            method, readers, obstacle = format, GGUF_READERS, model.hf_quantizer.vllm_obstacle
+            loading_class = "AutoModelForCausalLM"
+            if format != "gguf":
+                settings = model.config.quantization_config.to_dict()
+                has_experts = any(isinstance(each, Experts | QuantExperts) for each in model.modules())
+                method, readers = settings["quant_method"], other_readers(settings, has_experts, obstacle)
+                loading_class = inputs.loading_class.__name__
+            write_card(folder, Path(arguments.out).resolve().name, loading_class, method, readers)
+            size = sum(file.stat().st_size for file in folder.iterdir() if file.suffix in (".safetensors", ".gguf"))
             del model
         seconds = time.perf_counter() - started
         print(f"Wrote {arguments.out}: {size / 2**20:,.1f} MiB of weights, in {seconds:.0f} s", flush=True)
         if windows is not None:
-            scores = compare(inputs, dataclasses.replace(inputs, name=arguments.out, revision=None), windows)
+            scores = compare(inputs, read_inputs(arguments.out, dtype=arguments.dtype), windows)
             print(
                 f"On {windows.numel():,} tokens of {arguments.eval}: perplexity {scores.perplexity:.2f} "
                 f"(dense {scores.dense_perplexity:.2f}), KL {scores.kl:.4f}"

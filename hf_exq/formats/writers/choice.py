@@ -140,6 +140,11 @@ def choose_writer(layers: Layers, format: str | None = None) -> Writer:
     """Return the writer for `format`. By default, integers get one that vLLM reads, and floats keep their own."""
     if not layers.packed:
         raise DoesNotFit(f"The model has no quantized layer, so it cannot be saved as {format}.")
+    if name := next((name for name, layer in layers.packed.items() if layer.encoding.traits.is_block), None):
+        raise DoesNotFit(
+            f"Only GGUF holds {name} without loss, as it is {layers.packed[name].encoding.name}. Save as GGUF, or "
+            "call dequantize() and save a dense model."
+        )
     obstacle = None
     try:
         layers = layers._replace(packed=schemes_for_vllm(layers.packed, layers.dense))

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from collections.abc import Collection, Mapping
 
+import torch
+
 from hf_exq.formats.errors import DoesNotFit
 from hf_exq.formats.packed import PackedWeight, consecutive_groups
 from hf_exq.formats.writers.fused_modules import fused_modules
@@ -41,6 +43,16 @@ def schemes_for_vllm(packed: Mapping[str, Summary], dense: Collection[str]) -> d
             raise DoesNotFit(f"its module {module} would be partly quantized and partly dense")
         fitted |= _common_scheme(module, layers) if layers else {}
     return {name: fitted[name] for name in packed}
+
+
+def as_integers(weight: PackedWeight) -> PackedWeight:
+    """Return Q5_0 and IQ4_NL, whose levels are small integers, as 8-bit integers. Other weights stay as they are."""
+    traits = weight.encoding.traits
+    if not traits.is_block or traits.offset_sign or traits.has_super_scales:
+        return weight
+    codes = (weight.levels - traits.zero + 128).to(torch.uint8)[weight.codes.int()]
+    zeros = torch.full_like(weight.zeros, 128)
+    return PackedWeight(codes, weight.scales.half(), zeros, weight.group_map, 8, weight.group_size)
 
 
 def in_scheme(weight: PackedWeight, bits: int, group_size: int) -> PackedWeight:

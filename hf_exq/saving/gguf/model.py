@@ -1,0 +1,132 @@
+"""Saves a model into a folder as one GGUF file, with a Modelfile for Ollama."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from gguf import GGMLQuantizationType as Type
+from transformers import GenerationConfig
+from transformers.utils import CONFIG_NAME
+
+from hf_exq.calibration.texts import open_tokenizer
+from hf_exq.formats.errors import DoesNotFit
+from hf_exq.formats.gguf import modelfile
+from hf_exq.formats.gguf.families import Entry, tensor_table
+from hf_exq.formats.gguf.file import PART_NAME, GgufFile
+from hf_exq.formats.gguf.file_writer import FileWriter
+from hf_exq.formats.gguf.tokenizer import read_tokenizer
+from hf_exq.log import warn_once
+from hf_exq.saving.checkpoint import Tensors
+from hf_exq.saving.gguf.header import Header, file_type, kept_header, new_header, reopened
+from hf_exq.saving.gguf.tensors import convert, copied, unwritten
+from hf_exq.saving.overwriting import check_holds_no_adapter
+from hf_exq.saving.source import SourceCheckpoint
+from hf_exq.saving.staging import replacing_files
+from hf_exq.saving.state_fit import check_same_layers
+
+FORMAT = "gguf"
+DEFAULT_NAME = "model.gguf"
+_NAME = re.compile(r"\w[\w.+-]*\.gguf", re.ASCII)  # A Modelfile takes these without quotes.
+
+
+def _name_of(model: Any, module: Any) -> str:
+    return next(name for name, each in model.named_modules() if each is module)
+
+
+def _table(model: Any, state: Tensors) -> list[Entry]:
+    """Returns the tensors to write, under the model's own names. Raises if that would leave out part of it."""
+    if (head := model.get_output_embeddings()) is None:
+        raise DoesNotFit(f"GGUF is written for causal language models, and this is a {type(model).__name__}.")
+    config, head_name = model.config.get_text_config(), _name_of(model, head)
+    embedding = _name_of(model, model.get_input_embeddings())
+    body = embedding.rpartition(".")[0]
+    table = []
+    for entry in tensor_table(config):
+        first, _, rest = entry.parameter.partition(".")
+        own = entry.parameter if config is model.config else f"{body if first == 'model' else head_name}.{rest}"
+        table.append(dataclasses.replace(entry, parameter=own))
+    others = unwritten(model, table, state)
+    for key in [key for key in others if key.rpartition(".")[0] == head_name]:  # The head may be tied.
+        value, shared = others[key], state.get(embedding + key.removeprefix(head_name))
+        if shared is not None and (value.is_meta or shared.is_meta or torch.equal(value, shared.to(value.device))):
+            del others[key]
+    if lost := [key for key in others if key.startswith((f"{body}.", f"{head_name}.")) or config is model.config]:
+        raise DoesNotFit(f"llama.cpp's {config.model_type} has no place for {lost[0]}. Save in another format.")
+    if others:
+        warn_once(f"the GGUF file holds only the language model, and so lacks {min(others)} and the rest of its tower.")
+    return table
+
+
+def _check_destination(folder: Path, name: str | None, source: GgufFile | None) -> None:
+    check_holds_no_adapter(folder)
+    if name is not None and (not isinstance(name, str) or not _NAME.fullmatch(name) or PART_NAME.fullmatch(name)):
+        raise ValueError(
+            f"gguf_file must be a plain name such as {DEFAULT_NAME!r}, of letters, digits and ._+- and not that of a "
+            f"split file's part. It is {name!r}."
+        )
+    path = folder / DEFAULT_NAME
+    if name is None and source and source.path.exists() and path.exists() and path.samefile(source.path):
+        raise ValueError(
+            f"{path} is the file that this model was read from. Save to another folder, or pass "
+            f"gguf_file={DEFAULT_NAME!r} to replace it."
+        )
+
+
+def _source_tokenizer(source: SourceCheckpoint) -> Any:
+    if source.gguf:
+        return read_tokenizer(source.gguf)
+    problem = f"GGUF holds the tokenizer, and {source.name} has none. Pass save_pretrained(..., tokenizer=tokenizer)."
+    return open_tokenizer(source.name, problem, (OSError, ValueError), **source.location)
+
+
+def _write(path: Path, model: Any, state: Tensors, header: Header, source: GgufFile | None) -> None:
+    table = _table(model, state)
+    shapes: dict[str, tuple[int, ...]] = {name: shape for entry in table for name, shape in entry.parts.items()}
+    shapes |= {name: tuple(values.shape) for name, values in header.computed.items()}
+    shapes |= {name: source.tensors[name].shape for name in header.copied if source}
+    with path.open("wb") as file:
+        writer = FileWriter(file, header.metadata, shapes)
+        for name, values in header.computed.items():
+            writer.add(name, Type.F32, values)
+        for entry in table:
+            for name, tensor in convert(model, state, entry, source).items():
+                writer.add(name, *tensor)
+        for name in header.copied if source else ():
+            writer.add(name, *copied(source, name))
+        writer.finish(file_type(writer.types, shapes, source))
+
+
+def _is_users_own(path: Path) -> bool:
+    return path.exists() and not path.read_bytes().startswith(modelfile.FIRST_LINE.rstrip().encode())
+
+
+@torch.no_grad()
+def save_gguf(
+    model: Any, state: Mapping[str, torch.Tensor], source: SourceCheckpoint, folder: Path, name: str | None = None,
+    tokenizer: Any = None,
+) -> None:  # fmt: skip
+    """Writes `name` and a Modelfile. Without a `tokenizer`, the file gets that of the model's source."""
+    check_same_layers(model, state)
+    _check_destination(folder, name, source.gguf)
+    config, on_disk = model.config.get_text_config(), reopened(source.gguf) if source.gguf else None
+    generation = getattr(model, "generation_config", None) or GenerationConfig()
+    if source.gguf:
+        header = kept_header(config, source.gguf_config, source.gguf, on_disk, tokenizer, generation)
+    tokenizer = _source_tokenizer(source) if tokenizer is None else tokenizer
+    if not source.gguf:
+        header = new_header(config, source.name, tokenizer, generation)
+        if source.unloaded:
+            warn_once(f"the GGUF file lacks {min(source.unloaded)} and any other tensor that was not loaded.")
+    tensors = {key: value for key, value in state.items() if key not in source.prediction_tensors}
+    name = name or DEFAULT_NAME
+    with replacing_files(folder) as staging:
+        _write(staging / name, model, tensors, header, on_disk)
+        if _is_users_own(folder / modelfile.NAME):
+            warn_once(f"{folder / modelfile.NAME} is left as it is. To import the new file, make it say FROM ./{name}.")
+        else:
+            (staging / modelfile.NAME).write_text(modelfile.modelfile(name, tokenizer, generation), "ascii")
+    if (folder / CONFIG_NAME).exists():
+        warn_once(f"{folder} also holds another model, so load the new one with gguf_file={name!r}.")
