@@ -9,10 +9,12 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.pytorch_utils import Conv1D
 
 import hf_exq
 from hf_exq import QuantLinear
 from hf_exq.nn.experts.module import QuantExperts
+from hf_exq.nn.linear import PackedMatrix
 
 SIZES = {
     "vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4,
@@ -61,11 +63,11 @@ def dense_twin(model):
     del config.quantization_config
     twin = type(model)(config).float()
     state = model.state_dict()
-    for name, layer in quant_layers(model).items():
+    for name, layer in ((name, each) for name, each in model.named_modules() if isinstance(each, PackedMatrix)):
         del state[f"{name}.qweight"], state[f"{name}._extra_state"]
         state.pop(f"{name}.order", None)
         weight = layer.dequantize(torch.float32)
-        is_conv1d = ".experts." not in name and not isinstance(twin.get_submodule(name), torch.nn.Linear)
+        is_conv1d = ".experts." not in name and isinstance(twin.get_submodule(name), Conv1D)
         state[f"{name}.weight"] = weight.T if is_conv1d else weight
     for name, experts in mixtures(model).items():
         state = {key: value for key, value in state.items() if not re.match(rf"{name}\.\w+_stack\.", key)}

@@ -6,6 +6,7 @@ from typing import Any
 
 from accelerate.utils import has_offloaded_params
 
+from hf_exq.formats.packed import Encoding
 from hf_exq.merging.layers import is_quantized_lora
 from hf_exq.nn.linear import PackedLayer
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
@@ -31,6 +32,15 @@ def check_mergeable(name: str, layer: Any, adapters: list[str]) -> None:
     for adapter in adapters:
         if not all(each.isfinite().all() for key, each in layer.named_parameters() if adapter in key.split(".")):
             raise ValueError(f"Cannot merge {adapter!r}: it holds NaN or infinity in {name}.")
+
+
+def check_own_format(name: str, layers: Iterable[PackedLayer]) -> None:
+    """Raises if a code cannot move by itself, as a merge in 4 bits needs."""
+    if any(layer.layout.encoding == Encoding.IQ_LOW for layer in layers):
+        raise ValueError(
+            f"Cannot merge in 4 bits: {name} is of one of the types IQ1 to IQ3, whose weights come from a codebook. "
+            "Merge in 8 bits, or keep the adapter unmerged."
+        )
 
 
 def check_room(layers: Iterable[PackedLayer], bits: int) -> None:

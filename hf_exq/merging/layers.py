@@ -1,18 +1,17 @@
-"""Merge one of PEFT's LoRA layers into the quantized linear or experts that it wraps, and take it out again."""
+"""Merge one of PEFT's LoRA layers into the packed linear, embedding or experts that it wraps, and take it out again."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
-from peft.tuners.lora import Linear
-from torch import nn
+from peft.tuners.lora import Embedding, Linear
 
 from hf_exq.formats.packed import PackedWeight
 from hf_exq.loading.offloading import execution_device, replace_weight
 from hf_exq.nn.experts.lora import updates, wraps_stacks
 from hf_exq.nn.experts.stack import ExpertStack
-from hf_exq.nn.linear import PackedLayer, QuantLinear
+from hf_exq.nn.linear import PackedLayer, PackedMatrix
 from hf_exq.ops.experts.layout import join, runs
 from hf_exq.ops.layout import KernelWeight, from_kernel, to_kernel
 from hf_exq.quantize.widening import widen
@@ -39,7 +38,8 @@ class Snapshot(NamedTuple):
 
 
 def is_quantized_lora(module: Any) -> bool:
-    return wraps_stacks(module) or (isinstance(module, Linear) and isinstance(module.base_layer, QuantLinear))
+    is_matrix = isinstance(module, Linear | Embedding) and isinstance(module.base_layer, PackedMatrix)
+    return is_matrix or wraps_stacks(module)
 
 
 def packed_layers(layer: Any) -> list[PackedLayer]:
@@ -54,7 +54,7 @@ def _set_bias(base: Any, bias: torch.Tensor | None) -> None:
 
 
 @torch.no_grad()
-def dense_merge(layer: Any, adapters: list[str], *args: Any, **kwargs: Any) -> nn.Linear:
+def dense_merge(layer: Any, adapters: list[str], *args: Any, **kwargs: Any) -> Any:
     """Returns an fp32 copy of the base, merged by PEFT's own code, which knows every variant. `layer` is unchanged."""
     base, merged = layer.base_layer, layer.merged_adapters
     with align_module_device(base):
@@ -81,10 +81,10 @@ def expert_targets(layer: Any, adapters: list[str], role: str) -> Iterator[tuple
 
 
 @torch.inference_mode(False)  # Inference tensors could never be trained through again.
-def move_to(base: QuantLinear, dense: nn.Linear, rounding: Rounding) -> None:
+def move_to(base: PackedMatrix, dense: Any, rounding: Rounding) -> None:
     """Gives `base` the weight of `dense`, quantized by `rounding`, and its bias."""
     replace_weight(base, to_kernel(rounding(from_kernel(base.resident_weight()), dense.weight)))
-    _set_bias(base, dense.bias)
+    _set_bias(base, getattr(dense, "bias", None))
 
 
 @torch.inference_mode(False)

@@ -12,7 +12,7 @@ from transformers.utils.logging import tqdm
 
 from hf_exq.log import logger
 from hf_exq.merging.calibrated import can_refine, merge_on_text
-from hf_exq.merging.checks import NeedsHostMemory, check_mergeable, check_room
+from hf_exq.merging.checks import NeedsHostMemory, check_mergeable, check_own_format, check_room
 from hf_exq.merging.dense import merge_densely
 from hf_exq.merging.layers import (
     Rounding,
@@ -25,6 +25,7 @@ from hf_exq.merging.layers import (
     widen_layer,
 )
 from hf_exq.merging.siblings import fused_groups, widened_with
+from hf_exq.nn.embedding import has_packed_tie, record_tie
 from hf_exq.nn.linear import PackedLayer
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.quantize.merge import merge
@@ -51,6 +52,7 @@ class Merge:
         is_or_was_tied = is_tied or hasattr(model, "exq_head_was_tied")
         pair = (model.get_input_embeddings(), model.get_output_embeddings()) if is_or_was_tied else ()
         self.adapts_tied_weight = any(isinstance(each, BaseTunerLayer | AuxiliaryTrainingWrapper) for each in pair)
+        self.has_packed_tie = has_packed_tie(model)
         self.merged = {each for layer, own in self.adapters.items() if own for each in packed_layers(layer)}
 
     def check_bits(self, bits: int) -> None:
@@ -58,7 +60,10 @@ class Merge:
             check_room([*self.merged, *widened_with(self.model, self.merged)], bits)
         elif not hasattr(self.model, "hf_quantizer"):
             raise ValueError(f"A merge in {bits} bits needs a model that was loaded with ExqConfig. Merge in 8 bits.")
-        elif bits == 16:
+        elif bits == 4:
+            for name, layer in self.layers.items():
+                check_own_format(name, packed_layers(layer) if self.adapters[layer] else ())
+        else:
             if any(each.is_meta for each in self.model.parameters()):
                 raise NeedsHostMemory('An offloaded model cannot be merged in 16 bits. Load it with device_map="cpu".')
             check_room((each for each in self.model.modules() if isinstance(each, PackedLayer)), bits)
@@ -70,12 +75,13 @@ class Merge:
             return
         vars(model).pop("exq_head_was_tied", None)  # From now on, the head may differ from the embedding.
         pair = [model.get_input_embeddings(), model.get_output_embeddings()]
-        if None not in pair and any(isinstance(each, LoraLayer) for each in pair):
+        if self.has_packed_tie:  # Whichever changes gets new tensors anyway.
+            record_tie(model, False)
+        elif None not in pair and any(isinstance(each, LoraLayer) for each in pair):
             embedding, head = (each.get_base_layer() if isinstance(each, LoraLayer) else each for each in pair)
             if head.weight is embedding.weight:  # PEFT would add the update of either to both.
                 head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
-                model.config.tie_word_embeddings = False
-                model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+                record_tie(model, False)
 
     def unmerge(self) -> None:
         """Takes out what `merge_adapter` put in, so that the weights are rounded only once."""
@@ -108,7 +114,9 @@ class Merge:
             merge_on_text(self.model, refined, self.adapters, batches)
         rest = [name for name in self.layers if name not in refined]
         if noisy := next((name for name in rest if self.adapters[self.layers[name]]), None):
-            logger.warning("hf-exq: experts and float layers, such as %s, are merged without calibration.", noisy)
+            logger.warning(
+                "hf-exq: only linear layers of plain integers are calibrated, so %s is merged without.", noisy
+            )
         self._merge_and_unload(rest, merge, shows_progress)
 
     def in_16_bits(self, shows_progress: bool) -> None:

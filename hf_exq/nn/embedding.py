@@ -52,6 +52,8 @@ class QuantEmbedding(nn.Embedding, PackedMatrix):
         dense.weight = nn.Parameter(weight)
         if scaling:
             dense.embed_scale = weight.new_full((), self.embed_scale or 0)
+        dense._forward_hooks.update(self._forward_hooks)  # Gradient checkpointing needs the hook that it put here.
+        dense._forward_hooks_with_kwargs.update(self._forward_hooks_with_kwargs)
         return dense.train(self.training)
 
     def extra_repr(self) -> str:
@@ -77,3 +79,21 @@ def tie_packed(model: Any, head: str, embedding: str) -> None:
     model.get_submodule(head).weight = model.get_submodule(embedding).weight
     model.all_tied_weights_keys.pop(f"{head}.weight", None)
     model.all_tied_weights_keys[f"{head}.qweight"] = f"{embedding}.qweight"
+
+
+def has_packed_tie(model: Any) -> bool:
+    """Whether the model's head is tied to a packed embedding. Offloading hides that from the tensors' identity."""
+    if not getattr(getattr(model, "config", None), "tie_word_embeddings", False):
+        return False
+    packed = [each for each in model.modules() if isinstance(each, QuantEmbedding)]
+    return (
+        bool(packed)
+        and model.get_output_embeddings() is not None
+        and any(each in packed for each in model.get_input_embeddings().modules())
+    )
+
+
+def record_tie(model: Any, is_tied: bool) -> None:
+    """Tells transformers whether the head is tied to the embedding, after either was replaced."""
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
+    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)

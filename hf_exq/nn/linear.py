@@ -193,11 +193,15 @@ def has_quantized_layers(model: nn.Module) -> bool:
     return any(isinstance(module, PackedLayer) for module in model.modules())
 
 
-def uncounted_weights(model: nn.Module) -> int:
+def uncounted_weights(model: nn.Module, exclude_embeddings: bool = False) -> int:
     """Returns how many weights a sum over the parameters misses, by counting each packed word as one."""
     layers = {module.qweight: module for module in model.modules() if isinstance(module, PackedLayer)}.values()
     packed = {tensor for layer in layers for tensor in (layer.qweight, layer.order) if tensor is not None}
-    return sum(layer.weight_count for layer in layers) - sum(each.numel() for each in packed)
+    excluded = {
+        each.qweight for each in model.modules() if isinstance(each, nn.Embedding) and isinstance(each, PackedLayer)
+    }
+    counted = (layer for layer in layers if not (exclude_embeddings and layer.qweight in excluded))
+    return sum(layer.weight_count for layer in counted) - sum(each.numel() for each in packed)
 
 
 def change_stamp(tensor: torch.Tensor) -> tuple[int, int]:

@@ -61,6 +61,13 @@ def require_nameable(layer: Any, names: Sequence[str], sequences: int, named: in
         raise Unsupported(NOT_NAMEABLE)
 
 
+def innermost(module: Any) -> Any:
+    """Returns the base model's own module, inside any of PEFT's wrappers."""
+    while hasattr(module, "original_module") or "base_layer" in module._modules:
+        module = module.base_layer if "base_layer" in module._modules else module.original_module
+    return module
+
+
 def in_use(module: Any) -> Any:
     """Returns the module or, for one of an adapter's `modules_to_save`, the copy that would run."""
     if type(module).__name__ != "ModulesToSaveWrapper":

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import pad
 
+from hf_exq.formats.encodings import SUPER_GROUP
 from hf_exq.formats.packed import PackedWeight, consecutive_groups
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.ops.layout import KernelWeight, Layout, ceil_div
@@ -39,7 +40,9 @@ class Share(NamedTuple):
         if not split_input or weight.order is not None:
             return share
         by_inputs = share._replace(by_inputs=True)
-        if by_inputs.layout.pads_groups:
+        unit = SUPER_GROUP if weight.layout.traits.has_super_scales else weight.layout.span
+        cuts_block = weight.layout.traits.is_block and share.width(weight.layout.in_features) % unit
+        if cuts_block or by_inputs.layout.pads_groups:
             return share
         most = max(MOST_OVERHEAD * math.prod(weight.layout.shape) / group.size(), math.prod(share.layout.shape))
         return by_inputs if math.prod(by_inputs.layout.shape) <= most else share
@@ -71,10 +74,16 @@ class Share(NamedTuple):
         codes, sources = weight.codes[:, inputs], weight.group_map[inputs].long()
         sources = sources[:1] if size == -1 else sources[::size]
         group_map = consecutive_groups(codes.shape[1], size, codes.device)
-        scales, zeros = weight.scales[:, sources], weight.zeros[:, sources]
-        return dataclasses.replace(
-            weight, codes=codes, scales=scales, zeros=zeros, group_map=group_map, group_size=size
-        )
+        supers = slice(inputs.start // SUPER_GROUP, inputs.stop // SUPER_GROUP)
+        cuts = {
+            "scales": sources,
+            "zeros": sources,
+            "offsets": sources,
+            "super_scales": supers,
+            "super_offsets": supers,
+        }
+        taken = {name: each[:, own] for name, own in cuts.items() if (each := getattr(weight, name)) is not None}
+        return dataclasses.replace(weight, codes=codes, group_map=group_map, group_size=size, **taken)
 
     def gather(self, piece: torch.Tensor, features: int) -> torch.Tensor:
         """Returns all ranks' pieces, concatenated along the last dimension."""

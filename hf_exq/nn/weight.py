@@ -12,8 +12,8 @@ from hf_exq import patching
 def refuse_write() -> NoReturn:
     patching.require("adapters.saving.merging")  # If these patches do not fit, a LoRA's merge ends here too.
     raise RuntimeError(
-        "The weight of a QuantLinear is read-only, so no adapter but a LoRA can be merged into it, and none can be "
-        "initialised by changing it. Keep the adapter unmerged, or call model.dequantize() before adding it."
+        "The weight of a quantized layer is read-only, so no adapter but a LoRA can be merged into it, and none can "
+        "be initialised by changing it. Keep the adapter unmerged, or call model.dequantize() before adding it."
     )
 
 

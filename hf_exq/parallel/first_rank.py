@@ -40,6 +40,10 @@ def take_first_ranks_layouts(model: nn.Module) -> None:
     dist.broadcast_object_list(message, src=0)
     if dist.get_rank() == 0:
         return
+    owners = {layer.qweight: layer for layer in layers}
+    tied = [(layer, owner) for layer in layers if (owner := owners[layer.qweight]) is not layer]
     for layer, (layout, has_order) in zip(layers, message[0], strict=True):
         weight = KernelWeight.placeholder(layout, has_order)
         layer.set_kernel_weight(placeholder(layer.experts, weight) if isinstance(layer, ExpertStack) else weight)
+    for layer, owner in tied:
+        layer.weight = owner.weight

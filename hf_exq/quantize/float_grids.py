@@ -39,7 +39,7 @@ def _most_in_block(by_group: torch.Tensor, groups: int) -> torch.Tensor:
 
 def with_larger_scales(weight: PackedWeight, target: torch.Tensor) -> PackedWeight:
     """Returns the weight with larger scales where the target lies far outside its levels. Its codes are then stale."""
-    if not weight.encoding:
+    if not weight.encoding or weight.encoding.traits.is_block:  # GGUF's blocks keep their scales.
         return weight
     needed = group_max(target.abs(), weight) / weight.levels.nan_to_num(0).max()
     scales, row_scales, present = weight.scales, weight.row_scales, weight.whole_scales().abs()

@@ -9,6 +9,7 @@ import dataclasses
 import torch
 
 from hf_exq.formats.packed import PackedWeight
+from hf_exq.log import warn_once
 from hf_exq.quantize import float_grids
 from hf_exq.quantize.rounding import SMALLEST_SCALE, group_max
 from hf_exq.quantize.widening import TOO_LARGE
@@ -18,6 +19,7 @@ _CERTAIN = 1 << 24  # Chances are summed as integers, which is exact on every de
 # Evening out the chances disturbs the model less than making them proportional.
 _EVENING_EXPONENT = 0.65
 _MOST_COMPENSATION = 1.25
+_MOST_CLIPPED = 0.3  # the share of an update that may lie more than a step outside grids that cannot grow
 
 
 @torch.no_grad()
@@ -69,12 +71,17 @@ def _merge_rows(weight: PackedWeight, target: torch.Tensor, draws: torch.Tensor,
 
 
 def _merge_float_rows(old: PackedWeight, new: PackedWeight, target: torch.Tensor, draws: torch.Tensor) -> PackedWeight:
-    """Moves float codes to the target under the scales of `new`. A step is the gap between two adjacent levels."""
-    ordered, scales = float_grids.SortedLevels(new.levels), new.whole_scales()[:, new.group_map.long()]
-    before = old.dequantize()
-    ranks = ordered.place((before / scales).nan_to_num(0))[0].round().clamp(0, ordered.top)
-    places, gaps = ordered.place((target / scales).nan_to_num(0))
+    """Moves floats or blocks to the target under the scales of `new`. A step is the gap between adjacent levels."""
+    groups, offsets = new.group_map.long(), new.whole_offsets()
+    ordered, scales = float_grids.SortedLevels(new.levels - new.encoding.traits.zero), new.whole_scales()[:, groups]
+    before, shift = old.dequantize(), 0 if offsets is None else offsets[:, groups]
+    ranks = ordered.place(((before - shift) / scales).nan_to_num(0, 0, 0))[0].round().clamp(0, ordered.top)
+    places, gaps = ordered.place(((target - shift) / scales).nan_to_num(0, 0, 0))
     moves = (places - ranks).masked_fill_(target == before, 0)
+    if new.encoding.traits.is_block:
+        clipped = (places - places.clamp(-1, ordered.top + 1)) * gaps * scales
+        if clipped.norm() > _MOST_CLIPPED * (target - before).norm():
+            warn_once("the adapter moves weights beyond their GGUF blocks' range, which clips them. Merge in 8 bits.")
     ranks = ranks + _whole_steps(moves, gaps * scales, (places < 0) | (places > ordered.top), draws)
     codes = ordered.codes[ranks.clamp(0, ordered.top).long()]
     stays = new.levels[codes.int()] == new.levels[old.codes.int()]  # This keeps the code of -0 from becoming that of 0.

@@ -17,6 +17,7 @@ TOO_LARGE = "The merged weight holds NaN, infinity or values too large for its s
 _TOP, _MIDDLE = 255, 128
 _CHUNK_ELEMENTS = 1 << 22
 _USUAL_GROUPS = (32, 64, 128)
+_GGUF_GROUP = 32  # that of Q8_0
 _LEAST_RANGE_USED = 0.8  # A grid that holds the old values is given up if it would use less of the 256 codes.
 
 
@@ -24,6 +25,8 @@ def _group_size(weight: PackedWeight) -> int:
     """Returns the 8-bit group size. Large groups are split for a finer grid, and NVFP4's joined to avoid padding."""
     inputs, size = len(weight.group_map), weight.group_size
     usual = default_group_size(inputs)
+    if weight.encoding.traits.is_block:
+        return _GGUF_GROUP
     if weight.encoding:
         return size if size in _USUAL_GROUPS and inputs % size == 0 else usual
     is_large = size == -1 or (size > max(_USUAL_GROUPS) and size % usual == 0)
@@ -58,10 +61,13 @@ def widen(weight: PackedWeight, target: torch.Tensor | None = None) -> PackedWei
 
 
 def _old_grid(weight: PackedWeight, size: int, dtype: torch.dtype) -> PackedWeight:
-    """Returns the weight's scales and zero points for 8-bit codes in groups of `size`. Floats get scales of 0."""
+    """Returns the weight's scales and zero points for 8-bit codes in groups of `size`. Only integers keep their
+    scales. The others get scales of 0."""
     group_map = consecutive_groups(len(weight.group_map), size, weight.codes.device)
+    if weight.encoding.traits.is_block:  # Its inputs may be in another order than the file's.
+        group_map = weight.group_map // (size // weight.group_size)
     if weight.encoding:
-        scales = weight.scales.new_zeros(len(weight.codes), int(group_map[-1]) + 1, dtype=dtype)
+        scales = weight.scales.new_zeros(len(weight.codes), int(group_map.max()) + 1, dtype=dtype)
         return PackedWeight(weight.codes, scales, torch.full_like(scales, _MIDDLE).byte(), group_map, BITS, size)
     scales = weight.scales.to(dtype)
     zeros = weight.zeros if weight.bits == BITS else torch.full_like(weight.zeros, _MIDDLE)

@@ -12,10 +12,12 @@ from hf_exq import upstream
 from hf_exq.loading.experts.mixture import STACKS
 from hf_exq.loading.selection import is_plain_linear
 from hf_exq.nn.activation import scaled_inputs
+from hf_exq.nn.embedding import has_packed_tie, record_tie
 from hf_exq.nn.experts.module import QuantExperts
 from hf_exq.nn.experts.separate import Expert, Experts
 from hf_exq.nn.fully_sharded import refuse_if_fully_sharded
-from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.linear import PackedMatrix, QuantLinear
+from hf_exq.nn.lora import innermost
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 
 
@@ -55,7 +57,7 @@ def as_conv1d(dense: nn.Linear) -> nn.Module:
 def _make_dense(model: Any, name: str, activation: str | None, is_conv1d: bool, dtype: torch.dtype) -> None:
     """Replaces a layer with a dense one, and folds in the scales of the activation that it reads, if any."""
     layer = model.get_submodule(name)
-    if isinstance(layer, QuantLinear):
+    if isinstance(layer, PackedMatrix):
         dense = layer.to_dense(torch.float32 if activation else dtype)
         layer = as_conv1d(dense) if is_conv1d else dense
         replace_module(model, name, layer)
@@ -74,9 +76,15 @@ def dequantize_model(model: Any, dtype: torch.dtype, transposed: Collection[str]
     with torch.device("meta"):
         stock: Any = type(model)(model.config) if mixtures else None
     activations = scaled_inputs(model)
-    layers = [name for name, module in model.named_modules() if isinstance(module, QuantLinear) or name in activations]
+    layers = [name for name, each in model.named_modules() if isinstance(each, PackedMatrix) or name in activations]
+    is_tied = has_packed_tie(model)
     for name in layers:
         _make_dense(model, name, activations.get(name), name in transposed, dtype)
+    if is_tied:
+        embedding, head = innermost(model.get_input_embeddings()), innermost(model.get_output_embeddings())
+        if head.weight.device == embedding.weight.device:
+            head.weight = embedding.weight
+        record_tie(model, True)
     for name in [name for name, module in model.named_modules() if isinstance(module, QuantExperts)]:
         model.set_submodule(name, model.get_submodule(name).to_dense(dtype))
     for name in mixtures:

@@ -2,7 +2,7 @@
 
 PEFT saves a targeted or resized head whole, and loads it by writing to the weight, which a quantized layer does not
 have. Trainable tokens write to it too. Such a layer is made dense first. A head that was tied to the embedding before
-it was quantized is tied again, as the adapter then changes both at once.
+it was quantized is tied again, as the adapter then changes both at once. So is one that shares a packed embedding.
 """
 
 import functools
@@ -14,38 +14,32 @@ import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from accelerate.utils import align_module_device, has_offloaded_params
 from peft.tuners.trainable_tokens import TrainableTokensLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
 from hf_exq.formats.index import index_tensors
 from hf_exq.loading.offloading import execution_device
 from hf_exq.log import warn_once
 from hf_exq.nn.adapter_fit import PREFIX, base_model_of, is_conv1d
-from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.embedding import QuantEmbedding, has_packed_tie, record_tie
+from hf_exq.nn.linear import PackedMatrix
+from hf_exq.nn.lora import innermost
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.patches.adapters.saved_modules import orient_conv1d_copies
 from hf_exq.patching import Patcher
 
 
-def _dense(layer: QuantLinear) -> nn.Linear:
+def _dense(layer: PackedMatrix) -> Any:
     """Returns a frozen dense copy of the layer, on the device where it runs, even if it is offloaded."""
     if is_sharded(layer):
         refuse_when_sharded("an adapter with its own copy of a quantized layer", "Merge it first, with `hf-exq merge`.")
     with align_module_device(layer):
         dense = layer.to_dense()
     dense.weight.requires_grad_(False)
-    if dense.bias is not None:
+    if getattr(dense, "bias", None) is not None:
         dense.bias.requires_grad_(layer.bias.requires_grad)
     if hook := getattr(layer, "_hf_hook", None):
         add_hook_to_module(dense, AlignDevicesHook(execution_device(layer), io_same_device=hook.io_same_device))
     return dense
-
-
-def innermost(module: Any) -> Any:
-    """Returns the base model's own module, inside any of PEFT's wrappers."""
-    while isinstance(module, AuxiliaryTrainingWrapper) or "base_layer" in module._modules:
-        module = module.original_module if isinstance(module, AuxiliaryTrainingWrapper) else module.base_layer
-    return module
 
 
 def _name_of(model: nn.Module, module: nn.Module) -> str:
@@ -53,16 +47,15 @@ def _name_of(model: nn.Module, module: nn.Module) -> str:
 
 
 def _formerly_tied(model: Any) -> tuple[Any, Any] | None:
-    """Returns the embedding and the head, if the checkpoint ties them and quantizing the head has untied them."""
-    if not getattr(model, "exq_head_was_tied", False):
+    """Returns the embedding and the head, if the checkpoint ties them and they are, or were, quantized."""
+    if not (getattr(model, "exq_head_was_tied", False) or has_packed_tie(model)):
         return None
     return innermost(model.get_input_embeddings()), innermost(model.get_output_embeddings())
 
 
 def _set_tied(model: Any, embedding: Any, head: Any, is_tied: bool) -> None:
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
     head.weight = embedding.weight if is_tied else nn.Parameter(embedding.weight.detach().clone(), False)
-    model.all_tied_weights_keys = model.get_expanded_tied_weights_keys(all_submodels=True)
+    record_tie(model, is_tied)
 
 
 def tie_head_again(model: Any) -> None:
@@ -72,9 +65,12 @@ def tie_head_again(model: Any) -> None:
     if embedding.weight.is_meta or embedding.weight.device != execution_device(head):
         raise ValueError(
             "The adapter changes the embedding and the head that is tied to it, which are offloaded or on two devices. "
-            "Load the model without quantize_head, or put both on one GPU in the device_map."
+            "Put both on one GPU in the device_map, or load the model without quantize_head if it has that."
         )
-    if isinstance(head, QuantLinear):
+    if isinstance(embedding, PackedMatrix):
+        model.set_submodule(_name_of(model, embedding), embedding := _dense(embedding))
+        model.exq_head_was_tied = True
+    if isinstance(head, PackedMatrix):
         model.set_submodule(_name_of(model, head), head := _dense(head))
     _set_tied(model, embedding, head, True)
     warn_once("the adapter changes the embedding, so the head is tied to that again and is no longer quantized.")
@@ -104,6 +100,7 @@ def _follow_tie(model: Any, state: Mapping[str, torch.Tensor]) -> None:
     if for_embedding is not None and for_head is not None and not torch.equal(for_embedding, for_head):
         if head.weight is embedding.weight:  # The adapter was trained with the two apart.
             _set_tied(base, embedding, head, False)
+        record_tie(base, False)
     elif _differs(head, for_head) or _differs(embedding, for_embedding):
         tie_head_again(base)
 
@@ -111,6 +108,8 @@ def _follow_tie(model: Any, state: Mapping[str, torch.Tensor]) -> None:
 def _differs(layer: Any, weight: torch.Tensor | None) -> bool:
     if weight is None:
         return False
+    if isinstance(layer, QuantEmbedding):  # It is about to be replaced, whatever the values.
+        return True
     with align_module_device(layer):
         return not torch.equal(weight.to(layer.weight), layer.weight)
 
@@ -132,7 +131,7 @@ def prepare_base_layers(model: Any, state: dict[str, torch.Tensor]) -> None:
     """Readies the model for the base tensors in `state`, which uses the model's names and is changed in place."""
     _follow_tie(model, state)
     for name, layer in list(model.named_modules()):
-        if isinstance(layer, QuantLinear) and f"{name}.weight" in state and not is_conv1d(model, name):
+        if isinstance(layer, PackedMatrix) and f"{name}.weight" in state and not is_conv1d(model, name):
             model.set_submodule(name, _dense(layer))
             warn_once(f"the adapter has its own {name.removeprefix(PREFIX)}, which replaces the quantized one.")
     orient_conv1d_copies(model, state)
@@ -144,7 +143,7 @@ def install(patch: Patcher) -> None:
 
     @functools.wraps(stock)
     def update_layer(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self.base_layer, QuantLinear):
+        if isinstance(self.base_layer, PackedMatrix):
             self.base_layer = _dense(self.base_layer)
         return stock(self, *args, **kwargs)
 

@@ -10,7 +10,9 @@ from typing import Any
 from peft.tuners.tuners_utils import BaseTuner
 
 from hf_exq.nn.adapter_fit import is_conv1d, targets_weight
-from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.embedding import QuantEmbedding
+from hf_exq.nn.linear import PackedMatrix
+from hf_exq.nn.lora import innermost
 from hf_exq.patching import Patcher
 
 
@@ -19,10 +21,14 @@ def install(patch: Patcher) -> None:
 
     @functools.wraps(stock)
     def inject_parameters(self: Any, peft_config: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-        quantized = (name for name, each in model.named_modules() if isinstance(each, QuantLinear))
+        quantized = (name for name, each in model.named_modules() if isinstance(each, PackedMatrix))
         names = (name.replace(".base_layer", "") for name in quantized)
         layers = [name for name in names if targets_weight(peft_config, name)]
         for name in layers:
+            if isinstance(innermost(model.get_submodule(name)), QuantEmbedding):
+                raise ValueError(
+                    f"target_parameters names the weight of {name}, a packed embedding. Use target_modules."
+                )
             if is_conv1d(model, name):
                 raise ValueError(
                     f"target_parameters names the weight of {name}, a Conv1D, whose quantized weight is transposed. "

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 
 from hf_exq.loading.offloading import execution_device
 from hf_exq.nn.adapter_fit import is_conv1d
-from hf_exq.nn.linear import QuantLinear, has_quantized_layers
+from hf_exq.nn.linear import PackedMatrix, QuantLinear, has_quantized_layers
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
 from hf_exq.nn.stock import is_distributed
 from hf_exq.patching import Patcher
@@ -38,7 +38,7 @@ def _replacements(original: Any) -> dict[int, Any]:
         )
     replacements: dict[int, Any] = {}
     for module in original.modules():
-        if isinstance(module, QuantLinear):
+        if isinstance(module, PackedMatrix):
             with align_module_device(module):
                 replacements[id(module)] = module.to_dense()
         elif has_offloaded_params(module) and is_distributed(module):

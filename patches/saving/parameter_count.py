@@ -16,7 +16,10 @@ def install(patch: Patcher) -> None:
     stock = PreTrainedModel.num_parameters
 
     @functools.wraps(stock)
-    def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> int:
-        return stock(self, only_trainable, *args, **kwargs) + (0 if only_trainable else uncounted_weights(self))
+    def num_parameters(
+        self: Any, only_trainable: bool = False, exclude_embeddings: bool = False, *args: Any, **kwargs: Any
+    ) -> int:
+        count = stock(self, only_trainable, exclude_embeddings, *args, **kwargs)
+        return count if only_trainable else count + uncounted_weights(self, exclude_embeddings)
 
     patch(PreTrainedModel, "num_parameters", num_parameters)

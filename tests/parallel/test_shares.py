@@ -10,6 +10,7 @@ import torch
 from hf_exq.nn.sharded import Share
 from hf_exq.ops.layout import from_kernel, to_kernel
 from hf_exq.quantize.rounding import round_to_nearest
+from tests.weights import BLOCKS, random_blocks
 
 
 def shares(weight, ranks, split_input=True):
@@ -45,3 +46,14 @@ def test_a_row_parallel_layer_is_cut_by_inputs_unless_that_pads_it(inputs, ranks
     for share in shares(weight, ranks):
         assert share.by_inputs == by_inputs
         assert to_kernel(share.take(weight)).records.nbytes <= 1.1 * to_kernel(weight).records.nbytes / ranks
+
+
+@pytest.mark.parametrize(("inputs", "ranks", "by_inputs"), [(512, 2, True), (1280, 4, False), (256, 3, False)])
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_blocks_are_cut_only_between_their_stages(kind, inputs, ranks, by_inputs):
+    weight = random_blocks(kind, inputs, 384)
+    all_shares = shares(weight, ranks)
+    pieces = [to_kernel(share.take(weight)) for share in all_shares]
+    assert all_shares[0].by_inputs == by_inputs and pieces[0].layout == all_shares[0].layout
+    dense = [from_kernel(piece).dequantize() for piece in pieces]
+    assert torch.equal(torch.cat(dense, dim=int(by_inputs)), weight.dequantize())

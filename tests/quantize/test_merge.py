@@ -12,7 +12,7 @@ from hf_exq.quantize.merge import merge
 from hf_exq.quantize.refinement import refine
 from hf_exq.quantize.scale_fit import fit_scales
 from hf_exq.quantize.widening import widen
-from tests.weights import random_weight
+from tests.weights import BLOCKS, random_blocks, random_weight
 
 KINDS = [
     {"bits": bits, "symmetric": symmetric, "act_order": act_order}
@@ -149,3 +149,16 @@ def test_refining_no_update_changes_nothing():
     weight = random_weight(128, 8)
     _, refined = refined_on(torch.randn(64, 128), weight, torch.zeros(8, 128))
     assert torch.equal(refined.dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_blocks_move_their_codes_alone_and_say_when_that_clips(kind, caplog):
+    weight = random_blocks(kind, 512, 256)
+    dense = weight.dequantize()
+    update = low_rank(weight, 1) * (0.02 * dense.std() / step(weight))
+    merged = merge(weight, dense + update)
+    assert share(merged.dequantize() - dense, update) == pytest.approx(1, abs=0.15 + 0.2 * (kind == "q2_k"))
+    assert merged.encoding == weight.encoding and torch.equal(merged.whole_scales(), weight.whole_scales())
+    assert torch.equal(merge(weight, dense).dequantize(), dense) and "clips them" not in caplog.text
+    merge(weight, dense + 200 * update)
+    assert "clips them" in caplog.text

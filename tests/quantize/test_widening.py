@@ -1,14 +1,16 @@
 """Giving a packed weight 8 bits, with an update or without."""
 
+import gguf
 import pytest
 import torch
 
+from hf_exq.formats.gguf import blocks
 from hf_exq.ops.layout import to_kernel
 from hf_exq.ops.linear.matmul import shared_format
 from hf_exq.quantize import widening
 from hf_exq.quantize.widening import widen
 from tests.quantize.test_merge import KINDS, low_rank, share, step
-from tests.weights import FLOATS, random_floats, random_weight
+from tests.weights import BLOCKS, FLOATS, random_blocks, random_floats, random_weight
 
 SCALES = [torch.float16, torch.bfloat16, torch.float32]
 
@@ -94,3 +96,15 @@ def test_every_chunk_is_merged(monkeypatch):
     monkeypatch.setattr(widening, "_CHUNK_ELEMENTS", 2000)
     merged = widen(weight, target)
     assert ((merged.dequantize() - target).abs() < 1.3 * finest_steps(merged, target)).all()
+
+
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_blocks_become_q8_0_in_the_files_order_of_inputs(kind):
+    order = torch.arange(256).roll(16)
+    weight = random_blocks(kind, 256, 256).with_inputs(order)
+    update = low_rank(weight, 1) * (2e-3 / step(weight))
+    merged = widen(weight, weight.dequantize() + update)
+    assert share(merged.dequantize() - weight.dequantize(), update) == pytest.approx(1, abs=0.03)
+    type, data = blocks.encode(merged.with_inputs(order.argsort()))
+    stored = torch.from_numpy(gguf.dequantize(data.numpy(), type))
+    assert type.name == "Q8_0" and torch.equal(stored[:, order], merged.dequantize())

@@ -14,6 +14,7 @@ from hf_exq.ops.launch import abi
 from hf_exq.ops.layout import to_kernel
 from hf_exq.training import description, memory
 from hf_exq.training.parts.lora import LowRank
+from tests.blocks import in_blocks
 from tests.engine.model.architectures.models import text_model
 from tests.engine.models import slow_path_lines, use_act_order
 from tests.kernels import on_both_matmuls
@@ -99,6 +100,16 @@ def test_weight_formats(kernels, name):
     model = text_model(kernels, "llama", attention_bias=False)
     WEIGHTS[name](model)
     pair = adapted(model)
+    assert_trains_like_twin(pair, padded(pair.model))
+
+
+@fused
+@on_both_matmuls
+@pytest.mark.parametrize("case", ["llama", "qwen3_moe"])
+def test_blocks_of_two_types_in_a_projection_and_a_packed_tied_head(kernels, case):
+    sizes = {"hidden_size": 128, "num_hidden_layers": 1, "tie_word_embeddings": True, "attention_bias": False}
+    sizes |= {"moe_intermediate_size": 128, "mlp_only_layers": [], "decoder_sparse_step": 1} if "moe" in case else {}
+    pair = adapted(in_blocks(text_model(kernels, case, **sizes)))
     assert_trains_like_twin(pair, padded(pair.model))
 
 

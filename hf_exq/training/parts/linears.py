@@ -8,7 +8,7 @@ from hf_exq.engine.model.parts import GatedMlp, Projection
 from hf_exq.ops import rowwise
 from hf_exq.ops.experts.matmul import Gating
 from hf_exq.ops.linear.gradient import input_gradient
-from hf_exq.ops.linear.matmul import Parts, keeps_ungated, matmul, takes_update
+from hf_exq.ops.linear.matmul import Parts, alike_runs, keeps_ungated, matmul, takes_update
 from hf_exq.ops.rowwise import Activation, Norm
 from hf_exq.ops.training.rowwise import describe_gate, gate, gate_backward, norm_backward, norm_weight_gradient
 from hf_exq.training.parts.lora import LowRank
@@ -24,19 +24,26 @@ class Product:
         self.lora: Any = LowRank(step, pair) if pair else None
         self._parts = Parts(projection.parts)
         self._layouts, self._widths = self._parts.layouts, self._parts.widths
+        self._runs = [self._parts] if self._together else [Parts(each) for each in alike_runs(self._parts)]
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         """Returns the product, plus any contiguous `residual`."""
-        queue, parts, together = self._step.queue, self._parts, self._together
-        out, update = queue.empty((x.shape[0], sum(self._widths)), x.dtype), self.lora and self.lora.forward(x)
-        if together and (update is None or takes_update(queue.library.limits, self._layouts, x.shape[0])):
-            matmul(queue, x, parts, out, residual=residual, update=update)
+        queue, runs, rows = self._step.queue, self._runs, x.shape[0]
+        out, update = queue.empty((rows, sum(self._widths)), x.dtype), self.lora and self.lora.forward(x)
+        if self._together and (update is None or takes_update(queue.library.limits, self._layouts, rows)):
+            matmul(queue, x, self._parts, out, residual=residual, update=update)
             return out
-        if update:  # The adapters' product is written first, and the large matmuls add to it.
+        is_inside = not self._together and all(takes_update(queue.library.limits, run.layouts, rows) for run in runs)
+        if update and not is_inside:  # The adapters' product is written first, and the large matmuls add to it.
             torch.mm(update.low, update.factor, out=out)
-        runs = [(parts, out)] if together else zip(zip(parts), out.split(self._widths, dim=1), strict=True)
-        for some, own in runs:
-            matmul(queue, x, some, own, residual=own if update else None)
+        first = 0
+        for run in runs:
+            own = out[:, first : first + (width := sum(run.widths))]
+            if update and is_inside:
+                matmul(queue, x, run, own, update=update._replace(matrix=update.matrix.columns(first, width)))
+            else:
+                matmul(queue, x, run, own, residual=own if update else None)
+            first += width
         return out if residual is None else out.add_(residual)
 
     def gated(self, x: torch.Tensor, activation: Activation) -> tuple[torch.Tensor, torch.Tensor]:
@@ -56,8 +63,8 @@ class Product:
         total, update = self.lora.input_gradient(grad) if self.lora else (None, None)
         if together:
             return input_gradient(queue, grad, parts, total, update, self.lora and self.lora.pair.b)
-        for part, own in zip(parts, grad.split(self._widths, dim=1), strict=True):
-            total, update = input_gradient(queue, own, [part], total, update), None
+        for run, own in zip(self._runs, grad.split([sum(run.widths) for run in self._runs], dim=1), strict=True):
+            total, update = input_gradient(queue, own, run, total, update), None
         return total  # type: ignore[return-value]
 
     def weight_gradients(self, x: torch.Tensor, grad: torch.Tensor) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from peft.tuners.lora import Linear, LoraModel
+from peft.tuners.lora import Embedding, Linear, LoraModel
 from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
@@ -124,7 +124,7 @@ def _patch_layer(patch: Patcher, kind: Any) -> None:
     ) -> Any:
         if not is_quantized_lora(self):
             return stock_merge(self, safe_merge, adapter_names, *args, **kwargs)
-        if adapters := [name for name in check_adapters_to_merge(self, adapter_names) if name in self.lora_A]:
+        if adapters := [name for name in check_adapters_to_merge(self, adapter_names) if name in self.r]:
             refuse_if_fully_sharded(self, "merging an adapter")
             check_mergeable("this layer", self, adapters)
             merge_reversibly(self, adapters, *args, **kwargs)
@@ -140,6 +140,7 @@ def _patch_layer(patch: Patcher, kind: Any) -> None:
 
 def install(patch: Patcher) -> None:
     _patch_layer(patch, Linear)
+    _patch_layer(patch, Embedding)
     _patch_layer(patch, ParamWrapper)
     reads = ["progressbar", "adapter_names"]
     patch(LoraModel, "merge_and_unload", _wrap_merge_and_unload(LoraModel.merge_and_unload), reads=reads)
