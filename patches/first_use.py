@@ -5,6 +5,7 @@ that method instead: at once if transformers or PEFT has been imported, and othe
 """
 
 import functools
+import re
 import sys
 import threading
 from importlib.machinery import ModuleSpec
@@ -14,7 +15,14 @@ from typing import Any
 from hf_exq import patching
 
 # PEFT needs a trigger too: in `PeftModel.from_pretrained(load_base(), ...)`, Python looks its method up first.
-_CLASSES = {"transformers.modeling_utils": "PreTrainedModel", "peft.peft_model": "PeftModel"}
+# So do the Auto classes, which would otherwise read a GGUF file's config or tokenizer in transformers' way.
+_CLASSES = {
+    "transformers.modeling_utils": "PreTrainedModel",
+    "transformers.models.auto.modeling_auto": r"AutoModel\w*",
+    "transformers.models.auto.configuration_auto": "AutoConfig",
+    "transformers.models.auto.tokenization_auto": "AutoTokenizer",
+    "peft.peft_model": "PeftModel",
+}
 _lock = threading.Lock()  # Nothing may be imported while this is held.
 
 
@@ -58,11 +66,12 @@ class _ImportWatcher:
         return spec
 
     def set_trigger(self, module: str) -> None:
-        owner = getattr(sys.modules.get(module), _CLASSES[module], None) if module in _CLASSES else None
-        is_known = owner is not None and isinstance(vars(owner).get("from_pretrained"), classmethod)
-        with _lock:
-            if is_known and not self.is_done and owner not in self.triggers:
-                self.triggers[owner] = _Trigger(owner)
+        members = list(getattr(sys.modules.get(module), "__dict__", {}).items()) if module in _CLASSES else []
+        for owner in (owner for name, owner in members if re.fullmatch(_CLASSES[module], name)):
+            is_known = isinstance(vars(owner).get("from_pretrained"), classmethod)
+            with _lock:
+                if is_known and not self.is_done and owner not in self.triggers:
+                    self.triggers[owner] = _Trigger(owner)
 
 
 _watcher = _ImportWatcher()

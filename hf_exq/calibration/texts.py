@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from hf_exq.corpus.documents import MOST_TOKENS, TOO_MUCH, Document
 from hf_exq.corpus.tokens import token_stream
+from hf_exq.formats.gguf import tokenizer as gguf_tokenizer
 from hf_exq.formats.index import read_json
 from hf_exq.loading.files.repository import Checkpoint, Repository
 from hf_exq.log import logger
@@ -35,6 +36,8 @@ def open_tokenizer(name: str, problem: str, errors: tuple[type[Exception], ...],
 
 
 def read_tokenizer(checkpoint: Checkpoint) -> Any:
+    if checkpoint.gguf:
+        return gguf_tokenizer.read_tokenizer(checkpoint.gguf)
     problem = (
         f"{checkpoint.name} has no usable tokenizer for the calibration texts. "
         'Copy in the tokenizer files, or use calibration="self".'

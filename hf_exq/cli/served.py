@@ -14,6 +14,7 @@ from hf_exq.cli.inputs import VOCABULARY_FILES, Inputs, tokenizer_settings
 from hf_exq.cli.loading import load_draft, load_model
 from hf_exq.cli.sources import adapter_weights, read_adapter_config
 from hf_exq.corpus.tokens import taking_plain_turns
+from hf_exq.formats.gguf.file import is_gguf
 from hf_exq.loading.files.repository import Repository
 from hf_exq.log import warn_once
 from hf_exq.scheduler.jobs import Adapter, StoredAdapter
@@ -33,11 +34,11 @@ class NamedAdapter(NamedTuple):
 
 
 def split_adapters(arguments: list[str]) -> tuple[str | None, list[NamedAdapter]]:
-    """Splits the --adapter arguments into the unnamed one and the named ones. An existing folder may contain a "="."""
+    """Splits the --adapter arguments into the unnamed one and the named ones. An existing path may contain a "="."""
     bare, named = None, list[NamedAdapter]()
     for argument in arguments:
         name, equals, path = argument.partition("=")
-        if not equals or os.path.isdir(argument):
+        if not equals or os.path.exists(argument):
             if bare is not None:
                 raise ValueError(f"{bare} and {argument} both lack a name. Give one of them as --adapter NAME=PATH.")
             bare = argument
@@ -70,8 +71,9 @@ def load_served(
     model = load_model(inputs, ExqConfig(speculate=speculate), **placement)
     shared = SharedModel(model)
     for _, path, key in named:
-        config, state = read_adapter_config(path), load_peft_weights(str(adapter_weights(path).parent), "cpu")
-        shared.own_tensors(path, config, state, shared.names_of(config, state))
+        if not is_gguf(weights := adapter_weights(path)):  # A GGUF adapter holds nothing but factors.
+            config, state = read_adapter_config(path), load_peft_weights(str(weights.parent), "cpu")
+            shared.own_tensors(path, config, state, shared.names_of(config, state))
         if isinstance(model, PeftModel):
             model.load_adapter(path, key)
         else:

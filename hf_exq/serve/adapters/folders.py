@@ -10,9 +10,10 @@ from hf_exq.log import warn_once
 from hf_exq.scheduler.jobs import StoredAdapter, Version
 
 CONFIG, WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+GGUF = "adapter.gguf"  # It counts only in a folder without the config.
 # A change to one of these makes a new version. A trainer's logs and optimizer states do not.
 _FILES = (
-    CONFIG, *WEIGHTS, "generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja",
+    CONFIG, *WEIGHTS, GGUF, "generation_config.json", "tokenizer_config.json", "tokenizer.json", "chat_template.jinja",
 )  # fmt: skip
 # A save writes several files, and a file's times are coarse. So a version counts once it has been left alone this long.
 QUIET_SECONDS = 0.25
@@ -43,7 +44,8 @@ def _has_adapter(root: Path, name: str) -> bool:
     if not name.isprintable() or name[:1] in ("", ".") or "/" in name or "\\" in name:
         return False
     folder = os.path.join(root, name)
-    return os.path.isfile(os.path.join(folder, CONFIG)) and (not os.path.islink(folder) or _stays_in(root, folder))
+    has_files = any(os.path.isfile(os.path.join(folder, each)) for each in (CONFIG, GGUF))
+    return has_files and (not os.path.islink(folder) or _stays_in(root, folder))
 
 
 def adapter_names(root: Path) -> list[str]:

@@ -20,6 +20,8 @@ from hf_exq.disk.scratch import scratch_folder
 from hf_exq.engine.model.outer import body_of
 from hf_exq.nn.adapter_fit import PREFIX, check_applied
 from hf_exq.nn.stock import Unsupported
+from hf_exq.patches.adapters.gguf.loading import convert_to_peft
+from hf_exq.patches.adapters.gguf.sources import find_gguf_adapter
 from hf_exq.patches.adapters.loading.files import AdapterFiles, read_config
 from hf_exq.scheduler.adapters.loader import Factors
 from hf_exq.scheduler.adapters.slots import Linear
@@ -46,8 +48,9 @@ def _copy_files(asked: StoredAdapter, to: Path) -> StoredAdapter:
         present = [name for name, *_ in adapter.version]
         shutil.rmtree(to, ignore_errors=True)
         to.mkdir()
+        weights = [each for each in folders.WEIGHTS if each in present][:1]
         with contextlib.suppress(FileNotFoundError):
-            for name in (folders.CONFIG, *[each for each in folders.WEIGHTS if each in present][:1]):
+            for name in (folders.CONFIG, *weights) if folders.CONFIG in present else (folders.GGUF,):
                 shutil.copyfile(adapter.folder / name, to / name)
             if folders.version_of(asked.root, asked.name) == adapter.version:
                 return adapter
@@ -72,6 +75,9 @@ class FolderStore:
         with scratch_folder() as scratch:
             try:
                 adapter = _copy_files(asked, folder := scratch / asked.name)
+                if in_gguf := find_gguf_adapter(folder, {}):
+                    with self._changing:
+                        convert_to_peft(in_gguf, self._shared.base, folder)
                 check_config(asked.name, config := read_config(folder / folders.CONFIG))
                 AdapterFiles(folder, {}).check(has_config=False)
                 state = load_peft_weights(str(folder), "cpu")

@@ -36,7 +36,8 @@ def install(patch: Patcher) -> None:
 
     @functools.wraps(stock)
     def save_pretrained(self: Any, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (has_quantized_layers(self) and kwargs.get("is_main_process", True)) or Path(save_directory).is_file():
+        writes = kwargs.get("is_main_process", True) and not kwargs.get("quantization_format")  # GGUF stages its own.
+        if not (writes and has_quantized_layers(self)) or Path(save_directory).is_file():
             return stock(self, save_directory, *args, **kwargs)
         (folder := Path(save_directory).absolute()).mkdir(parents=True, exist_ok=True)
         with scratch_folder(folder) as written:

@@ -35,7 +35,7 @@ def _scored_merges(vocabulary: Vocabulary) -> Merges:
     ids, tokens, scores = vocabulary.ids, vocabulary.tokens, vocabulary.for_each_token("scores", 0.0)
     if not all(map(math.isfinite, scores)):
         raise vocabulary.damaged(f"{PREFIX}scores has a number that is not finite")
-    pieces = [at for at, kind in enumerate(vocabulary.types) if kind in (TokenType.NORMAL, TokenType.UNUSED)]
+    pieces = [at for at, kind in enumerate(vocabulary.types) if kind != TokenType.BYTE]
     if len({scores[at] for at in pieces if vocabulary.types[at] == TokenType.NORMAL}) == 1:
         warn_once(
             f"{vocabulary.source} gives all tokens one score, so they merge in the order of their ids. "

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gguf import GGUFValue, GGUFValueType, TokenType
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from hf_exq.formats.gguf.tokenizer.generation import write_sampling
 from hf_exq.formats.gguf.tokenizer.reading import build_backend
@@ -48,6 +48,8 @@ _RARE_TEXTS = {
 }
 _SAMPLED_TOKENS = 2048
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
+# llama.cpp prints no control token, but must see these to parse Gemma 4's reasoning and tool calls.
+_GEMMA_TAG = re.compile(r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>')
 _ELEMENT_TYPES = {str: GGUFValueType.STRING, int: GGUFValueType.INT32, float: GGUFValueType.FLOAT32}
 _SCALAR_TYPES = {str: GGUFValueType.STRING, int: GGUFValueType.UINT32, bool: GGUFValueType.BOOL}
 
@@ -62,26 +64,39 @@ def _merges_characters(model: dict[str, Any]) -> bool:
     return bool(model.get("byte_fallback")) and SPACE in model["vocab"]
 
 
+def _check_size(tokenizer: Any, beyond: list[str], size: int) -> None:
+    """Allows only added tokens that nothing uses to lie beyond the embedding, as Gemma 3 1B's image token does."""
+    added, used = tokenizer.get_added_vocab(), f"{tokenizer.bos_token}{tokenizer.eos_token}{tokenizer.chat_template}"
+    if needed := [text for text in beyond if text not in added or text in used]:
+        raise ValueError(
+            f"The tokenizer's {needed[0]!r} is not among the model's {size:,} tokens. Call resize_token_embeddings, "
+            "or use the model's own tokenizer."
+        )
+    if beyond:
+        warn_once(f"the GGUF file leaves out the tokenizer's {beyond[0]!r} and any other token that the model lacks.")
+
+
+def _added_type(token: AddedToken, has_bytes: bool) -> TokenType:
+    if has_bytes and _GEMMA_TAG.fullmatch(token.content):
+        return TokenType.USER_DEFINED
+    if token.special:
+        return TokenType.CONTROL
+    # llama.cpp prints a user's token as it is, and so would show the signs in Gemma's runs of spaces.
+    return TokenType.NORMAL if has_bytes and SPACE in token.content else TokenType.USER_DEFINED
+
+
 def _token_list(tokenizer: Any, size: int, has_bytes: bool) -> dict[str, Any]:
     """Lists a token for each row of the embedding, as llama.cpp requires."""
     texts = {at: text for text, at in tokenizer.get_vocab().items()}
-    if max(texts) >= size:
-        raise ValueError(
-            f"The tokenizer has the token {texts[max(texts)]!r}, number {max(texts):,}, but the model has only "
-            f"{size:,}. Call resize_token_embeddings, or use the model's own tokenizer."
-        )
+    _check_size(tokenizer, [texts[at] for at in sorted(texts) if at >= size], size)
     tokens = [texts.get(at, f"[PAD{at}]") for at in range(size)]
-    types = [TokenType.NORMAL if at in texts else TokenType.UNUSED for at in range(size)]
+    types = {at: _added_type(token, has_bytes) for at, token in tokenizer.added_tokens_decoder.items()}
     if has_bytes:
-        types = [TokenType.BYTE if _BYTE.fullmatch(text) else kind for text, kind in zip(tokens, types, strict=True)]
-    for at, added in tokenizer.added_tokens_decoder.items():
-        types[at] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-        # llama.cpp prints no control token, but its parser of tool calls and reasoning must see Gemma 4's.
-        if re.fullmatch(r'<\|?(channel|tool_call|tool_response|")\|?>', added.content) and has_bytes:
-            types[at] = TokenType.USER_DEFINED
-    if has_bytes and tokenizer.unk_token_id is not None and tokenizer.unk_token_id != tokenizer.eos_token_id:
-        types[tokenizer.unk_token_id] = TokenType.UNKNOWN
-    return {f"{PREFIX}tokens": tokens, f"{PREFIX}token_type": list(map(int, types))}
+        types |= {at: TokenType.BYTE for at, text in enumerate(tokens) if _BYTE.fullmatch(text)}
+        if tokenizer.unk_token_id != tokenizer.eos_token_id:
+            types[tokenizer.unk_token_id] = TokenType.UNKNOWN
+    listed = [int(types.get(at, TokenType.NORMAL if at in texts else TokenType.UNUSED)) for at in range(size)]
+    return {f"{PREFIX}tokens": tokens, f"{PREFIX}token_type": listed}
 
 
 def _framing(tokenizer: Any) -> dict[str, Any]:
@@ -113,7 +128,7 @@ def _special_ids(tokenizer: Any, tokens: dict[str, Any], *configs: Any) -> dict[
     if lost := others[len(OTHER_ENDS) :]:
         warn_once(f"GGUF has keys for three end tokens, so llama.cpp will not stop at {tokenizer.decode(lost)!r}.")
     ids |= zip(OTHER_ENDS, others, strict=False)
-    metadata = {f"{PREFIX}{name}_token_id": at for name, at in ids.items() if at is not None}
+    metadata = {f"{PREFIX}{name}_token_id": at for name, at in ids.items() if at is not None and at < size}
     return metadata | ({f"{PREFIX}eos_token_ids": ends} if len(ends) > 1 else {})
 
 
@@ -177,16 +192,16 @@ def _sampled_words(backend: Tokenizer) -> list[str]:
 
 
 def _warn_of_differences(own: Tokenizer, theirs: Tokenizer) -> None:
-    added = [token.content for token in own.get_added_tokens_decoder().values() if token.content.strip()]
+    added = [token.content for token in theirs.get_added_tokens_decoder().values() if token.special]
     cases = {name: [text] for name, text in _RARE_TEXTS.items()}
-    cases["spaces beside an added token"] = [f"a{gap}{token}{gap}b" for token in added for gap in ("", " ", "\n")]
+    cases["spaces beside a special token"] = [f"a{gap}{token}{gap}b" for token in added for gap in ("", " ", "\n")]
     if found := [name for name, texts in cases.items() if _first_difference(own, theirs, texts) is not None]:
         warn_once(f"llama.cpp will give other tokens than this tokenizer for texts with: {'; '.join(found)}.")
 
 
 def _typed(value: Any) -> GGUFValue:
     if isinstance(value, list):
-        return GGUFValue(value, GGUFValueType.ARRAY, _ELEMENT_TYPES[type(value[0])])
+        return GGUFValue(value, GGUFValueType.ARRAY, _ELEMENT_TYPES[type(value[0]) if value else str])
     return GGUFValue(value, _SCALAR_TYPES[type(value)])
 
 
@@ -195,8 +210,8 @@ def write_tokenizer(tokenizer: Any, config: Any, generation_config: Any = None) 
     if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
         raise _refusal(tokenizer, f"it is a {type(tokenizer).__name__}, which has no tokenizer.json")
     described = backend.to_str()
-    if (model := json.loads(described)["model"])["type"] != "BPE" or not model["merges"]:
-        raise _refusal(tokenizer, f"it is a {model['type']} model without merges, and only BPE is written")
+    if (model := json.loads(described)["model"])["type"] != "BPE":
+        raise _refusal(tokenizer, f"it is a {model['type']} model, and only BPE is written")
     own = Tokenizer.from_str(described)  # The caller's may be set to pad or truncate.
     own.no_padding()
     own.no_truncation()
