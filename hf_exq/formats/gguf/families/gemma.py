@@ -135,7 +135,7 @@ class TwoAttentions(Setting):
         by_kind = dict(zip(config.layer_types, sizes, strict=True))
         sink.put("attention.head_count_kv", list(counts) if len(set(counts)) > 1 else counts[0])
         write_head_size(sink, "", by_kind[FULL])
-        write_head_size(sink, "_swa", by_kind.get(SLIDING, by_kind[FULL]))
+        write_head_size(sink, "_swa", by_kind[SLIDING if SLIDING in by_kind else FULL])
 
 
 class TwoRopes(Setting):

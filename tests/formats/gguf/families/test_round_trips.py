@@ -1,5 +1,7 @@
 """Each family goes into a file and comes back, and llama.cpp's own files give the models that they were made from."""
 
+import re
+
 import gguf
 import pytest
 import torch
@@ -42,15 +44,23 @@ def test_a_model_comes_back_from_its_file_alone(case, tmp_path):
     model = model_from(save(tmp_path / "model.gguf", architecture, metadata, tensors))
     assert_close(logits_of(model), expected)
 
-    known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    stems = {gguf.TENSOR_NAMES[each].format(bid=n) for each in gguf.MODEL_TENSORS[known] for n in range(5)}
-    stems |= {"rope_factors_long", "rope_factors_short"}  # llama.cpp reads them for more families than the package says
-    assert {name.removesuffix(".weight").removesuffix(".bias").removesuffix(".scale") for name in tensors} <= stems
-
     _, keys_again, factors_again = write_settings(model.config)
     assert keys_again.keys() == metadata.keys()
     assert all(same_in_fp32(keys_again[key].value, each.value) for key, each in metadata.items())
     assert all(torch.equal(values, tensors[name]) for name, values in factors_again.items())
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_names_are_those_of_the_gguf_package(case):
+    config = config_of(case)
+    known = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture_of(config))
+    theirs = gguf.get_tensor_name_map(known, config.num_hidden_layers)
+    stems = {stem for _, stem in theirs.mapping.values()}
+    for entry in tensor_table(config):
+        assert {re.sub(r"\.(weight|bias|scale)$", "", name) for name in entry.parts} <= stems
+        # The converter renames or splits the others itself.
+        if len(entry.parts) == 1 and (name := theirs.get_name(entry.parameter, (".weight", ".bias"))):
+            assert entry.names[0] in (name, f"{name}.weight")
 
 
 def test_every_text_family_on_the_engine_has_a_case():
