@@ -8,7 +8,7 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
-from hf_exq.formats.gguf.adapters import is_adapter
+from hf_exq.formats.gguf.adapters import FILE_NAME, is_adapter
 from hf_exq.formats.repository import is_weight_file
 from hf_exq.loading.files.gguf import GgufRepository, find_gguf, has_only_gguf, names_gguf
 from hf_exq.loading.files.repository import Repository
@@ -40,15 +40,16 @@ def _check_rope(name: str, stored: dict[str, Any], config: Any) -> None:
             )
 
 
-def open_model(name: str, revision: str | None = None) -> Repository:
-    """Returns the repository that a name stands for. A GGUF file is downloaded, as its settings are inside it."""
+def open_model(name: str, revision: str | None = None, headers_in: Path | None = None) -> Repository:
+    """Returns the repository that a name stands for. A GGUF file is downloaded, as `find_gguf` says."""
     model = Repository(name, {"revision": revision} if revision else {})
-    if names_gguf(name, {}):
-        return find_gguf(name, None, model.hub_options)
-    _check_name(name)
-    # A repository of GGUF files can have a config.json too, but its name then says what it is.
-    may_be_gguf = "gguf" in name.lower() or not (model.fetch(CONFIG_NAME) or model.fetch(ADAPTER_CONFIG_NAME))
-    return find_gguf(name, None, model.hub_options) if may_be_gguf and has_only_gguf(model) else model
+    if not names_gguf(name, {}):
+        _check_name(name)
+        # A repository of GGUF files can have a config.json too, but its name then says what it is.
+        may_be_gguf = "gguf" in name.lower() or not (model.fetch(CONFIG_NAME) or model.fetch(ADAPTER_CONFIG_NAME))
+        if not (may_be_gguf and has_only_gguf(model)):
+            return model
+    return find_gguf(name, None, model.hub_options, headers_in)
 
 
 def read_config(model: Repository) -> Any:
@@ -92,12 +93,14 @@ def _is_adapter(source: Repository) -> bool:
     if isinstance(source, GgufRepository):
         return is_adapter(source.file)
     has_model = os.path.isfile(os.path.join(name, CONFIG_NAME)) and any(map(is_weight_file, os.listdir(name)))
-    return not has_model and source.fetch(ADAPTER_CONFIG_NAME) is not None
+    return not has_model and (source.fetch(ADAPTER_CONFIG_NAME) is not None or Path(name, FILE_NAME).is_file())
 
 
-def find_model(name: str, adapter: str | None = None) -> tuple[Repository, Any, str | None]:
+def find_model(
+    name: str, adapter: str | None = None, headers_in: Path | None = None
+) -> tuple[Repository, Any, str | None]:
     """Returns the model's repository, its config and the adapter. If `name` is an adapter, the model is its base."""
-    if not _is_adapter(model := open_model(name)):
+    if not _is_adapter(model := open_model(name, None, headers_in)):
         return model, read_config(model), adapter
     if adapter is not None:
         raise ValueError(f"{name} is an adapter, so it cannot be the base of {adapter}. Name a model in its place.")
@@ -109,7 +112,7 @@ def find_model(name: str, adapter: str | None = None) -> tuple[Repository, Any, 
     if not base or not isinstance(base, str):
         raise ValueError(f"The adapter {name} names no base model. {remedy}")
     try:
-        if _is_adapter(model := open_model(base, revision)):
+        if _is_adapter(model := open_model(base, revision, headers_in)):
             raise ValueError("It is an adapter too.")
         return model, read_config(model), name
     except (OSError, ValueError) as error:

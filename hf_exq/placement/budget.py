@@ -23,6 +23,7 @@ from hf_exq.loading.loader import module_devices, packing_order
 from hf_exq.loading.offloading import execution_device
 from hf_exq.loading.plan import Plan
 from hf_exq.log import warn_once
+from hf_exq.nn.embedding import QuantEmbedding
 from hf_exq.nn.experts.stack import ExpertStack
 from hf_exq.ops.experts.layout import run_length
 from hf_exq.ops.launch import memory
@@ -53,6 +54,8 @@ class MemoryBudget:
         self.sizes, self.leaf_sizes = compute_module_sizes(model, only_modules=False)
         layers = {name: model.get_submodule(name) for name in plan.quantized}
         self.shapes = {name: layer.layout[:2] for name, layer in layers.items()}  # inputs and outputs
+        # A pinned layer may be copied to the GPU whole, but of an embedding only rows are read.
+        self.matrices = {name for name, layer in layers.items() if not isinstance(layer, QuantEmbedding)}
         self.experts = {name: layer.experts for name, layer in layers.items() if isinstance(layer, ExpertStack)}
         self.runs = {name: min(count, run_length(layers[name].layout)) for name, count in self.experts.items()}
         self.large = [name for name, _ in model.named_parameters() if self.sizes[name] > UNSPLIT_BYTES]
@@ -152,7 +155,7 @@ class MemoryBudget:
         main, held = _main_place(device_map), self._held(device_map)
         away = {"cpu", "disk"} - {main}
         work = Counter({"cpu": 2 * self._largest_layer(device_map, {"disk"})})  # a file's pages, and their copy
-        fetched = [FETCHED_AT_ONCE * self.pinned_bytes(name) * (name in self.shapes) for name in self.plan.pinned]
+        fetched = [FETCHED_AT_ONCE * self.pinned_bytes(name) * (name in self.matrices) for name in self.plan.pinned]
         if (fetched_layer := max([self._largest_layer(device_map, away), *fetched])) or fetched:
             fetched_layer += _slack(fetched_layer, main)
             share = PINNED_ACTIVATION_SHARE if fetched else ACTIVATION_SHARE

@@ -8,6 +8,7 @@ loader then fills the model. The Auto classes and `pipeline` read the config fir
 import functools
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
@@ -39,9 +40,12 @@ def requested_gguf(name: Any, kwargs: Mapping[str, Any]) -> GgufRepository | Non
     choice, options = kwargs.get("gguf_file"), routing.hub_options(kwargs)
     if choice:
         is_wanted = routing.may_be_ours(kwargs)
-    else:  # transformers cannot open these names at all.
-        may_list = "gguf" in name.lower() and routing.may_be_ours(kwargs)
-        is_wanted = names_gguf(name, options) or (may_list and has_only_gguf(Repository(name, options)))
+    elif routing.may_be_ours(kwargs):
+        is_wanted = names_gguf(name, options) or ("gguf" in name.lower() and has_only_gguf(Repository(name, options)))
+    else:  # Unasked, we take only the names that transformers cannot open at all.
+        is_wanted = names_gguf(name, options) and not any(
+            Path(name, options.get("subfolder") or "").glob("*config.json")
+        )
     return find_gguf(name, os.fspath(choice) if choice else None, options) if is_wanted else None
 
 

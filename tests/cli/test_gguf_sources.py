@@ -21,6 +21,10 @@ from tests.hub import MockHub
 hub = MockHub({"o/m-GGUF": pathlib.Path(sys.argv[1])})
 os.environ["HF_ENDPOINT"] = hub.url
 import hf_exq, transformers
+from hf_exq.cli.commands.model_report import report
+from hf_exq.loading.files import gguf_header
+gguf_header.FIRST_BYTES = 1024
+assert dict(report("o/m-GGUF:Q8_0", "auto")) == dict(report(sys.argv[1] + ":Q8_0", "auto"))
 from hf_exq.cli import main
 model = transformers.AutoModelForCausalLM.from_pretrained(
     "o/m-GGUF", gguf_file="M-Q4_0-00001-of-00002.gguf", quantization_config=hf_exq.ExqConfig()

@@ -44,28 +44,27 @@ def check_matches(model, dense):
     assert relative_error(logits(model), logits(dense)) < 1e-5
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("name", PRODUCED)
-def test_llama_cpps_files_match(shared, device, name, dtype):
+def test_llama_cpps_files_match(shared, device, name):
     folder = shared / "gguf-checkpoints" / name
     expected, checks = load_file(folder / "expected.safetensors"), json.loads((folder / "checks.json").read_text())
     ids, wanted = expected["input_ids"].view(1, -1), expected["logits"].view(1, -1, expected["logits"].shape[-1])
-    limit = 1e-4 if dtype == "float32" else 2 * checks[f"dense_{dtype}"]
-    model = load(folder, gguf_file="model.gguf", dtype=dtype, device_map=device)
-    assert relative_error(logits(model, ids), wanted) < limit
+    dense = load(folder, gguf_file="model.gguf", **EXACT).dequantize()
+    assert relative_error(logits(dense, ids), wanted) < 1e-4
+    for dtype in ("float32", "bfloat16", "float16"):
+        limit = 1e-4 if dtype == "float32" else 2 * checks[f"dense_{dtype}"]
+        model = load(folder, gguf_file="model.gguf", dtype=dtype, device_map=device)
+        assert relative_error(logits(model, ids), wanted) < limit, dtype
+        # Each token is the dense model's best, or is as good to within the dtype's rounding.
+        tokens = model.generate(ids[:, :24].to(device), max_new_tokens=6, do_sample=False, eos_token_id=None).cpu()
+        scores = logits(dense, tokens)[0, 23:-1]
+        assert len(scores) == 6
+        assert (scores.amax(1) - scores[range(6), tokens[0, 24:]]).max() <= 4 * limit * scores.std(), dtype
 
     stored = model.hf_quantizer.gguf.tensors.values()
     packed = {layer.qweight for layer in model.modules() if isinstance(layer, PackedLayer)}
     assert isinstance(model.get_input_embeddings(), QuantEmbedding)
     assert sum(each.nbytes for each in packed) < 1.1 * sum(each.nbytes for each in stored if each.type != Type.F32)
-
-    # Each token is the dense model's best, or in 16 bits is as good to within rounding.
-    tokens = model.generate(ids[:, :24].to(device), max_new_tokens=6, do_sample=False, eos_token_id=None).cpu()
-    dense = load(folder, gguf_file="model.gguf", **EXACT).dequantize()
-    assert relative_error(logits(dense, ids), wanted) < 1e-4
-    scores = logits(dense, tokens)[0, 23:-1]
-    assert len(scores) == 6
-    assert (scores.amax(1) - scores[range(6), tokens[0, 24:]]).max() <= 4 * limit * scores.std()
 
 
 @pytest.mark.parametrize(
@@ -165,12 +164,11 @@ def test_it_runs_from_the_disk(tiny, tmp_path, on_disk):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3moe"])
-def test_an_automatic_map_offloads_what_does_not_fit(tmp_path, device, family):
+def test_an_automatic_map_offloads_what_does_not_fit(tmp_path, family):
     dense = write_gguf(path := tmp_path / "m.gguf", family, is_tied=family == "llama")
-    size = path.stat().st_size
-    limits = {"cpu": 3 * size // 4} if device == "cpu" else {0: size, "cpu": 1 << 30}
+    limits = {"cpu": 3 * path.stat().st_size // 4}
     model = load(path, device_map="auto", max_memory=limits, offload_folder=tmp_path / "offload", **EXACT)
-    assert device == "cuda" or "disk" in model.hf_device_map.values()
+    assert "disk" in model.hf_device_map.values()
     check_matches(model, dense)
 
 
@@ -196,3 +194,11 @@ def test_scales_that_are_not_finite_are_refused(tmp_path, name, at):
         file.write(struct.pack("<e", float("inf")))
     with pytest.raises(CheckpointError, match=rf"m\.gguf is damaged: tensor {name}\.weight has scales that are not"):
         load(path)
+
+
+def test_a_folder_with_a_config_is_left_to_transformers_unless_we_are_asked(tiny, tmp_path):
+    (tmp_path / "model.gguf").symlink_to(tiny[0])
+    assert AutoConfig.from_pretrained(tmp_path).model_type == "llama"
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    assert AutoConfig.from_pretrained(tmp_path).model_type == "gpt2"
+    check_matches(load(tmp_path, **EXACT), tiny[1])

@@ -7,6 +7,7 @@ import torch
 
 from hf_exq.cli.model_class import choose_class
 from hf_exq.cli.sources import adapter_weights, find_model
+from hf_exq.disk.scratch import scratch_folder
 from hf_exq.formats.gguf.file import GgufFile, is_gguf
 from hf_exq.formats.index import index_checkpoint
 from hf_exq.loading.files.repository import Checkpoint
@@ -22,10 +23,11 @@ def _size(count: int) -> str:
 
 def report(name: str, dtype_name: str) -> Iterator[tuple[str, str]]:
     """Yields the label and the text of each line of the report."""
-    repository, config, adapter = find_model(name)
-    model_class, _ = choose_class(repository.name, config, generating=False)
-    settings = repository.settings(None)
-    checkpoint = Checkpoint(repository.name, settings, repository.headers(settings), repository.hub_options)
+    with scratch_folder() as headers:
+        repository, config, adapter = find_model(name, headers_in=headers)
+        model_class, _ = choose_class(repository.name, config, generating=False)
+        settings = repository.settings(None)
+        checkpoint = Checkpoint(repository.name, settings, repository.headers(settings), repository.hub_options)
     stored = (each.dtype for each in checkpoint.index.values() if each.dtype.is_floating_point)
     dtype = getattr(torch, dtype_name) if dtype_name != "auto" else config.dtype or next(stored, torch.float32)
     tokens = min(CONTEXT, context_length(config))

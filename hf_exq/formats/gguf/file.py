@@ -29,7 +29,7 @@ FLOAT_DTYPES = {
 PART_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
 
 # Published files have headers of up to 16 MB, with about a million array elements and a few thousand tensors.
-_HEADER_LIMIT = 256 << 20
+HEADER_LIMIT = 256 << 20
 _ELEMENT_LIMIT = 8 << 20
 _ENTRY_LIMIT = 1 << 16
 _NAME_LIMIT = 1 << 10
@@ -49,6 +49,10 @@ _DOWNLOAD_AGAIN = "Download it again; in a git clone, run `git lfs pull`."
 _ANOTHER_FILE = "Use another file of this model, such as its Q4_K_M"
 
 ValueType = tuple[GGUFValueType, GGUFValueType | None]  # a value's type, and for an array its elements' type
+
+
+class HeaderOverrun(CheckpointError):
+    """A header is longer than it was allowed to be."""
 
 
 class GgufTensor(NamedTuple):
@@ -90,7 +94,7 @@ class GgufFile:
     @classmethod
     def open(cls, path: str | PathLike) -> "GgufFile":
         """Read the header of a file, or of all parts of a split file if `path` is one of them."""
-        given = _read_part(Path(path))
+        given = read_part(Path(path))
         return given if given._integer("split.count", 1) <= 1 else _join(given)
 
     @property
@@ -145,15 +149,15 @@ def damaged(path: Path, problem: str) -> CheckpointError:
 class _Header:
     """A position in a file's header. `subject` says what is being read, for errors."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap, limit: int) -> None:
         self.path, self.data, self.at = path, data, len(MAGIC)
-        self.end = min(len(data), _HEADER_LIMIT)
+        self.end = min(len(data), limit)
         self.elements_left = _ELEMENT_LIMIT
         self.subject = "its header"
 
     def overrun(self) -> CheckpointError:
         if self.end < len(self.data):
-            return damaged(self.path, f"{self.subject} reaches past the first {_HEADER_LIMIT >> 20} MiB")
+            return HeaderOverrun(*damaged(self.path, f"{self.subject} reaches past byte {self.end:,}").args)
         return CheckpointError(f"{self.path} is truncated or damaged: it ends within {self.subject}. {_DOWNLOAD_AGAIN}")
 
     def take(self, size: int) -> bytes:
@@ -228,14 +232,15 @@ class _Header:
         return GgufTensor(kind, shape, self.path, offset, math.prod(shape) // block * block_bytes)
 
 
-def _read_part(path: Path) -> GgufFile:
+def read_part(path: Path, limit: int = HEADER_LIMIT) -> GgufFile:
+    """Read one file's header, which must lie within its first `limit` bytes."""
     if not path.is_file():
         raise CheckpointError(f"{path} is missing. Check the name, or download the file.")
     with path.open("rb") as file:
         if (start := file.read(len(MAGIC))) != MAGIC:
             raise CheckpointError(f"{path} is not a GGUF file: it starts with {start!r}. {_DOWNLOAD_AGAIN}")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            header = _Header(path, data)
+            header = _Header(path, data, limit)
             part = _parse(header)
             _place_tensors(part, header.at, len(data))
     return part
@@ -287,7 +292,7 @@ def _join(given: GgufFile) -> GgufFile:
             f"{given.name} is one of {count} parts. Keep them in one folder, under their own names, such as "
             f"NAME-00001-of-{count:05}.gguf."
         )
-    parts = [given if name == given.path.name else _read_part(given.path.with_name(name)) for name in names]
+    parts = [given if name == given.path.name else read_part(given.path.with_name(name)) for name in names]
     _check_parts(parts)
     tensors = dict(itertools.chain.from_iterable(part.tensors.items() for part in parts))
     kept = [key for key in parts[0].metadata if not key.startswith("split.")]

@@ -23,6 +23,7 @@ from hf_exq.formats.readers.gguf import SETTINGS
 from hf_exq.formats.repository import is_weight_file
 from hf_exq.formats.settings import Settings
 from hf_exq.loading.files import hub
+from hf_exq.loading.files.gguf_header import fetch_header
 from hf_exq.loading.files.repository import Checkpoint, Repository
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -92,8 +93,13 @@ def has_only_gguf(repository: Repository) -> bool:
     return bool(model_files(names)) and not any(map(is_weight_file, names)) and ADAPTER_CONFIG_NAME not in names
 
 
-def find_gguf(name: str, choice: str | None, options: Mapping[str, Any]) -> GgufRepository:
-    """Open a GGUF file, and download it if need be. `choice` is a file's name, or a type such as "Q4_K_M"."""
+def find_gguf(
+    name: str, choice: str | None, options: Mapping[str, Any], headers_in: Path | None = None
+) -> GgufRepository:
+    """Open a GGUF file, and download it if need be. `choice` is a file's name, or a type such as "Q4_K_M".
+
+    With `headers_in`, only the header is downloaded, to that folder. The weights then must not be read.
+    """
     source, own_choice = split_choice(name)
     is_file = os.path.isfile(source) or (source.lower().endswith(".gguf") and not _is_repository(source))
     if choice and (own_choice or is_file) and choice not in (own_choice, source, os.path.basename(source)):
@@ -109,7 +115,7 @@ def find_gguf(name: str, choice: str | None, options: Mapping[str, Any]) -> Gguf
         return _local(folder / (choice if choice and is_named else choose_file(_files_under(folder), choice, source)))
     if choice and os.path.isabs(choice):
         return _local(Path(choice))
-    return _from_hub(source, choice, options)
+    return _from_hub(source, choice, options, headers_in)
 
 
 def _is_repository(name: str) -> bool:
@@ -150,12 +156,16 @@ def _hub_files(name: str, options: Mapping[str, Any]) -> tuple[Sequence[str], bo
     return [path.relative_to(subfolder).as_posix() for path in paths if path.is_relative_to(subfolder)], False
 
 
-def _from_hub(name: str, choice: str | None, options: Mapping[str, Any]) -> GgufRepository:
+def _from_hub(name: str, choice: str | None, options: Mapping[str, Any], headers_in: Path | None) -> GgufRepository:
     names, is_cached = _hub_files(name, options)
     source = f"The cached copy of {name}" if is_cached else name
     chosen = choice if choice and choice in names else choose_file(names, choice, source)
     fetching = {**options, "local_files_only": True} if is_cached else options
-    paths = [cached_file(name, part, **fetching) for part in part_names(chosen)]
-    in_repository = Path(options.get("subfolder") or "", part_names(chosen)[0]).as_posix()
+    parts = part_names(chosen)
+    if headers_in and not is_cached:
+        paths = [fetch_header(name, part, options, headers_in) for part in parts]
+    else:
+        paths = [Path(cached_file(name, part, **fetching)) for part in parts]
+    in_repository = Path(options.get("subfolder") or "", parts[0]).as_posix()
     kept = {key: value for key, value in options.items() if key != "subfolder"}
     return GgufRepository(f"{name}:{in_repository}", kept, GgufFile.open(paths[0]))

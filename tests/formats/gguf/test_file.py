@@ -143,7 +143,8 @@ def test_any_damage_is_refused_or_harmless_and_allocates_little(tmp_path):
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])
 def test_it_is_known_by_its_contents(tmp_path, name):
-    assert is_gguf(path := write(tmp_path / name))
+    path = write(tmp_path / name)
+    assert is_gguf(path)
     assert not is_gguf(tmp_path)
     with pytest.raises(CheckpointError, match=f"{name} is a GGUF file"):
         index_tensors([path])
