@@ -31,5 +31,5 @@ struct ExqCpuMatmul {
 // Returns 0, or the bytes of scratch that it could not allocate.
 extern "C" __attribute__((visibility("default"))) int64_t exq_cpu_matmul(const ExqCpuMatmul* args);
 
-// out = weight[x], where x is `rows` valid indices in int64, and `dtype` is that of out. There is no bias.
+// out = weight[x], where x is `rows` valid indices in int64, or null for the first rows. `dtype` is that of out.
 extern "C" __attribute__((visibility("default"))) void exq_cpu_embed(const ExqCpuMatmul* args);

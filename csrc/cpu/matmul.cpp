@@ -191,7 +191,8 @@ void multiply_tile(const ExqCpuMatmul& args, Format format, const Block& block, 
   }
 
   const char* record = args.records + tile * args.layout.tile_bytes;
-  block.rows <= kNarrowRows ? format.add_narrow(args, record, block, sums) : add_wide(args, format, record, block, sums);
+  if (block.rows <= kNarrowRows) format.add_narrow(args, record, block, sums);
+  else add_wide(args, format, record, block, sums);
 
   for (int row = 0; row < block.rows; ++row) {
     char* out = args.out + ((block.first_row + row) * outputs + first) * size;
@@ -216,24 +217,26 @@ void multiply_slab(const ExqCpuMatmul& args, int64_t first_row, int rows, float*
         [&](int64_t task) { multiply_tile(args, format, block(task / tiles), task % tiles); });
 }
 
-// Unpacks the strip that holds a token, and keeps that token's lane.
-void embed_row(const ExqCpuMatmul& args, Format format, int64_t row) {
-  const int64_t id = load<int64_t>(args.x + row * sizeof(int64_t)), inputs = args.layout.inputs;
-  const char* tile = args.records + id / kTile * args.layout.tile_bytes;
-  const int size = size_of(args.dtype), lane = id % kStrip / 2;
-  char* out = args.out + row * inputs * size;
+// Writes `count` rows of the weight, from `first_id` on, to the output's rows from `row` on. They share a strip.
+void write_rows(const ExqCpuMatmul& args, Format format, int64_t first_id, int count, int64_t row) {
+  const char* tile = args.records + first_id / kTile * args.layout.tile_bytes;
+  const int64_t inputs = args.layout.inputs;
+  const int size = size_of(args.dtype);
   for (int64_t first = 0; first < args.layout.columns; first += kStage) {
     Strip weights[kStage];
-    float own[kStage] = {};
-    char rounded[sizeof own];
-    const int columns = format.unpack_stage(args, tile, id % kTile / kStrip, first, weights);
-    for (int i = 0; i < columns; ++i) own[i] = id % 2 ? weights[i].odd[lane] : weights[i].even[lane];
-    for (int i = 0; i < kStage; i += kStrip)
-      store_strip(rounded + i * size, load_strip(reinterpret_cast<char*>(own + i), EXQ_CPU_F32), args.dtype);
-    if (!args.order) memcpy(out + first * size, rounded, std::min<int64_t>(kStage, inputs - first) * size);
-    for (int i = 0; args.order && i < kStage; ++i)
-      if (const int64_t input = args.order[first + i]; input >= 0 && input < inputs)
-        memcpy(out + input * size, rounded + i * size, size);
+    const int columns = format.unpack_stage(args, tile, first_id % kTile / kStrip, first, weights);
+    for (int index = 0; index < count; ++index) {
+      const int place = first_id % kStrip + index, lane = place % 2 * kLanes + place / 2;
+      float own[kStage] = {};
+      char rounded[sizeof own], *out = args.out + (row + index) * inputs * size;
+      for (int i = 0; i < columns; ++i) own[i] = load<float>(reinterpret_cast<char*>(weights + i) + 4 * lane);
+      for (int i = 0; i < kStage; i += kStrip)
+        store_strip(rounded + i * size, load_strip(reinterpret_cast<char*>(own + i), EXQ_CPU_F32), args.dtype);
+      if (!args.order) memcpy(out + first * size, rounded, std::min<int64_t>(kStage, inputs - first) * size);
+      for (int i = 0; args.order && i < kStage; ++i)
+        if (const int64_t input = args.order[first + i]; input >= 0 && input < inputs)
+          memcpy(out + input * size, rounded + i * size, size);
+    }
   }
 }
 
@@ -257,6 +260,9 @@ void exq_cpu_embed(const ExqCpuMatmul* unaligned_args) {
   using namespace exq;
   const auto args = load<ExqCpuMatmul>(unaligned_args);
   const Format format = format_of(args.layout);
-  share(args, args.rows, args.rows * args.layout.columns * kStrip < kSmallProduct,
-        [&](int64_t row) { embed_row(args, format, row); });
+  const int64_t tasks = args.x ? args.rows : ceil_div(args.rows, kStrip);
+  share(args, tasks, tasks * args.layout.columns * kStrip < kSmallProduct, [&](int64_t task) {
+    if (args.x) return write_rows(args, format, load<int64_t>(args.x + task * sizeof(int64_t)), 1, task);
+    write_rows(args, format, task * kStrip, std::min<int64_t>(kStrip, args.rows - task * kStrip), task * kStrip);
+  });
 }

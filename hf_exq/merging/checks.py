@@ -35,10 +35,11 @@ def check_mergeable(name: str, layer: Any, adapters: list[str]) -> None:
 
 
 def check_own_format(name: str, layers: Iterable[PackedLayer]) -> None:
-    """Raises if a code cannot move by itself, as a merge in 4 bits needs."""
-    if any(layer.layout.encoding == Encoding.IQ_LOW for layer in layers):
+    """Raises for the coarsest of GGUF's types. Their steps add more noise than an update is worth, and the codes of
+    IQ1 to IQ3 cannot move one at a time."""
+    if any(layer.layout.bits < 4 or layer.layout.encoding == Encoding.IQ_LOW for layer in layers):
         raise ValueError(
-            f"Cannot merge in 4 bits: {name} is of one of the types IQ1 to IQ3, whose weights come from a codebook. "
+            f"Cannot merge in 4 bits: {name} has fewer than 4, which cannot hold an update. "
             "Merge in 8 bits, or keep the adapter unmerged."
         )
 

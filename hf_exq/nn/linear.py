@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -15,9 +16,12 @@ from hf_exq.nn.fully_sharded import gathered, is_fully_sharded, is_shard
 from hf_exq.nn.state import layout_entry, stored_weight
 from hf_exq.nn.weight import ReadOnlyWeight, refuse_write
 from hf_exq.ops.launch import pinned
-from hf_exq.ops.layout import KernelWeight, Layout, to_kernel
+from hf_exq.ops.layout import TILE, KernelWeight, Layout, ceil_div, to_kernel
 from hf_exq.ops.linear.op import dequantize, forget_last_call, linear
 from hf_exq.quantize.rounding import round_to_nearest
+
+# The `.weight`s that are in use, by their records. Tied layers show the same object, which is how accelerate tells.
+_shown: weakref.WeakValueDictionary[Any, ReadOnlyWeight] = weakref.WeakValueDictionary()
 
 
 class PackedLayer(nn.Module):
@@ -128,10 +132,24 @@ class PackedMatrix(PackedLayer):
     def weight(self) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return self.dequantize()  # The compiler drops this where only the dtype or shape is used.
-        shape = (self.out_features, self.in_features)
-        # A sharded weight is gathered only once, since the ranks may differ in how often they read it.
-        read = functools.cache(self.dequantize) if is_shard(self.qweight) else self.dequantize
-        return ReadOnlyWeight(read, shape, self.compute_dtype, self.qweight.device)
+        shape, records = (self.out_features, self.in_features), self.qweight
+        if is_shard(records):  # It is gathered only once, since the ranks may differ in how often they read it.
+            return ReadOnlyWeight(functools.cache(self.dequantize), shape, self.compute_dtype, records.device)
+        key = id(records), self.compute_dtype, records.device
+        if (weight := _shown.get(key)) is None or _layer_of(weight).qweight is not records:
+            weight = _shown[key] = ReadOnlyWeight(self.dequantize, shape, self.compute_dtype, records.device)
+            weight.read_rows = self._dequantize_rows
+        return weight
+
+    def _dequantize_rows(self, start: int, end: int) -> torch.Tensor:
+        records, order, layout = self.kernel_weight
+        if is_shard(records) or layout[:2] != (self.in_features, self.out_features):
+            return self.dequantize()[start:end]
+        first = start // TILE
+        tiles = KernelWeight(
+            records[first : ceil_div(end, TILE)], order, layout._replace(out_features=end - first * TILE)
+        )
+        return dequantize(tiles, self.compute_dtype)[start % TILE :]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "qweight" and value is not None:

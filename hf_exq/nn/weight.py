@@ -28,6 +28,7 @@ class ReadOnlyWeight(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     read: Callable[[], torch.Tensor]
+    read_rows: Callable[[int, int], torch.Tensor] | None = None  # a cheaper way to a range of rows
 
     def __new__(
         cls, read: Callable[[], torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device,
@@ -45,14 +46,13 @@ class ReadOnlyWeight(torch.Tensor):
                 value = args[position] if position < len(args) else kwargs.get(argument.name)
                 if any(isinstance(leaf, cls) for leaf in tree_leaves(value)):
                     refuse_write()
+        if (rows := _rows_alone(func, args)) is not None:
+            return _read_only(rows)
         dense_args, dense_kwargs = tree_map_only(cls, lambda weight: weight.read(), (args, kwargs))
         result = func(*dense_args, **dense_kwargs)
         if not func.is_view or tree_leaves(result)[0].untyped_storage() is not dense_args[0].untyped_storage():
             return result
-        # A write through a view would be lost too.
-        return tree_map_only(
-            torch.Tensor, lambda view: cls(lambda: view, view.shape, view.dtype, view.device, view.stride()), result
-        )
+        return tree_map_only(torch.Tensor, _read_only, result)
 
     @property  # type: ignore[override]
     def data(self) -> torch.Tensor:
@@ -77,3 +77,16 @@ class ReadOnlyWeight(torch.Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ReadOnlyWeight({self.read()})"
+
+
+def _read_only(view: torch.Tensor) -> ReadOnlyWeight:
+    """Wraps a view of the dense weight, since a write through it would be lost too."""
+    return ReadOnlyWeight(lambda: view, view.shape, view.dtype, view.device, view.stride())
+
+
+def _rows_alone(func: Any, args: Any) -> torch.Tensor | None:
+    """Returns weight[start:end], if that is the op, without the other rows. TRL's losses read a head in such slices."""
+    if func is not torch.ops.aten.slice.Tensor or len(args) != 4 or args[1] != 0 or args[0].read_rows is None:
+        return None
+    start, end, _ = slice(*args[2:]).indices(args[0].shape[0])
+    return args[0].read_rows(start, end) if start < end else None

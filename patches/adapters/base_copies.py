@@ -58,8 +58,12 @@ def _set_tied(model: Any, embedding: Any, head: Any, is_tied: bool) -> None:
     record_tie(model, is_tied)
 
 
+def _share_dense_weight(embedding: Any, head: Any) -> bool:
+    return head.weight is embedding.weight and not isinstance(head, PackedMatrix)
+
+
 def tie_head_again(model: Any) -> None:
-    if not (pair := _formerly_tied(model)) or pair[0].weight is pair[1].weight:
+    if not (pair := _formerly_tied(model)) or _share_dense_weight(*pair):
         return
     embedding, head = pair
     if embedding.weight.is_meta or embedding.weight.device != execution_device(head):
@@ -98,7 +102,7 @@ def _follow_tie(model: Any, state: Mapping[str, torch.Tensor]) -> None:
     embedding, head = pair
     for_embedding, for_head = (state.get(f"{_name_of(model, each)}.weight") for each in pair)
     if for_embedding is not None and for_head is not None and not torch.equal(for_embedding, for_head):
-        if head.weight is embedding.weight:  # The adapter was trained with the two apart.
+        if _share_dense_weight(embedding, head):  # The adapter was trained with the two apart.
             _set_tied(base, embedding, head, False)
         record_tie(base, False)
     elif _differs(head, for_head) or _differs(embedding, for_embedding):

@@ -71,9 +71,10 @@ def test_unmerging_restores_the_embedding():
     assert torch.equal(logits(model), expected)
 
 
-def test_a_codebook_refuses_a_merge_in_4_bits():
-    model = add(in_blocks(packed_model(is_tied=False), other="iq_low"))
-    with pytest.raises(ValueError, match="v_proj is of one of the types IQ1 to IQ3.*8 bits"):
+@pytest.mark.parametrize("kind", ["iq_low", "q3_k"])
+def test_coarse_types_refuse_a_merge_in_4_bits(kind):
+    model = add(in_blocks(packed_model(is_tied=False), other=kind))
+    with pytest.raises(ValueError, match=r"v_proj has fewer than 4.*8 bits"):
         model.merge_and_unload(bits=4)
 
 

@@ -26,7 +26,8 @@ def packed_model(model_type="llama", is_tied=True):
 
 
 def is_shared(model):
-    return model.lm_head.qweight is model.get_input_embeddings().qweight
+    head, embedding = model.lm_head, model.get_input_embeddings()
+    return head.qweight is embedding.qweight and head.weight is embedding.weight
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
@@ -56,6 +57,19 @@ def test_bad_ids_and_unknown_modules_are_refused():
     with pytest.raises(RuntimeError, match="read-only"):
         embedding.weight.data[0] = 0
     assert not can_pack(torch.nn.Embedding(2, 2, max_norm=1)) and not can_pack(embedding)
+
+
+@pytest.mark.parametrize(
+    "rows", [slice(32), slice(40, 70), slice(65, 999), slice(-5, None), slice(9, 9), slice(1, 50, 2)]
+)
+def test_a_slice_of_the_head_unpacks_only_its_tiles(monkeypatch, rows):
+    head = packed_model().lm_head
+    expected = head.dequantize()[rows]
+    if len(expected) and rows.step is None:
+        monkeypatch.setattr(type(head), "dequantize", lambda _: None)
+    assert torch.equal(head.weight[rows], expected)
+    with pytest.raises(RuntimeError, match="read-only"):
+        head.weight[rows].zero_()
 
 
 def reloaded(model):

@@ -151,13 +151,13 @@ def test_refining_no_update_changes_nothing():
     assert torch.equal(refined.dequantize(), weight.dequantize())
 
 
-@pytest.mark.parametrize("kind", BLOCKS)
+@pytest.mark.parametrize("kind", [kind for kind, each in BLOCKS.items() if each.traits.bits >= 4])
 def test_blocks_move_their_codes_alone_and_say_when_that_clips(kind, caplog):
     weight = random_blocks(kind, 512, 256)
     dense = weight.dequantize()
     update = low_rank(weight, 1) * (0.02 * dense.std() / step(weight))
     merged = merge(weight, dense + update)
-    assert share(merged.dequantize() - dense, update) == pytest.approx(1, abs=0.15 + 0.2 * (kind == "q2_k"))
+    assert share(merged.dequantize() - dense, update) == pytest.approx(1, abs=0.15)
     assert merged.encoding == weight.encoding and torch.equal(merged.whole_scales(), weight.whole_scales())
     assert torch.equal(merge(weight, dense).dequantize(), dense) and "clips them" not in caplog.text
     merge(weight, dense + 200 * update)

@@ -37,14 +37,15 @@ class CpuLibrary:
             raise MemoryError(f"A QuantLinear could not allocate {missing} bytes of scratch on the CPU.")
         return out
 
-    def embed(self, weight: KernelWeight, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """Returns weight[ids] for checked ids, which are a contiguous vector of int64."""
-        out = ids.new_empty(len(ids), weight.layout.in_features, dtype=dtype)
-        self._embed(self._arguments(weight, None, ids, out, len(ids)))
+    def embed(self, weight: KernelWeight, ids: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
+        """Returns weight[ids] for checked ids, which are a contiguous vector of int64. None stands for all rows."""
+        inputs, outputs = weight.layout[:2]
+        out = weight.records.new_empty(outputs if ids is None else len(ids), inputs, dtype=dtype)
+        self._embed(self._arguments(weight, None, ids, out, len(out)))
         return out
 
     def _arguments(
-        self, weight: KernelWeight, bias: torch.Tensor | None, x: torch.Tensor, out: torch.Tensor, rows: int
+        self, weight: KernelWeight, bias: torch.Tensor | None, x: torch.Tensor | None, out: torch.Tensor, rows: int
     ) -> bytes:
         records, order, layout = weight
         return _MATMUL.pack(
@@ -52,7 +53,7 @@ class CpuLibrary:
             records.data_ptr(),
             0 if order is None else order.data_ptr(),
             0 if bias is None else bias.data_ptr(),
-            x.data_ptr(),
+            0 if x is None else x.data_ptr(),
             out.data_ptr(),
             self._parallel,
             self._threads(),

@@ -110,8 +110,11 @@ def _linear_without_cuda(x: torch.Tensor, weight: KernelWeight, bias: torch.Tens
 
 def _dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
     check_weight(weight)
-    kernels = library.find(weight.records.device)
-    return matmul.dequantize(Queue(kernels), weight, dtype) if kernels else reference.dequantize(weight, dtype)
+    if kernels := library.find(weight.records.device):
+        return matmul.dequantize(Queue(kernels), weight, dtype)
+    if weight.records.is_cpu and dtype in DTYPES and (on_cpu := cpu.find()):
+        return on_cpu.embed(weight, None, dtype)
+    return reference.dequantize(weight, dtype)
 
 
 @torch.library.custom_op("hf_exq::dequantize", mutates_args=())

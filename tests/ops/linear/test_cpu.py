@@ -17,7 +17,7 @@ from hf_exq.build.toolchain import BuildError
 from hf_exq.ops.layout import DTYPES, to_kernel
 from hf_exq.ops.linear import cpu, reference
 from hf_exq.ops.linear.embedding import embedding
-from hf_exq.ops.linear.op import linear
+from hf_exq.ops.linear.op import dequantize, linear
 from tests.kernels import error, randn
 from tests.ops.linear.products import VIEWS, check, weight_of_any_format
 from tests.weights import BLOCKS, random_blocks, random_weight
@@ -93,6 +93,7 @@ def test_blocks_give_each_weight_exactly_and_sum_their_offsets(each_path, kind):
         packed, dense = to_kernel(each), each.dequantize()
         assert torch.equal(linear(torch.eye(inputs), packed), dense.T)
         assert torch.equal(embedding(torch.arange(45), packed, torch.float32), dense)
+        assert torch.equal(dequantize(packed, torch.float16), dense.half())
         for rows in (1, 2, 3, 4, 99):
             x = randn(rows, inputs) + 1
             assert error(linear(x, packed), x.double() @ dense.double().T) < 2e-6
