@@ -1,7 +1,10 @@
 """`AutoTokenizer` reads the GGUF files that hf-exq can, and leaves the others to transformers."""
 
+from unittest.mock import Mock
+
 import pytest
 from transformers import AutoTokenizer, pipeline
+from transformers.models.auto import tokenization_auto
 
 import hf_exq
 from hf_exq.formats.errors import CheckpointError
@@ -25,9 +28,11 @@ def test_every_way_of_naming_the_file_gives_its_tokenizer(tmp_path):
     assert "w5" in AutoTokenizer.from_pretrained(tmp_path).get_vocab()
 
 
-def test_an_unknown_pre_tokenizer_is_refused_unless_the_model_may_be_for_transformers(tmp_path, caplog):
-    write_gguf(path := tmp_path / "m.gguf", "qwen3moe", metadata={"tokenizer.ggml.pre": "new", "general.name": "m"})
+def test_an_unknown_pre_tokenizer_is_refused_unless_the_model_may_be_for_transformers(tmp_path, caplog, monkeypatch):
+    write_gguf(path := tmp_path / "m.gguf", metadata={"tokenizer.ggml.pre": "new"})
+    monkeypatch.setattr(tokenization_auto, "cached_file", Mock(side_effect=LookupError("transformers opens it")))
     with pytest.raises(CheckpointError, match="pre-tokenizer 'new'"):
         AutoTokenizer.from_pretrained(path)
-    assert "ab" in AutoTokenizer.from_pretrained(tmp_path, gguf_file="m.gguf").get_vocab()
+    with pytest.raises(LookupError, match="transformers opens it"):
+        AutoTokenizer.from_pretrained(tmp_path, gguf_file="m.gguf")
     assert "transformers will read this tokenizer" in caplog.text

@@ -39,7 +39,7 @@ def convert_to_peft(adapter: GgufAdapter, model: Any, folder: Path) -> None:
     updates = {name_of(entry): (entry, update) for entry, update in adapter.read(base.config.get_text_config())}
     # An inner module comes after its wrapper, and so wins.
     modules = {unwrapped(name): each for name, each in base.named_modules()}
-    layers, parameters, state = [], [], {}
+    layers, parameters, state = list[str](), list[str](), {}
     wrappers = Counter(name.rpartition(".")[0] for name in updates)
     for name, (entry, update) in updates.items():
         if (path := name.rpartition(".")[0]) not in modules:

@@ -20,6 +20,7 @@ from hf_exq.nn.adapter_fit import PREFIX, base_model_of, unwrapped
 from hf_exq.nn.fully_sharded import is_fully_sharded
 from hf_exq.nn.sharded import is_sharded
 from hf_exq.patches.adapters.gguf.layout import factor_keys, from_peft, naming_in
+from hf_exq.patches.adapters.loading.records import records_of
 from hf_exq.patching import Patcher
 from hf_exq.saving.source import source_of
 from hf_exq.saving.staging import replacing_files
@@ -138,7 +139,8 @@ def _wrap_peft(stock: Callable[..., Any]) -> Callable[..., Any]:
             raise ValueError(f"An adapter's quantization_format can only be {FORMAT!r}, not {format!r}.")
         # PEFT would look for the base's config.json, to see whether tokens were added, and assume that none were.
         if file and "save_embedding_layers" not in arguments:
-            kwargs["save_embedding_layers"] = _is_resized(base, file)
+            came_with_layers = any(".lora_" not in key for each in records_of(base).values() for key in each.shapes)
+            kwargs["save_embedding_layers"] = _is_resized(base, file) or ("auto" if came_with_layers else False)
         return stock(self, *args, **kwargs)
 
     return save_pretrained

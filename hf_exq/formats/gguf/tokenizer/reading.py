@@ -54,12 +54,11 @@ def _scored_merges(vocabulary: Vocabulary) -> Merges:
 
 
 def _splitter(vocabulary: Vocabulary) -> splitters.Splitter:
-    if not (name := vocabulary.value(f"{PREFIX}pre", str)):
+    if (name := vocabulary.value(f"{PREFIX}pre", str) or "default") == "default":
         warn_once(
             f"{vocabulary.source} names no pre-tokenizer, so its tokens are llama.cpp's guess, which makes answers "
             "worse. Use a newer file, or the tokenizer of the model that it was made from."
         )
-        return splitters.DEFAULT
     if name not in splitters.BY_NAME:
         raise vocabulary.unsupported(f"the pre-tokenizer {name!r:.40} ({PREFIX}pre)")
     return splitters.BY_NAME[name]

@@ -39,8 +39,6 @@ _PUNCTUATION = r"\p{P}$+<=>^~|"
 _DEEPSEEK_3 = (
     rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}"
 )
-# What llama.cpp assumes for a file that names none. No published model was trained with it.
-DEFAULT = Splitter(("default",), (f"[{_PUNCTUATION}]+", _GPT2, r"\p{N}+", "[0-9]{3}"))
 SPLITTERS = (
     Splitter(
         ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "pixtral", "midm-2.0", "lfm2"),
@@ -66,6 +64,6 @@ SPLITTERS = (
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"),
     ),
     Splitter(("falcon",), (f"[{_PUNCTUATION}`]+", _GPT2, "[0-9]{3}")),
-    DEFAULT,
+    Splitter(("default",), (f"[{_PUNCTUATION}]+", _GPT2, r"\p{N}+", "[0-9]{3}")),  # for a file that names none
 )  # fmt: skip
 BY_NAME = {name: splitter for splitter in SPLITTERS for name in splitter.names}

@@ -114,7 +114,7 @@ def _framing(tokenizer: Any) -> dict[str, Any]:
 
 def _special_ids(tokenizer: Any, tokens: dict[str, Any], *configs: Any) -> dict[str, Any]:
     ids = {name: getattr(tokenizer, f"{role}_token_id") for role, name in ROLES.items()}
-    stated = next((each.eos_token_id for each in configs if getattr(each, "eos_token_id", None) is not None), [])
+    stated: Any = next((each.eos_token_id for each in configs if getattr(each, "eos_token_id", None) is not None), [])
     size = len(tokens[f"{PREFIX}tokens"])
     ends = [ids["eos"], *(stated if isinstance(stated, list | tuple) else [stated])]
     if not (ends := [at for at in dict.fromkeys(ends) if at is not None and 0 <= at < size]):
