@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from gguf import GGUFReader
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -66,19 +67,30 @@ def gptqmodel(options: Options) -> Quantized:
         return _expanded(models.load(folder))
 
 
-def llama_cpp(options: Options, recipe: str = "Q4_K_M") -> Quantized:
-    """llama.cpp's own tools, without an importance matrix. They also quantize the embedding and the head."""
-    from gguf import GGUFReader
+def _read_gguf(path: Path) -> Quantized:
+    """Reads a file with the gguf package's decoders, through transformers."""
+    linears = [each for each in GGUFReader(path).tensors if each.name.startswith("blk.") and len(each.shape) > 1]
+    model = AutoModelForCausalLM.from_pretrained(path.parent, gguf_file=path.name, dtype=torch.float32)
+    return model.to(DEVICE), 8 * sum(each.n_bytes for each in linears) / sum(each.n_elements for each in linears)
 
+
+def exported(options: Options) -> Quantized:
+    source = models.trained_model(options)
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        model = models.load(source, ExqConfig(group_size=GROUP, calibration="thorough"))
+        model.save_pretrained(folder, quantization_format="gguf")
+        return _read_gguf(next(Path(folder).glob("*.gguf")))
+
+
+def llama_cpp(options: Options, recipe: str) -> Quantized:
+    """llama.cpp's own tools, without an importance matrix. They also quantize the embedding and the head."""
     source = models.trained_model(options)
     source = source if Path(source).is_dir() else snapshot_download(source, ignore_patterns=["*/*", "*.bin"])
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         dense, packed = Path(folder, "dense.gguf"), Path(folder, "packed.gguf")
         run_program(sys.executable, shutil.which(CONVERTER), source, "--outtype", "bf16", "--outfile", dense)
         run_program(QUANTIZER, dense, packed, recipe)
-        linears = [each for each in GGUFReader(packed).tensors if each.name.startswith("blk.") and len(each.shape) > 1]
-        model = AutoModelForCausalLM.from_pretrained(folder, gguf_file=packed.name, dtype=torch.float32)
-        return model.to(DEVICE), 8 * sum(each.n_bytes for each in linears) / sum(each.n_elements for each in linears)
+        return _read_gguf(packed)
 
 
 @torch.no_grad()
@@ -101,9 +113,10 @@ def calibration(options: Options) -> Table:
     if has_peer("GPTQModel", "gptqmodel"):
         cases["GPTQModel"] = gptqmodel
     if missing := [name for name in (CONVERTER, QUANTIZER) if not shutil.which(name)]:
-        skip("Q4_K_M", f"llama.cpp's {missing[0]} is not on the PATH")
+        skip("llama.cpp", f"{missing[0]} is not on the PATH")
     else:
-        cases["Q4_K_M"] = llama_cpp
+        cases |= {f"llama.cpp's {each}": functools.partial(llama_cpp, recipe=each) for each in ("Q4_K_M", "Q4_0")}
+        cases['`"thorough"`, saved as GGUF'] = exported
     yield "Method", "Bits", *(path.stem if path else "Words" for path in (options.text, *options.other_texts))
     for name, quantize in cases.items():
         model, bits = quantize(options)

@@ -16,7 +16,7 @@ COMMANDS = [command for command in PUBLISHED if "--model" not in command]  # Tha
 NEED_KERNELS = ("experts", "speculation")
 NEED_A_SERVER = ("serve", "serve-adapters", "serve-latency", "soak")
 # Other pages have these tables, or none has them yet.
-OTHER_ROWS = {"perplexity": 6, "kv-quality": 2, "nf4-adapter": 3, "merging": 6, "calibration": 6}
+OTHER_ROWS = {"perplexity": 6, "kv-quality": 2, "nf4-adapter": 3, "merging": 6, "calibration": 8}
 OTHER_ROWS |= {"grpo": 2, "grpo-reward": 4, "resuming": 6, "loss-curve": 4, "agents": 5}
 FIGURE = re.compile(r"(-?[\d,]+(\.\d+)?(e-\d+)?%?)?")
 
@@ -73,7 +73,7 @@ def test_a_benchmark_prints_the_table_in_the_docs(command, run, request, monkeyp
 @pytest.mark.parametrize("name", OTHER_ROWS)
 def test_another_benchmark_prints_its_rows(name, run):
     _, rows, skipped = run(name)
-    assert len(rows) + len(skipped) == OTHER_ROWS[name]
+    assert len(rows) + sum(3 if peer == "llama.cpp" else 1 for peer in skipped) == OTHER_ROWS[name]
 
 
 def test_no_benchmark_is_left_out():
