@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import pipelines as stock_pipelines
 from transformers.models.auto import auto_factory
 
 from hf_exq.config import ExqConfig
@@ -119,6 +120,17 @@ def _reading_gguf(stock: Callable[..., Any]) -> Any:
     return classmethod(from_pretrained)
 
 
+def _finding_nothing_in_gguf(stock: Callable[..., Any]) -> Any:
+    """`pipeline` first looks for files in the model's folder, and would take a file's name for a malformed Hub id."""
+
+    @functools.wraps(stock)
+    def find(*args: Any, **kwargs: Any) -> Any:
+        is_file = args and not os.path.isdir(name := str(args[0])) and names_gguf(name, {})
+        return None if is_file else stock(*args, **kwargs)
+
+    return find
+
+
 def install(patch: Patcher) -> None:
     patch.needs(auto_factory, "_get_model_class")
     stock = AutoConfig.from_pretrained.__func__
@@ -133,6 +145,8 @@ def install(patch: Patcher) -> None:
         rest |= {key: value for key, value in kwargs.items() if value == "auto"}
         return (config, rest) if kwargs.get("return_unused_kwargs") else config
 
+    for name in {"find_adapter_config_file", "cached_file"} & vars(stock_pipelines).keys():
+        patch(stock_pipelines, name, _finding_nothing_in_gguf(getattr(stock_pipelines, name)))
     patch(AutoConfig, "from_pretrained", classmethod(from_pretrained))
     for owner in classes_that_load():
         if not owner.__name__.startswith("AutoPeft"):  # Those are given an adapter, and call the others for its base.

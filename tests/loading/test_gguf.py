@@ -125,11 +125,13 @@ def test_enable_takes_the_file_from_transformers(tiny, enabled):
     check_matches(model, tiny[1])
 
 
-@pytest.mark.parametrize("shared_keys", [("gguf_file",), (), ("gguf_file", "quantization_config")])
+@pytest.mark.parametrize("shared_keys", [("gguf_file",), (), ("gguf_file", "quantization_config"), None])
 def test_a_pipeline_reads_everything_from_the_file(tiny, shared_keys):
-    keywords = {"gguf_file": "model.gguf", "quantization_config": ExqConfig()}
-    inner = {key: keywords.pop(key) for key in shared_keys}
-    run = pipeline("text-generation", str(tiny[0].parent), model_kwargs=inner, device="cpu", **keywords, **EXACT)
+    name, keywords = tiny[0].parent, {"gguf_file": "model.gguf", "quantization_config": ExqConfig()}
+    if shared_keys is None:
+        name, keywords = tiny[0], {}
+    inner = {key: keywords.pop(key) for key in shared_keys or ()}
+    run = pipeline("text-generation", str(name), model_kwargs=inner, device="cpu", **keywords, **EXACT)
     expected = tiny[1].generate(run.tokenizer("abc", return_tensors="pt").input_ids, max_new_tokens=3)[0].tolist()
     assert has_quantized_layers(run.model)
     assert run("abc", max_new_tokens=3, do_sample=False, return_tensors=True)[0]["generated_token_ids"] == expected

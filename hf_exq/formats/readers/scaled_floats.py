@@ -139,6 +139,6 @@ def write(weight: PackedWeight, origin: Origin) -> dict[str, torch.Tensor]:
         factor = weight.row_scales[:1].clone()
         tensors[whole] = _divisor(factor, origin.kept[whole]) if whole in origin.kept else factor
     for suffix, tensor in tensors.items():
-        _, shape, dtype = module.tensors[suffix]
+        shape, dtype = module.tensors[suffix].shape, module.tensors[suffix].dtype
         tensors[suffix] = (tensor.view(dtype) if dtype.itemsize == 1 else tensor.to(dtype)).reshape(shape)
     return {**origin.kept, **tensors}

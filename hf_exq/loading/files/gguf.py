@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from huggingface_hub import is_offline_mode, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
-from transformers.utils import ADAPTER_CONFIG_NAME, cached_file
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
 from transformers.utils.hub import hf_api
 
 from hf_exq.formats.gguf.choice import choose_file, model_files
@@ -81,7 +81,9 @@ def names_gguf(name: str, options: Mapping[str, Any]) -> bool:
         return is_file or (name.lower().endswith(".gguf") and os.path.lexists(name)) or bool(split_choice(name)[1])
     folder = Path(name, options.get("subfolder") or "")
     names = os.listdir(folder) if folder.is_dir() else []
-    has_others = ADAPTER_CONFIG_NAME in names or any(map(is_weight_file, names))
+    # Without a config.json, only a weight file with one of transformers' own names may be another model.
+    others = names if CONFIG_NAME in names else (each for each in names if each.startswith(("model", "pytorch_model")))
+    has_others = ADAPTER_CONFIG_NAME in names or any(map(is_weight_file, others))
     return not has_others and bool(model_files(_files_under(folder)))
 
 
@@ -134,9 +136,9 @@ def _files_under(folder: Path) -> list[str]:
 
 
 def _cached_files(name: str, options: Mapping[str, Any]) -> list[str]:
-    where = {"revision": hub.pinned_commit(options) or options.get("revision"), "cache_dir": options.get("cache_dir")}
+    revision = hub.pinned_commit(options) or options.get("revision")
     try:
-        folder = snapshot_download(name, local_files_only=True, **where)
+        folder = snapshot_download(name, revision=revision, cache_dir=options.get("cache_dir"), local_files_only=True)
     except LocalEntryNotFoundError as error:  # It has the path if the cache holds only some of the files.
         folder = getattr(error, "snapshot_path", "")
     root = Path(folder, options.get("subfolder") or "")
