@@ -15,6 +15,8 @@ from transformers.utils import GENERATION_CONFIG_NAME
 
 from hf_exq.cli.inputs import Inputs
 from hf_exq.cli.model_card import without_our_lines
+from hf_exq.cli.sources import adapter_weights
+from hf_exq.formats.gguf.file import is_gguf
 from hf_exq.formats.repository import SIDE_FILES
 from hf_exq.loading.files.repository import Repository
 from hf_exq.log import warn_once
@@ -77,7 +79,7 @@ def _data_files(repository: Repository) -> Iterator[tuple[str, Path]]:
 def find_side_files(inputs: Inputs) -> dict[str, Path]:
     """Returns the side files by their names in the result. An adapter's tokenizer and processor win."""
     files = {} if inputs.gguf else dict(_data_files(inputs.repository))
-    if inputs.adapter is None:
+    if inputs.adapter is None or is_gguf(adapter_weights(inputs.adapter)):
         return files
     theirs = dict(_data_files(Repository(inputs.adapter, {})))
     if inputs.tokenizer is not None and inputs.tokenizer.name_or_path == inputs.adapter:

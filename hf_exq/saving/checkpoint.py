@@ -111,18 +111,27 @@ def _fold_activation_scales(model: Any, state: Tensors, transposed: Collection[s
         state[f"{name}.weight"] = weight.T.contiguous() if is_conv1d else weight
 
 
+def _expand(name: str, layer: PackedLayer, state: Tensors) -> torch.Tensor:
+    values = from_kernel(weight_to_save(name, layer, state).to("cpu")).dequantize()
+    remove_packed(state, f"{name}.")
+    return state.setdefault(f"{name}.weight", values)
+
+
 def _expand_embeddings(model: Any, state: Tensors) -> None:
     """Makes packed embeddings dense, and a head that is tied to one or is in GGUF's blocks. fp32 holds them exactly."""
-    embeddings = {name: each for name, each in model.named_modules() if isinstance(each, QuantEmbedding)}
-    head, dense = model.get_output_embeddings(), {}
-    is_tied = bool(embeddings) and model.config.get_text_config().tie_word_embeddings
-    heads = {name: each for name, each in _packed_layers(model, state).items() if each is head}
-    for name, layer in (embeddings | heads).items():
-        if f"{name}.qweight" in state and (name in embeddings or is_tied or layer.layout.traits.is_block):
-            if not (is_tied and layer is head and (values := dense.get(model.get_input_embeddings())) is not None):
-                values = dense[layer] = from_kernel(weight_to_save(name, layer, state).to("cpu")).dequantize()
+    tied = None
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantEmbedding) and f"{name}.qweight" in state:
+            values = _expand(name, layer, state)
+            if layer is model.get_input_embeddings() and model.config.get_text_config().tie_word_embeddings:
+                tied = values
+    head = model.get_output_embeddings()
+    for name, layer in _packed_layers(model, state).items():
+        if layer is head and tied is not None:
             remove_packed(state, f"{name}.")
-            state[f"{name}.weight"] = values
+            state[f"{name}.weight"] = tied
+        elif layer is head and layer.layout.traits.is_block:
+            _expand(name, layer, state)
 
 
 def _awq_with_scales(layers: Layers, format: str | None) -> Writer | None:

@@ -94,7 +94,7 @@ def test_floats_convert_to_compressed_tensors_alone(tmp_path, source):
     model = load(tmp_path)
     model.save_pretrained(tmp_path / "out", quantization_format="compressed-tensors")
     torch.testing.assert_close(weights(load(tmp_path / "out")), weights(model), rtol=2e-7, atol=0)
-    for format, message in (("gptq", "float codes"), ("awq", "float codes"), ("gguf", "must be one of")):
+    for format, message in (("gptq", "float codes"), ("awq", "float codes"), ("exl2", "must be one of")):
         with pytest.raises(ValueError, match=message):
             model.save_pretrained(tmp_path / "out", quantization_format=format)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from hf_exq import ExqConfig
 from hf_exq.formats.errors import DoesNotFit
@@ -79,6 +79,23 @@ def test_our_weights_are_written_without_loss(tmp_path, tokenizer, monkeypatch, 
     assert metadata["tokenizer.ggml.tokens"][1][: len(TOKENS)] == TOKENS
 
 
+def test_a_vision_model_gives_its_language_model(tmp_path, tokenizer, caplog):
+    text = config_of("gemma3", vocab_size=288, intermediate_size=64, final_logit_softcapping=None)
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision | {"image_size": 32})
+    dense_model(config, auto=AutoModelForImageTextToText).save_pretrained(tmp_path / "in")
+    model = load(tmp_path / "in", auto=AutoModelForImageTextToText)
+    model.save_pretrained(tmp_path / "out", quantization_format="gguf", tokenizer=tokenizer)
+    assert error_of(tmp_path / "out" / "model.gguf", model) < 1e-5 and "only the language model" in caplog.text
+
+
+def test_experts_that_run_one_by_one_are_stacked(tmp_path, tokenizer):
+    random_model(config_of("mixtral", vocab_size=288, intermediate_size=64)).save_pretrained(tmp_path / "in")
+    model = load(tmp_path / "in", options=ExqConfig(calibration=None, modules_to_not_convert=["w2"]))
+    model.save_pretrained(tmp_path / "out", quantization_format="gguf", tokenizer=tokenizer)
+    assert error_of(tmp_path / "out" / "model.gguf", model) < 1e-5
+
+
 @pytest.mark.parametrize("name", ["llama3_q4_k_m", "gemma3_iq4_xs", "qwen35_q4_k_m", "qwen3moe_q4_k_m"])
 def test_llama_cpps_files_keep_their_bytes_though_the_load_rounds_norms(shared, tmp_path, name):
     path = shared / "gguf-checkpoints" / name / "model.gguf"
@@ -102,6 +119,19 @@ def test_only_what_changed_is_written_anew(source, tmp_path, tokenizer):
         "GGUF.kv_count", "llama.context_length", "tokenizer.chat_template",
     }  # fmt: skip
     assert after[0]["llama.context_length"][1] == 256 and after[0]["general.sampling.temp"][1] == 0.5
+
+
+def test_new_end_tokens_and_added_tokens_reach_the_file(original, tmp_path):
+    model, own = load(original), read_tokenizer(GgufFile.open(original))
+    model.generation_config.eos_token_id = [len(TOKENS) - 1, len(TOKENS) - 2]
+    model.save_pretrained(tmp_path)
+    assert contents(tmp_path / "model.gguf")[0]["tokenizer.ggml.eot_token_id"][1] == len(TOKENS) - 2
+    own.add_tokens(["<new>"])
+    model.resize_token_embeddings(len(own), mean_resizing=False)
+    with pytest.raises(ValueError, match="tokenizer=tokenizer"):
+        model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, tokenizer=own)
+    assert contents(tmp_path / "model.gguf")[0]["tokenizer.ggml.tokens"][1] == [*TOKENS, "<new>"]
 
 
 def test_a_model_saves_offloaded_or_without_its_source(source, tmp_path, caplog):

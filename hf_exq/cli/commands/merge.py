@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a Hub id, a folder or a GGUF file; a dense model is quantized as it loads "
         "(default: the one that the adapter names)",
     )
-    parser.add_argument("adapter", metavar="ADAPTER", help="a PEFT adapter: a Hub id or a folder")
+    parser.add_argument("adapter", metavar="ADAPTER", help="a LoRA: a Hub id, a folder or a GGUF file")
     # With nargs="?" on BASE, argparse would misread the words on both sides of an option. `run` shifts them instead.
     parser.add_argument("out", metavar="OUT", help="a new or empty folder").required = False
     parser.add_argument(

@@ -105,7 +105,7 @@ def run(arguments: argparse.Namespace) -> int:
             inputs = merge.enter_context(with_adapter_merged(inputs, Path(arguments.out).resolve().parent))
             model = load_model(inputs, options)
             save_model(model, inputs, side_files, folder, format)
-            method, readers, obstacle = format, GGUF_READERS, model.hf_quantizer.vllm_obstacle
+            method, readers, obstacle = "gguf", GGUF_READERS, model.hf_quantizer.vllm_obstacle
             loading_class = "AutoModelForCausalLM"
             if format != "gguf":
                 settings = model.config.quantization_config.to_dict()

@@ -91,6 +91,9 @@ def _go_template(gaps: _Gaps, start_token: str) -> str:
 def modelfile(file_name: str, tokenizer: Any, generation_config: Any) -> str:
     """Return the Modelfile for a GGUF file beside it. The name must need no quotes."""
     lines = [f"FROM ./{file_name}"]
+    if tokenizer is None:
+        warn_once("the model's tokenizer cannot be built, so the Modelfile has no TEMPLATE and no parameters.")
+        return f"{FIRST_LINE}{lines[0]}\n"
     if tokenizer.chat_template and (gaps := _find_gaps(tokenizer)):
         start_token = tokenizer.bos_token if tokenizer.encode("")[:1] == [tokenizer.bos_token_id] else ""
         lines.append(f'TEMPLATE """{_go_template(gaps, start_token)}"""')

@@ -15,7 +15,7 @@ from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.gguf.families import tensor_table, write_settings
 from hf_exq.formats.gguf.file import GgufFile
 from hf_exq.formats.gguf.file_writer import Metadata
-from hf_exq.formats.gguf.tokenizer import read_generation_config, write_tokenizer
+from hf_exq.formats.gguf.tokenizer import read_generation_config, read_tokenizer, write_tokenizer
 from hf_exq.formats.gguf.tokenizer.generation import write_sampling
 from hf_exq.log import warn_once
 
@@ -71,17 +71,41 @@ def _apply_changes(metadata: Metadata, before: Metadata, after: Metadata) -> Non
     metadata |= {key: value for key, value in after.items() if before.get(key) != value}
 
 
-def _replace_tokenizer(metadata: Metadata, new: Metadata) -> None:
-    """If the tokens are the file's, so are the rules that split text. Only templates and roles are then taken."""
-    is_same = _TOKENS in metadata and new[_TOKENS].value == metadata[_TOKENS].value
+def stored_tokenizer(source: GgufFile) -> Any:
+    """Returns the file's tokenizer, or None if it has none that we can build. Its keys can still be copied."""
+    with contextlib.suppress(ValueError):
+        return read_tokenizer(source)
+    return None
 
-    def is_taken(key: str) -> bool:
-        is_setting = key.startswith(("tokenizer.chat_template", "tokenizer.ggml.add_bos", "tokenizer.ggml.add_eos"))
-        return key.startswith("tokenizer.") and (not is_same or is_setting or "_token_id" in key)
 
-    for key in list(filter(is_taken, metadata)):
+def _ends(generation_config: Any) -> set[int]:
+    ends = generation_config.eos_token_id
+    return set(ends if isinstance(ends, list | tuple) else [ends]) - {None}
+
+
+def _update_text(
+    metadata: Metadata, config: Any, loaded: Any, source: GgufFile, tokenizer: Any, generation_config: Any
+) -> None:
+    """Changes the keys of the tokenizer and of sampling, where they would now be written differently."""
+    stated = read_generation_config(source)
+    _apply_changes(metadata, write_sampling(stated), write_sampling(generation_config))
+    is_resized = config.vocab_size != loaded.vocab_size
+    if tokenizer is None and is_resized:
+        raise ValueError(
+            f"The model has {config.vocab_size:,} tokens, and the tokenizer of {source.name} has "
+            f"{loaded.vocab_size:,}. Pass the model's own as save_pretrained(..., tokenizer=tokenizer)."
+        )
+    if tokenizer is None and _ends(generation_config) <= _ends(stated):
+        return
+    own = stored_tokenizer(source) if tokenizer is not None else read_tokenizer(source)
+    after = write_tokenizer(own if tokenizer is None else tokenizer, config, generation_config)
+    if own is not None:
+        before = write_tokenizer(own, loaded, stated)
+        if before[_TOKENS] == after[_TOKENS]:
+            return _apply_changes(metadata, before, after)
+    for key in [key for key in metadata if key.startswith("tokenizer.")]:
         del metadata[key]
-    metadata |= {key: value for key, value in new.items() if is_taken(key)}
+    metadata |= after
 
 
 def _holds(file: GgufFile | None, name: str, values: torch.Tensor) -> bool:
@@ -106,15 +130,7 @@ def kept_header(
         metadata = {key: value for key, value in metadata.items() if not key.startswith(own)} | after.metadata
         unloaded = []
     _apply_changes(metadata, before.metadata, after.metadata)
-    stated = read_generation_config(source)
-    _apply_changes(metadata, write_sampling(stated), write_sampling(generation_config))
-    if tokenizer is not None:
-        _replace_tokenizer(metadata, write_tokenizer(tokenizer, config, generation_config))
-    elif config.vocab_size != loaded.vocab_size:
-        raise ValueError(
-            f"The model has {config.vocab_size:,} tokens, and the tokenizer of {source.name} has "
-            f"{loaded.vocab_size:,}. Pass the model's own as save_pretrained(..., tokenizer=tokenizer)."
-        )
+    _update_text(metadata, config, loaded, source, tokenizer, generation_config)
     metadata[FILE_TYPE] = _count(0)  # `file_type` gives the value once the tensors are written.
     copied = [name for name, values in after.computed.items() if _holds(on_disk, name, values)]
     computed = {name: values for name, values in after.computed.items() if name not in copied}

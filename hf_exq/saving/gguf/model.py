@@ -14,13 +14,12 @@ from transformers.utils import CONFIG_NAME
 from hf_exq.calibration.texts import open_tokenizer
 from hf_exq.formats.errors import DoesNotFit
 from hf_exq.formats.gguf import modelfile
-from hf_exq.formats.gguf.families import Entry, tensor_table
+from hf_exq.formats.gguf.families import Entry, table_to_write
 from hf_exq.formats.gguf.file import PART_NAME, GgufFile
 from hf_exq.formats.gguf.file_writer import FileWriter
-from hf_exq.formats.gguf.tokenizer import read_tokenizer
 from hf_exq.log import warn_once
 from hf_exq.saving.checkpoint import Tensors
-from hf_exq.saving.gguf.header import Header, file_type, kept_header, new_header, reopened
+from hf_exq.saving.gguf.header import Header, file_type, kept_header, new_header, reopened, stored_tokenizer
 from hf_exq.saving.gguf.tensors import convert, copied, unwritten
 from hf_exq.saving.overwriting import check_holds_no_adapter
 from hf_exq.saving.source import SourceCheckpoint
@@ -36,7 +35,7 @@ def _name_of(model: Any, module: Any) -> str:
     return next(name for name, each in model.named_modules() if each is module)
 
 
-def _table(model: Any, state: Tensors) -> list[Entry]:
+def _table(model: Any, state: Tensors, source: GgufFile | None) -> list[Entry]:
     """Returns the tensors to write, under the model's own names. Raises if that would leave out part of it."""
     if (head := model.get_output_embeddings()) is None:
         raise DoesNotFit(f"GGUF is written for causal language models, and this is a {type(model).__name__}.")
@@ -44,7 +43,7 @@ def _table(model: Any, state: Tensors) -> list[Entry]:
     embedding = _name_of(model, model.get_input_embeddings())
     body = embedding.rpartition(".")[0]
     table = []
-    for entry in tensor_table(config):
+    for entry in table_to_write(config, source):
         first, _, rest = entry.parameter.partition(".")
         own = entry.parameter if config is model.config else f"{body if first == 'model' else head_name}.{rest}"
         table.append(dataclasses.replace(entry, parameter=own))
@@ -77,25 +76,25 @@ def _check_destination(folder: Path, name: str | None, source: GgufFile | None) 
 
 def _source_tokenizer(source: SourceCheckpoint) -> Any:
     if source.gguf:
-        return read_tokenizer(source.gguf)
+        return stored_tokenizer(source.gguf)
     problem = f"GGUF holds the tokenizer, and {source.name} has none. Pass save_pretrained(..., tokenizer=tokenizer)."
     return open_tokenizer(source.name, problem, (OSError, ValueError), **source.location)
 
 
-def _write(path: Path, model: Any, state: Tensors, header: Header, source: GgufFile | None) -> None:
-    table = _table(model, state)
+def _write(path: Path, model: Any, state: Tensors, table: list[Entry], header: Header, source: GgufFile | None) -> None:
     shapes: dict[str, tuple[int, ...]] = {name: shape for entry in table for name, shape in entry.parts.items()}
     shapes |= {name: tuple(values.shape) for name, values in header.computed.items()}
     shapes |= {name: source.tensors[name].shape for name in header.copied if source}
     with path.open("wb") as file:
         writer = FileWriter(file, header.metadata, shapes)
-        for name, values in header.computed.items():
-            writer.add(name, Type.F32, values)
         for entry in table:
             for name, tensor in convert(model, state, entry, source).items():
                 writer.add(name, *tensor)
-        for name in header.copied if source else ():
-            writer.add(name, *copied(source, name))
+        for name, values in header.computed.items():
+            writer.add(name, Type.F32, values)
+        if source:
+            for name in header.copied:
+                writer.add(name, *copied(source, name))
         writer.finish(file_type(writer.types, shapes, source))
 
 
@@ -121,9 +120,9 @@ def save_gguf(
         if source.unloaded:
             warn_once(f"the GGUF file lacks {min(source.unloaded)} and any other tensor that was not loaded.")
     tensors = {key: value for key, value in state.items() if key not in source.prediction_tensors}
-    name = name or DEFAULT_NAME
+    table, name = _table(model, tensors, source.gguf), name or DEFAULT_NAME
     with replacing_files(folder) as staging:
-        _write(staging / name, model, tensors, header, on_disk)
+        _write(staging / name, model, tensors, table, header, on_disk)
         if _is_users_own(folder / modelfile.NAME):
             warn_once(f"{folder / modelfile.NAME} is left as it is. To import the new file, make it say FROM ./{name}.")
         else:
