@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.index import index_checkpoint
+from hf_exq.formats.module import TensorInfo
 
 TENSORS = {
     "a.qweight": torch.ones(8, 16, dtype=torch.int32),
@@ -36,7 +37,8 @@ def shard_index(tmp_path):
 
 
 def test_index_of_one_file(file):
-    assert index_checkpoint(file) == {name: (file, value.shape, value.dtype) for name, value in TENSORS.items()}
+    expected = {name: TensorInfo(file, value.shape, value.dtype) for name, value in TENSORS.items()}
+    assert index_checkpoint(file) == expected
 
 
 def test_a_cut_anywhere_names_the_file(file):
