@@ -72,9 +72,9 @@ class BlockStep {
     for (int part = 0; part <= Type::kHasOffsets; ++part) {
       read_once(halves_[part], Type::kHasSupers ? scales_ + (Type::kSuperStart + 2 * first_output) + 2 * kTile * part
                                                 : row + 2 * kTile * part);
-      if (!Type::kHasSupers || part > Type::kHasOffsetRows) continue;
+      const int rows = Type::kHasSupers && part <= Type::kHasOffsetRows ? Type::kRows / 4 : 0;
 #pragma unroll
-      for (int i = 0; i < Type::kRows / 4; ++i)
+      for (int i = 0; i < rows; ++i)
         bytes_[part][i] =
             __float_as_uint(read_early(reinterpret_cast<const float*>(row + 4 * i * Type::kRowBytes + kTile * part)));
     }

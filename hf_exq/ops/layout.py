@@ -193,8 +193,8 @@ def _to_planes(codes: torch.Tensor, layout: Layout) -> torch.Tensor:
     """A plane's runs are laid out as chunks at 4 bits are. A narrower plane has several chunks in each nibble."""
     runs, nibbles = [], layout._replace(bits=4)
     for first, width in _planes(layout.bits):
-        chunks = _to_fragments((codes >> first).bitwise_and_((1 << width) - 1), nibbles).view(torch.int32)
-        chunks = chunks.view(layout.tiles, layout.stages, width, 4 // width, -1).unbind(3)
+        words = _to_fragments((codes >> first).bitwise_and_((1 << width) - 1), nibbles).view(torch.int32)
+        chunks = words.view(layout.tiles, layout.stages, width, 4 // width, -1).unbind(3)
         runs.append(functools.reduce(torch.bitwise_or, (each << width * at for at, each in enumerate(chunks))))
     return torch.cat(runs, dim=2).flatten(1).view(torch.uint8)
 

@@ -45,7 +45,8 @@ def project(
     if adapts_later:
         multiplied = tuple(Part(part.weight) for part in parts)
     runs = [Parts(each) for each in ([multiplied] if projection.together else alike_runs(multiplied))]
-    for run, own_columns in zip(runs, product.split([sum(run.widths) for run in runs], dim=1), strict=True):
+    places = product.split([sum(run.widths) for run in runs], dim=1)
+    for run, own_columns in sorted(zip(runs, places, strict=True), key=_launch_order):
         matmul(queue, x, run, own_columns, norm, mix=step.mix)
     if adapts_later:
         for part, own_columns in zip(parts, columns, strict=True):
@@ -53,6 +54,11 @@ def project(
     if gate:
         rowwise.gate(queue, columns[0], columns[1], out, gate)
     return out if residual is None else out.add_(residual)
+
+
+def _launch_order(run: tuple[Parts, torch.Tensor]) -> int:
+    """The narrowest goes first, so that the large weights load while it runs."""
+    return run[1].shape[1]
 
 
 def _half(part: Part, which: int) -> Part:

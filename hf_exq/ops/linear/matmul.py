@@ -283,16 +283,13 @@ def dequantize(queue: Queue, weight: KernelWeight, dtype: torch.dtype) -> torch.
 
 
 def embed(queue: Queue, weight: KernelWeight, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Returns the weight's rows `ids`, as [*ids.shape, in]. An id that is out of range gives NaN."""
-    layout, flat = weight.layout, ids.reshape(-1).long().contiguous()
-    written = dtype if dtype in queue.library.dtypes else torch.float32
-    dense = queue.empty((len(flat), layout.columns), written)
-    if len(flat):
-        sizes = 0, len(flat), abi.DTYPE_CODES[written]
-        arguments = abi.Dequantize(describe_weights((layout,)), dense.data_ptr(), *sizes, ids=flat.data_ptr())
-        point_at(arguments.weights, [Part(weight)])
-        queue.run(layout.kernel("exq_dequantize"), arguments)
-    return by_input(dense, weight).to(dtype).contiguous().view(*ids.shape, layout.in_features)
+    """Returns the weight's rows `ids`, which are a contiguous int64 vector. An id that is out of range gives NaN."""
+    layout, written = weight.layout, dtype if dtype in queue.library.dtypes else torch.float32
+    dense, sizes = queue.empty((len(ids), layout.columns), written), (0, len(ids), abi.DTYPE_CODES[written])
+    arguments = abi.Dequantize(describe_weights((layout,)), dense.data_ptr(), *sizes, ids=ids.data_ptr())
+    point_at(arguments.weights, [Part(weight)])
+    queue.run(layout.kernel("exq_dequantize"), arguments)
+    return by_input(dense, weight).to(dtype).contiguous()
 
 
 def slice_outputs(inputs: int) -> int:

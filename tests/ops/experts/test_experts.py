@@ -66,17 +66,6 @@ def test_any_format_and_size(kernels, seed):
 
 @on_both_matmuls
 @pytest.mark.parametrize("tokens", TOKENS)
-def test_blocks(kernels, gguf_type, tokens):
-    if kernels.device.type == "cpu" and gguf_type not in ("q4_k", "q6_k"):
-        pytest.skip("the emulator builds the experts' kernels for two types")
-    weights = [random_blocks(gguf_type, 256, 40, seed=seed, device=kernels.device) for seed in range(4)]
-    stack, dense = stack_of([dataclasses.replace(each, table=weights[0].table) for each in weights])
-    for dtype in kernels.dtypes:
-        check_product(kernels, dtype, stack, dense, chosen(kernels, tokens, 4))
-
-
-@on_both_matmuls
-@pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("kind", FLOATS)
 def test_floats(kernels, kind, tokens):
     weights = [random_floats(kind, 192, 40, seed=seed, device=kernels.device) for seed in range(4)]
@@ -121,6 +110,22 @@ def random_term(count, inputs, outputs, rank, **options):
     a = randn(count, rank, inputs, seed=rank, **options) / inputs**0.5
     b = (randn(outputs, rank, count, seed=rank, **options) / 4).permute(2, 0, 1)
     return ExpertTerm(a, b, a.stride(), b.stride(), *b.shape, 0.5), 0.5 * b.double() @ a.double()
+
+
+@on_both_matmuls
+@pytest.mark.parametrize("tokens", TOKENS)
+@pytest.mark.parametrize("is_adapted", [False, True])
+def test_blocks(kernels, gguf_type, tokens, is_adapted):
+    if kernels.device.type == "cpu" and gguf_type not in ("q4_k", "q6_k")[is_adapted:]:
+        pytest.skip("the emulator builds the experts' kernels for two types")
+    weights = [random_blocks(gguf_type, 256, 40, seed=seed, device=kernels.device) for seed in range(4)]
+    stack, dense = stack_of([dataclasses.replace(each, table=weights[0].table) for each in weights])
+    term, update = random_term(4, 256, 40, 4, device=kernels.device)
+    parameter, experts = Stacks((Stack(stack),), terms=(term,) * is_adapted), chosen(kernels, tokens, 4)
+    for dtype in kernels.dtypes:
+        x, queue = randn(tokens, 256, dtype=dtype, device=kernels.device), Queue(kernels)
+        out = project(queue, x, parameter, Choices(queue, experts, 4))
+        assert error(out, each_product(x, dense + update * is_adapted, experts)) <= (1 + is_adapted) * LIMITS[dtype]
 
 
 @on_both_matmuls

@@ -9,6 +9,7 @@ from torch.nn.functional import rms_norm
 from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import to_kernel
+from hf_exq.ops.linear.embedding import embedding
 from hf_exq.ops.linear.lora import Adapters
 from hf_exq.ops.linear.matmul import Part, embed, matmul
 from hf_exq.ops.linear.op import dequantize, linear
@@ -65,9 +66,9 @@ def test_rows_are_looked_up_in_any_format(kernels, dtype, gguf_type):
     for weight in (sized(gguf_type, 640, 70, kernels), *others):
         packed = to_kernel(weight)
         for each in (dtype, torch.float32):
-            assert torch.equal(embed(Queue(kernels), packed, ids, each), weight.dequantize().to(each)[ids])
+            assert torch.equal(embedding(ids, packed, each), weight.dequantize().to(each)[ids])
         assert embed(Queue(kernels), packed, ids.new_tensor([-1, 70]), dtype).isnan().all()
-        assert embed(Queue(kernels), packed, ids[:0], dtype).shape == (0, 3, weight.codes.shape[1])
+        assert embedding(ids[:0], packed, dtype).shape == (0, 3, weight.codes.shape[1])
 
 
 @pytest.mark.parametrize("rows", [1, 3, 12])

@@ -10,10 +10,10 @@ from hf_exq.ops.layout import to_kernel
 from hf_exq.ops.linear import gradient, matmul
 from hf_exq.ops.linear.update import Matrix, Update
 from tests.kernels import LIMITS, error, randn
-from tests.weights import FLOATS, random_floats, random_weight
+from tests.weights import BLOCKS, FLOATS, random_blocks, random_floats, random_weight
 
 
-@pytest.mark.parametrize("kind", [4, 8, *FLOATS])
+@pytest.mark.parametrize("kind", [4, 8, *FLOATS, *BLOCKS])
 def test_merged_weights_in_slices(kernels, dtype, monkeypatch, kind):
     rng, options = random.Random(kind), {"dtype": dtype, "device": kernels.device}
     monkeypatch.setattr(gradient, "_prepare", lambda *_: None)
@@ -25,6 +25,9 @@ def test_merged_weights_in_slices(kernels, dtype, monkeypatch, kind):
     )
     if kind in FLOATS:
         weights = [random_floats(kind, inputs, width, seed=0, device=kernels.device) for width in widths]
+    elif kind in BLOCKS:
+        inputs = 640
+        weights = [random_blocks(kind, inputs, width, device=kernels.device) for width in widths]
     else:
         weights = [random_weight(inputs, width, 64, bits=kind, seed=width, device=kernels.device) for width in widths]
     dense, outputs = torch.cat([each.dequantize() for each in weights]).double(), sum(widths)
