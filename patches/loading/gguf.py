@@ -6,6 +6,7 @@ loader then fills the model. The Auto classes and `pipeline` read the config fir
 """
 
 import functools
+import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Any
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 from transformers import pipelines as stock_pipelines
 from transformers.models.auto import auto_factory
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from hf_exq.config import ExqConfig
 from hf_exq.formats.gguf.tokenizer import read_generation_config
@@ -110,11 +112,21 @@ def _load(cls: Any, source: GgufRepository, args: Any, kwargs: dict[str, Any]) -
     return loaded
 
 
+def _adapters_base(name: Any, kwargs: Mapping[str, Any]) -> GgufRepository | None:
+    """Open the GGUF base of a local adapter. Only the Auto classes put a base's name in place of its adapter's."""
+    if not name or not os.path.isfile(settings := Path(name, ADAPTER_CONFIG_NAME)) or Path(name, CONFIG_NAME).exists():
+        return None
+    return requested_gguf(json.loads(settings.read_bytes()).get("base_model_name_or_path"), kwargs)
+
+
 def _reading_gguf(stock: Callable[..., Any]) -> Any:
     @functools.wraps(stock)
     def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         if source := requested_gguf(pretrained_model_name_or_path, kwargs):
             return _load(cls, source, args, kwargs)
+        if issubclass(cls, PreTrainedModel) and (source := _adapters_base(pretrained_model_name_or_path, kwargs)):
+            adapter = (kwargs.get("adapter_kwargs") or {}) | {"_adapter_model_path": pretrained_model_name_or_path}
+            return _load(cls, source, args, kwargs | {"adapter_kwargs": adapter})
         return stock(cls, pretrained_model_name_or_path, *args, **kwargs)
 
     return classmethod(from_pretrained)

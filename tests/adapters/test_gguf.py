@@ -9,11 +9,13 @@ import torch
 from peft import AutoPeftModelForCausalLM, IA3Config, PeftModel, get_peft_model
 from peft.utils import hotswap
 from safetensors.torch import load_file
+from transformers import LlamaForCausalLM
 
 from hf_exq.cli import main
 from hf_exq.formats.errors import CheckpointError
 from tests.adapters.cases import CASES, LINEARS, add, two_adapters
 from tests.formats.gguf.families.models import config_of, contents_of, random_model
+from tests.gguf_writing import finish
 from tests.loading.gguf_files import write_gguf
 from tests.models import dense_model, load, logits, relative_error
 
@@ -38,10 +40,7 @@ def write_adapter(path, tensors, architecture="llama", alpha=4.0, **texts):
     writer.add_float32("adapter.lora.alpha", alpha)
     for name, tensor in tensors.items():
         writer.add_tensor(name, tensor.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 
@@ -128,6 +127,7 @@ def test_pefts_files_find_their_gguf_base_and_keep_added_tokens(base, tmp_path, 
     tuned.save_pretrained(tmp_path)
     assert not [each for each in recwarn if "config" in str(each.message)]
     assert_same(AutoPeftModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), tuned)
+    assert_same(LlamaForCausalLM.from_pretrained(tmp_path, dtype=torch.float32), tuned)
     tuned.resize_token_embeddings(300, mean_resizing=False)
     tuned.save_pretrained(tmp_path)
     assert load_file(tmp_path / "adapter_model.safetensors")["base_model.model.lm_head.weight"].shape == (300, 64)

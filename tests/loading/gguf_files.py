@@ -5,6 +5,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from tokenizers.pre_tokenizers import ByteLevel
 
+from tests.gguf_writing import finish
 from tests.models import dense_model
 
 TOKENS = [*sorted(ByteLevel.alphabet()), "ab", "<|im_start|>", "<|im_end|>"]
@@ -78,8 +79,5 @@ def write_gguf(path, family="llama", types=MIXED, is_tied=False, metadata=None, 
         data = gguf.quantize(values, kind)
         view.copy_(torch.from_numpy(gguf.dequantize(data, kind).copy()).view(view.shape))
         writer.add_tensor(f"{name}.weight", data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return model

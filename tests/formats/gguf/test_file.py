@@ -16,6 +16,7 @@ from hf_exq.formats import CheckpointError
 from hf_exq.formats.gguf.choice import choose_file
 from hf_exq.formats.gguf.file import GgufFile, is_gguf
 from hf_exq.formats.index import index_tensors
+from tests.gguf_writing import finish
 
 RANDOM = np.random.default_rng(0)
 BLOCKS = RANDOM.integers(0, 256, (2, 3, 2 * 34), dtype=np.uint8)
@@ -41,10 +42,7 @@ def write(path, alignment=None, **options):
     writer.add_tensor("pack", BLOCKS, raw_dtype=Type.Q8_0)
     for name, values in FLOATS.items():
         writer.add_tensor(name, values.copy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 

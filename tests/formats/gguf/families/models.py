@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hf_exq.formats.gguf.families import read_config, tensor_table, write_settings
 from hf_exq.formats.gguf.file import GgufFile
 from tests.engine.model.architectures.table import DELTA, FULL, SLIDING, TEXT_MODELS, YARN, rope, two_ropes
+from tests.gguf_writing import finish
 
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 32}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
@@ -130,10 +131,7 @@ def save(path, architecture, metadata, tensors):
         writer.add_key_value(key, typed.value, typed.type, typed.sub_type)
     for name, tensor in tensors.items():
         writer.add_tensor(name, tensor.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return GgufFile.open(path)
 
 
