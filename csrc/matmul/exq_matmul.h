@@ -52,6 +52,11 @@ struct ExqMatmul {
   void* ungated;  // optional, for a gated Hopper matmul with no `partials`: both parts' aligned outputs, contiguous
 };
 
+// Two narrow matmuls on the same input of up to 8 rows, with no adapters. Their blocks have one size.
+struct ExqMatmulPair {
+  ExqMatmul first, second;
+};
+
 // x @ stored on Hopper, for 4-bit integers with 16-bit scales. All parts but the last fill whole tiles.
 // `matmul.weights` has the sizes of one part that is as large as their transpose. Its stage has four scale rows.
 struct ExqTransposedMatmul {

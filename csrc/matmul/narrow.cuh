@@ -17,14 +17,13 @@ namespace {
 //
 // With 16 rows there are registers for only half the warps, so each keeps two steps in flight where those fit.
 template <class T, class Format, int RowTiles, bool Adapts, bool General>
-__global__ void __launch_bounds__(RowTiles == 1 ? 32 * kNarrowWarps : 512, 1)
-    matmul_narrow(const __grid_constant__ ExqMatmul args) {
+__device__ __forceinline__ void multiply_narrow(const ExqMatmul& args, unsigned block) {
   using Weights = typename Format::Step;
   constexpr bool kTwoSteps = RowTiles == 2 && Weights::kFitsTwice;
   let_next_kernel_start();
   const int warp = uniform_warp_index(), rows = args.rows, tile_warps = args.warps >> args.gated;
   const int half = warp >= tile_warps, tile_warp = half ? warp - tile_warps : warp;
-  const Tile tile(args.weights, (blockIdx.x << args.gated) + half, args.gated);
+  const Tile tile(args.weights, (block << args.gated) + half, args.gated);
   const int busy_warps = tile_warps - (Adapts ? args.low_rank.spare_warps : 0);
   const bool is_busy = !Adapts || tile_warp < busy_warps;
   const int columns = args.weights.stages * kStage, stride = busy_warps * Weights::kColumns;
@@ -121,6 +120,12 @@ __global__ void __launch_bounds__(RowTiles == 1 ? 32 * kNarrowWarps : 512, 1)
     outputs.move_down(args, at_once);
     residual = outputs.read_residual(args);
   }
+}
+
+template <class T, class Format, int RowTiles, bool Adapts, bool General>
+__global__ void __launch_bounds__(RowTiles == 1 ? 32 * kNarrowWarps : 512, 1)
+    matmul_narrow(const __grid_constant__ ExqMatmul args) {
+  multiply_narrow<T, Format, RowTiles, Adapts, General>(args, blockIdx.x);
 }
 
 template <class T, class Format, bool Adapts, bool General>

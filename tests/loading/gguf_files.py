@@ -8,7 +8,13 @@ from tokenizers.pre_tokenizers import ByteLevel
 from tests.gguf_writing import finish
 from tests.models import dense_model
 
-TOKENS = [*sorted(ByteLevel.alphabet()), "ab", "<|im_start|>", "<|im_end|>"]
+TOKENS = [
+    *sorted(ByteLevel.alphabet()),
+    "ab",
+    "<|spare|>",
+    "<|im_start|>",
+    "<|im_end|>",
+]  # Two ranks need an even count.
 END = len(TOKENS) - 1
 TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}<|im_start|>"
 MIXED = {

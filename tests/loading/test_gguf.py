@@ -51,15 +51,16 @@ def test_llama_cpps_files_match(shared, device, name):
     ids, wanted = expected["input_ids"].view(1, -1), expected["logits"].view(1, -1, expected["logits"].shape[-1])
     dense = load(folder, gguf_file="model.gguf", **EXACT).dequantize()
     assert relative_error(logits(dense, ids), wanted) < 1e-4
+    start = 26 if "moe" in name else 24  # After 24, a generated token's experts are tied to within 0.006.
     for dtype in ("float32", "bfloat16", "float16"):
         limit = 1e-4 if dtype == "float32" else 2 * checks[f"dense_{dtype}"]
         model = load(folder, gguf_file="model.gguf", dtype=dtype, device_map=device)
         assert relative_error(logits(model, ids), wanted) < limit, dtype
         # Each token is the dense model's best, or is as good to within the dtype's rounding.
-        tokens = model.generate(ids[:, :24].to(device), max_new_tokens=6, do_sample=False, eos_token_id=None).cpu()
-        scores = logits(dense, tokens)[0, 23:-1]
+        tokens = model.generate(ids[:, :start].to(device), max_new_tokens=6, do_sample=False, eos_token_id=None).cpu()
+        scores = logits(dense, tokens)[0, start - 1 : -1]
         assert len(scores) == 6
-        assert (scores.amax(1) - scores[range(6), tokens[0, 24:]]).max() <= 4 * limit * scores.std(), dtype
+        assert (scores.amax(1) - scores[range(6), tokens[0, start:]]).max() <= 4 * limit * scores.std(), dtype
 
     stored = model.hf_quantizer.gguf.tensors.values()
     packed = {layer.qweight for layer in model.modules() if isinstance(layer, PackedLayer)}

@@ -1,6 +1,7 @@
 """A GGUF file's blocks, and its packed embedding with a tied head, on two ranks."""
 
 import pytest
+from accelerate.utils import compare_versions
 
 from tests.loading.gguf_files import write_gguf
 from tests.models import logits, relative_error
@@ -30,6 +31,7 @@ def test_fsdp_trains_as_one_process_does(pair, file):
         assert largest_error(changes, expected) < 1e-3 and held < 0.7 * size
 
 
+@pytest.mark.skipif(compare_versions("accelerate", "<", "1.16"), reason="test_training.py checks the refusal")
 def test_a_trainer_sends_the_tied_tensor_from_the_first_rank(pair, file, tmp_path):
     losses, expected, _ = with_trainer(file, pair.device, tmp_path / "alone")
     for own_losses, parameters, _ in pair.run(with_trainer, file, pair.device, tmp_path / "ranks", RAM_EFFICIENT):

@@ -11,6 +11,7 @@ from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.layout import KernelWeight
 from hf_exq.ops.linear import lora
 from hf_exq.ops.linear.matmul import Part, Parts, alike_runs, can_stage_norm, matmul
+from hf_exq.ops.linear.pairs import is_pair, matmul_pair
 from hf_exq.ops.rowwise import SILU, Activation, Norm
 
 
@@ -46,19 +47,17 @@ def project(
         multiplied = tuple(Part(part.weight) for part in parts)
     runs = [Parts(each) for each in ([multiplied] if projection.together else alike_runs(multiplied))]
     places = product.split([sum(run.widths) for run in runs], dim=1)
-    for run, own_columns in sorted(zip(runs, places, strict=True), key=_launch_order):
-        matmul(queue, x, run, own_columns, norm, mix=step.mix)
+    if is_pair(x, runs):
+        matmul_pair(queue, x, runs, places, norm)
+    else:
+        for run, own_columns in zip(runs, places, strict=True):
+            matmul(queue, x, run, own_columns, norm, mix=step.mix)
     if adapts_later:
         for part, own_columns in zip(parts, columns, strict=True):
             lora.finish(own_columns, x, part.adapters, step.adapter_runs, part.bias)
     if gate:
         rowwise.gate(queue, columns[0], columns[1], out, gate)
     return out if residual is None else out.add_(residual)
-
-
-def _launch_order(run: tuple[Parts, torch.Tensor]) -> int:
-    """The narrowest goes first, so that the large weights load while it runs."""
-    return run[1].shape[1]
 
 
 def _half(part: Part, which: int) -> Part:

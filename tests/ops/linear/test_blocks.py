@@ -11,8 +11,9 @@ from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import to_kernel
 from hf_exq.ops.linear.embedding import embedding
 from hf_exq.ops.linear.lora import Adapters
-from hf_exq.ops.linear.matmul import Part, embed, matmul
+from hf_exq.ops.linear.matmul import Part, Parts, embed, matmul
 from hf_exq.ops.linear.op import dequantize, linear
+from hf_exq.ops.linear.pairs import is_pair, matmul_pair
 from hf_exq.ops.rowwise import Norm
 from tests.kernels import LIMITS, error, on_both_matmuls, randn
 from tests.ops.linear.products import check, expected_output, random_term
@@ -89,3 +90,20 @@ def test_a_norm_adapters_and_several_parts_in_a_graph(kernels, dtype, gguf_type,
     normed = rms_norm(x.double(), (inputs,), gains.double(), 1e-5)
     expected = torch.cat([expected_output(normed, *each) for each in zip(weights, (0, 0), adapters, strict=True)], 1)
     assert error(out, expected) <= 2 * LIMITS[dtype]
+
+
+@pytest.mark.parametrize(("rows", "kinds"), [(1, (0, 1)), (5, (1, 0))])
+def test_two_types_in_one_launch(kernels, dtype, gguf_type, rows, kinds):
+    options, names = {"dtype": dtype, "device": kernels.device}, (gguf_type, "q6_k")
+    sizes = zip(kinds, ((96, 40), (33,)), strict=True)
+    weights = [[random_blocks(names[at], 1280, n, seed=n, device=kernels.device) for n in own] for at, own in sizes]
+    x, gains, bias = randn(rows, 1280, **options), 1 + randn(1280, seed=1, **options) / 8, randn(96, **options)
+    runs = [Parts(Part(to_kernel(each), bias[: len(each.codes)]) for each in own) for own in weights]
+    assert is_pair(x, runs) == (gguf_type != "q6_k") and not is_pair(x.repeat(9, 1), runs)
+    if gguf_type != "q4_k" and (gguf_type == "q6_k" or kernels.device.type == "cpu"):
+        return
+    out, norm = torch.empty(rows, 169, **options), Norm(gains, 1e-5) if rows == 1 else None
+    matmul_pair(Queue(kernels), x, runs, out.split([136, 33], dim=1), norm)
+    normed = rms_norm(x.double(), (1280,), gains.double(), 1e-5) if norm else x.double()
+    expected = [normed @ each.dequantize().double().T + bias[: len(each.codes)] for own in weights for each in own]
+    assert error(out, torch.cat(expected, 1)) <= 2 * LIMITS[dtype]
