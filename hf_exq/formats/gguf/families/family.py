@@ -19,11 +19,12 @@ class Family(NamedTuple):
     fits: Callable[[Source], bool] = lambda _: True  # tells apart the families of one architecture
     also_writes: tuple[str, ...] = ()  # model types that compute the same, and are read back as this one
     tied: bool | None = None  # whether llama.cpp needs the head tied, or untied
+    last_norm: tuple[str, str] = ("model.norm", "output_norm")  # its names in transformers and in the file
 
     def table(self, config: Any, stored: Container[str] | None = None) -> list[Entry]:
         outer, shape = Tensors(config, None, stored, self.norm_change), (config.vocab_size, config.hidden_size)
         outer.add("model.embed_tokens.weight", Kind.EMBEDDING, {EMBEDDING: shape})
-        outer.norm("model.norm", "output_norm")
+        outer.norm(*self.last_norm)
         if not config.tie_word_embeddings:
             outer.add("lm_head.weight", Kind.LINEAR, {HEAD: shape})
         self.outer(outer)

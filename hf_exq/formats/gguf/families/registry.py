@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from hf_exq.formats.gguf.families import gemma, glm, gpt_oss, llama, olmo, phi, qwen
+from hf_exq.formats.gguf.families import gemma, glm, gpt_oss, lfm, llama, olmo, phi, qwen
 from hf_exq.formats.gguf.families.family import Family
 
-FAMILIES = tuple(family for module in (llama, qwen, gemma, phi, olmo, glm, gpt_oss) for family in module.FAMILIES)
+FAMILIES = tuple(family for module in (llama, qwen, gemma, phi, olmo, glm, gpt_oss, lfm) for family in module.FAMILIES)
 ARCHITECTURES = tuple(sorted({family.architecture for family in FAMILIES}))
 
 

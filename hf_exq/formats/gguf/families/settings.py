@@ -19,6 +19,10 @@ class Setting:
     def write(self, config: Any, sink: Sink) -> None:
         """Writes nothing, by default: the setting then follows from the tensors or from other keys."""
 
+    def effective(self, config: Any) -> Fields:
+        """Returns what to compare in place of fields that the file keeps only the effect of."""
+        return {}
+
 
 @dataclass(frozen=True)
 class _Key(Setting):
@@ -229,14 +233,19 @@ def period_of(flags: list[bool]) -> int:
     return [*flags, False].index(False) + 1
 
 
-SIZES = (
-    Blocks(),
-    Vocabulary(),
-    Count("context_length", "max_position_embeddings"),
-    Count("embedding_length", "hidden_size"),
-    Number("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
-    Unused(("attention.layer_norm_epsilon",)),
-)
+def sizes(epsilon: str) -> tuple[Setting, ...]:
+    """Returns the rows that every family starts with. `epsilon` names the field of its norms' epsilon."""
+    return (
+        Blocks(),
+        Vocabulary(),
+        Count("context_length", "max_position_embeddings"),
+        Count("embedding_length", "hidden_size"),
+        Number("attention.layer_norm_rms_epsilon", epsilon),
+        Unused(("attention.layer_norm_epsilon",)),
+    )
+
+
+SIZES = sizes("rms_norm_eps")
 MLP_WIDTH = Count("feed_forward_length", "intermediate_size")
 EXPERT_WIDTH = Count(
     "expert_feed_forward_length",

@@ -65,7 +65,12 @@ class Tensors:
             self.add(f"{module}.bias", Kind.VECTOR, {f"{name}.bias": (n,) for name, n in outputs.items()}, rows=rows)
 
     def attention(
-        self, bias: bool = False, output_bias: bool = False, paired: bool = False, gated: bool = False
+        self,
+        bias: bool = False,
+        output_bias: bool = False,
+        paired: bool = False,
+        gated: bool = False,
+        output: str = "o_proj",
     ) -> None:
         """With `paired`, the file has the two rows that RoPE rotates together side by side."""
         size, heads, shared = head_size(self.config), self.config.num_attention_heads, self.config.num_key_value_heads
@@ -78,7 +83,7 @@ class Tensors:
                 outputs, rows = {"attn_qkv": total}, functools.partial(_from_row, start, count * size, rows)
             self.linear(f"self_attn.{letter}_proj", outputs, self.width, bias, rows)
             start += count * size
-        self.linear("self_attn.o_proj", {"attn_output": self.width}, heads * size, output_bias)
+        self.linear(f"self_attn.{output}", {"attn_output": self.width}, heads * size, output_bias)
 
     def head_norms(self) -> None:
         for letter in "qk":

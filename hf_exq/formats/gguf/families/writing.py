@@ -9,6 +9,7 @@ from gguf import GGUFValue
 from transformers import PreTrainedConfig
 
 from hf_exq.formats.errors import CheckpointError
+from hf_exq.formats.gguf.families.family import Family
 from hf_exq.formats.gguf.families.header import Sink, Source
 from hf_exq.formats.gguf.families.reading import config_from
 from hf_exq.formats.gguf.families.registry import family_of
@@ -44,14 +45,14 @@ def write_settings(config: Any) -> tuple[str, dict[str, GGUFValue], dict[str, to
         _, again = config_from(Source("The file", sink.architecture, metadata, shapes, sink.tensors.__getitem__), {})
     except CheckpointError as error:
         raise ValueError(f"GGUF cannot express this config, so save in another format. {error}") from error
-    found = _effective(again)
-    for name, value in _effective(config).items():
+    found = _effective(again, family)
+    for name, value in _effective(config, family).items():
         if name in found and not _same(value, found[name]):
             raise sink.refuse(name, value, f"it would be {found[name]!r:.200}")
     return family.architecture, sink.metadata, sink.tensors
 
 
-def _effective(config: Any) -> dict[str, Any]:
+def _effective(config: Any, family: Family) -> dict[str, Any]:
     """Returns the settings that decide the model's answers to text, by name."""
     skipped = _WITHOUT_EFFECT | _COMPARED_OTHERWISE
     if not getattr(config, "enable_moe_block", True):
@@ -63,6 +64,8 @@ def _effective(config: Any) -> dict[str, Any]:
         values["no_rope_layers"] = values["no_rope_layers"][: len(layers)]
     if getattr(config, "hidden_size_per_layer_input", 0):
         values["vocab_size_per_layer_input"] = config.vocab_size_per_layer_input
+    for setting in family.settings:
+        values |= setting.effective(config)
     return values | {
         **_windows(config),
         "use_bidirectional_attention": getattr(config, "use_bidirectional_attention", None) in (True, "all"),

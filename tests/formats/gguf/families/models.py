@@ -86,7 +86,14 @@ CASES = {
         "gpt_oss", swiglu_limit=7.0, **rope("yarn", factor=4.0, original_max_position_embeddings=128, truncate=False)
     ),
     "gpt_oss with rounded yarn": _like("gpt_oss", swiglu_limit=7.0),
+    "lfm2": _like("lfm2", conv_L_cache=4, norm_eps=0.01, tie_word_embeddings=False, **NARROW, **YARN),
+    "lfm2 with an adjusted width": (
+        "lfm2",
+        NARROW | {"full_attn_idxs": [0], "block_ffn_dim_multiplier": 1.5, "block_multiple_of": 32},
+    ),
+    "lfm2_moe": _like("lfm2_moe", routed_scaling_factor=1.0, **NARROW),
 }
+NOT_IN_LLAMA_CPP = ("lfm3", "muse_glimmer")  # the engine's families that b9222 has no architecture for
 
 
 def config_of(case, **changes):

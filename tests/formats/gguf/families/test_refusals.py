@@ -6,13 +6,21 @@ import re
 
 import pytest
 import torch
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.gguf.families import read_config, tensor_table, write_settings
 from hf_exq.formats.gguf.file import GgufFile
 from tests.engine.model.architectures.table import DELTA, FULL, SLIDING, rope
-from tests.formats.gguf.families.models import CASES, LLAMA3, config_of, contents_of, empty_model, save
+from tests.formats.gguf.families.models import (
+    CASES,
+    LLAMA3,
+    NOT_IN_LLAMA_CPP,
+    config_of,
+    contents_of,
+    empty_model,
+    save,
+)
 
 
 def file_of(folder, case, keys=None, tensors=None, architecture=None):
@@ -55,6 +63,10 @@ def file_of(folder, case, keys=None, tensors=None, architecture=None):
         ("phi3", "phi3.rope.scaling.factor", 2.0),
         ("glm4", "glm4.rope.dimension_sections", [2, 3, 3, 0]),
         ("glm4_moe", "glm4moe.expert_gating_func", 1),
+        ("lfm2", "lfm2.attention.head_count_kv", [1, 2]),
+        ("lfm2", "lfm2.attention.head_count_kv", [0, 0]),
+        ("lfm2", "lfm2.attention.sliding_window", 8),
+        ("lfm2_moe", "lfm2moe.expert_gating_func", 1),
     ],
 )
 def test_a_key_that_is_unknown_or_wrong_is_named(case, key, value, tmp_path):
@@ -147,6 +159,11 @@ def test_a_changed_header_is_refused_or_describes_its_tensors(case, tmp_path):
         ("gemma4 small", {"vocab_size_per_layer_input": 64}, "vocab_size_per_layer_input"),
         ("olmo2", {"tie_word_embeddings": True}, "tie_word_embeddings"),
         ("glm4_moe", {"n_shared_experts": 0}, "expert_shared_count"),
+        ("lfm2", {"conv_bias": True}, "conv_bias"),
+        ("lfm2", {"head_dim": 32}, "head_dim"),
+        ("lfm2_moe", {"routed_scaling_factor": 1.8}, "routed_scaling_factor"),
+        ("lfm2_moe", {"use_expert_bias": False}, "use_expert_bias"),
+        ("lfm2_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
     ],
 )
 def test_a_setting_that_gguf_cannot_express_is_named(case, changes, name):
@@ -158,6 +175,14 @@ def test_a_setting_that_gguf_cannot_express_is_named(case, changes, name):
 def test_other_model_types_are_not_written(model_type, message):
     with pytest.raises(ValueError, match=message):
         write_settings(AutoConfig.for_model(model_type))
+
+
+@pytest.mark.parametrize("model_type", NOT_IN_LLAMA_CPP)
+def test_the_families_that_llama_cpp_lacks_are_not_written(model_type):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers lacks {model_type}")
+    with pytest.raises(ValueError, match=f"no GGUF names for the model type {model_type}"):
+        write_settings(AutoConfig.for_model(model_type).get_text_config())
 
 
 def test_a_key_that_llama_cpp_ignores_is_written_with_a_warning(caplog):

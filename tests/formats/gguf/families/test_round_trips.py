@@ -13,6 +13,7 @@ from hf_exq.formats.gguf.families.registry import FAMILIES
 from hf_exq.formats.gguf.file import GgufFile
 from tests.formats.gguf.families.models import (
     CASES,
+    NOT_IN_LLAMA_CPP,
     config_of,
     contents_of,
     logits_of,
@@ -60,13 +61,15 @@ def test_names_are_those_of_the_gguf_package(case):
         assert {re.sub(r"\.(weight|bias|scale)$", "", name) for name in entry.parts} <= stems
         # The converter renames or splits the others itself.
         if len(entry.parts) == 1 and (name := theirs.get_name(entry.parameter, (".weight", ".bias"))):
-            assert entry.names[0] in (name, f"{name}.weight")
+            assert entry.names[0] in (name, f"{name}.weight", f"{name}.bias")
 
 
-def test_every_text_family_on_the_engine_has_a_case():
+def test_every_text_family_on_the_engine_has_a_case_unless_llama_cpp_lacks_it():
     own = {name for family in FAMILIES for name in (family.model_type, *family.also_writes)}
     assert own == {model_type for model_type, _ in CASES.values()}
-    assert {name.removesuffix("_text") for name in own} == {name for name in ENGINE_FAMILIES if "_vl" not in name}
+    written, on_engine = {name.removesuffix("_text") for name in own}, {n for n in ENGINE_FAMILIES if "_vl" not in n}
+    assert written <= on_engine
+    assert on_engine - written == set(NOT_IN_LLAMA_CPP)
 
 
 @pytest.mark.parametrize("name", FIXTURES)
