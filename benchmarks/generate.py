@@ -35,7 +35,7 @@ from hf_exq.ops.launch import library
 
 FAMILIES = [  # A name may end with the format of its weights.
     f"{LLAMA}:nf4", f"{LLAMA}:nvfp4", f"{LLAMA}:mxfp4", "llama-3.2-1b", "qwen2.5-vl-7b", "gemma-3-12b", "phi-4",
-    "qwen3.6-27b", "gemma-4-31b", "qwen3-30b-a3b", "qwen3.6-35b-a3b", "gpt-oss-20b",
+    "qwen3.6-27b", "gemma-4-31b", "qwen3-30b-a3b", "qwen3.6-35b-a3b", "gpt-oss-20b", "lfm2-8b-a1b", "muse-glimmer",
 ]  # fmt: skip
 
 
@@ -186,7 +186,7 @@ def _family(options: Options, name: str, bandwidth: float) -> tuple[str, ...]:
     shape, _, kind = name.partition(":")
     model, rates = models.build(config_of(shape, options.tiny), kind or "symmetric"), []
     for ids in (prompt(options), prompt(options, 32)):
-        images = _add_images(options, model, ids) if hasattr(model.config, "vision_config") else {}
+        images = _add_images(options, model, ids) if "-vl-" in shape else {}
         rates.append(rate(options, model, ids, **images))
     prefill = min(generate_seconds(model, prompt(options, 1, 2048), 1) for _ in options.repeats(2))
     share = rates[0] * _step_bytes(model) / bandwidth

@@ -17,6 +17,7 @@ _GEMMA_4 = {
 _QWEN_3_MOE = {"head_dim": 128, "norm_topk_prob": True, "num_experts": 128, "moe_intermediate_size": 768}
 _QWEN_3_6 = {"head_dim": 256, "full_attention_interval": 4, "linear_num_key_heads": 16, "linear_num_value_heads": 48}
 _QWEN_3_6_MOE = _QWEN_3_6 | {"linear_num_value_heads": 32, "num_experts": 256, "moe_intermediate_size": 512}
+_LFM2_LAYERS = ["full_attention" if layer in (2, 6, 10, 14, 18, 21) else "conv" for layer in range(24)]
 _QWEN_VL = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}}
 
 # Each name has a model type, the values of SIZES, and other settings.
@@ -33,6 +34,8 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4, 151936), _QWEN_3_MOE),
     "qwen3.6-35b-a3b": ("qwen3_5_moe_text", (2048, 512, 40, 16, 2, 248320), _QWEN_3_6_MOE),
     "gpt-oss-20b": ("gpt_oss", (2880, 2880, 24, 64, 8, 201088), {"num_local_experts": 32}),
+    "lfm2-8b-a1b": ("lfm2_moe", (2048, 7168, 24, 32, 8, 65536), {"layer_types": _LFM2_LAYERS}),
+    "muse-glimmer": ("muse_glimmer", (6656, 19968, 52, 32, 2, 202048), {}),
     # The engine has no description of these three, so they decode on a captured graph.
     "aya-8b": ("cohere", (4096, 14336, 32, 32, 8, 256000), {}),
     "starcoder2-7b": ("starcoder2", (4608, 18432, 32, 36, 4, 49152), {"sliding_window": 4096}),
@@ -55,6 +58,11 @@ def config_of(shape: str, tiny: bool, **changes: int) -> Any:
     settings |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     if model_type in ("llama", "qwen3_5_text"):
         settings["max_position_embeddings"] = 131072
+    if tiny and "layer_types" in settings:
+        settings |= {"layer_types": settings["layer_types"][1:3], "num_dense_layers": 1, "num_experts": 8}
+    if model_type == "muse_glimmer":
+        vision = {"num_hidden_layers": 2} | ({"hidden_size": 64, "intermediate_size": 64} if tiny else {})
+        settings = {"text_config": settings, "vision_config": vision, "image_token_id": 3, "video_token_id": 4}
     if model_type == "qwen2_5_vl":
         vision = {"depth": 2, "out_hidden_size": settings["hidden_size"]}
         vision |= {"hidden_size": 64, "intermediate_size": 64, "num_heads": 2} if tiny else {}

@@ -60,11 +60,21 @@ struct ExqGate {
   int64_t gates_stride, ups_stride, rows;
   int32_t width, dtype;
   ExqActivation activation;
+  int32_t sharing;  // only for exq_sigmoid_gate: the columns that share a gate, which are 1 or a multiple of 8
+};
+
+// A row of a step, for a recurrent mixer. A segment is one sequence's adjacent rows.
+struct ExqStateToken {
+  const char* earlier;  // its sequence's state before the step; null for zeros
+  char* later;          // receives the state after this token; null if that is not kept
+  int32_t index;        // its place in its segment; -1 for a row that only pads the batch to the graph's size
+  int32_t is_padding;   // if set, its projections count as zeros
 };
 
 EXQ_API int exq_gather(const ExqQueue*, const ExqGather*);
 EXQ_API int exq_blend(const ExqQueue*, const ExqBlend*);
 EXQ_API int exq_gate(const ExqQueue*, const ExqGate*);
+EXQ_API int exq_sigmoid_gate(const ExqQueue*, const ExqGate*);  // out = sigmoid(gates) * ups
 
 EXQ_API int exq_graph_create(ExqGraph**);
 EXQ_API int exq_graph_launch(ExqGraph*, void* stream);

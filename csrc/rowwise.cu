@@ -115,6 +115,23 @@ __global__ void __launch_bounds__(kMaxThreads) gate(const __grid_constant__ ExqG
   vector_at<8>(static_cast<T*>(args.out) + row_start + column) = result;
 }
 
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads) sigmoid_gate(const __grid_constant__ ExqGate args) {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+  const int column = first_column();
+  if (column >= args.width) return;
+  const T* const own = static_cast<const T*>(args.gates) + blockIdx.x * args.gates_stride + column / args.sharing;
+  const Vector<T, 8> gates = args.sharing == 1 ? vector_at<8>(own) : Vector<T, 8>{*own};
+  Vector<T, 8> values = vector_at<8>(static_cast<const T*>(args.ups) + blockIdx.x * args.ups_stride + column);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    const float gate = to_float(args.sharing == 1 ? gates.at[i] : gates.at[0]);
+    values.at[i] = from_float<T>(rounded<T>(__fdividef(1, 1 + __expf(-gate))) * to_float(values.at[i]));
+  }
+  vector_at<8>(static_cast<T*>(args.out) + int64_t(blockIdx.x) * args.width + column) = values;
+}
+
 Grid rowwise_grid(int64_t rows, int columns, int threads) {
   return {dim3(rows, ceil_div(columns, 8 * threads)), threads};
 }
@@ -159,4 +176,11 @@ int exq_gate(const ExqQueue* queue, const ExqGate* args) {
   using namespace exq;
   const Grid grid = rowwise_grid(args->rows, args->width, 128);
   return with_dtype(args->dtype, [&](auto dtype) { return launch<gate<decltype(dtype)>>(*queue, grid, *args); });
+}
+
+int exq_sigmoid_gate(const ExqQueue* queue, const ExqGate* args) {
+  using namespace exq;
+  const Grid grid = rowwise_grid(args->rows, args->width, 128);
+  return with_dtype(args->dtype,
+                    [&](auto dtype) { return launch<sigmoid_gate<decltype(dtype)>>(*queue, grid, *args); });
 }

@@ -11,7 +11,7 @@ template <class T>
 __global__ void __launch_bounds__(32 * kWarps, 2) decode(const __grid_constant__ ExqDelta args) {
   let_next_kernel_start();
   const int head = blockIdx.x, row = blockIdx.y, warp = warp_index();
-  const ExqDeltaToken token = {args.tokens[row].earlier, args.tokens[row].later, 0, args.tokens[row].is_padding};
+  const ExqStateToken token = {args.tokens[row].earlier, args.tokens[row].later, 0, args.tokens[row].is_padding};
   if (args.tokens[row].index < 0) return;
   Columns columns(args, token.earlier, head, warp * kWarpColumns);
 

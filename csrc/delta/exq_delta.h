@@ -12,14 +12,6 @@ enum ExqDeltaSize {
   EXQ_DELTA_SCRATCHES = 5,
 };
 
-// A row of a step.
-struct ExqDeltaToken {
-  const char* earlier;  // its sequence's state before the step; null for zeros
-  char* later;          // receives the state after this token; null if that is not kept
-  int32_t index;        // its place in its segment; -1 for a row that only pads the batch to the graph's size
-  int32_t is_padding;   // if set, its projections count as zeros
-};
-
 // The heads of the convolution's channels are the queries', the keys' and then the values'.
 struct ExqDelta {
   const void* projected;  // [rows, channels + value_heads * 128]: the channels, then the output's gates
@@ -28,7 +20,7 @@ struct ExqDelta {
   const void* decay_log;  // [value_heads], like the next
   const void* decay_bias;
   const void* norm;  // [128]
-  const ExqDeltaToken* tokens;
+  const ExqStateToken* tokens;
   const int32_t* segments;  // the number of segments, then each one's first row and number of rows
   float* mixed;             // scratch for exq_delta_scan: [rows, channels + 4 * value_heads]
   void* out;                // [rows, value_heads * 128]

@@ -28,7 +28,7 @@ __device__ Vector<T, 4> read_projected(const ExqDelta& args, int64_t row, int he
 template <class T>
 class Convolution {
  public:
-  __device__ __forceinline__ Convolution(const ExqDelta& args, const ExqDeltaToken& token, int head)
+  __device__ __forceinline__ Convolution(const ExqDelta& args, const ExqStateToken& token, int head)
       : head_(head),
         place_(args.offset + 4 * int64_t(args.value_heads) * kSize * kSize + 8 * (head * kSize + 4 * lane_index())),
         taps_(vector_at<4>(static_cast<const uint64_t*>(args.taps) + head * kSize + 4 * lane_index())) {
@@ -91,7 +91,7 @@ class Rates {
         speed_(expf(read_float<T>(args.decay_log, args.decay_log_dtype, head))),
         bias_(read_float<T>(args.decay_bias, args.decay_bias_dtype, head)) {}
 
-  __device__ Update of(const ExqDelta& args, int64_t row, const ExqDeltaToken& token) const {
+  __device__ Update of(const ExqDelta& args, int64_t row, const ExqStateToken& token) const {
     const T* logits = static_cast<const T*>(args.rates) + 2 * row * args.value_heads + head_;
     const float beta = token.is_padding ? 0 : to_float(logits[0]);
     const float time = (token.is_padding ? 0 : to_float(logits[args.value_heads])) + bias_;

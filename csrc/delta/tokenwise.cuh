@@ -21,7 +21,7 @@ template <class T>
 __global__ void __launch_bounds__(32 * kHeadWarps) convolve(const __grid_constant__ ExqDelta args) {
   let_next_kernel_start();
   const int row = blockIdx.x, head = blockIdx.y * kHeadWarps + warp_index(), value_head = head - 2 * args.key_heads;
-  const ExqDeltaToken token = args.tokens[row];
+  const ExqStateToken token = args.tokens[row];
   if (token.index < 0 || head >= channel_heads(args)) return;
   Convolution<T> convolution(args, token, head);
   const Rates<T> rates(args, max(value_head, 0));

@@ -36,6 +36,8 @@ def scaled_inputs(model: nn.Module) -> dict[str, str]:
 
 def activation_of(module: Any) -> Activation:
     """Returns the kernels' equivalent of an activation module. Raises `Unsupported` if they have none."""
+    if origin_of(module) == ("torch.nn.functional", "silu"):  # LFM2's experts hold the function itself.
+        return SILU
     require_stock(module, *_FORMULAS)
     if (inner := vars(module).get("act")) is not None:  # GELUTanh keeps its function in an attribute.
         is_torchs = getattr(inner, "func", None) is nn.functional.gelu and inner.keywords == {"approximate": "tanh"}

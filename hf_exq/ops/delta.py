@@ -7,6 +7,7 @@ import torch
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.launch.shapes import scan_segment_blocks
+from hf_exq.ops.recurrence import States, StateShape
 from hf_exq.ops.rowwise import Norm
 
 HEAD_SIZE = abi.CONSTANTS["DELTA_HEAD_SIZE"]
@@ -22,12 +23,8 @@ class DeltaHeads(NamedTuple):
         return (2 * self.key_heads + self.value_heads) * HEAD_SIZE
 
     @property
-    def matrix_bytes(self) -> int:
-        return 4 * self.value_heads * HEAD_SIZE**2
-
-    @property
-    def state_bytes(self) -> int:
-        return self.matrix_bytes + 2 * self.channels * TAPS
+    def state(self) -> StateShape:
+        return StateShape(self.channels, TAPS, (self.value_heads, HEAD_SIZE, HEAD_SIZE))
 
     def orders_from_groups(self, device: torch.device) -> tuple[torch.Tensor, ...]:
         """Returns the column orders of the input and rate projections, if they group their outputs by key head."""
@@ -39,11 +36,6 @@ class DeltaHeads(NamedTuple):
 
         return order(HEAD_SIZE, HEAD_SIZE, group * HEAD_SIZE, group * HEAD_SIZE), order(group, group)
 
-    def views(self, state: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-        """Views a layer's state as the convolution's inputs [channels, taps] and the matrices [heads, key, value]."""
-        matrices, inputs = state[: self.matrix_bytes], state[self.matrix_bytes : self.state_bytes]
-        return inputs.view(dtype).view(-1, TAPS), matrices.view(torch.float32).view(-1, HEAD_SIZE, HEAD_SIZE).mT
-
 
 class DeltaRule(NamedTuple):
     heads: DeltaHeads
@@ -51,13 +43,6 @@ class DeltaRule(NamedTuple):
     decay_log: torch.Tensor  # may be fp32, as may `decay_bias`
     decay_bias: torch.Tensor
     norm: Norm
-
-
-class States(NamedTuple):
-    """The device addresses of a step's tokens and segments, as ExqDelta describes them."""
-
-    tokens: int  # an abi.DeltaToken for each row
-    segments: int
 
 
 def scan_scratch(queue: Queue, rows: int, heads: DeltaHeads) -> torch.Tensor:

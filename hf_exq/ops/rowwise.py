@@ -98,3 +98,11 @@ def gate(
     dtype = abi.DTYPE_CODES[out.dtype]
     queue.run("exq_gate", abi.Gate(*addresses, gates.stride(0), ups.stride(0), *out.shape, dtype, activation))
     return out
+
+
+def sigmoid_gate(queue: Queue, gates: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """Multiplies contiguous `values` by sigmoid(gates), in place. There is a gate for each column, or for each head."""
+    addresses = [each.data_ptr() for each in (gates, values, values)]
+    sizes = gates.stride(0), values.stride(0), *values.shape, abi.DTYPE_CODES[values.dtype]
+    queue.run("exq_sigmoid_gate", abi.Gate(*addresses, *sizes, sharing=values.shape[1] // gates.shape[1]))
+    return values

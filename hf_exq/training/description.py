@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from hf_exq.engine.model.adapters import watch_adapter
+from hf_exq.engine.model.architectures import family_of
 from hf_exq.engine.model.decoder import watch_body
 from hf_exq.engine.model.watch import Watch
 from hf_exq.nn import lora
@@ -48,7 +49,7 @@ class Description:
         read, self.kernels, self.dtype = reader_of(body, autocast)
         self.family, self.rotary = read.family, read.rotary
         self.blocks = [read.layer(block) for block in read.blocks(body.layers)]
-        self.norm = read.layer(read.norm(body.norm))
+        self.norm = read.layer(read.norm(read.family.member(body, "norm")))
         self.memory = Memory(self.kernels, self.blocks)
 
 
@@ -67,7 +68,7 @@ class _Known:
             for name in layer.active_adapters if not lora.is_parameter_wrapper(layer) else ():
                 watch_adapter(watch, layer, name)
         watch_body(body, watch)
-        parameters = [*body.layers.parameters(), *body.norm.parameters()]
+        parameters = [*body.layers.parameters(), *family_of(body.config).member(body, "norm").parameters()]
         self._layers = list(map(weakref.ref, layers))
         self._floats = [weakref.ref(each) for each in parameters if each.is_floating_point()]
         self._seen = self._look(body, autocast)

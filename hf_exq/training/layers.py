@@ -73,6 +73,8 @@ class TrainingReader(Reader):
 
     def __init__(self, body: Any, dtype: torch.dtype, model_dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(family_of(body.config), body, model_dtype, device)
+        if not self.family.has_backward:
+            raise Unsupported(f"the fused training step lacks some parts of {self.family.name}")
         self._compute_dtype = dtype
         self._needed: dict[int, torch.dtype] = {}  # the dtype that the kernels need, by a tensor's id
 

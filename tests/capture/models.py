@@ -18,7 +18,7 @@ SETTINGS = {
     "phi": {"attn_implementation": "eager"},
     "bloom": {},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
-    "lfm2": {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32},
+    "bamba": {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 8},
 }
 
 

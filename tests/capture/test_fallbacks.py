@@ -22,7 +22,7 @@ def replace_rope(model, monkeypatch, change):
     monkeypatch.setattr(name, lambda q, k, cos, *more, **options: real(change(q, cos), k, cos, *more, **options))
 
 
-@pytest.mark.parametrize("model_type", ["cohere", "lfm2"])
+@pytest.mark.parametrize("model_type", ["cohere", "bamba"])
 def test_a_python_value_that_was_baked_into_the_graph_is_caught_however_slight(
     kernels, graphs, monkeypatch, caplog, model_type
 ):
@@ -81,7 +81,7 @@ def test_a_forward_that_reads_on_the_host_is_tried_twice_and_breaks_nothing(kern
 def test_running_out_of_memory_loses_nothing_and_is_not_held_against_the_model(
     kernels, graphs, monkeypatch, caplog, failing
 ):
-    model, real = undescribed(kernels, "lfm2"), cuda.Recorder.record
+    model, real = undescribed(kernels, "bamba"), cuda.Recorder.record
 
     def record(self, work):
         def count():

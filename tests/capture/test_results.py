@@ -57,7 +57,7 @@ def test_trusted_steps_run_no_python_and_a_later_call_checks_one(kernels, graphs
     assert calls.count(model.model) == 1 + 1 and graphs["recorded"] == 1
 
 
-@pytest.mark.parametrize("model_type", ["cohere2", "lfm2"])
+@pytest.mark.parametrize("model_type", ["cohere2", "bamba"])
 def test_a_returned_cache_is_the_callers_own_and_a_chat_continues_from_it(kernels, graphs, model_type):
     model = undescribed(kernels, model_type)
     with torch.inference_mode():
@@ -96,7 +96,7 @@ def test_a_cache_that_was_passed_in_is_right_at_every_step_and_after_an_interrup
         assert error(ours.keys, stock.keys) < LIMIT and error(ours.values, stock.values) < LIMIT
 
 
-@pytest.mark.parametrize("model_type", ["cohere2", "lfm2"])
+@pytest.mark.parametrize("model_type", ["cohere2", "bamba"])
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True}], ids=["beams", "sampling"])
 def test_other_ways_to_decode_choose_the_stock_loops_tokens(kernels, graphs, model_type, options):
     model = undescribed(kernels, model_type, torch.float32)  # in fp32, no near tie changes a token

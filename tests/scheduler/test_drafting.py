@@ -81,7 +81,7 @@ def varied_jobs():
     return [job([10 + index, *words(4 + 5 * index, index)], 18, **each) for index, each in enumerate(settings)]
 
 
-@pytest.mark.parametrize("case", ["qwen3_5", "llama", "mistral"])
+@pytest.mark.parametrize("case", ["qwen3_5", "lfm2", "llama", "mistral"])
 def test_four_jobs_with_any_settings_draw_the_same_tokens_in_far_fewer_steps(kernels, checks, monkeypatch, case):
     model, jobs, stats = text_model(kernels, case), varied_jobs(), []
     drafts_from(monkeypatch, jobs, plain := answers(model, jobs))

@@ -40,7 +40,7 @@ def live_pages_and_jobs():
     return kinds.count(Page), kinds.count(Job)
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3_5", "gemma4 small", "granite", "qwen3_moe", "vision"])
+@pytest.mark.parametrize("case", ["llama", "qwen3_5", "lfm2", "gemma4 small", "granite", "qwen3_moe", "vision"])
 def test_jobs_that_arrive_at_any_time_share_steps(kernels, steps, caplog, case):
     model = vision_model(kernels, "qwen2_5_vl") if case == "vision" else text_model(kernels, case)
     jobs = [job(words(length, length), tokens) for length, tokens in [(3, 6), (37, 2), (1, 4), (9, 1)]]
@@ -52,7 +52,7 @@ def test_jobs_that_arrive_at_any_time_share_steps(kernels, steps, caplog, case):
     assert_right(dense_twin(model), jobs, results)
 
 
-@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5"])
+@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5", "lfm2"])
 def test_a_conversations_next_turn_reuses_the_last(kernels, steps, case):
     model, first = text_model(kernels, case), job(words(40))
     with dispatcher(model) as running:
@@ -67,7 +67,7 @@ def test_a_conversations_next_turn_reuses_the_last(kernels, steps, case):
     assert_right(dense_twin(model), [following, rewritten], results)
 
 
-@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5"])
+@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5", "lfm2"])
 def test_a_prompt_cannot_be_guessed_token_by_token_or_from_another_scope(kernels, steps, case):
     model, secret, owners = text_model(kernels, case), words(70), (b"alice %d" % each for each in itertools.count())
     with dispatcher(model, reuse_step=SchedulerLimits().reuse_step) as running:

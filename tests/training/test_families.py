@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 
+from hf_exq.engine.model.architectures import FAMILIES
 from hf_exq.training import memory
 from tests.engine.model.architectures.models import text_model, vision_model, with_images
 from tests.engine.model.architectures.table import TEXT_MODELS, VISION_MODELS
@@ -29,10 +30,11 @@ pytestmark = pytest.mark.usefixtures("fused_throughout")
 
 # The first seed gives this router a tie, which could go either way in any code.
 UNTIED = {"gemma4 mixture": 1}
-MIXTURES = [case for case, (_, settings) in TEXT_MODELS.items() if any("expert" in name for name in settings)]
+TRAINED = [case for case, (kind, _) in TEXT_MODELS.items() if FAMILIES[kind.removesuffix("_text")].has_backward]
+MIXTURES = [case for case in TRAINED if any("expert" in name for name in TEXT_MODELS[case][1])]
 
 
-@pytest.mark.parametrize("case", TEXT_MODELS)
+@pytest.mark.parametrize("case", TRAINED)
 def test_each_factors_gradient_kept_or_recomputed_in_chunks(kernels, monkeypatch, case):
     pair = adapted_case(kernels, case)
     batch = padded(pair.model, (19, 12), left=(0, 3), seed=UNTIED.get(case, 0))
@@ -42,7 +44,7 @@ def test_each_factors_gradient_kept_or_recomputed_in_chunks(kernels, monkeypatch
     assert_close(gradients(pair.model, batch), expected)
 
 
-@pytest.mark.parametrize("case", TEXT_MODELS)
+@pytest.mark.parametrize("case", TRAINED)
 def test_bf16_is_as_close_to_fp32_as_stock_code(kernels, case):
     """Here every expert is chosen, since a router's near tie can go either way in any code."""
     if torch.bfloat16 not in kernels.dtypes:
@@ -110,7 +112,7 @@ def test_the_routers_outputs_and_their_loss(kernels, case):
         assert_close({name: own[name] for name in expected}, expected)
 
 
-@pytest.mark.parametrize("case", VISION_MODELS)
+@pytest.mark.parametrize("case", [each for each in VISION_MODELS if FAMILIES.get(each, FAMILIES["llama"]).has_backward])
 def test_vision_models_train_their_towers_too(kernels, case):
     pair = adapted(vision_model(kernels, case))
     decoder = {id(each) for each in pair.model.get_decoder().parameters()}

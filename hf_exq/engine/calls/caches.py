@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from transformers import cache_utils as stock
 
-from hf_exq.engine.calls.history import History, Pair
+from hf_exq.engine.calls.history import History, Tensors
 from hf_exq.engine.calls.paged_layer import Paged, page, stock_class
 from hf_exq.engine.step.pages import PageFormat, Sequence, StatePlace
 from hf_exq.nn.kv_cache import QuantizedKVCache, QuantizedLayer, QuantizedSlidingLayer
 from hf_exq.nn.stock import Unsupported, require_own_methods
-from hf_exq.ops import delta
 from hf_exq.ops.attention.paged import UNQUANTIZED, entry_bytes
 
 # The caches that the engine can stand in for, with their full and their sliding layers.
@@ -81,7 +80,7 @@ class CacheView:
             kind = stock_class(layer)
             if isinstance(place, StatePlace):
                 if kind is not stock.LinearAttentionLayer or self._is_static:
-                    raise Unsupported(f"a delta net's state is in a {kind.__name__} of a {type(cache).__name__}")
+                    raise Unsupported(f"a recurrent state is in a {kind.__name__} of a {type(cache).__name__}")
                 continue
             window = format.windows[place.group]
             fits = kind is full or (
@@ -102,10 +101,11 @@ class CacheView:
         """Whether the cache still holds exactly that history, which was read from it or written to it."""
         return self._cache.layers is self._layers and self._shared_history() is history
 
-    def _tensors(self, layer: Any) -> Pair:
+    def _tensors(self, layer: Any, place: Any) -> Tensors:
         if isinstance(layer, stock.LinearAttentionLayer):
             inputs = layer.conv_states[0]  # While the layer records, this has every input since the last crop.
-            return torch.nn.functional.pad(inputs, (delta.TAPS - inputs.shape[-1], 0)), layer.recurrent_states[0]
+            inputs = torch.nn.functional.pad(inputs, (place.shape.taps - inputs.shape[-1], 0))
+            return (inputs, layer.recurrent_states[0]) if place.shape.matrices else (inputs,)
         if self._is_static:
             return layer.keys[:, :, : self.length], layer.values[:, :, : self.length]
         return layer.keys, layer.values
@@ -116,11 +116,11 @@ class CacheView:
         dtype = format.dtype if format.bits == UNQUANTIZED else torch.uint8
         for layer, place in zip(self._layers, self._places, strict=False):
             if isinstance(place, StatePlace):
-                self._check_state(layer, place.heads)
+                self._check_state(layer, place)
                 continue
             if not layer.is_initialized or not (self._is_static or layer.get_seq_length() == self.length):
                 raise Unsupported("the cache's layers differ in length")
-            keys, values = self._tensors(layer)
+            keys, values = self._tensors(layer, place)
             columns = held.setdefault(place.group, keys.shape[-2])
             needed = min(self.length, (format.windows[place.group] or self.length + 1) - 1)
             shape = (self._rows, place.kv_heads, columns, entry_bytes(place.head_size, format.bits) // dtype.itemsize)
@@ -130,12 +130,13 @@ class CacheView:
             ):
                 raise Unsupported("the cache's tensors differ from the model's in shape, dtype or device")
 
-    def _check_state(self, layer: Any, heads: delta.DeltaHeads) -> None:
+    def _check_state(self, layer: Any, place: StatePlace) -> None:
         length = int(getattr(layer, "cumulative_length_linear", self.length))
-        if not (layer.has_previous_state[0] and layer.is_recurrent_states_initialized[0] and length == self.length):
+        has_matrices = layer.is_recurrent_states_initialized[0] == bool(place.shape.matrices)
+        if not (layer.has_previous_state[0] and has_matrices and length == self.length):
             raise Unsupported("the cache's layers differ in length")
-        shapes = [(heads.channels, delta.TAPS), (heads.value_heads, delta.HEAD_SIZE, delta.HEAD_SIZE)]
-        if [tensor.shape for tensor in self._tensors(layer)] != [(self._rows, *shape) for shape in shapes]:
+        expected = [(self._rows, *shape) for shape in place.shape.shapes]
+        if [tensor.shape for tensor in self._tensors(layer, place)] != expected:
             raise Unsupported("the cache's tensors differ from the model's in shape, dtype or device")
 
     def require_room(self, length: float) -> None:
@@ -156,8 +157,7 @@ class CacheView:
             return self._paged
         if not self.length:
             return History(self._format, [Sequence()] * self._rows)
-        layers = self._layers[: len(self._places)]
-        history = History.of_tensors(self._format, self.length, [self._tensors(layer) for layer in layers])
+        history = History.of_tensors(self._format, self.length, list(map(self._tensors, self._layers, self._places)))
         if not self._is_static:
             self.write(history)  # This frees the cache's own tensors.
         return history

@@ -12,6 +12,7 @@ from hf_exq.ops.attention import paged
 from hf_exq.ops.launch.queue import Queue
 
 Pair = tuple[torch.Tensor, torch.Tensor]
+Tensors = tuple[torch.Tensor, ...]
 
 
 class History:
@@ -26,19 +27,20 @@ class History:
         self._derived: tuple[Any, Any, History] | None = None
 
     @classmethod
-    def of_tensors(cls, format: PageFormat, length: int, layers: list[Pair]) -> "History":
-        """Builds a history from each layer's last keys and values, or from a delta net's `states`."""
+    def of_tensors(cls, format: PageFormat, length: int, layers: list[Tensors]) -> "History":
+        """Builds a history from each layer's last keys and values, or from a recurrent mixer's `states`."""
         places = zip(format.layers, layers, strict=False)
-        held = {place.group: keys.shape[2] for place, (keys, _) in places if isinstance(place, LayerPlace)}
+        held = {place.group: keys.shape[2] for place, (keys, *_) in places if isinstance(place, LayerPlace)}
         starts = tuple(length - held[group] for group in range(len(format.windows)))
         history = cls(format, [Sequence().grown(format, length, starts) for _ in range(len(layers[0][0]))], starts)
         tables = history.upload_tables()
-        for layer, (keys, values) in enumerate(layers):
+        for layer, own in enumerate(layers):
             if isinstance(format.layers[layer], StatePlace):
-                for row, (inputs, matrices) in enumerate(history._state_views(layer, length)):
-                    inputs.copy_(keys[row].detach())
-                    matrices.copy_(values[row].detach())
+                for row, views in enumerate(history._state_views(layer, length)):
+                    for view, tensor in zip(views, own, strict=True):
+                        view.copy_(tensor[row].detach())
                 continue
+            keys, values = own
             if keys.stride() != values.stride() or keys.stride(3) != 1 or (keys.data_ptr() | values.data_ptr()) % 4:
                 keys, values = torch.stack([keys, values]).contiguous()
             history._transfer(paged.TO_PAGES, tables, layer, length - keys.shape[2], keys, values)
@@ -47,15 +49,14 @@ class History:
     def has_states(self, length: int) -> bool:
         return all(sequence.has_state(length) for sequence in self.sequences)
 
-    def _state_views(self, layer: int, length: int) -> list[Pair]:
-        offset, heads, partition = self.format.layers[layer]
+    def _state_views(self, layer: int, length: int) -> list[list[torch.Tensor]]:
+        offset, shape, partition = self.format.layers[layer]
         pages = [dict(each.states)[length][partition] for each in self.sequences]
-        return [heads.views(page.memory[offset:], self.format.dtype) for page in pages]
+        return [shape.views(page.memory[offset:], self.format.dtype) for page in pages]
 
-    def states(self, layer: int, length: int) -> Pair:
-        """Returns a delta net's convolution inputs and state matrices after `length` columns, as transformers does."""
-        inputs, matrices = zip(*self._state_views(layer, length), strict=True)
-        return torch.stack(inputs), torch.stack(matrices)
+    def states(self, layer: int, length: int) -> Tensors:
+        """Returns a mixer's convolution inputs and any matrices after `length` columns, as transformers does."""
+        return tuple(map(torch.stack, zip(*self._state_views(layer, length), strict=True)))
 
     def tensors(self, layer: int, first: int, tables: torch.Tensor | None = None) -> Pair:
         """Returns a layer's keys and values from column `first` on, with zeros where none are held."""

@@ -14,9 +14,9 @@ import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
 from hf_exq.engine.calls.history import History, Reordered
+from hf_exq.engine.step.pages import LayerPlace, StatePlace
 from hf_exq.log import warn_once
 from hf_exq.nn.kv_cache import QuantizedLayer, QuantizedSlidingLayer
-from hf_exq.ops import delta
 
 _paged_layers: weakref.WeakSet[Any] = weakref.WeakSet()
 _stays_paged = True
@@ -90,7 +90,7 @@ class PagedLayer(Paged, DynamicLayer):
     keys, values = _stock_attribute("keys"), _stock_attribute("values")
 
     @staticmethod
-    def attributes() -> dict[str, Any]:
+    def attributes(place: LayerPlace) -> dict[str, Any]:
         return {"keys": None, "values": None, "is_initialized": True}
 
     def _tensors(self) -> dict[str, Any]:
@@ -124,10 +124,11 @@ class PagedStateLayer(Paged, LinearAttentionLayer):
     cumulative_length_linear = _stock_attribute("cumulative_length_linear")
 
     @staticmethod
-    def attributes() -> dict[str, Any]:
-        flags = ("is_conv_states_initialized", "is_recurrent_states_initialized", "has_previous_state")
-        empty = {"conv_states": None, "recurrent_states": None, "conv_kernel_size": {0: delta.TAPS}}
-        return empty | {name: {0: True} for name in flags}
+    def attributes(place: StatePlace) -> dict[str, Any]:
+        settings = {"is_conv_states_initialized": True, "has_previous_state": True}
+        settings |= {"is_recurrent_states_initialized": bool(place.shape.matrices)}
+        own = {name: {0: value} for name, value in settings.items()}
+        return own | {"conv_states": None, "recurrent_states": None, "conv_kernel_size": {0: place.shape.taps}}
 
     def _tensors(self) -> dict[str, Any]:
         """A recording stock layer also keeps earlier convolution inputs, and the matrices after recent tokens."""
@@ -135,9 +136,8 @@ class PagedStateLayer(Paged, LinearAttentionLayer):
         first = history.length
         while self.record_past and history.has_states(first - 1):
             first -= 1
-        inputs, matrices = zip(
-            *(history.states(self.index, at) for at in range(first, history.length + 1)), strict=True
-        )
+        inputs, *others = zip(*(history.states(self.index, at) for at in range(first, history.length + 1)), strict=True)
+        matrices = others[0] if others else (None,)
         tensors: dict[str, Any] = {
             "conv_states": {0: torch.cat([inputs[0], *(each[..., -1:] for each in inputs[1:])], dim=-1)},
             "recurrent_states": {0: matrices[-1]},
@@ -145,7 +145,7 @@ class PagedStateLayer(Paged, LinearAttentionLayer):
         if "recurrent_states_history" in own:
             tensors["recurrent_states_history"] = {0: list(matrices[:-1])}
         if "cumulative_length_linear" in own:  # transformers 5.17 has neither attribute.
-            tensors["cumulative_length_linear"] = torch.tensor(history.length, device=matrices[0].device)
+            tensors["cumulative_length_linear"] = torch.tensor(history.length, device=inputs[0].device)
         return tensors
 
     def crop(self, tokens_to_remove: Any) -> None:
@@ -171,7 +171,9 @@ def page(layer: Any, history: History, index: int, sliding: tuple[bool, ...]) ->
     if type(layer) in _PAGED:
         layer.__class__ = _PAGED[type(layer)]
         format = history.format
-        vars(layer).update(layer.attributes(), device=format.home_of(index).device, dtype=format.dtype)
+        vars(layer).update(
+            layer.attributes(format.layers[index]), device=format.home_of(index).device, dtype=format.dtype
+        )
         _paged_layers.add(layer)
     layer.index, layer.sliding = index, sliding
     layer.hold(history)

@@ -63,10 +63,12 @@ def watch_body(body: Any, watch: Watch) -> None:
     """Starts watching everything that a `Decoder` reads."""
     watch.lifetime(body)
     watch.config(body.config)
-    for name in ("layers", "norm"):
+    family = family_of(body.config)
+    for name in ("layers", family.member_name(body, "norm")):
         watch.module(watch.member(body._modules, name), stops_at=_has_own_watch)
     # The frequencies are not watched: they are read at each call, and dynamic RoPE changes them by itself.
-    watch.code(rotary := watch.member(body._modules, "rotary_emb"), "mrope_section", "rope_type")
+    rotary = watch.member(body._modules, family.member_name(body, "rotary_emb"))
+    watch.code(rotary, "mrope_section", "rope_type")
     watch.hooks_before(rotary)
     for module in body.layers.modules():
         for name in module._buffers:
@@ -104,8 +106,9 @@ class Decoder:
     def __init__(self, body: Any, watch: Watch) -> None:
         self.watch = watch
         config, family = body.config, family_of(body.config)
-        require_stock(in_use(body.norm), *family.named("RMSNorm"), liger="LigerRMSNorm")
-        self.norm_kernels, self.dtype = _kernels_of(body.norm), next(body.norm.parameters()).dtype
+        norm = family.member(body, "norm")
+        require_stock(in_use(norm), *family.named("RMSNorm"), liger="LigerRMSNorm")
+        self.norm_kernels, self.dtype = _kernels_of(norm), next(norm.parameters()).dtype
         self.partitions = _partitions(list(body.layers)[: config.num_hidden_layers])
         if not self.partitions:
             raise Unsupported("the model has no layers")
@@ -123,12 +126,12 @@ class Decoder:
         read = Reader(family, body, self.dtype, self.kernels.device)
         blocks = read.blocks(body.layers, [partition.layers[0] for partition in self.partitions])
         read.device = self.norm_kernels.device
-        (self.blocks, self.norm), self.signature = detach((blocks, read.norm(body.norm)))
+        (self.blocks, self.norm), self.signature = detach((blocks, read.norm(norm)))
         self.family, self.rotary, self.lora_layers = family, read.rotary, LoraLayers(read.lora_layers)
         self.linears = [weakref.ref(each) for each in read.linears]
         self.copy_plans = [CopyPlan(expert_terms(self.blocks[own.start : own.stop])) for _, own in self.partitions]
-        self.heads = [block.mixer.heads for block in self.blocks]
-        self.attention_heads = [heads for heads in self.heads if isinstance(heads, paged.Heads)]
+        self._cached = [block.mixer.cached for block in self.blocks]
+        self.attention_heads = [heads for heads in self._cached if isinstance(heads, paged.Heads)]
         self.tile_tokens = min(heads.tile_tokens for heads in self.attention_heads)
         self.tile_blocks = tile_blocks(self.kernels.limits, max(heads.kv_heads for heads in self.attention_heads))
         split_bytes = max(heads.split_bytes for heads in self.attention_heads)
@@ -137,7 +140,7 @@ class Decoder:
 
     def page_format(self, bits: int) -> PageFormat:
         if bits not in self._formats:
-            partitions = [(kernels, self.heads[layers.start : layers.stop]) for kernels, layers in self.partitions]
+            partitions = [(kernels, self._cached[layers.start : layers.stop]) for kernels, layers in self.partitions]
             format = PageFormat.of(self.dtype, bits, *partitions)
             self._formats[bits] = format, all(paged.can_decode(heads, bits) for heads in self.attention_heads)
         return self._formats[bits][0]

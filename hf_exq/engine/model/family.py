@@ -33,9 +33,19 @@ class Family(NamedTuple):
     arguments: frozenset[str] = frozenset()  # the arguments that its body takes beyond Llama's
     logit_rule: Callable[[Any], LogitRule] = lambda config: LogitRule()  # It is given the model's config.
     placeholders: tuple[str, ...] = ()  # config keys of the tokens that its vision model embeds as padding
+    padding_token: Callable[[Any], int] = lambda config: config.pad_token_id  # It is given the text config.
     images: Images | None = None
     # Given the config, returns the length at which generate() computes the whole text again.
     restart_length: Callable[[Any], float] = lambda config: torch.inf
+    members: Mapping[str, str] = {}  # its names, in any transformers, for modules that Llama names otherwise
+    has_backward: bool = True  # whether the fused training step has all of its parts
+
+    def member_name(self, owner: Any, name: str) -> str:
+        return own if hasattr(owner, own := self.members.get(name, name)) else name
+
+    def member(self, owner: Any, name: str) -> Any:
+        """Returns the submodule that Llama calls `name`."""
+        return getattr(owner, self.member_name(owner, name))
 
     def named(self, role: str) -> tuple[str, ...]:
         """Returns the names that the family's class for a role such as "MLP" may have."""

@@ -15,10 +15,11 @@ from hf_exq.engine.model.parts import (
     LayerInput,
     Mixture,
     Projection,
+    ShortConvolution,
 )
 from hf_exq.engine.model.projection import project
 from hf_exq.engine.step.context import Step
-from hf_exq.ops import rowwise
+from hf_exq.ops import convolution, delta, rowwise
 from hf_exq.ops.experts import routing
 from hf_exq.ops.launch import pinned
 from hf_exq.ops.rowwise import Norm
@@ -32,7 +33,7 @@ def mix(step: Step, block: Block, layer: int, hidden: torch.Tensor, shared: Shar
     if isinstance(mixer, Attention):
         mixed = _attend(step, mixer, layer, hidden, norm, shared, _first_weights(block.feed_forward))
     else:
-        mixed = _recur(step, mixer, layer, hidden, norm)
+        mixed = _RECURRENT[type(mixer)](step, mixer, layer, hidden, norm)
     return _add(step, block, hidden, partial(project, step, mixer.output, mixed), block.mixer_post_norm)
 
 
@@ -82,7 +83,10 @@ def _attend(
     upcoming: Sequence[torch.Tensor],
 ) -> torch.Tensor:
     """Returns the attention's result before the `output` projection."""
-    heads = attention.heads
+    heads, gates = attention.heads, None
+    if attention.gates:
+        x, norm = _normed_once(step, x, norm)
+        gates = project(step, attention.gates, x, norm)
     if heads.variant.shares_kv:
         qkv = shared[heads.window]
         project(step, attention.qkv, x, norm, out=qkv[:, : heads.query_width])
@@ -94,17 +98,29 @@ def _attend(
     for whole in attention.whole_norms:
         own = qkv[:, first : (first := first + len(whole.weight))]
         rowwise.blend(step.queue, own, own, whole)
-    return step.attend(layer, qkv, heads, upcoming)
+    out = step.attend(layer, qkv, heads, upcoming)
+    return out if gates is None else rowwise.sigmoid_gate(step.queue, gates, out)
 
 
-def _recur(step: Step, net: DeltaNet, layer: int, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-    if norm is not None and len(x) > 1:  # For one row, each matmul applies the norm at no cost.
-        x, norm = rowwise.rms_norm(step.queue, x, norm), None
+def _normed_once(step: Step, x: torch.Tensor, norm: Norm | None) -> tuple[torch.Tensor, Norm | None]:
+    """Applies the norm for several matmuls. For one row, each applies it at no cost."""
+    return (x, norm) if norm is None or len(x) == 1 else (rowwise.rms_norm(step.queue, x, norm), None)
+
+
+def _delta_net(step: Step, net: DeltaNet, layer: int, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+    x, norm = _normed_once(step, x, norm)
     rates = project(step, net.rates, x, norm)  # It goes first, so the large weights load while it runs.
     projected = [project(step, net.inputs, x, norm), rates]
     for index, order in enumerate(net.orders):
         projected[index] = rowwise.gather(step.queue, projected[index], len(order), order, None)
-    return step.recur(layer, projected[0], projected[1], net.rule)
+    return delta.run(step.queue, projected[0], projected[1], net.rule, *step.state_of(layer), step.decodes)
+
+
+def _convolve(step: Step, part: ShortConvolution, layer: int, x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+    return convolution.run(step.queue, project(step, part.inputs, x, norm), part.taps, *step.state_of(layer))
+
+
+_RECURRENT: dict[type, Callable[..., torch.Tensor]] = {DeltaNet: _delta_net, ShortConvolution: _convolve}
 
 
 def _gated_mlp(

@@ -71,7 +71,7 @@ class OuterLayers:
         if self._embedded_ids is None:
             ids = torch.arange(self.body.config.vocab_size, device=tokens.device)
             is_placeholder = torch.isin(ids, ids.new_tensor(self._placeholders))
-            self._embedded_ids = ids.masked_fill_(is_placeholder, self.body.config.pad_token_id)
+            self._embedded_ids = ids.masked_fill_(is_placeholder, self.family.padding_token(self.body.config))
         return self._embedded_ids[tokens]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

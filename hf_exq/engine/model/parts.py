@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 
 from hf_exq.ops.attention.paged import Heads
-from hf_exq.ops.delta import DeltaHeads, DeltaRule
+from hf_exq.ops.delta import DeltaRule
 from hf_exq.ops.experts.matmul import GatedExperts
 from hf_exq.ops.experts.routing import Rule, Scorer
 from hf_exq.ops.linear.matmul import Part
+from hf_exq.ops.recurrence import StateShape
 from hf_exq.ops.rowwise import Activation, Norm
 
 
@@ -26,6 +27,12 @@ class Attention(NamedTuple):
     output: Projection
     whole_norms: tuple[Norm, ...] = ()  # one norm over all query heads, and one over all key heads
     is_shared: bool = False  # whether later layers with the same window reuse its keys and values
+    gates: Projection | None = None  # Their sigmoids multiply the heads' outputs: one for each head, or each column.
+
+    @property
+    def cached(self) -> Heads:
+        """What the mixer keeps of a sequence."""
+        return self.heads
 
 
 class DeltaNet(NamedTuple):
@@ -36,8 +43,21 @@ class DeltaNet(NamedTuple):
     orders: tuple[torch.Tensor, ...] = ()  # column permutations for `inputs` and `rates`, if they are interleaved
 
     @property
-    def heads(self) -> DeltaHeads:
-        return self.rule.heads
+    def cached(self) -> StateShape:
+        return self.rule.heads.state
+
+
+class ShortConvolution(NamedTuple):
+    inputs: Projection  # It gives the input gates, the output gates, and then the values.
+    taps: torch.Tensor  # [channels, 1, count]
+    output: Projection
+
+    @property
+    def cached(self) -> StateShape:
+        return StateShape(len(self.taps), self.taps.shape[2])
+
+
+Mixer = Attention | DeltaNet | ShortConvolution
 
 
 class GatedMlp(NamedTuple):
@@ -91,7 +111,7 @@ class Block(NamedTuple):
     """
 
     mixer_norm: Norm | None
-    mixer: Attention | DeltaNet
+    mixer: Mixer
     feed_forward_norm: Norm | None
     feed_forward: FeedForward
     mixer_post_norm: Norm | None = None

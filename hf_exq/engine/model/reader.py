@@ -7,7 +7,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hf_exq.engine.model.family import Family
-from hf_exq.engine.model.parts import Attention, Block, DeltaNet, FeedForward, GatedMlp, Projection
+from hf_exq.engine.model.parts import Attention, Block, DeltaNet, FeedForward, GatedMlp, Mixer, Projection
 from hf_exq.engine.model.rotary import NO_ROTATION, Rotary
 from hf_exq.nn.activation import activation_of
 from hf_exq.nn.linear import QuantLinear, change_stamp
@@ -28,8 +28,8 @@ class Reader:
 
     def __init__(self, family: Family, body: Any, dtype: torch.dtype, device: torch.device) -> None:
         self.family, self.config, self.dtype, self.device = family, body.config, dtype, device
-        require_stock(body.rotary_emb, *family.named("RotaryEmbedding"))
-        self.rotary = Rotary(body.rotary_emb)
+        require_stock(rotary := family.member(body, "rotary_emb"), *family.named("RotaryEmbedding"))
+        self.rotary = Rotary(rotary)
         self.linears: list[Any] = []  # the modules of the linears that were read
         self.lora_layers: list[Any] = []  # for each of those, PEFT's layer around it, or None
         self._index = 0  # the layer that is being read
@@ -48,7 +48,7 @@ class Reader:
             raise Unsupported("the model has no attention")
         return tuple(blocks)
 
-    def block(self, layer: Any, mixer: Attention | DeltaNet, feed_forward: FeedForward | None = None) -> Block:
+    def block(self, layer: Any, mixer: Mixer, feed_forward: FeedForward | None = None) -> Block:
         """Returns a Llama-style block around that mixer."""
         norms = self.norm(layer.input_layernorm), self.norm(layer.post_attention_layernorm)
         return Block(norms[0], mixer, norms[1], feed_forward or self.gated_mlp(layer.mlp))
@@ -75,18 +75,19 @@ class Reader:
             raise Unsupported(f"a {what} is not an aligned tensor of shape {shape}")
         return tensor
 
-    def eps(self, norm: Any, has_weight: bool = True) -> float:
-        require_stock(norm, *self.family.named("RMSNorm"), liger="LigerRMSNorm")
+    def eps(self, norm: Any, has_weight: bool = True, role: str = "RMSNorm") -> float:
+        require_stock(norm, *self.family.named(role), liger="LigerRMSNorm")
         if runs_liger(norm, "LigerRMSNorm") and norm.offset != self.family.norm_offset:
             raise Unsupported("a LigerRMSNorm has another offset than the model's norms")
         if getattr(norm, "with_scale", True) != has_weight:
             raise Unsupported("a norm's weight was added or removed")
         return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps
 
-    def norm(self, module: Any, size: int | None = None) -> Norm:
+    def norm(self, module: Any, size: int | None = None, role: str = "RMSNorm", offset: int | None = None) -> Norm:
+        """`role` and `offset` are for a family with two kinds of norms."""
         module = in_use(module)
-        eps = self.eps(module)
-        return Norm(self.vector(module.weight, size or self.config.hidden_size, "norm"), eps, self.family.norm_offset)
+        eps, offset = self.eps(module, role=role), self.family.norm_offset if offset is None else offset
+        return Norm(self.vector(module.weight, size or self.config.hidden_size, "norm"), eps, offset)
 
     def projection(self, modules: Sequence[Any], inputs: int, widths: Sequence[int], step: int = 8) -> Projection:
         """Reads linears with one input. Widths must be multiples of `step`, as most kernels need aligned rows."""
@@ -117,7 +118,7 @@ class Reader:
             weight = dense_weight(self.parameter(layer.weight, (outputs, inputs), "dense weight"))
         return Part(weight, None if layer.bias is None else self.vector(layer.bias, outputs, "bias"))
 
-    def _require_mixer(self, module: Any, role: str) -> None:
+    def require_mixer(self, module: Any, role: str) -> None:
         require_stock(module, *self.family.named(role))
         if getattr(module, "config", self.config) is not self.config:
             raise Unsupported("an attention layer has another config than the model")
@@ -126,7 +127,7 @@ class Reader:
 
     def window_by_layer_type(self, module: Any) -> int | None:
         """Returns the layer's window. Masks follow the config and FlashAttention the module, so they must agree."""
-        self._require_mixer(module, "Attention")
+        self.require_mixer(module, "Attention")
         slides = self.config.layer_types[module.layer_idx] == "sliding_attention"
         if (window := getattr(module, "sliding_window", None)) != (self.config.sliding_window if slides else None):
             raise Unsupported("an attention layer has another window than the config gives it")
@@ -164,16 +165,16 @@ class Reader:
             values = module.k_proj if module.v_proj is None else module.v_proj
             qkv = self.projection([module.q_proj, module.k_proj, values], hidden, [queries, keys, keys])
         norms = (self.norm(module.q_norm, queries), self.norm(module.k_norm, keys)) if whole_norms else ()
-        output = self.projection([module.o_proj], heads.query_heads * heads.size, [hidden])
+        output = self.projection([self.family.member(module, "o_proj")], heads.query_heads * heads.size, [hidden])
         attention = Attention(qkv, heads, output, norms, is_shared)
         if not variant.shares_kv:
             self._last_stored[window] = attention
         return attention
 
     def _heads(self, module: Any, window: int | None, variant: Variant) -> Heads:
-        self._require_mixer(module, "Attention")
+        self.require_mixer(module, "Attention")
         size = module.head_dim
-        if module.training and module.attention_dropout:
+        if module.training and getattr(module, "attention_dropout", 0):
             raise Unsupported("attention dropout is on; call model.eval()")
         if not module.is_causal:
             raise Unsupported("attention is not causal")
@@ -196,15 +197,15 @@ class Reader:
 
     def _with_norms(self, module: Any, heads: Heads) -> Heads:
         variant = heads.variant._replace(norm_offset=self.family.norm_offset)
-        query = key = self.norm(module.q_norm, heads.size)
+        query = key = self.norm(self.family.member(module, "q_norm"), heads.size)
         if not variant.shares_kv:
-            key = self.norm(module.k_norm, heads.size)
+            key = self.norm(self.family.member(module, "k_norm"), heads.size)
             if key.eps != query.eps or (variant.normalises_values and self.eps(module.v_norm, False) != query.eps):
                 raise Unsupported("the norms of an attention layer differ in their epsilon")
         return heads._replace(query_norm=query.weight, key_norm=key.weight, norm_eps=query.eps, variant=variant)
 
     def delta_net(self, module: Any) -> DeltaNet:
-        self._require_mixer(module, "GatedDeltaNet")
+        self.require_mixer(module, "GatedDeltaNet")
         convolution, norm, size = in_use(module.conv1d), in_use(module.norm), delta.HEAD_SIZE
         require_stock(convolution, "Conv1d")
         require_stock(norm, *self.family.named("RMSNormGated"))

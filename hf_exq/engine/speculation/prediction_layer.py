@@ -101,7 +101,7 @@ def _load(tensors: Mapping[str, torch.Tensor], config: Any, head: Any, like: tor
 
 def prediction_layer(tensors: Mapping[str, torch.Tensor], outer: OuterLayers) -> PredictionLayer:
     """Returns the layer on the body's device, and keeps it in the body's engine state."""
-    engine, like = engine_of(outer.body), next(outer.body.norm.parameters())
+    engine, like = engine_of(outer.body), next(outer.family.member(outer.body, "norm").parameters())
     known = engine.prediction_layer
     if known is None or (known.projection.device, known.projection.dtype) != (like.device, like.dtype):
         with torch.inference_mode(False):  # A later call may be outside inference mode.

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from hf_exq.engine.step.pages import PageFormat, Sequence
 from hf_exq.ops.attention.paged import Tokens
-from hf_exq.ops.delta import States
 from hf_exq.ops.launch.shapes import MOST_SPLITS
 from hf_exq.ops.linear import lora
+from hf_exq.ops.recurrence import States
 
 FEWEST_SPLIT_KEYS = 128
-TOKEN_BYTES, TILE_BYTES, STATE_BYTES = 16, 48, 24  # the sizes of abi.Token, abi.QueryTile and abi.DeltaToken
+TOKEN_BYTES, TILE_BYTES, STATE_BYTES = 16, 48, 24  # the sizes of abi.Token, abi.QueryTile and abi.StateToken
 _HEADER_BYTES = 16  # The header holds the number of query tiles.
 _FILLER = array("i", (0, -1, 0, 0))
-_PADDING, _NO_INDEX = 1 << 32, (1 << 32) - 1  # flags in the last word of an abi.DeltaToken
+_PADDING, _NO_INDEX = 1 << 32, (1 << 32) - 1  # flags in the last word of an abi.StateToken
 
 
 class Segment(NamedTuple):

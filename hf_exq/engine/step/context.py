@@ -7,12 +7,12 @@ import torch
 
 from hf_exq.engine.step.batch import TOKEN_BYTES, LongRun
 from hf_exq.engine.step.pages import PageFormat
-from hf_exq.ops import delta
 from hf_exq.ops.attention import long_runs, paged
 from hf_exq.ops.attention.paged import Heads, Tokens
 from hf_exq.ops.experts.lora import Copies
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.linear import lora
+from hf_exq.ops.recurrence import States
 
 
 class QueryTiles(NamedTuple):
@@ -28,7 +28,7 @@ class Step(NamedTuple):
     decodes: bool  # whether each row is the one new token of its sequence
     tiles: QueryTiles | None
     adapters: Sequence[lora.Adapters]  # one for each linear; empty without adapters
-    states: delta.States
+    states: States
     copies: Copies | None = None  # copies of the experts' adapters
     partition: int = 0  # the partition whose layers this step runs
     mix: lora.Mix | None = None  # which adapters each block of rows uses; only in a graph
@@ -60,7 +60,6 @@ class Step(NamedTuple):
             paged.attend_tiles(queue, qkv, heads, pages, tokens, out, *self.tiles)
         return out
 
-    def recur(self, layer: int, projected: torch.Tensor, rates: torch.Tensor, rule: delta.DeltaRule) -> torch.Tensor:
-        """Runs a delta net on the rows, and writes each sequence's new state."""
-        offset = self.format.layers[layer].offset
-        return delta.run(self.queue, projected, rates, rule, self.states, offset, self.decodes)
+    def state_of(self, layer: int) -> tuple[States, int]:
+        """Returns the rows' states, and a recurrent layer's offset in each."""
+        return self.states, self.format.layers[layer].offset

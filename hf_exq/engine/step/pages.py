@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops.attention.paged import Heads, entry_bytes
-from hf_exq.ops.delta import DeltaHeads
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.library import Library
 from hf_exq.ops.layout import ceil_div
+from hf_exq.ops.recurrence import StateShape
 
 PAGE_TOKENS = 32  # It must be a power of two, and at least 16.
 SLAB_BYTES = 64 << 20
@@ -39,7 +39,7 @@ class LayerPlace(NamedTuple):
 
 class StatePlace(NamedTuple):
     offset: int  # in bytes, within the partition's state page
-    heads: DeltaHeads
+    shape: StateShape
     partition: int
 
 
@@ -58,7 +58,7 @@ class PageFormat(NamedTuple):
     state_bytes: int
 
     @classmethod
-    def of(cls, dtype: torch.dtype, bits: int, *partitions: tuple[Library, list[Heads | DeltaHeads]]) -> "PageFormat":
+    def of(cls, dtype: torch.dtype, bits: int, *partitions: tuple[Library, list[Heads | StateShape]]) -> "PageFormat":
         """Lays out the layers. One that shares keys and values reads those of the last storing layer in its group."""
         layers = [(partition, heads) for partition, (_, own) in enumerate(partitions) for heads in own]
         groups = list(
@@ -68,9 +68,9 @@ class PageFormat(NamedTuple):
         places: list[LayerPlace | StatePlace] = []
         last: dict[int, LayerPlace] = {}  # each group's last storing layer
         for partition, heads in layers:
-            if isinstance(heads, DeltaHeads):
+            if isinstance(heads, StateShape):
                 places.append(StatePlace(states[partition], heads, partition))
-                states[partition] += heads.state_bytes
+                states[partition] += heads.nbytes
                 continue
             group = groups.index((partition, heads.window))
             if not heads.variant.shares_kv:
@@ -170,7 +170,7 @@ class Sequence(NamedTuple):
     length: int = 0
     pages: tuple[Page | None, ...] = ()  # indexed by [page number, group]; None where no token is needed
     addresses: bytes = b""
-    # Delta nets' states, newest last. Each has a length, and a page for each partition.
+    # Recurrent mixers' states, newest last. Each has a length, and a page for each partition.
     states: tuple[tuple[int, tuple[Page, ...]], ...] = ()
 
     def grown(
@@ -203,7 +203,7 @@ class Sequence(NamedTuple):
         return Sequence(self.start, length, pages, _addresses(pages), states)
 
     def truncated(self, format: PageFormat, length: int) -> "Sequence":
-        """Returns the first `length` slots. With delta nets, they can grow again only if `has_state(length)`."""
+        """Returns the first `length` slots. With recurrent mixers, they can grow again only if `has_state(length)`."""
         end = ceil_div(length, format.page_tokens) * len(format.windows)
         states = tuple([each for each in self.states if each[0] <= length])
         return Sequence(min(self.start, length), length, self.pages[:end], self.addresses[: 8 * end], states)

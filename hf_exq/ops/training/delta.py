@@ -11,6 +11,7 @@ from hf_exq.ops.delta import HEAD_SIZE, DeltaRule
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.library import Library
 from hf_exq.ops.launch.queue import Queue
+from hf_exq.ops.recurrence import States
 
 
 class Segments(NamedTuple):
@@ -23,8 +24,8 @@ class Segments(NamedTuple):
     @classmethod
     def of(cls, kernels: Library, bounds: np.ndarray) -> "Segments":
         firsts, lengths = bounds[:-1], np.diff(bounds)
-        tokens = np.zeros((bounds[-1], ctypes.sizeof(abi.DeltaToken) // 4), np.int32)
-        tokens[:, abi.DeltaToken.index.offset // 4] = np.arange(bounds[-1]) - firsts.repeat(lengths)
+        tokens = np.zeros((bounds[-1], ctypes.sizeof(abi.StateToken) // 4), np.int32)
+        tokens[:, abi.StateToken.index.offset // 4] = np.arange(bounds[-1]) - firsts.repeat(lengths)
         table = np.append(len(firsts), np.stack([firsts, lengths], axis=1)).astype(np.int32)
         lasts = (bounds[1:] - 1).repeat(lengths).astype(np.int64)
         on_device = [kernels.upload(each.tobytes()) for each in (tokens, table, lasts)]
@@ -49,7 +50,7 @@ class Gradients(NamedTuple):
 
 def _describe(queue: Queue, kept: Kept, rule: DeltaRule, segments: Segments, out: torch.Tensor | None) -> Any:
     """Returns the kernels' arguments, and the scratch that they point to."""
-    states = delta.States(segments.tokens.data_ptr(), segments.table.data_ptr())
+    states = States(segments.tokens.data_ptr(), segments.table.data_ptr())
     mixed = delta.scan_scratch(queue, len(kept.raw), rule.heads)
     layer = delta.describe(queue, kept.projected, kept.rates, rule, states, mixed, out)
     return abi.DeltaTraining(layer, kept.raw.data_ptr(), kept.errors.data_ptr()), mixed

@@ -63,7 +63,7 @@ def test_prompt_lookup_drafts_up_to_its_number_even_with_speculation_off(kernels
     assert max(steps[1:]) == [4]
 
 
-@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5"])
+@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5", "lfm2"])
 @pytest.mark.usefixtures("fused_throughout", "cheap_drafts", "small_steps")
 def test_a_draft_follows_the_text_through_right_and_wrong_drafts(kernels, drafts, case):
     model = text_model(kernels, case)

@@ -27,7 +27,7 @@ def _randomize(model):
             tensor.uniform_(-4, 1)  # the heads remember from hundreds of tokens to none
         elif name.endswith("layer_scalar"):
             tensor.uniform_(0.5, 0.8)
-        elif name.endswith("conv1d.weight"):
+        elif name.endswith(("conv1d.weight", "conv.conv.weight")):
             tensor.normal_(0, 0.5)
         elif tensor.ndim == 1 and "inv_freq" not in name:
             tensor += 0.3 * torch.randn_like(tensor)
@@ -69,6 +69,7 @@ def vision_config(model_type, **more):
     ids = {"image_token_id": IMAGE, "video_token_id": VIDEO, "audio_token_id": AUDIO}
     ids |= {"image_token_index": IMAGE, "vision_start_token_id": IMAGE_START}
     own = {"mm_tokens_per_image": IMAGE_TOKENS, "tie_word_embeddings": False, "vision_feature_layer": -1}
+    own |= {"out_hidden_size": 128, "projector_hidden_size": 32}
     defaults = AutoConfig.for_model(model_type).to_dict()
     own = {name: value for name, value in (ids | own).items() if name in defaults}
     own |= {"spatial_merge_size": 1} if model_type == "mistral3" else {}
@@ -92,9 +93,9 @@ def with_images(model, lengths, starts):
         return torch.randn(shape, generator=torch.Generator().manual_seed(count)).to(model.device, model.dtype)
 
     types = (ids == IMAGE).long()
-    if kind.startswith("qwen"):
-        grids = ids.new_tensor([[1, 6, 6]] * count)
-        return inputs | {"pixel_values": pixels(36 * count, 96), "image_grid_thw": grids, "mm_token_type_ids": types}
+    if kind.startswith(("qwen", "muse")):
+        image = {"pixel_values": pixels(36 * count, 96), "image_grid_thw": ids.new_tensor([[1, 6, 6]] * count)}
+        return inputs | image | ({"mm_token_type_ids": types} if kind.startswith("qwen") else {})
     if kind.startswith("gemma4"):
         side = 6 if kind == "gemma4" else 3  # its tower pools four patches
         places = ids.new_tensor([[[x, y] for y in range(side) for x in range(side)]] * count)

@@ -1,5 +1,7 @@
 """A tiny model of each family, with all of its features on. A line here puts a family through this folder's tests."""
 
+from transformers import CONFIG_MAPPING
+
 SLIDING, FULL, DELTA = "sliding_attention", "full_attention", "linear_attention"
 WINDOWS = {"sliding_window": 7, "layer_types": [SLIDING, FULL]}
 QWEN_WINDOWS = {"use_sliding_window": True, **WINDOWS}
@@ -10,6 +12,10 @@ K_IS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 SHARING = {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
 SHARING |= {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 96}
 DELTA_NET = {"layer_types": [DELTA, FULL], "linear_num_key_heads": 2, "linear_num_value_heads": 8}
+CONVOLUTIONS = {"layer_types": ["conv", FULL]}
+LFM3 = {"num_hidden_layers": 3, "layer_types": [SLIDING, "conv", FULL], "sliding_window": 7, "conv_L_cache": 4}
+LFM3 |= {"use_attention_gate": True, "use_sandwich_norm": True}
+GLIMMER = WINDOWS | {"layer_rope_theta": [1e3, 0], "output_multiplier": 2.0, "final_logit_softcapping": 1.5}
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.3, "logits_scaling": 4.0}
 TOP_2 = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
 QWEN_MIXTURE = {"num_experts": 6, **TOP_2}
@@ -64,7 +70,11 @@ TEXT_MODELS = {
     "gpt_oss": ("gpt_oss", {"num_local_experts": 6, "num_experts_per_tok": 3, "swiglu_limit": 1.0, **WINDOWS, **YARN}),
     "glm4_moe": ("glm4_moe", GLM_MIXTURE | {"use_qk_norm": True}),
     "gemma4 mixture": ("gemma4_text", GEMMA4 | GEMMA_MIXTURE | {"head_dim": 64, "global_head_dim": 128}),
+    "lfm2": ("lfm2", CONVOLUTIONS | {"block_auto_adjust_ff_dim": False}),
+    "lfm2_moe": ("lfm2_moe", CONVOLUTIONS | QWEN_MIXTURE | {"num_dense_layers": 1, "routed_scaling_factor": 1.8}),
+    "lfm3": ("lfm3", LFM3 | two_ropes(rope())),
 }
+TEXT_MODELS = {case: each for case, each in TEXT_MODELS.items() if each[0] in CONFIG_MAPPING}  # 5.17 lacks LFM3.
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SQUARES = TOWER | {"image_size": 12, "patch_size": 4}
@@ -92,6 +102,10 @@ VISION_MODELS = {
         QWEN3_TOWER | {"deepstack_visual_indexes": [0]},
     ),
     "qwen3_5_moe": (("qwen3_5_moe_text", QWEN3_5_TEXT | SHARED), QWEN3_TOWER),
+    "muse_glimmer": (
+        ("muse_glimmer_text", GLIMMER),
+        TOWER | {"patch_size": 4, "pos_emb_height": 6, "pos_emb_width": 6},
+    ),
     "gemma3": (TEXT_MODELS["gemma3"], SQUARES),
     "gemma4": (TEXT_MODELS["gemma4 small"], GEMMA4_TOWER),
     "gemma4_unified": (

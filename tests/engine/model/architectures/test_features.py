@@ -7,7 +7,7 @@ blocks' parts, and is switched off by its default. A new field with no default f
 from typing import NamedTuple
 
 import pytest
-from transformers import DynamicCache
+from transformers import DynamicCache, DynamicLayer
 
 from hf_exq.engine.calls.forward import CACHE
 from hf_exq.engine.model.architectures import FAMILIES
@@ -36,17 +36,17 @@ FIXED = {
     "Projection.parts", "Projection.first_linear", "Projection.together", "Stacks.stacks", "Norm.weight",
     "Scorer.weight", "DeltaRule.taps", "DeltaRule.decay_log", "DeltaRule.decay_bias", "Rule.k", "Rule.groups",
     "Heads.query_heads", "Heads.kv_heads", "Heads.size", "DeltaHeads.key_heads", "DeltaHeads.value_heads",
-    "Activation.linear", "Activation.cubic",
+    "ShortConvolution.taps", "Activation.linear", "Activation.cubic",
     # The weights' shapes depend on these.
     "Variant.gated", "Variant.shares_kv", "Attention.is_shared", "Stacks.gating",
     # Its fields are switched off one at a time.
     "Heads.variant",
     # These say how to read the model.
-    "Family.name", "Family.describe", "Family.classes", "Family.arguments",
+    "Family.name", "Family.describe", "Family.classes", "Family.arguments", "Family.members", "Family.has_backward",
     # These are too small to show in logits. The kernels' tests use large ones.
     "Norm.eps", "Heads.norm_eps",
     # These need special prompts, which test_vision.py and test_text.py have.
-    "Family.placeholders", "Family.restart_length",
+    "Family.placeholders", "Family.padding_token", "Family.restart_length",
 }  # fmt: skip
 # These change nothing for a prompt without images.
 IMAGE_FEATURES = {"Family.images", "Heads.axes", "Variant.sees_images"}
@@ -113,8 +113,11 @@ def assert_features_matter(monkeypatch, model, inputs, is_tested):
         monkeypatch.setitem(FAMILIES, name, without(family, feature)._replace(describe=describe))
         release_memory(model)
         # The default cache has the config's windows, which the engine refuses unless they are its own.
-        cache = {CACHE: DynamicCache()} if feature == "Heads.window" else {}
-        return traced(model, inputs, 1, suppress_tokens=[91, 92, 93], **cache)
+        cache = {CACHE: DynamicCache(config=config)} if feature == "Heads.window" else {}
+        for own in cache.values():
+            own.layers[:] = [DynamicLayer() if isinstance(each, DynamicLayer) else each for each in own.layers]
+        tokens = 1 if config is model.config else 2  # A vision model's own forward gives the first.
+        return traced(model, inputs, tokens, suppress_tokens=[91, 92, 93], **cache)
 
     output = generate_without(None)
     expected = stock_logits(dense_twin(model), inputs, output)
@@ -131,9 +134,11 @@ def test_switching_any_feature_off_is_noticed(kernels, monkeypatch, case):
 
 @pytest.mark.parametrize("case", VISION_MODELS)
 def test_switching_any_feature_of_a_vision_model_off_is_noticed(kernels, monkeypatch, case):
-    """The blocks' other features are those of the text models."""
+    """The blocks' other features are those of the text models. Glimmer has none of those, so all of its count."""
     model, tested = vision_model(kernels, case), {*IMAGE_FEATURES, "Family.first_input"}
-    assert_features_matter(monkeypatch, model, with_images(model, [12], [[-10]]), lambda feature: feature in tested)
+    assert_features_matter(
+        monkeypatch, model, with_images(model, [12], [[-10]]), lambda each: each in tested or "muse" in case
+    )
 
 
 def test_a_new_field_is_found_or_refused():

@@ -14,9 +14,10 @@ from hf_exq.engine.calls.history import History
 from hf_exq.engine.calls.paged_layer import PagedStateLayer
 from hf_exq.engine.step.batch import Batch, Segment
 from hf_exq.engine.step.pages import PageFormat, Sequence
-from hf_exq.ops import delta
+from hf_exq.ops import convolution, delta
 from hf_exq.ops.attention.paged import UNQUANTIZED, Heads
 from hf_exq.ops.launch.queue import Queue
+from hf_exq.ops.recurrence import StateShape
 from hf_exq.ops.rowwise import Norm
 from tests.engine.model.architectures.models import LIMITS, text_model
 from tests.engine.models import prompts, slow_path_lines, stock_path, teacher_forced, traced, worst_error
@@ -59,7 +60,7 @@ def test_the_kernels_do_not_drift_from_the_definition(kernels, dtype, counts):
     norm = Norm(1 + randn(128, seed=1, **like) / 3, 1e-6)
     rule = delta.DeltaRule(heads, randn(heads.channels, 1, 4, **like) / 2, decay_log, randn(2, seed=2, **like), norm)
     projected, rates = randn(tokens, heads.channels + 256, seed=3, **like), 2 * randn(tokens, 4, seed=4, **like)
-    format = PageFormat.of(dtype, UNQUANTIZED, (kernels, [heads, heads, Heads(1, 1, 16, 1.0)]))
+    format = PageFormat.of(dtype, UNQUANTIZED, (kernels, [heads.state, heads.state, Heads(1, 1, 16, 1.0)]))
 
     sequence, outputs = Sequence(), []
     for own, own_rates in zip(projected.split(counts), rates.split(counts), strict=True):
@@ -68,7 +69,7 @@ def test_the_kernels_do_not_drift_from_the_definition(kernels, dtype, counts):
         offsets = batch.offsets(len(own), 0)
         data = kernels.upload(batch.pack(offsets))
         states = offsets.states_at(data.data_ptr())
-        outputs.append(delta.run(Queue(kernels), own, own_rates, rule, states, heads.state_bytes, len(own) == 1))
+        outputs.append(delta.run(Queue(kernels), own, own_rates, rule, states, heads.state.nbytes, len(own) == 1))
     expected, matrices = reference_delta_rule(projected, rates, rule)
     assert max(map(error, torch.cat(outputs).split(50), expected.split(50))) <= KERNEL_LIMITS[dtype]
     last_inputs, actual = History(format, [sequence]).states(1, tokens)
@@ -76,16 +77,17 @@ def test_the_kernels_do_not_drift_from_the_definition(kernels, dtype, counts):
     assert torch.equal(last_inputs[0], projected[-4:, : heads.channels].T)
 
 
-def test_a_whole_model_does_not_drift(gpu):
-    model = text_model(gpu, "qwen3_5", max_position_embeddings=4096)
+@pytest.mark.parametrize("case", ["qwen3_5", "lfm2"])
+def test_a_whole_model_does_not_drift(gpu, case):
+    model = text_model(gpu, case, max_position_embeddings=4096)
     inputs = prompts(model, [30, 7])
     output = traced(model, inputs, 2000, do_sample=True, top_k=0)
     assert worst_error(output, teacher_forced(dense_twin(model), inputs, output)) <= 2 * LIMITS[model.dtype]
 
 
-@pytest.fixture
-def model(kernels):
-    return text_model(kernels, "qwen3_5")
+@pytest.fixture(params=["qwen3_5", "lfm2"])
+def model(request, kernels):
+    return text_model(kernels, request.param)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +132,7 @@ def test_a_recording_cache_goes_back(model, back, unpaged):
     for chunk in ids[:, :11].split([9, 1, 1], dim=1):
         model(chunk, **{CACHE: cache})
     if unpaged:
-        assert cache.layers[0].conv_states[0].shape[2] == 4 + 5
+        assert cache.layers[0].conv_states[0].shape[2] == getattr(model.config, "conv_L_cache", 4) + 5
     cache.crop(-back)
     assert type(cache.layers[0]) is (LinearAttentionLayer if unpaged else PagedStateLayer)
     expected = dense_twin(model)(torch.cat([ids[:, : 11 - back], ids[:, 11:]], dim=1)).logits[:, -3:]
@@ -168,3 +170,34 @@ def test_other_sizes_are_left_to_transformers(kernels, caplog):
     output = traced(model, inputs, 2)
     assert worst_error(output, teacher_forced(dense_twin(model), inputs, output)) <= LIMITS[model.dtype]
     assert "heads of 128" in slow_path_lines(caplog)[0]
+
+
+@pytest.mark.parametrize("settings", [{"conv_bias": True}, {"conv_L_cache": 5}])
+def test_other_convolutions_are_left_to_transformers(kernels, caplog, settings):
+    model = text_model(kernels, "lfm2", **settings)
+    inputs = prompts(model, [5])
+    output = traced(model, inputs, 2)
+    assert worst_error(output, teacher_forced(dense_twin(model), inputs, output)) <= LIMITS[model.dtype]
+    assert "a short convolution has a bias, or more than 4 taps" in caplog.text
+
+
+@pytest.mark.parametrize("count", [1, 3, 4])
+def test_the_short_convolution_in_steps_of_any_length(kernels, dtype, count):
+    counts, like = [1, 2, 1, 1, 40, 3, 1], {"dtype": dtype, "device": kernels.device}
+    projected, taps = randn(sum(counts), 3 * 520, **like), randn(520, 1, count, seed=1, **like)
+    shape = StateShape(520, count)
+    format, sequence, outputs = (
+        PageFormat.of(dtype, UNQUANTIZED, (kernels, [shape, shape, Heads(1, 1, 16, 1.0)])),
+        Sequence(),
+        [],
+    )
+    for own in projected.split(counts):
+        sequence = sequence.trimmed(format, (0,)).grown(format, len(own))
+        batch = Batch([Segment(sequence, range(len(own)), 0, sequence.length)], format)
+        data = kernels.upload(batch.pack(offsets := batch.offsets(len(own) + 2, 0)))
+        outputs.append(convolution.run(Queue(kernels), own, taps, offsets.states_at(data.data_ptr()), shape.nbytes))
+    gates, output_gates, values = projected.chunk(3, dim=1)
+    padded = torch.nn.functional.pad((gates * values).T.double(), (count - 1, 0))
+    expected = output_gates * torch.nn.functional.conv1d(padded, taps.double(), groups=520).T
+    assert error(torch.cat(outputs), expected) <= KERNEL_LIMITS[dtype]
+    assert torch.equal(History(format, [sequence]).states(1, sum(counts))[0][0], (gates * values)[-count:].T)
