@@ -60,7 +60,6 @@ struct ExqGate {
   int64_t gates_stride, ups_stride, rows;
   int32_t width, dtype;
   ExqActivation activation;
-  int32_t sharing;  // only for exq_sigmoid_gate: the columns that share a gate, which are 1 or a multiple of 8
 };
 
 // A row of a step, for a recurrent mixer. A segment is one sequence's adjacent rows.

@@ -121,12 +121,11 @@ __global__ void __launch_bounds__(kMaxThreads) sigmoid_gate(const __grid_constan
   wait_for_previous_kernel();
   const int column = first_column();
   if (column >= args.width) return;
-  const T* const own = static_cast<const T*>(args.gates) + blockIdx.x * args.gates_stride + column / args.sharing;
-  const Vector<T, 8> gates = args.sharing == 1 ? vector_at<8>(own) : Vector<T, 8>{*own};
+  const Vector<T, 8> gates = vector_at<8>(static_cast<const T*>(args.gates) + blockIdx.x * args.gates_stride + column);
   Vector<T, 8> values = vector_at<8>(static_cast<const T*>(args.ups) + blockIdx.x * args.ups_stride + column);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float gate = to_float(args.sharing == 1 ? gates.at[i] : gates.at[0]);
+    const float gate = to_float(gates.at[i]);
     values.at[i] = from_float<T>(rounded<T>(__fdividef(1, 1 + __expf(-gate))) * to_float(values.at[i]));
   }
   vector_at<8>(static_cast<T*>(args.out) + int64_t(blockIdx.x) * args.width + column) = values;

@@ -101,8 +101,8 @@ def gate(
 
 
 def sigmoid_gate(queue: Queue, gates: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Multiplies contiguous `values` by sigmoid(gates), in place. There is a gate for each column, or for each head."""
+    """Multiplies contiguous `values` by sigmoid(gates), in place."""
     addresses = [each.data_ptr() for each in (gates, values, values)]
     sizes = gates.stride(0), values.stride(0), *values.shape, abi.DTYPE_CODES[values.dtype]
-    queue.run("exq_sigmoid_gate", abi.Gate(*addresses, *sizes, sharing=values.shape[1] // gates.shape[1]))
+    queue.run("exq_sigmoid_gate", abi.Gate(*addresses, *sizes))
     return values

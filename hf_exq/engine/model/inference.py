@@ -87,6 +87,8 @@ def _attend(
     if attention.gates:
         x, norm = _normed_once(step, x, norm)
         gates = project(step, attention.gates, x, norm)
+        if (order := attention.gate_order) is not None:
+            gates = rowwise.gather(step.queue, gates, len(order), order, None)
     if heads.variant.shares_kv:
         qkv = shared[heads.window]
         project(step, attention.qkv, x, norm, out=qkv[:, : heads.query_width])

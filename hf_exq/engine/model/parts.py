@@ -27,7 +27,8 @@ class Attention(NamedTuple):
     output: Projection
     whole_norms: tuple[Norm, ...] = ()  # one norm over all query heads, and one over all key heads
     is_shared: bool = False  # whether later layers with the same window reuse its keys and values
-    gates: Projection | None = None  # Their sigmoids multiply the heads' outputs: one for each head, or each column.
+    gates: Projection | None = None  # Their sigmoids multiply the heads' outputs.
+    gate_order: torch.Tensor | None = None  # each column's gate, if there is one for each head
 
     @property
     def cached(self) -> Heads:

@@ -57,8 +57,10 @@ def lfm3(layer: Any, read: Reader) -> Block:
     if layer.is_attention_layer:
         attention = read.attention(module := layer.self_attn, read.window_by_layer_type(module), head_norms=True)
         if module.g_proj is not None:
-            gates = read.projection([module.g_proj], read.config.hidden_size, [attention.heads.query_heads], step=1)
-            attention = attention._replace(gates=gates)
+            heads = attention.heads
+            gates = read.projection([module.g_proj], read.config.hidden_size, [heads.query_heads], step=1)
+            order = torch.arange(heads.query_width, dtype=torch.int32, device=read.device) // heads.size
+            attention = attention._replace(gates=gates, gate_order=order)
     norms = layer.post_operator_norm, layer.post_ffn_norm
     first, second = (None if type(each) is torch.nn.Identity else read.norm(each) for each in norms)
     return _block(layer, read, attention)._replace(mixer_post_norm=first, feed_forward_post_norm=second)

@@ -38,7 +38,7 @@ FIXED = {
     "Heads.query_heads", "Heads.kv_heads", "Heads.size", "DeltaHeads.key_heads", "DeltaHeads.value_heads",
     "ShortConvolution.taps", "Activation.linear", "Activation.cubic",
     # The weights' shapes depend on these.
-    "Variant.gated", "Variant.shares_kv", "Attention.is_shared", "Stacks.gating",
+    "Variant.gated", "Attention.gate_order", "Variant.shares_kv", "Attention.is_shared", "Stacks.gating",
     # Its fields are switched off one at a time.
     "Heads.variant",
     # These say how to read the model.
