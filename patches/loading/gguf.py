@@ -116,7 +116,11 @@ def _adapters_base(name: Any, kwargs: Mapping[str, Any]) -> GgufRepository | Non
     """Open the GGUF base of a local adapter. Only the Auto classes put a base's name in place of its adapter's."""
     if not name or not os.path.isfile(settings := Path(name, ADAPTER_CONFIG_NAME)) or Path(name, CONFIG_NAME).exists():
         return None
-    return requested_gguf(json.loads(settings.read_bytes()).get("base_model_name_or_path"), kwargs)
+    try:
+        base = json.loads(settings.read_bytes())["base_model_name_or_path"]
+    except (OSError, ValueError, TypeError, KeyError):  # The adapter's own load names the damage.
+        return None
+    return requested_gguf(base, kwargs)
 
 
 def _reading_gguf(stock: Callable[..., Any]) -> Any:

@@ -118,4 +118,14 @@ def test_every_function_is_in_the_library_that_the_manifest_names():
     real = read_sources(SOURCES)
     homes = Manifest(real).function_homes()
     assert abi.KERNELS.keys() <= homes.keys()
+    built = cuda_build.library_names(real, ["Q4_K"])  # One pattern makes the libraries of all of GGUF's types.
+    homes = {name: home for name, home in homes.items() if home in built}
     assert [name for name, home in homes.items() if not hasattr(ctypes.CDLL(build.compiled(home)), name)] == []
+
+
+def test_ggufs_types_are_built_only_when_they_are_named():
+    real = read_sources(SOURCES)
+    plain, one, every = (set(cuda_build.library_names(real, types)) for types in ([], ["q6_K"], ["all"]))
+    assert one - plain == {name for name in every if name.startswith("q6_k")} and len(every - plain) == 11 * 5
+    with pytest.raises(BuildError, match=r"No library is for 'Q4_K_M'. Name any of Q4_1, .*, or all"):
+        cuda_build.library_names(real, ["Q4_K_M"])

@@ -129,7 +129,7 @@ def test_the_answer_ends_with_the_context(folder, generate):
     [
         (["{0}/absent", "w5"], "no folder .*absent"),
         (["{0}/model.safetensors", "w5"], "is a file"),
-        (["{0}/..", "w5"], "no config.json"),
+        (["{2}", "w5"], "no config.json"),
         (["{1}", "w5"], "names no base model"),
         (["{1}", "w5", "--adapter", "{1}"], "is an adapter"),
         (["{0}", ""], "prompt is empty"),
@@ -138,9 +138,11 @@ def test_the_answer_ends_with_the_context(folder, generate):
         (["{0}", "w5", "--adapter", "{0}"], "adapter_config.json"),
     ],
 )
-def test_bad_input_gets_one_line_before_any_weight_is_read(folder, adapter, generate, monkeypatch, arguments, message):
+def test_bad_input_gets_one_line_before_any_weight_is_read(
+    folder, adapter, generate, monkeypatch, tmp_path, arguments, message
+):
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", None)
-    out, err = generate(*(argument.format(folder, adapter) for argument in arguments), status=1)
+    out, err = generate(*(argument.format(folder, adapter, tmp_path) for argument in arguments), status=1)
     assert not out
     assert re.fullmatch(f"hf-exq: error: .*{message}.*\n", err)
 

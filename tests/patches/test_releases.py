@@ -34,6 +34,7 @@ MOVES = {
 }
 # These optional groups log a line each, and so does the loss's, which builds on the first.
 LOGGED = {"generation": 2, "adapters.running.training": 1, "adapters.running.lora_forward": 1}
+NEEDED_FOR_GGUF = {"loading", "saving", "adapters.loading.entry_points"}  # A line says what GGUF loses without these.
 
 
 def write_models(folder):
@@ -66,7 +67,8 @@ def test_a_renamed_name(results, name):
     assert result["dense"] == {}
     assert result["ours"].keys() == refused
     assert all(error.startswith("PatchError: hf-exq refuses") for error in result["ours"].values())
-    logged = [line for line in result["log"] if "patches" in line]
+    logged = [line for line in result["log"] if "patches" in line and "GGUF" not in line]
+    assert sum("GGUF" in line for line in result["log"]) == (group in NEEDED_FOR_GGUF)
     assert len(logged) == LOGGED.get(group, 0)
     facts = (repr(group), name.replace(":", ".").rpartition(".")[2], version("transformers"), version("peft"))
     for message in (*result["ours"].values(), *logged):

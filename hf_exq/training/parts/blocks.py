@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hf_exq.engine.model.parts import Attention, BesideMlp, Block, GatedMlp, LayerInput
+from hf_exq.engine.model.parts import Attention, BesideMlp, Block, DeltaNet, GatedMlp, LayerInput
 from hf_exq.ops import rowwise
 from hf_exq.ops.experts.matmul import Gating
 from hf_exq.ops.rowwise import Norm
@@ -50,9 +50,12 @@ def _add_branch(
     return out, backward
 
 
+_MIXERS: dict[type, Callable[..., Any]] = {Attention: attention, DeltaNet: delta_net}
+
+
 def mix(step: Step, block: Block, hidden: torch.Tensor) -> tuple[torch.Tensor, Backward]:
     mixer = block.mixer
-    run = partial(attention, step, mixer) if isinstance(mixer, Attention) else partial(delta_net, step, mixer)
+    run = partial(_MIXERS[type(mixer)], step, mixer)
     return _add_branch(step, hidden, block.mixer_norm, run, block.mixer_post_norm, block.branch_scale)
 
 

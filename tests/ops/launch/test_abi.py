@@ -11,6 +11,7 @@ from hf_exq.build.cuda_build import SOURCES
 from hf_exq.engine.step import batch
 from hf_exq.ops.launch import abi
 from hf_exq.ops.linear import lora
+from tests.weights import BLOCKS
 
 STRUCTS = abi.STRUCTS.values()
 
@@ -40,6 +41,8 @@ def test_every_kernel_is_bound():
     headers = "".join(path.read_text() for path in abi.HEADERS)
     declared = re.findall(r"(\w+)\(const ExqQueue\*", headers)
     listed = re.findall(r'(exq_\w+) = "', (SOURCES / "libraries.toml").read_text())
+    patterns = re.findall(r'"(exq_\w+_)\{type\}" = "', (SOURCES / "libraries.toml").read_text())
+    listed += [start + kind for start in patterns for kind in BLOCKS]
     assert len(declared) > 10 and len(listed) > 10
     assert sorted(declared + listed) == sorted(abi.KERNELS)
 

@@ -1,4 +1,4 @@
-"""One table of names and settings for each family, which serves reading and writing GGUF. Makers have a file each."""
+"""One table of names and settings for each family, in makers/, which serves reading and writing GGUF."""
 
 import collections
 from typing import Any

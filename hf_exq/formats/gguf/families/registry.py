@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from hf_exq.formats.gguf.families import gemma, glm, gpt_oss, lfm, llama, olmo, phi, qwen
 from hf_exq.formats.gguf.families.family import Family
+from hf_exq.formats.gguf.families.makers import gemma, glm, gpt_oss, lfm, llama, olmo, phi, qwen
 
 FAMILIES = tuple(family for module in (llama, qwen, gemma, phi, olmo, glm, gpt_oss, lfm) for family in module.FAMILIES)
 ARCHITECTURES = tuple(sorted({family.architecture for family in FAMILIES}))

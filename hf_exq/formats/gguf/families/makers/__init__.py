@@ -1,0 +1,1 @@
+"""The families' tables, in a file for each maker."""
