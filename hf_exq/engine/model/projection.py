@@ -10,7 +10,7 @@ from hf_exq.ops import rowwise
 from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.layout import KernelWeight
 from hf_exq.ops.linear import lora
-from hf_exq.ops.linear.matmul import Part, Parts, alike_runs, can_stage_norm, matmul
+from hf_exq.ops.linear.matmul import Part, alike_runs, can_stage_norm, matmul
 from hf_exq.ops.linear.pairs import is_pair, matmul_pair
 from hf_exq.ops.rowwise import SILU, Activation, Norm
 
@@ -45,7 +45,7 @@ def project(
         x, norm = rowwise.rms_norm(queue, x, norm), None
     if adapts_later:
         multiplied = tuple(Part(part.weight) for part in parts)
-    runs = [Parts(each) for each in ([multiplied] if projection.together else alike_runs(multiplied))]
+    runs = alike_runs(multiplied, projection.together)
     places = product.split([sum(run.widths) for run in runs], dim=1)
     if is_pair(x, runs):
         matmul_pair(queue, x, runs, places, norm)

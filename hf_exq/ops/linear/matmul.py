@@ -72,10 +72,15 @@ def shared_format(layout: Layout) -> Layout:
     return layout._replace(out_features=0)
 
 
-def alike_runs(parts: Sequence[Part]) -> list[tuple[Part, ...]]:
-    """Cuts parts into the runs that one matmul can take, such as q and k in Q4_K and then v in Q6_K."""
+def alike_runs(parts: Sequence[Part], together: bool) -> list[Parts]:
+    """Cuts parts into the runs that one matmul can take, such as q and k in Q4_K and then v in Q6_K.
+
+    Parts that are known to go `together` are one run, even if their equal orders are different tensors.
+    """
+    if together:
+        return [Parts(parts)]
     runs = itertools.groupby(parts, lambda part: (shared_format(part.weight.layout), id(part.weight.order)))
-    return [tuple(run) for _, run in runs]
+    return [Parts(run) for _, run in runs]
 
 
 def can_stage_norm(x: torch.Tensor) -> bool:
@@ -251,8 +256,12 @@ def dense_columns(
     count: int,
     dtype: torch.dtype,
     merged: tuple[Update, Matrix] | None = None,
+    ids: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Returns some outputs' dense weights. A packed weight can have an adapter `merged` in: its A and its B."""
+    """Returns some outputs' dense weights. A packed weight can have an adapter `merged` in: its A and its B.
+
+    With `ids`, which are `count` contiguous int64, it returns those outputs of one packed part.
+    """
     layouts = tuple([part.weight.layout for part in parts])
     if layouts[0].bits == DENSE_BITS:
         weights = [part.weight.records.detach() for part in parts]
@@ -262,6 +271,8 @@ def dense_columns(
     point_at(arguments.weights, parts)  # This changes a copy of the cached description.
     if merged:
         arguments.a, arguments.b = merged[0].described(), merged[0]._replace(matrix=merged[1]).described()
+    if ids is not None:
+        arguments.ids = ids.data_ptr()
     queue.run(layouts[0].kernel("exq_dequantize"), arguments)
     return dense
 
@@ -276,20 +287,15 @@ def by_input(dense: torch.Tensor, weight: KernelWeight) -> torch.Tensor:
     return _leading(dense, weight.layout.in_features) if weight.order is None else dense[:, input_columns(weight)]
 
 
-def dequantize(queue: Queue, weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
+def dequantize(queue: Queue, weight: KernelWeight, dtype: torch.dtype, ids: torch.Tensor | None = None) -> torch.Tensor:
     written = dtype if dtype in queue.library.dtypes else torch.float32
-    dense = dense_columns(queue, [Part(weight)], 0, weight.layout.out_features, written)
-    return by_input(dense, weight).to(dtype)
+    count = weight.layout.out_features if ids is None else len(ids)
+    return by_input(dense_columns(queue, [Part(weight)], 0, count, written, ids=ids), weight).to(dtype)
 
 
 def embed(queue: Queue, weight: KernelWeight, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Returns the weight's rows `ids`, which are a contiguous int64 vector. An id that is out of range gives NaN."""
-    layout, written = weight.layout, dtype if dtype in queue.library.dtypes else torch.float32
-    dense, sizes = queue.empty((len(ids), layout.columns), written), (0, len(ids), abi.DTYPE_CODES[written])
-    arguments = abi.Dequantize(describe_weights((layout,)), dense.data_ptr(), *sizes, ids=ids.data_ptr())
-    point_at(arguments.weights, [Part(weight)])
-    queue.run(layout.kernel("exq_dequantize"), arguments)
-    return by_input(dense, weight).to(dtype).contiguous()
+    return dequantize(queue, weight, dtype, ids).contiguous()
 
 
 def slice_outputs(inputs: int) -> int:

@@ -24,7 +24,7 @@ class Product:
         self.lora: Any = LowRank(step, pair) if pair else None
         self._parts = Parts(projection.parts)
         self._layouts, self._widths = self._parts.layouts, self._parts.widths
-        self._runs = [self._parts] if self._together else [Parts(each) for each in alike_runs(self._parts)]
+        self._runs = alike_runs(self._parts, self._together)
 
     def forward(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
         """Returns the product, plus any contiguous `residual`."""
