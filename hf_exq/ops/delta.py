@@ -7,7 +7,7 @@ import torch
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.launch.shapes import scan_segment_blocks
-from hf_exq.ops.recurrence import States, StateShape
+from hf_exq.ops.recurrence import States, StateShape, Window
 from hf_exq.ops.rowwise import Norm
 
 HEAD_SIZE = abi.CONSTANTS["DELTA_HEAD_SIZE"]
@@ -24,7 +24,7 @@ class DeltaHeads(NamedTuple):
 
     @property
     def state(self) -> StateShape:
-        return StateShape(self.channels, TAPS, (self.value_heads, HEAD_SIZE, HEAD_SIZE))
+        return StateShape((Window(self.channels, TAPS),), (self.value_heads, HEAD_SIZE, HEAD_SIZE), transposed=True)
 
     def orders_from_groups(self, device: torch.device) -> tuple[torch.Tensor, ...]:
         """Returns the column orders of the input and rate projections, if they group their outputs by key head."""

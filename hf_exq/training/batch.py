@@ -117,7 +117,7 @@ class Batch:
     def _why_not_flash(self, heads: Heads, has_images: bool) -> str | None:
         if not long_runs.is_available(Queue(self._kernels)):
             return "FlashAttention does not run on this card"
-        if not long_runs.takes(heads) or heads.size in _NO_FLASH_BACKWARD:
+        if not heads.takes_long_runs or heads.size in _NO_FLASH_BACKWARD:
             return "FlashAttention takes no soft cap, and no heads of this size"
         return "the tokens of an image see each other" if has_images else None
 

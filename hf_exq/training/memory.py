@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import psutil
 import torch
 
-from hf_exq.engine.model.parts import DeltaNet, Projection
+from hf_exq.engine.model.mixers.delta import DeltaNet
+from hf_exq.engine.model.parts import Projection
 from hf_exq.log import warn_once
 from hf_exq.ops.experts.matmul import GatedExperts
 from hf_exq.ops.launch.library import Library

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from hf_exq.engine.calls.forward import forward as fused_forward
-from hf_exq.engine.calls.paged_layer import unpage_for_compiler
+from hf_exq.engine.calls.layers.paged import unpage_for_compiler
 from hf_exq.engine.calls.rows import Padding
 from hf_exq.engine.generation import lookahead
 from hf_exq.engine.model.architectures import FAMILIES

@@ -1,6 +1,6 @@
 import pytest
 
-from hf_exq.engine.calls import paged_layer
+from hf_exq.engine.calls.layers import paged
 from hf_exq.engine.generation import loop
 from hf_exq.engine.runtime import runner
 from hf_exq.engine.step import pages
@@ -11,7 +11,7 @@ from tests.kernels import dtype, gpu, kernels  # noqa: F401
 @pytest.fixture(autouse=True)
 def caches_stay_paged(monkeypatch):
     """Keeps caches in the engine's pages, even after another test has compiled a model."""
-    monkeypatch.setattr(paged_layer, "_stays_paged", True)
+    monkeypatch.setattr(paged, "_stays_paged", True)
 
 
 @pytest.fixture

@@ -1,18 +1,15 @@
 """The cached past of a batch whose rows have equal length, as in transformers' caches."""
 
+import contextlib
 import functools
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from hf_exq.engine.step.pages import LayerPlace, PageFormat, Sequence, StatePlace
-from hf_exq.ops.attention import paged
+from hf_exq.engine.step.pages import PageFormat, Sequence
 from hf_exq.ops.launch.queue import Queue
-
-Pair = tuple[torch.Tensor, torch.Tensor]
-Tensors = tuple[torch.Tensor, ...]
 
 
 class History:
@@ -27,47 +24,15 @@ class History:
         self._derived: tuple[Any, Any, History] | None = None
 
     @classmethod
-    def of_tensors(cls, format: PageFormat, length: int, layers: list[Tensors]) -> "History":
-        """Builds a history from each layer's last keys and values, or from a recurrent mixer's `states`."""
-        places = zip(format.layers, layers, strict=False)
-        held = {place.group: keys.shape[2] for place, (keys, *_) in places if isinstance(place, LayerPlace)}
-        starts = tuple(length - held[group] for group in range(len(format.windows)))
-        history = cls(format, [Sequence().grown(format, length, starts) for _ in range(len(layers[0][0]))], starts)
-        tables = history.upload_tables()
-        for layer, own in enumerate(layers):
-            if isinstance(format.layers[layer], StatePlace):
-                for row, views in enumerate(history._state_views(layer, length)):
-                    for view, tensor in zip(views, own, strict=True):
-                        view.copy_(tensor[row].detach())
-                continue
-            keys, values = own
-            if keys.stride() != values.stride() or keys.stride(3) != 1 or (keys.data_ptr() | values.data_ptr()) % 4:
-                keys, values = torch.stack([keys, values]).contiguous()
-            history._transfer(paged.TO_PAGES, tables, layer, length - keys.shape[2], keys, values)
-        return history
+    def unfilled(cls, format: PageFormat, rows: int, length: int, starts: tuple[int, ...]) -> "History":
+        """Returns a history with pages for its columns from `starts` on, for the caller to fill."""
+        return cls(format, [Sequence().grown(format, length, starts) for _ in range(rows)], starts)
+
+    def start_of(self, layer: int) -> int:
+        return self.starts[self.format.layers[layer].group]
 
     def has_states(self, length: int) -> bool:
         return all(sequence.has_state(length) for sequence in self.sequences)
-
-    def _state_views(self, layer: int, length: int) -> list[list[torch.Tensor]]:
-        offset, shape, partition = self.format.layers[layer]
-        pages = [dict(each.states)[length][partition] for each in self.sequences]
-        return [shape.views(page.memory[offset:], self.format.dtype) for page in pages]
-
-    def states(self, layer: int, length: int) -> Tensors:
-        """Returns a mixer's convolution inputs and any matrices after `length` columns, as transformers does."""
-        return tuple(map(torch.stack, zip(*self._state_views(layer, length), strict=True)))
-
-    def tensors(self, layer: int, first: int, tables: torch.Tensor | None = None) -> Pair:
-        """Returns a layer's keys and values from column `first` on, with zeros where none are held."""
-        format, place = self.format, self.format.layers[layer]
-        size, dtype = place.head_size, format.dtype
-        if format.bits != paged.UNQUANTIZED:
-            size, dtype = paged.entry_bytes(size, format.bits), torch.uint8
-        shape = (len(self.sequences), place.kv_heads, self.length - first, size)
-        keys, values = (torch.empty(shape, dtype=dtype, device=format.home_of(layer).device) for _ in range(2))
-        self._transfer(paged.FROM_PAGES, self.upload_tables() if tables is None else tables, layer, first, keys, values)
-        return keys, values
 
     def upload_tables(self) -> torch.Tensor:
         """Uploads an abi.Token for each group and sequence, followed by the page table."""
@@ -79,13 +44,14 @@ class History:
                 table += len(sequence.pages) // groups
         return self.format.partitions[0].upload(b"".join([words, *(sequence.addresses for sequence in self.sequences)]))
 
-    def _transfer(self, direction: int, tables: torch.Tensor, layer: int, first: int, *both: torch.Tensor) -> None:
+    @contextlib.contextmanager
+    def pages_of(self, layer: int, tables: torch.Tensor | None = None) -> Iterator[tuple[Queue, Any, int]]:
+        """Gives a kernel a queue, the layer's `abi.Pages`, and the address of an abi.Token for each sequence."""
         kernels = self.format.home_of(layer)
-        tables = tables.to(kernels.device)
+        tables = (self.upload_tables() if tables is None else tables).to(kernels.device)
         group_bytes, address = 16 * len(self.sequences), tables.data_ptr()
         pages = self.format.describe(layer, address + group_bytes * len(self.starts))
-        sequences = address + group_bytes * self.format.layers[layer].group
-        paged.transfer(Queue(kernels), direction, pages, sequences, first, *both)
+        yield Queue(kernels), pages, address + group_bytes * self.format.layers[layer].group
 
     def starts_at(self, length: int, sliding: tuple[bool, ...]) -> tuple[int, ...]:
         """Returns `starts` for that length, where the groups that are `sliding` keep only their window."""

@@ -11,7 +11,8 @@ from transformers import masking_utils
 from hf_exq import upstream
 from hf_exq.engine.model.adapters import LoraLayers
 from hf_exq.engine.model.architectures import family_of
-from hf_exq.engine.model.inference import SharedQkv, feed, mix
+from hf_exq.engine.model.inference import feed, mix
+from hf_exq.engine.model.mixers.running import SharedQkv
 from hf_exq.engine.model.mixtures import expert_terms
 from hf_exq.engine.model.reader import Reader
 from hf_exq.engine.model.watch import Watch, detach
@@ -22,7 +23,6 @@ from hf_exq.nn.linear import QuantLinear
 from hf_exq.nn.lora import in_use, is_lora_layer, is_parameter_wrapper
 from hf_exq.nn.provenance import code_of_function
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, is_only_placed, require_stock
-from hf_exq.ops.attention import paged
 from hf_exq.ops.experts.lora import CopyPlan
 from hf_exq.ops.launch import library
 from hf_exq.ops.launch.shapes import split_places, tile_blocks
@@ -67,9 +67,9 @@ def watch_body(body: Any, watch: Watch) -> None:
     for name in ("layers", family.member_name(body, "norm")):
         watch.module(watch.member(body._modules, name), stops_at=_has_own_watch)
     # The frequencies are not watched: they are read at each call, and dynamic RoPE changes them by itself.
-    rotary = watch.member(body._modules, family.member_name(body, "rotary_emb"))
-    watch.code(rotary, "mrope_section", "rope_type")
-    watch.hooks_before(rotary)
+    if (rotary := watch.member(body._modules, family.member_name(body, "rotary_emb"))) is not None:
+        watch.code(rotary, "mrope_section", "rope_type")
+        watch.hooks_before(rotary)
     for module in body.layers.modules():
         for name in module._buffers:
             watch.member(module._buffers, name)
@@ -130,8 +130,8 @@ class Decoder:
         self.family, self.rotary, self.lora_layers = family, read.rotary, LoraLayers(read.lora_layers)
         self.linears = [weakref.ref(each) for each in read.linears]
         self.copy_plans = [CopyPlan(expert_terms(self.blocks[own.start : own.stop])) for _, own in self.partitions]
-        self._cached = [block.mixer.cached for block in self.blocks]
-        self.attention_heads = [heads for heads in self._cached if isinstance(heads, paged.Heads)]
+        self._cached = [block.cached for block in self.blocks]
+        self.attention_heads = [heads for block in self.blocks if (heads := block.heads)]
         self.tile_tokens = min(heads.tile_tokens for heads in self.attention_heads)
         self.tile_blocks = tile_blocks(self.kernels.limits, max(heads.kv_heads for heads in self.attention_heads))
         split_bytes = max(heads.split_bytes for heads in self.attention_heads)
@@ -142,7 +142,7 @@ class Decoder:
         if bits not in self._formats:
             partitions = [(kernels, self._cached[layers.start : layers.stop]) for kernels, layers in self.partitions]
             format = PageFormat.of(self.dtype, bits, *partitions)
-            self._formats[bits] = format, all(paged.can_decode(heads, bits) for heads in self.attention_heads)
+            self._formats[bits] = format, all(heads.can_decode(bits) for heads in self.attention_heads)
         return self._formats[bits][0]
 
     def can_decode(self, format: PageFormat) -> bool:

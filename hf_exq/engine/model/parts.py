@@ -1,11 +1,10 @@
 """The parts from which a family describes its layers. They are plain data, which inference.py and training/ run."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from hf_exq.ops.attention.paged import Heads
-from hf_exq.ops.delta import DeltaRule
+from hf_exq.ops.attention.paged import Heads, KvShape, TiledHeads, TokenShape
 from hf_exq.ops.experts.matmul import GatedExperts
 from hf_exq.ops.experts.routing import Rule, Scorer
 from hf_exq.ops.linear.matmul import Part
@@ -21,6 +20,17 @@ class Projection(NamedTuple):
     together: bool  # whether their formats let one matmul take them all
 
 
+class Mixer(Protocol):
+    """A part through which tokens see earlier ones. One that attends also has `heads`, which are `TiledHeads`."""
+
+    @property
+    def output(self) -> Projection: ...
+
+    @property
+    def cached(self) -> TokenShape | StateShape:
+        """What it keeps of a sequence."""
+
+
 class Attention(NamedTuple):
     qkv: Projection  # It computes only queries if the layer reuses earlier keys and values.
     heads: Heads
@@ -31,34 +41,8 @@ class Attention(NamedTuple):
     gate_order: torch.Tensor | None = None  # each column's gate, if there is one for each head
 
     @property
-    def cached(self) -> Heads:
-        """What the mixer keeps of a sequence."""
-        return self.heads
-
-
-class DeltaNet(NamedTuple):
-    inputs: Projection  # It gives the convolution's channels, then the output's gates.
-    rates: Projection  # It gives beta's logits, then the decay's.
-    rule: DeltaRule
-    output: Projection
-    orders: tuple[torch.Tensor, ...] = ()  # column permutations for `inputs` and `rates`, if they are interleaved
-
-    @property
-    def cached(self) -> StateShape:
-        return self.rule.heads.state
-
-
-class ShortConvolution(NamedTuple):
-    inputs: Projection  # It gives the input gates, the output gates, and then the values.
-    taps: torch.Tensor  # [channels, 1, count]
-    output: Projection
-
-    @property
-    def cached(self) -> StateShape:
-        return StateShape(len(self.taps), self.taps.shape[2])
-
-
-Mixer = Attention | DeltaNet | ShortConvolution
+    def cached(self) -> KvShape:
+        return self.heads.cached
 
 
 class GatedMlp(NamedTuple):
@@ -75,7 +59,7 @@ class Mixture(NamedTuple):
     scorer: Scorer
     rule: Rule
     experts: GatedExperts
-    shared: GatedMlp | None = None
+    shared: "FeedForward | None" = None
     shared_gate: torch.Tensor | Projection | None = None  # The router's kernel applies a plain weight itself.
 
 
@@ -92,7 +76,7 @@ class BesideMlp(NamedTuple):
     experts_post_norm: Norm
 
 
-FeedForward = GatedMlp | Mixture | BesideMlp
+FeedForward = Any  # one of the parts above, or any other that `run_feed_forward` has a function for
 
 
 class LayerInput(NamedTuple):
@@ -112,11 +96,19 @@ class Block(NamedTuple):
     """
 
     mixer_norm: Norm | None
-    mixer: Mixer
+    mixer: Mixer | None
     feed_forward_norm: Norm | None
-    feed_forward: FeedForward
+    feed_forward: FeedForward | None
     mixer_post_norm: Norm | None = None
     feed_forward_post_norm: Norm | None = None
     branch_scale: float = 1.0
     layer_input: LayerInput | None = None
     stream_scale: torch.Tensor | None = None
+
+    @property
+    def cached(self) -> TokenShape | StateShape | None:
+        return None if self.mixer is None else self.mixer.cached
+
+    @property
+    def heads(self) -> TiledHeads | None:
+        return getattr(self.mixer, "heads", None)

@@ -7,13 +7,12 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hf_exq.engine.model.family import Family
-from hf_exq.engine.model.parts import Attention, Block, DeltaNet, FeedForward, GatedMlp, Mixer, Projection
+from hf_exq.engine.model.parts import Attention, Block, FeedForward, GatedMlp, Mixer, Projection
 from hf_exq.engine.model.rotary import NO_ROTATION, Rotary
 from hf_exq.nn.activation import activation_of
 from hf_exq.nn.linear import QuantLinear, change_stamp
 from hf_exq.nn.lora import base_of, in_use, is_lora_layer
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock, runs_liger
-from hf_exq.ops import delta
 from hf_exq.ops.attention.paged import MAX_HEAD_SIZE, PLAIN, Heads, Variant
 from hf_exq.ops.layout import TILE
 from hf_exq.ops.linear.checks import check_weight
@@ -28,23 +27,24 @@ class Reader:
 
     def __init__(self, family: Family, body: Any, dtype: torch.dtype, device: torch.device) -> None:
         self.family, self.config, self.dtype, self.device = family, body.config, dtype, device
-        require_stock(rotary := family.member(body, "rotary_emb"), *family.named("RotaryEmbedding"))
+        if (rotary := getattr(body, family.member_name(body, "rotary_emb"), None)) is not None:
+            require_stock(rotary, *family.named("RotaryEmbedding"))
         self.rotary = Rotary(rotary)
         self.linears: list[Any] = []  # the modules of the linears that were read
         self.lora_layers: list[Any] = []  # for each of those, PEFT's layer around it, or None
-        self._index = 0  # the layer that is being read
+        self.index = 0  # the layer that is being read
         self._last_stored: dict[int | None, Attention] = {}  # for each window, the last layer with its own keys
 
     def blocks(self, layers: Any, partition_starts: Container[int] = ()) -> tuple[Block, ...]:
         """Describes every layer. Those in `partition_starts` may be on another device than the layer before."""
         blocks = []
         for index, layer in enumerate(list(layers)[: self.config.num_hidden_layers]):
-            self._index = index
+            self.index = index
             if index in partition_starts:
                 self.device, self._last_stored = next(layer.parameters()).device, {}
             require_stock(layer, *self.family.named("DecoderLayer"))
             blocks.append(self.family.describe(layer, self))
-        if not any(isinstance(block.mixer, Attention) for block in blocks):
+        if not any(block.heads for block in blocks):
             raise Unsupported("the model has no attention")
         return tuple(blocks)
 
@@ -122,7 +122,7 @@ class Reader:
         require_stock(module, *self.family.named(role))
         if getattr(module, "config", self.config) is not self.config:
             raise Unsupported("an attention layer has another config than the model")
-        if module.layer_idx != self._index:
+        if module.layer_idx != self.index:
             raise Unsupported("the model's layers were removed, repeated or reordered")
 
     def window_by_layer_type(self, module: Any) -> int | None:
@@ -188,7 +188,7 @@ class Reader:
 
     def _with_rope(self, heads: Heads, rotates: bool, partial: bool) -> Heads:
         types = getattr(self.config, "layer_types", None)
-        table, pairs = self.rotary.table(NO_ROTATION if not rotates else types[self._index] if types else "")
+        table, pairs = self.rotary.table(NO_ROTATION if not rotates else types[self.index] if types else "")
         if rotates and 2 * pairs != heads.size:
             if not (partial and 0 < 2 * pairs < heads.size):
                 raise Unsupported("the rotary embedding does not cover whole heads")
@@ -203,39 +203,6 @@ class Reader:
             if key.eps != query.eps or (variant.normalises_values and self.eps(module.v_norm, False) != query.eps):
                 raise Unsupported("the norms of an attention layer differ in their epsilon")
         return heads._replace(query_norm=query.weight, key_norm=key.weight, norm_eps=query.eps, variant=variant)
-
-    def delta_net(self, module: Any) -> DeltaNet:
-        self.require_mixer(module, "GatedDeltaNet")
-        convolution, norm, size = in_use(module.conv1d), in_use(module.norm), delta.HEAD_SIZE
-        require_stock(convolution, "Conv1d")
-        require_stock(norm, *self.family.named("RMSNormGated"))
-        heads = delta.DeltaHeads(module.num_k_heads, module.num_v_heads)
-        if (module.head_k_dim, module.head_v_dim, module.conv_kernel_size) != (size, size, delta.TAPS):
-            raise Unsupported(f"only delta nets with heads of {size} and a convolution of {delta.TAPS} are fused")
-        if {module.activation, getattr(norm, "activation", "silu")} - {"silu", "swish"} or convolution.bias is not None:
-            raise Unsupported("a delta net has a bias, or another activation than SiLU")
-        hidden, count = self.config.hidden_size, heads.value_heads
-        rule = delta.DeltaRule(
-            heads,
-            self.parameter(convolution.weight, (heads.channels, 1, delta.TAPS), "convolution"),
-            self.exact(module.A_log, count, "decay"),
-            self.exact(module.dt_bias, count, "decay"),
-            Norm(self.vector(norm.weight, size, "norm"), norm.variance_epsilon),
-        )
-        if hasattr(module, "in_proj_qkvz"):
-            return DeltaNet(
-                self.projection([module.in_proj_qkvz], hidden, [heads.channels + count * size]),
-                self.projection([module.in_proj_ba], hidden, [2 * count]),
-                rule,
-                self.projection([module.out_proj], count * size, [hidden]),
-                heads.orders_from_groups(self.device),
-            )
-        return DeltaNet(
-            self.projection([module.in_proj_qkv, module.in_proj_z], hidden, [heads.channels, count * size]),
-            self.projection([module.in_proj_b, module.in_proj_a], hidden, [count, count]),
-            rule,
-            self.projection([module.out_proj], count * size, [hidden]),
-        )
 
     def gated_mlp(self, module: Any) -> GatedMlp:
         """Reads `gate_up_proj`, or `gate_proj` and `up_proj`, and then `down_proj`."""

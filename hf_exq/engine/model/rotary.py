@@ -14,7 +14,7 @@ NO_ROTATION = "none"  # the layer type of layers without RoPE
 
 class Rotary:
     def __init__(self, module: Any) -> None:
-        self._module = weakref.proxy(module)
+        self._module = module and weakref.proxy(module)  # None if the model has no RoPE
         self._layer_types: list[str] = []  # one for each table; "" if all layers share one
         self.has_axes = hasattr(module, "mrope_section")
 

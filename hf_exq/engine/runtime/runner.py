@@ -211,7 +211,7 @@ class Runner:
 
         if not embedded.is_contiguous() or embedded.data_ptr() % 16:
             embedded = embedded.clone(memory_format=torch.contiguous_format)
-        taken = [long_runs.takes(heads) for heads in decoder.attention_heads]
+        taken = [heads.takes_long_runs for heads in decoder.attention_heads]
         has_long_runs = any(taken) and long_runs.is_available(queue)
         step = described(batch, long_runs.FEWEST_TOKENS if has_long_runs else torch.inf)
         if step.long_runs and not all(taken):

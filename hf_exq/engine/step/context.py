@@ -40,10 +40,10 @@ class Step(NamedTuple):
 
     def attend(self, layer: int, qkv: torch.Tensor, heads: Heads, upcoming: Sequence[torch.Tensor]) -> torch.Tensor:
         """Stores the rows' keys and values, and returns their attention. `upcoming` weights may be prefetched."""
-        if self.in_tiles is not None and not long_runs.takes(heads):
+        if self.in_tiles is not None and not heads.takes_long_runs:
             return self.in_tiles.attend(layer, qkv, heads, upcoming)
         queue, pages, tokens = self.queue, self.format.describe(layer, self.table), self.tokens[heads.rope]
-        if self.decodes and paged.can_decode(heads, self.format.bits):
+        if self.decodes and heads.can_decode(self.format.bits):
             return paged.decode(queue, qkv, heads, pages, tokens, upcoming)
         paged.append(queue, qkv, heads, pages, tokens)
 

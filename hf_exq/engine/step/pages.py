@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_exq.ops.attention.paged import Heads, entry_bytes
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.library import Library
 from hf_exq.ops.layout import ceil_div
@@ -31,10 +30,8 @@ _claiming = threading.Lock()
 class LayerPlace(NamedTuple):
     group: int
     offset: int  # in bytes, within the group's pages
-    kv_heads: int
-    head_size: int
+    shape: Any  # a TokenShape
     partition: int
-    is_shared: bool = False  # whether an earlier layer writes these keys and values
 
 
 class StatePlace(NamedTuple):
@@ -53,30 +50,31 @@ class PageFormat(NamedTuple):
     windows: tuple[int | None, ...]  # This and the next two fields have one entry for each group.
     page_bytes: tuple[int, ...]
     homes: tuple[Library, ...]
-    layers: tuple[Any, ...]  # a LayerPlace or a StatePlace for each layer
+    layers: tuple[Any, ...]  # for each layer a LayerPlace, a StatePlace, or None if it keeps nothing
     partition_state_bytes: tuple[int, ...]
     state_bytes: int
 
     @classmethod
-    def of(cls, dtype: torch.dtype, bits: int, *partitions: tuple[Library, list[Heads | StateShape]]) -> "PageFormat":
-        """Lays out the layers. One that shares keys and values reads those of the last storing layer in its group."""
-        layers = [(partition, heads) for partition, (_, own) in enumerate(partitions) for heads in own]
-        groups = list(
-            dict.fromkeys((partition, heads.window) for partition, heads in layers if isinstance(heads, Heads))
-        )
+    def of(cls, dtype: torch.dtype, bits: int, *partitions: tuple[Library, list[Any]]) -> "PageFormat":
+        """Lays out layers, given what each keeps: a `TokenShape`, a `StateShape` or None."""
+        layers = [(partition, shape) for partition, (_, own) in enumerate(partitions) for shape in own]
+        attending = [(partition, shape) for partition, shape in layers if not isinstance(shape, StateShape | None)]
+        groups = list(dict.fromkeys((partition, shape.window) for partition, shape in attending))
         sizes, states = [0] * len(groups), [0] * len(partitions)
-        places: list[LayerPlace | StatePlace] = []
-        last: dict[int, LayerPlace] = {}  # each group's last storing layer
-        for partition, heads in layers:
-            if isinstance(heads, StateShape):
-                places.append(StatePlace(states[partition], heads, partition))
-                states[partition] += heads.nbytes
-                continue
-            group = groups.index((partition, heads.window))
-            if not heads.variant.shares_kv:
-                last[group] = LayerPlace(group, sizes[group], heads.kv_heads, heads.size, partition)
-                sizes[group] += 2 * heads.kv_heads * PAGE_TOKENS * entry_bytes(heads.size, bits)
-            places.append(last[group]._replace(is_shared=heads.variant.shares_kv))
+        places: list[LayerPlace | StatePlace | None] = []
+        last: dict[int, int] = {}  # the offset of each group's last storing layer
+        for partition, shape in layers:
+            if shape is None:
+                places.append(None)
+            elif isinstance(shape, StateShape):
+                places.append(StatePlace(states[partition], shape, partition))
+                states[partition] += shape.nbytes
+            else:
+                group = groups.index((partition, shape.window))
+                if not shape.is_shared:
+                    last[group] = sizes[group]
+                    sizes[group] += shape.page_bytes(PAGE_TOKENS, bits)
+                places.append(LayerPlace(group, last[group], shape, partition))
         kernels = tuple(own for own, _ in partitions)
         by_group = (
             tuple(window for _, window in groups),
@@ -88,6 +86,11 @@ class PageFormat(NamedTuple):
     def window_starts(self, length: int) -> tuple[int, ...]:
         """Returns, for each group, the first token that the one after `length` others attends to."""
         return tuple([max(0, length - window + 1) if window else 0 for window in self.windows])
+
+    @property
+    def storing_layers(self) -> list[int]:
+        places = enumerate(self.layers)
+        return [index for index, place in places if place and not getattr(place.shape, "is_shared", False)]
 
     def home_of(self, layer: int) -> Library:
         return self.partitions[self.layers[layer].partition]

@@ -16,17 +16,13 @@ from hf_exq.ops.launch.queue import Queue
 CHUNK_TOKENS = 4096  # the most in a step, and the queries of cuDNN's shapes
 PAST_BLOCKS = (4 * CHUNK_TOKENS, CHUNK_TOKENS)
 FEWEST_TOKENS = 512  # Fewer are left to our own kernel.
-FLASH_HEAD_SIZE, CUDNN_HEAD_SIZE = 256, 128  # the widest head that each takes
+CUDNN_HEAD_SIZE = 128  # the widest head that it takes
 
 _aten = torch.ops.aten  # the public functions give no log-sum-exp, or choose the kernel themselves
 
 
 def is_available(queue: Queue) -> bool:
     return queue.library.limits.architecture >= 80 and _has_flash()
-
-
-def takes(heads: Heads) -> bool:
-    return heads.size <= FLASH_HEAD_SIZE and not heads.variant.soft_cap
 
 
 @functools.cache

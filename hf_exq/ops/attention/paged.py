@@ -1,7 +1,7 @@
 """The attention kernels, on keys and values in pages."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -15,6 +15,7 @@ UNQUANTIZED = 16
 MAX_HEAD_SIZE = abi.CONSTANTS["MAX_HEAD_SIZE"]
 PLAIN_HEAD_SIZE = abi.CONSTANTS["PLAIN_HEAD_SIZE"]
 QUERY_TILE = abi.CONSTANTS["QUERY_TILE"]
+FLASH_HEAD_SIZE = 256  # the widest head that torch's FlashAttention takes
 SPATIAL_PAIRS = 64  # the most that `Heads.axes` has bits for
 TO_PAGES, FROM_PAGES, UNPACKED_FROM_PAGES = (
     abi.CONSTANTS[name] for name in ("TO_PAGES", "FROM_PAGES", "UNPACKED_FROM_PAGES")
@@ -40,6 +41,48 @@ class Variant(NamedTuple):
 
 
 PLAIN = Variant()
+
+
+class TokenShape(Protocol):
+    """What a layer keeps of each token. It is a plain value, and all that pages and caches know of the layer."""
+
+    @property
+    def window(self) -> int | None: ...
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it reads what the last layer with its window keeps, and keeps nothing itself."""
+
+    def page_bytes(self, tokens: int, bits: int) -> int: ...
+
+
+class KvShape(NamedTuple):
+    kv_heads: int
+    size: int
+    window: int | None = None
+    is_shared: bool = False
+
+    def page_bytes(self, tokens: int, bits: int) -> int:
+        return 2 * self.kv_heads * tokens * entry_bytes(self.size, bits)
+
+
+class TiledHeads(Protocol):
+    """What a step must know of a layer's heads to cut its queries into tiles and long runs."""
+
+    @property
+    def kv_heads(self) -> int: ...
+
+    @property
+    def split_bytes(self) -> int: ...
+
+    @property
+    def tile_tokens(self) -> int: ...
+
+    @property
+    def takes_long_runs(self) -> bool: ...
+
+    def can_decode(self, bits: int) -> bool:
+        """Whether a step with one new token in each sequence needs no tiles."""
 
 
 class Heads(NamedTuple):
@@ -81,6 +124,18 @@ class Heads(NamedTuple):
         slices = _padded_size(self.size) // PLAIN_HEAD_SIZE
         return min(QUERY_TILE, 16 * abi.CONSTANTS["QUERY_TILE_WARPS"] // slices) // self.group
 
+    @property
+    def takes_long_runs(self) -> bool:
+        return self.size <= FLASH_HEAD_SIZE and not self.variant.soft_cap
+
+    @property
+    def cached(self) -> KvShape:
+        return KvShape(self.kv_heads, self.size, self.window, self.variant.shares_kv)
+
+    def can_decode(self, bits: int) -> bool:
+        """Whether `decode` takes these heads. `attend_tiles` takes all."""
+        return bits == UNQUANTIZED or self.is_plain
+
 
 def _padded_size(size: int) -> int:
     return max(PLAIN_HEAD_SIZE, 1 << (size - 1).bit_length())
@@ -100,11 +155,6 @@ class Tokens(NamedTuple):
 def entry_bytes(size: int, bits: int) -> int:
     """Returns the bytes that one head of one token takes in the cache."""
     return size * bits // 8 + (0 if bits == UNQUANTIZED else kv_entry.RANGE_BYTES)
-
-
-def can_decode(heads: Heads, bits: int) -> bool:
-    """Whether `decode` takes these heads. `attend_tiles` takes all."""
-    return bits == UNQUANTIZED or heads.is_plain
 
 
 def _describe(qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens, **more: Any) -> Any:

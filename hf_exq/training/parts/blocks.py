@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from hf_exq.engine.model.parts import Attention, BesideMlp, Block, DeltaNet, GatedMlp, LayerInput
+from hf_exq.engine.model.mixers.delta import DeltaNet
+from hf_exq.engine.model.parts import Attention, BesideMlp, Block, GatedMlp, LayerInput
 from hf_exq.ops import rowwise
 from hf_exq.ops.experts.matmul import Gating
 from hf_exq.ops.rowwise import Norm

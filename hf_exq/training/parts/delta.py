@@ -3,7 +3,7 @@
 import torch
 from torch.nn.functional import silu, softplus
 
-from hf_exq.engine.model.parts import DeltaNet
+from hf_exq.engine.model.mixers.delta import DeltaNet
 from hf_exq.ops import rowwise
 from hf_exq.ops.delta import HEAD_SIZE, TAPS, DeltaRule
 from hf_exq.ops.training import delta

@@ -8,10 +8,11 @@ from transformers.models.glm4 import modeling_glm4
 from transformers.models.phi3 import modeling_phi3
 
 from hf_exq.engine.calls.history import History
+from hf_exq.engine.calls.layers.keys import keys_and_values, store
 from hf_exq.engine.step.batch import Batch, Segment
 from hf_exq.engine.step.context import QueryTiles, Step
 from hf_exq.engine.step.pages import PageFormat, Sequence
-from hf_exq.ops.attention import kv_entry, long_runs, paged
+from hf_exq.ops.attention import kv_entry, long_runs
 from hf_exq.ops.attention.paged import UNQUANTIZED, Heads
 from hf_exq.ops.launch.queue import Queue
 from tests.kernels import LIMITS, error, randn
@@ -35,7 +36,7 @@ class CheckedSequence(NamedTuple):
 class AttentionChecker:
     def __init__(self, kernels, dtype, bits, layers):
         self.kernels, self.dtype, self.bits, self.layers = kernels, dtype, bits, layers
-        self.format = PageFormat.of(dtype, bits, (kernels, layers))
+        self.format = PageFormat.of(dtype, bits, (kernels, [heads.cached for heads in layers]))
         self.pairs = layers[0].variant.pairs or layers[0].size // 2
         frequencies = (1e4 ** -torch.linspace(0, 1, self.pairs)).to(kernels.device)
         self.frequencies = torch.nn.functional.pad(frequencies, (0, layers[0].size // 2 - self.pairs), value=torch.nan)
@@ -49,7 +50,7 @@ class AttentionChecker:
         return (stored if self.bits == UNQUANTIZED else kv_entry.unpack(stored, self.bits)).double()
 
     def stored(self, sequence, layer):
-        return torch.stack(History(self.format, [sequence]).tensors(layer, 0))[:, 0]
+        return torch.stack(keys_and_values(History(self.format, [sequence]), layer, 0))[:, 0]
 
     def filled(self, length, first=0):
         """Returns a sequence of random keys and values. The padding before slot `first` holds NaNs."""
@@ -57,7 +58,10 @@ class AttentionChecker:
         past = past if self.bits == UNQUANTIZED else [kv_entry.pack(each, self.bits) for each in past]
         for each in past:
             each[:, :, :, :first].view(torch.uint8).fill_(255)
-        (sequence,) = History.of_tensors(self.format, length, [tuple(each) for each in past]).sequences
+        history = History.unfilled(self.format, 1, length, (0,) * len(self.format.windows))
+        for layer, both in enumerate(past):
+            store(history, layer, *both, None)
+        (sequence,) = history.sequences
         return CheckedSequence(sequence, tuple(self.unpacked(each[:, 0]) for each in past), first)
 
     def rotated(self, qkv, heads, positions):
@@ -105,9 +109,9 @@ class AttentionChecker:
             )
         batch, queue = Batch(segments, self.format), Queue(self.kernels)
         if decodes is None:
-            decodes = all(segment.decodes for segment in segments) and paged.can_decode(self.layers[0], self.bits)
+            decodes = all(segment.decodes for segment in segments) and self.layers[0].can_decode(self.bits)
         if not decodes:
-            is_taken = long_runs.is_available(queue) and long_runs.takes(self.layers[0])
+            is_taken = long_runs.is_available(queue) and self.layers[0].takes_long_runs
             batch.cut(self.layers[0].tile_tokens, blocks, long_runs.FEWEST_TOKENS if is_taken else torch.inf)
         offsets = batch.offsets(batch.rows, batch.tile_count)
         data = self.kernels.upload(batch.pack(offsets))
@@ -141,7 +145,7 @@ class AttentionChecker:
                 wrong = error(own_out, expected) if expected.any() else own_out.abs().max().item()
                 assert wrong <= 4 * LIMITS[self.dtype]
                 written = self.unpacked(
-                    torch.stack(History(self.format, [segment.sequence]).tensors(layer, segment.past))[:, 0]
+                    torch.stack(keys_and_values(History(self.format, [segment.sequence]), layer, segment.past))[:, 0]
                 )
                 rounding = 0 if self.bits == UNQUANTIZED else error(self.unpacked(kv_entry.pack(new, self.bits)), new)
                 assert error(written, new) <= LIMITS[self.dtype] + 1.2 * rounding

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hf_exq.engine.calls.history import History
+from hf_exq.engine.calls.layers.keys import keys_and_values
 from hf_exq.engine.step import pages
 from tests.engine.step.attending import AttentionChecker, make_heads
 
@@ -47,7 +48,7 @@ def test_grow_truncate_fork_trim_and_free(kernels, monkeypatch, seed):
         for (sequence, dense, first), start in alive:
             for layer, heads in enumerate(layers):
                 first_held = min(sequence.length, max(first, start if heads.window else 0))
-                held = torch.stack(History(checker.format, [sequence]).tensors(layer, first_held))[:, 0]
+                held = torch.stack(keys_and_values(History(checker.format, [sequence]), layer, first_held))[:, 0]
                 assert torch.allclose(checker.unpacked(held), dense[layer][:, :, first_held:], rtol=0, atol=1e-5)
             windows_pages = sum(page is not None for page in sequence.pages[1::2])
             assert windows_pages == -(-sequence.length // 16) - start // 16

@@ -5,25 +5,14 @@ from typing import Any
 import torch
 
 from hf_exq.engine.model.family import Family
+from hf_exq.engine.model.mixers.convolution import read_convolution
 from hf_exq.engine.model.mixtures import read_mixture, router_of
-from hf_exq.engine.model.parts import Attention, Block, FeedForward, GatedMlp, ShortConvolution
+from hf_exq.engine.model.parts import Attention, Block, FeedForward, GatedMlp
 from hf_exq.engine.model.reader import Reader
 from hf_exq.nn.lora import in_use
-from hf_exq.nn.stock import Unsupported, require_stock
-from hf_exq.ops.convolution import MAX_TAPS
+from hf_exq.nn.stock import require_stock
 from hf_exq.ops.experts.routing import Rule
 from hf_exq.ops.rowwise import SILU
-
-
-def _convolution(module: Any, read: Reader) -> ShortConvolution:
-    read.require_mixer(module, "ShortConv")
-    require_stock(convolution := in_use(module.conv), "Conv1d")
-    hidden, count = read.config.hidden_size, module.conv_kernel_size
-    inputs = read.projection([module.in_proj], hidden, [3 * hidden])
-    if count > MAX_TAPS or convolution.bias is not None or inputs.parts[0].bias is not None:
-        raise Unsupported(f"a short convolution has a bias, or more than {MAX_TAPS} taps")
-    taps = read.parameter(convolution.weight, (hidden, 1, count), "convolution")
-    return ShortConvolution(inputs, taps, read.projection([module.out_proj], hidden, [hidden]))
 
 
 def _feed_forward(module: Any, read: Reader) -> FeedForward:
@@ -41,7 +30,7 @@ def _feed_forward(module: Any, read: Reader) -> FeedForward:
 
 
 def _block(layer: Any, read: Reader, attention: Attention | None) -> Block:
-    mixer = attention or _convolution(layer.conv, read)
+    mixer = attention or read_convolution(read, layer.conv)
     norms = read.norm(layer.operator_norm), read.norm(layer.ffn_norm)
     return Block(norms[0], mixer, norms[1], _feed_forward(layer.feed_forward, read))
 

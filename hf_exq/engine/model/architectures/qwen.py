@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from hf_exq.engine.model.family import Arguments, Family
+from hf_exq.engine.model.mixers.delta import read_delta_net
 from hf_exq.engine.model.mixtures import sparse_block
 from hf_exq.engine.model.parts import Block
 from hf_exq.engine.model.reader import Reader
@@ -55,7 +56,7 @@ def _first_input(body: Any, embedded: torch.Tensor, arguments: Arguments) -> tor
 def qwen3_5(layer: Any, read: Reader) -> Block:
     """Qwen3-Next, 3.5 and 3.6: mostly gated delta nets, and attention with gated outputs and partial RoPE."""
     if hasattr(layer, "linear_attn"):
-        return read.block(layer, read.delta_net(layer.linear_attn), sparse_block(read, layer.mlp))
+        return read.block(layer, read_delta_net(read, layer.linear_attn), sparse_block(read, layer.mlp))
     attention = read.attention(layer.self_attn, head_norms=True, partial_rope=True, variant=Variant(gated=True))
     return read.block(layer, attention, sparse_block(read, layer.mlp))
 

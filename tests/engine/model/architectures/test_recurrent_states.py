@@ -7,17 +7,16 @@ import weakref
 import pytest
 import torch
 from transformers import DynamicCache, StaticCache
-from transformers.cache_utils import LinearAttentionLayer
 
 from hf_exq.engine.calls.forward import CACHE
 from hf_exq.engine.calls.history import History
-from hf_exq.engine.calls.paged_layer import PagedStateLayer
+from hf_exq.engine.calls.layers.states import PagedStates, states_after
 from hf_exq.engine.step.batch import Batch, Segment
 from hf_exq.engine.step.pages import PageFormat, Sequence
 from hf_exq.ops import convolution, delta
-from hf_exq.ops.attention.paged import UNQUANTIZED, Heads
+from hf_exq.ops.attention.paged import UNQUANTIZED, KvShape
 from hf_exq.ops.launch.queue import Queue
-from hf_exq.ops.recurrence import StateShape
+from hf_exq.ops.recurrence import StateShape, Window
 from hf_exq.ops.rowwise import Norm
 from tests.engine.model.architectures.models import LIMITS, text_model
 from tests.engine.models import prompts, slow_path_lines, stock_path, teacher_forced, traced, worst_error
@@ -60,7 +59,7 @@ def test_the_kernels_do_not_drift_from_the_definition(kernels, dtype, counts):
     norm = Norm(1 + randn(128, seed=1, **like) / 3, 1e-6)
     rule = delta.DeltaRule(heads, randn(heads.channels, 1, 4, **like) / 2, decay_log, randn(2, seed=2, **like), norm)
     projected, rates = randn(tokens, heads.channels + 256, seed=3, **like), 2 * randn(tokens, 4, seed=4, **like)
-    format = PageFormat.of(dtype, UNQUANTIZED, (kernels, [heads.state, heads.state, Heads(1, 1, 16, 1.0)]))
+    format = PageFormat.of(dtype, UNQUANTIZED, (kernels, [heads.state, heads.state, KvShape(1, 16)]))
 
     sequence, outputs = Sequence(), []
     for own, own_rates in zip(projected.split(counts), rates.split(counts), strict=True):
@@ -72,7 +71,7 @@ def test_the_kernels_do_not_drift_from_the_definition(kernels, dtype, counts):
         outputs.append(delta.run(Queue(kernels), own, own_rates, rule, states, heads.state.nbytes, len(own) == 1))
     expected, matrices = reference_delta_rule(projected, rates, rule)
     assert max(map(error, torch.cat(outputs).split(50), expected.split(50))) <= KERNEL_LIMITS[dtype]
-    last_inputs, actual = History(format, [sequence]).states(1, tokens)
+    last_inputs, actual = states_after(History(format, [sequence]), 1, tokens)
     assert error(actual[0], matrices) <= 1e-5
     assert torch.equal(last_inputs[0], projected[-4:, : heads.channels].T)
 
@@ -134,7 +133,7 @@ def test_a_recording_cache_goes_back(model, back, unpaged):
     if unpaged:
         assert cache.layers[0].conv_states[0].shape[2] == getattr(model.config, "conv_L_cache", 4) + 5
     cache.crop(-back)
-    assert type(cache.layers[0]) is (LinearAttentionLayer if unpaged else PagedStateLayer)
+    assert isinstance(cache.layers[0], PagedStates) != unpaged
     expected = dense_twin(model)(torch.cat([ids[:, : 11 - back], ids[:, 11:]], dim=1)).logits[:, -3:]
     assert error(model(ids[:, 11:], **{CACHE: cache}).logits, expected) <= LIMITS[model.dtype]
 
@@ -185,9 +184,9 @@ def test_other_convolutions_are_left_to_transformers(kernels, caplog, settings):
 def test_the_short_convolution_in_steps_of_any_length(kernels, dtype, count):
     counts, like = [1, 2, 1, 1, 40, 3, 1], {"dtype": dtype, "device": kernels.device}
     projected, taps = randn(sum(counts), 3 * 520, **like), randn(520, 1, count, seed=1, **like)
-    shape = StateShape(520, count)
+    shape = StateShape((Window(520, count),))
     format, sequence, outputs = (
-        PageFormat.of(dtype, UNQUANTIZED, (kernels, [shape, shape, Heads(1, 1, 16, 1.0)])),
+        PageFormat.of(dtype, UNQUANTIZED, (kernels, [shape, shape, KvShape(1, 16)])),
         Sequence(),
         [],
     )
@@ -200,4 +199,4 @@ def test_the_short_convolution_in_steps_of_any_length(kernels, dtype, count):
     padded = torch.nn.functional.pad((gates * values).T.double(), (count - 1, 0))
     expected = output_gates * torch.nn.functional.conv1d(padded, taps.double(), groups=520).T
     assert error(torch.cat(outputs), expected) <= KERNEL_LIMITS[dtype]
-    assert torch.equal(History(format, [sequence]).states(1, sum(counts))[0][0], (gates * values)[-count:].T)
+    assert torch.equal(states_after(History(format, [sequence]), 1, sum(counts))[0][0], (gates * values)[-count:].T)
