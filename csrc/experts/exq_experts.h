@@ -75,7 +75,7 @@ struct ExqRoute {
   int32_t rows, slots_stride, experts, k, dtype, logits_dtype, preferences_dtype, expert_scales_dtype;
   int32_t sigmoid;              // in place of a softmax
   int32_t normalises;           // scales a token's weights to a sum of 1
-  int32_t groups, kept_groups;  // experts come from the groups whose best two score highest
+  int32_t groups, kept_groups;  // A group scores as its best expert does, or with a sigmoid as its best two do.
   float logit_scale, weight_scale;
   ExqExpertTerm terms[EXQ_EXPERT_TERMS];  // adapters whose B is still to be added to the logits
 };
@@ -113,6 +113,7 @@ struct ExqExpertMatmul {
   int64_t bias_stride;
   int32_t outputs;
   int32_t gated;           // there are two parts, and the first has the gates
+  int32_t gates_itself;    // the one part's outputs are their own gates, as in a squared ReLU
   int32_t follows;         // a shrink or a narrow matmul with these choices has been queued before
   int32_t is_input_ready;  // x was complete before the last kernel let this one start
   int32_t sorts;  // for the Hopper matmul: the rows of `out` are in the order of `sorted`, as those of its input are

@@ -93,8 +93,8 @@ __device__ __forceinline__ void write_staged(const ExqExpertMatmul& args, BatchT
       const T* from = staged + (row + n * step) * kStagedStride + column;
       const int64_t at = int64_t(places[n]) * args.out_stride + first;
       Vector<T, 8> values = vector_at<8>(from + args.gated * kTile);
-      if (args.gated || args.gates) {
-        const Vector<T, 8> gates = vector_at<8>(args.gated ? from : static_cast<const T*>(args.gates) + at);
+      if (args.gated || args.gates || args.gates_itself) {
+        const Vector<T, 8> gates = vector_at<8>(args.gates ? static_cast<const T*>(args.gates) + at : from);
 #pragma unroll
         for (int i = 0; i < 8; ++i)
           values.at[i] = from_float<T>(gate_of<T>(args.gating, to_float(gates.at[i]), to_float(values.at[i])));

@@ -47,7 +47,9 @@ __device__ __forceinline__ void write_batch(const ExqExpertMatmul& args, ExqExpe
 #pragma unroll
       for (int i = 0; i < Width; ++i) {
         float value = values.at[i] + bias_of<T>(args, batch.expert, part, output + i);
-        if (part || args.gates) value = gate_of<T>(args.gating, to_float(result.at[i]), rounded<T>(value));
+        if (args.gates_itself) result.at[i] = from_float<T>(value);
+        if (part || args.gates || args.gates_itself)
+          value = gate_of<T>(args.gating, to_float(result.at[i]), rounded<T>(value));
         result.at[i] = from_float<T>(output + i < args.outputs ? value : 0);
       }
     }

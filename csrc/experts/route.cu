@@ -44,7 +44,7 @@ __device__ bool is_in_kept_group(const ExqRoute& args, float preference) {
     const float value = preferences[own * size + i];
     second = fmaxf(second, fminf(best, value)), best = fmaxf(best, value);
   }
-  is_kept[own] = rank_among(best + second, args.groups, args.kept_groups) < args.kept_groups;
+  is_kept[own] = rank_among(args.sigmoid ? best + second : best, args.groups, args.kept_groups) < args.kept_groups;
   __syncthreads();
   return is_kept[own / size];
 }

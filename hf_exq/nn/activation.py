@@ -9,6 +9,8 @@ from hf_exq.nn.provenance import origin_of
 from hf_exq.nn.stock import Unsupported, require_stock
 from hf_exq.ops.rowwise import SILU, TANH_GELU, Activation
 
+# A sigmoid this steep is a step, for every 16-bit value whose square is not zero.
+RELU = Activation(1e30)
 _FORMULAS = {"SiLUActivation": SILU, "SiLU": SILU, "GELUTanh": TANH_GELU, "NewGELUActivation": TANH_GELU}
 
 
@@ -44,3 +46,9 @@ def activation_of(module: Any) -> Activation:
         if not is_torchs and origin_of(inner).name != "GELUTanh._gelu_tanh_python":
             raise Unsupported(f"the function of a {type(module).__name__} was replaced")
     return _FORMULAS[type(module).__name__]
+
+
+def self_gate_of(module: Any) -> Activation:
+    """Returns the `gate` for which the module computes gate(x) * x. Raises `Unsupported` if there is none."""
+    require_stock(module, "ReLUSquaredActivation")
+    return RELU

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq import upstream
-from hf_exq.nn.activation import activation_of
+from hf_exq.nn.activation import activation_of, self_gate_of
 from hf_exq.nn.provenance import origin_of
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock
 from hf_exq.ops.experts.lora import MAX_TERMS, ExpertTerm
@@ -44,7 +44,9 @@ def terms_of(
 def _gating(module: Any) -> Gating:
     form = module.form
     name = ".".join(origin_of(getattr(form.stock_class, upstream.GATE_METHOD, None)))
-    if form.has_gate and not getattr(module, "has_post_expert_norm", False):
+    if not getattr(module, "has_post_expert_norm", False):
+        if not form.has_gate:
+            return Gating(self_gate_of(module.act_fn))
         if name == "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate":
             return Gating(Activation(module.alpha), module.limit, 1.0)
         if not form.is_routed or (name.startswith("transformers.integrations.moe.") and not form.is_interleaved):

@@ -33,12 +33,12 @@ class Stack(NamedTuple):
 
 
 class Stacks(NamedTuple):
-    """One of transformers' two expert parameters: down_proj is one stack, and gate_up_proj is two."""
+    """One of transformers' two expert parameters: down_proj and up_proj are one stack, and gate_up_proj is two."""
 
     stacks: tuple[Stack, ...]
     bias: torch.Tensor | None = None  # [experts, outputs], contiguous and in the activations' dtype
     terms: tuple[ExpertTerm, ...] = ()
-    gating: Gating | None = None
+    gating: Gating | None = None  # The outputs of a single stack are their own gates.
 
 
 class Choices:
@@ -128,6 +128,7 @@ def project(
             update=update.described() if update else (),
             outputs=layout.out_features,
             gated=gated,
+            gates_itself=gating is not None and len(stacks) == 1,
             sorts=upcoming is not None and _passes_sorted(choices, upcoming),
             follows=follows or bool(terms),
             is_input_ready=bool(terms) and not follows and columns is x,

@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 
+from hf_exq.nn.activation import RELU
 from hf_exq.ops.experts import routing
 from hf_exq.ops.experts.layout import dequantize_stack, join
 from hf_exq.ops.experts.lora import Copies, CopyPlan, ExpertTerm
@@ -203,6 +204,17 @@ def test_whole_experts_in_a_graph(kernels, case, tokens):
     results = each_product(inside, dense_downs, picked) + biases[1][picked.flatten().long()]
     routed = (results.view(tokens, 2, -1) * (weights * (choices == picked))[..., None]).sum(1)
     assert error(out, residual + routed + gate.sigmoid() * shared) <= 2 * LIMITS[dtype]
+
+
+@on_both_matmuls
+@pytest.mark.parametrize("tokens", TOKENS)
+def test_experts_without_a_gate(kernels, tokens):
+    dtype, queue, picked = kernels.dtypes[-1], Queue(kernels), chosen(kernels, tokens, 4)
+    (ups, dense_ups), (downs, dense_downs) = integers(kernels, 4, 72, 44, 32), integers(kernels, 4, 44, 72, 32, seed=9)
+    experts = GatedExperts(Stacks((Stack(ups),), gating=Gating(RELU)), Stacks((Stack(downs),)))
+    x = randn(tokens, 72, dtype=dtype, device=kernels.device)
+    expected = each_product(each_product(x, dense_ups, picked).relu() ** 2, dense_downs, picked)
+    assert error(experts.products(queue, x, Choices(queue, picked, 4)), expected) <= 2 * LIMITS[dtype]
 
 
 @pytest.mark.parametrize(("tokens", "count", "inputs"), [(1, 16, 2200), (7, 12, 328), (2200, 36, 72)])
