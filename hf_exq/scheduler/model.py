@@ -47,7 +47,7 @@ class EngineModel(BoundModel):
                 self.slots.fill(name, [each.terms[own[0]] if own and each.terms else None for each in table.linears])
         # Beyond this length, RoPE's frequencies depend on a sequence's length, so sequences cannot share a step.
         self.longest = min(self.decoder.rotary.steady_length(), self.outer.family.restart_length(body.config))
-        if body.embed_tokens.weight.device != self.kernels.device and not is_only_placed(body.embed_tokens):
+        if self.outer.embedding.weight.device != self.kernels.device and not is_only_placed(self.outer.embedding):
             raise Unsupported("the embeddings are on another device than the layers")
         with torch.no_grad():
             embedded = self.embed(torch.zeros(1, dtype=torch.long, device=self.kernels.device))

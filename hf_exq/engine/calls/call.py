@@ -63,7 +63,8 @@ class Call(BoundModel):
     def embed(self, body: Any, arguments: dict[str, Any]) -> torch.Tensor:
         """Returns the first layer's input, followed by any extra columns that the family needs."""
         decoder, embedded = self.decoder, arguments.get("inputs_embeds")
-        embedded = body.embed_tokens(arguments["input_ids"]) if embedded is None else embedded
+        if embedded is None:
+            embedded = decoder.family.member(body, "embed_tokens")(arguments["input_ids"])
         if is_only_placed(body.layers[0]):
             embedded = embedded.to(self.kernels.device)
         expected = (decoder.hidden_size,), decoder.dtype, self.kernels.device

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from hf_exq.engine.model.parts import BesideMlp, Block, Mixture
+from hf_exq.engine.model.parts import Block, Mixture
 from hf_exq.engine.model.reader import Reader
 from hf_exq.nn.experts.fusion import fused, terms_of
 from hf_exq.nn.experts.lora import unwrap
@@ -17,19 +17,19 @@ from hf_exq.ops.experts.routing import Rule, Scorer
 
 
 def expert_terms(blocks: Sequence[Block]) -> list[ExpertTerm]:
-    mixtures = [each for block in blocks if isinstance(each := block.feed_forward, Mixture | BesideMlp)]
-    return [term for mixture in mixtures for parameter in mixture.experts for term in parameter.terms]
+    parameters = [each for block in blocks for each in getattr(block.feed_forward, "experts", ())]
+    return [term for parameter in parameters for term in parameter.terms]
 
 
-def read_experts(read: Reader, module: Any, rule: Rule) -> tuple[GatedExperts, int]:
-    """Returns the experts and their number."""
+def read_experts(read: Reader, module: Any, rule: Rule, width: int | None = None) -> tuple[GatedExperts, int]:
+    """Returns the experts and their number. `width` is that of their inputs, if it is not the hidden size."""
     module, updates = unwrap(module)
     if not isinstance(module, QuantExperts):
         raise Unsupported("a mixture's experts are dense, or differ in how they are quantized")
     require_stock(module, "QuantExperts")
     count, size = module.form.experts, module.form.experts // rule.groups
     fits = count % rule.groups == 0 and 0 < rule.k <= size * rule.kept_groups and (size > 1 or rule.groups == 1)
-    if not fits or module.form.hidden != read.config.hidden_size:
+    if not fits or module.form.hidden != (width or read.config.hidden_size):
         raise Unsupported("a router does not fit its experts")
     return fused(module, updates, read.dtype, read.device), count
 
@@ -40,9 +40,23 @@ def router_of(read: Reader, module: Any, role: str = "TopKRouter") -> Any:
     return router
 
 
-def read_mixture(read: Reader, router: Any, experts: Any, rule: Rule) -> Mixture:
+def grouped_sigmoid_rule(read: Reader, module: Any) -> Rule:
+    """Reads the router that DeepSeek V3 brought in, whose bias counts for choosing alone."""
+    router = router_of(read, module, "TopkRouter")
+    return Rule(
+        router.top_k,
+        bool(router.norm_topk_prob),
+        sigmoid=True,
+        groups=router.num_group,
+        kept_groups=router.topk_group,
+        weight_scale=router.routed_scaling_factor,
+        preferences=read.exact(router.e_score_correction_bias, len(router.weight), "router's bias"),
+    )
+
+
+def read_mixture(read: Reader, router: Any, experts: Any, rule: Rule, width: int | None = None) -> Mixture:
     """The `router` module has a `weight`, and may have a `bias`."""
-    (router, updates), (experts, count) = unwrap(router), read_experts(read, experts, rule)
+    (router, updates), (experts, count) = unwrap(router), read_experts(read, experts, rule, width)
     shape, bias = (count, read.config.hidden_size), getattr(router, "bias", None)
     if any(update.weight != "weight" for update in updates):
         raise Unsupported("an adapter is on another of a router's parameters than its weight")

@@ -46,6 +46,10 @@ class OuterLayers:
         self._placeholders = [each for each in ids if each is not None and self._is_own]
 
     @property
+    def embedding(self) -> Any:
+        return self.family.member(self.body, "embed_tokens")
+
+    @property
     def head(self) -> Any:
         return self._model.lm_head
 
@@ -56,7 +60,7 @@ class OuterLayers:
     @property
     def are_watched(self) -> bool:
         """Whether a hook or a replaced forward would see draft tokens, which may turn out wrong."""
-        modules = (*self.body.embed_tokens.modules(), *self.head.modules())
+        modules = (*self.embedding.modules(), *self.head.modules())
         is_replaced = any("forward" in vars(each) and not is_only_placed(each) for each in modules)
         return self.must_call_model or is_replaced or any(map(is_hooked, modules))
 
@@ -64,7 +68,7 @@ class OuterLayers:
         """Embeds text tokens of shape [rows, columns], which are on the body's device."""
         if self._placeholders:
             tokens = self._without_placeholders(tokens)
-        embedded = self.body.embed_tokens(tokens).to(tokens.device)
+        embedded = self.embedding(tokens).to(tokens.device)
         return self.family.first_input(self.body, embedded, {"input_ids": tokens})
 
     def _without_placeholders(self, tokens: torch.Tensor) -> torch.Tensor:

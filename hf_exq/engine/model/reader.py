@@ -17,7 +17,7 @@ from hf_exq.ops.attention.paged import MAX_HEAD_SIZE, PLAIN, Heads, Variant
 from hf_exq.ops.layout import TILE
 from hf_exq.ops.linear.checks import check_weight
 from hf_exq.ops.linear.matmul import Part, dense_weight, shared_format
-from hf_exq.ops.rowwise import SILU, Norm
+from hf_exq.ops.rowwise import SILU, Activation, Norm
 
 _compared_orders = WeakIdKeyDictionary()
 
@@ -213,13 +213,18 @@ class Reader:
             activation = SILU
         else:
             activation = activation_of(module.activation_fn if is_fused else module.act_fn)
-        if not is_fused:
-            gate_up = self.projection([module.gate_proj, module.up_proj], hidden, [inner, inner])
-        elif inner % TILE:
-            raise Unsupported(f"a fused MLP's size is no multiple of {TILE}")
-        else:
-            gate_up = self.projection([module.gate_up_proj], hidden, [2 * inner])
+        if is_fused:
+            return self.fused_mlp(module.gate_up_proj, module.down_proj, inner, activation)
+        gate_up = self.projection([module.gate_proj, module.up_proj], hidden, [inner, inner])
         return GatedMlp(gate_up, self.projection([module.down_proj], inner, [hidden]), activation)
+
+    def fused_mlp(self, gate_up: Any, down: Any, inner: int, activation: Activation) -> GatedMlp:
+        """Reads an MLP whose gates are the first half of one linear's outputs."""
+        if inner % TILE:
+            raise Unsupported(f"a fused MLP's size is no multiple of {TILE}")
+        hidden = self.config.hidden_size
+        first, second = self.projection([gate_up], hidden, [2 * inner]), self.projection([down], inner, [hidden])
+        return GatedMlp(first, second, activation)
 
 
 def _same_order(order: torch.Tensor | None, other: torch.Tensor | None) -> bool:

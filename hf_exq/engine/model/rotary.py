@@ -16,7 +16,7 @@ class Rotary:
     def __init__(self, module: Any) -> None:
         self._module = module and weakref.proxy(module)  # None if the model has no RoPE
         self._layer_types: list[str] = []  # one for each table; "" if all layers share one
-        self.has_axes = hasattr(module, "mrope_section")
+        self.exists, self.has_axes = module is not None, hasattr(module, "mrope_section")
 
     def _get(self, layer_type: str, name: str) -> Any:
         return getattr(self._module, f"{layer_type}_{name}" if layer_type else name)

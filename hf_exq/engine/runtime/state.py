@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from hf_exq.engine.model.architectures import FAMILIES
 from hf_exq.engine.model.decoder import SCRATCH_BYTES, Decoder, watch_body
 from hf_exq.engine.model.watch import StaleDescription, Watch
 from hf_exq.engine.runtime.runner import Runner
@@ -129,8 +130,9 @@ def release_memory(model: nn.Module) -> None:
 
 def enable_engine(model: nn.Module, on: bool) -> None:
     release_memory(model)
+    layers = ("DecoderLayer", *(name for family in FAMILIES.values() for name in family.named("DecoderLayer")))
     for module in model.modules():
-        if hasattr(module, "generate") or type(module).__name__.endswith("DecoderLayer"):
+        if hasattr(module, "generate") or type(module).__name__.endswith(layers):
             setattr(module, _MARK, on)
 
 

@@ -29,7 +29,7 @@ FIRST_PAUSE, LONGEST_PAUSE = 16, 256  # tokens to wait before retrying a drafter
 
 def _bytes_read(*modules: Any) -> float:
     """Estimates the weight bytes that one step reads. Embeddings do not count, and experts count for a tenth."""
-    named = [each for module in modules for each in module.named_parameters() if "embed_tokens" not in each[0]]
+    named = [each for module in modules for each in module.named_parameters() if "embed" not in each[0]]
     return sum(each.nbytes * (0.1 if ".experts." in name else 1) for name, each in named)
 
 
@@ -139,7 +139,7 @@ class ModelDrafter(Drafter):
         while True:
             for each, sequence in zip(ranked, sequences, strict=False):
                 each._sequences.append(sequence)
-            rounds.append(first._model.logits(hidden[None])[0].argmax(-1))
+            rounds.append(first._model.logits(hidden[None, :, : first._model.bound.decoder.hidden_size])[0].argmax(-1))
             if not (rows := sum(count > len(rounds) for count in counts)):
                 break
             inputs = first._inputs(rounds[-1][:rows], hidden[:rows])

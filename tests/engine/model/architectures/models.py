@@ -25,6 +25,8 @@ def _randomize(model):
     for name, tensor in (*model.get_decoder().named_parameters(), *model.get_decoder().named_buffers()):
         if name.endswith("A_log"):
             tensor.uniform_(-4, 1)  # the heads remember from hundreds of tokens to none
+        elif name.endswith(("mixer.dt_bias", "mamba.dt_bias")):
+            tensor.uniform_(-2, 1)
         elif name.endswith("layer_scalar"):
             tensor.uniform_(0.5, 0.8)
         elif name.endswith(("conv1d.weight", "conv.conv.weight")):

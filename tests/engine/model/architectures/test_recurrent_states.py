@@ -76,7 +76,7 @@ def test_the_kernels_do_not_drift_from_the_definition(kernels, dtype, counts):
     assert torch.equal(last_inputs[0], projected[-4:, : heads.channels].T)
 
 
-@pytest.mark.parametrize("case", ["qwen3_5", "lfm2"])
+@pytest.mark.parametrize("case", ["qwen3_5", "lfm2", "nemotron_h", "granitemoehybrid"])
 def test_a_whole_model_does_not_drift(gpu, case):
     model = text_model(gpu, case, max_position_embeddings=4096)
     inputs = prompts(model, [30, 7])
