@@ -2,6 +2,8 @@
 // would be broken by other threads that synchronise the device or draw random numbers.
 #include "common/launch.cuh"
 
+#include "common/host_call.cuh"
+
 struct ExqGraph {
   cudaGraph_t nodes = nullptr;
   cudaGraphNode_t last = nullptr;
@@ -67,6 +69,13 @@ cudaError_t enqueue(const ExqQueue& queue, const void* kernel, Grid grid, const 
   config.attrs = &attribute;
   config.numAttrs = overlap;
   return cudaLaunchKernelExC(&config, kernel, pointers);
+}
+
+cudaError_t enqueue_host_call(const ExqQueue& queue, void (*function)(void*), void* data) {
+  if (!queue.graph) return cudaLaunchHostFunc(static_cast<cudaStream_t>(queue.stream), function, data);
+  const cudaHostNodeParams parameters{function, data};
+  const cudaGraphNode_t previous = queue.graph->last;
+  return cudaGraphAddHostNode(&queue.graph->last, queue.graph->nodes, &previous, previous ? 1 : 0, &parameters);
 }
 
 }  // namespace exq

@@ -1,0 +1,75 @@
+"""Looks up rows of a `MappedTable` within a step. The host reads them in the device's order, so Python never waits."""
+
+import ctypes
+import weakref
+from typing import Any
+
+import torch
+
+from hf_exq.formats.table import MappedTable, RowFormat
+from hf_exq.ops.launch import abi
+from hf_exq.ops.launch.graph import Graph
+from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.queue import Queue
+
+STREAM_MAILBOX_BYTES = 8 << 20  # This takes a prompt of 2,048 tokens at once.
+_FLOAT_NAMES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32", torch.float8_e4m3fn: "FP8"}
+
+
+def _format_code(format: RowFormat) -> int | None:
+    return abi.CONSTANTS.get(f"ROW_{_FLOAT_NAMES.get(format) if isinstance(format, torch.dtype) else format.name}")
+
+
+def can_look_up(table: MappedTable) -> bool:
+    """Whether the kernels can decode the table's rows."""
+    return _format_code(table.format) is not None and table.row_bytes <= abi.CONSTANTS["MAX_ROW_BYTES"]
+
+
+class _Mailbox:
+    """Pinned memory for one lookup at a time. It holds the table's files open, as a queued read may outlive the table."""
+
+    def __init__(self, kernels: Library, table: MappedTable, rows: int) -> None:
+        shards = (abi.Shard * len(table.shards))(
+            *(
+                (end, each.offset, table.files[each.path].descriptor)
+                for end, each in zip(table.ends, table.shards, strict=True)
+            )
+        )
+        self.handle, self.rows = ctypes.c_void_p(), rows
+        sizes = len(shards), table.row_bytes, rows
+        kernels.call("exq_mailbox_create", ctypes.byref(self.handle), shards, *sizes, ctypes.byref(table.failure))
+        weakref.finalize(self, _destroy, kernels, self.handle, shards, table.files, table.failure).atexit = False
+
+
+def _destroy(kernels: Library, handle: ctypes.c_void_p, *in_use_until_now: Any) -> None:
+    kernels.call("exq_mailbox_destroy", handle)
+
+
+# A graph may be replayed on any stream, so it has mailboxes of its own. A table has one for each stream.
+_mailboxes: weakref.WeakKeyDictionary[Graph | MappedTable, dict[Any, _Mailbox]] = weakref.WeakKeyDictionary()
+
+
+def _mailbox(queue: Queue, table: MappedTable, count: int) -> _Mailbox:
+    kernels = queue.library
+    if isinstance(queue, Graph):
+        own, key, rows = _mailboxes.setdefault(queue, {}), (repr(table), count), count
+    else:
+        own, key = _mailboxes.setdefault(table, {}), (kernels, kernels.stream_handle())
+        rows = STREAM_MAILBOX_BYTES // table.row_bytes
+    return own.get(key) or own.setdefault(key, _Mailbox(kernels, table, rows))
+
+
+def lookup(queue: Queue, table: MappedTable, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Returns the rows for contiguous int64 `ids` on the device, as [len(ids), width]. A negative id gives zeros."""
+    if ids.dtype != torch.int64 or ids.ndim != 1 or not ids.is_contiguous() or not can_look_up(table):
+        raise ValueError(f"The kernels cannot look up {ids.dtype} ids of shape {list(ids.shape)} in {table}.")
+    table.check()
+    out = queue.empty((len(ids), table.width), dtype)
+    if len(ids):
+        mailbox = _mailbox(queue, table, len(ids))
+        form = table.width, _format_code(table.format), abi.DTYPE_CODES[dtype], table.scale
+        for first in range(0, len(ids), mailbox.rows):
+            count = min(mailbox.rows, len(ids) - first)
+            addresses = ids[first:].data_ptr(), out[first:].data_ptr()
+            queue.run("exq_lookup", abi.Lookup(mailbox.handle, *addresses, count, *form))
+    return out
