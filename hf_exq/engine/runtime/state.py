@@ -15,6 +15,7 @@ from hf_exq.engine.model.watch import StaleDescription, Watch
 from hf_exq.engine.runtime.runner import Runner
 from hf_exq.nn.lora import is_parameter_wrapper
 from hf_exq.nn.stock import Unsupported, require_unsharded
+from hf_exq.ops.experts.cache import caches_of
 from hf_exq.ops.launch import library
 
 Result = TypeVar("Result")
@@ -122,7 +123,9 @@ def on_engine(body: Any, call: Callable[[], Result]) -> Result | None:
 
 
 def release_memory(model: nn.Module) -> None:
-    """Free the CUDA graphs and their scratch, which a model keeps between calls. The next call makes them again."""
+    """Free the CUDA graphs, their scratch and the experts' cache, which a model keeps between calls, until the next."""
+    for cache in caches_of(model.parameters()):
+        cache.release()
     for module in model.modules():
         if engine := vars(module).pop(_ENGINE, None):
             engine.idle.clear()
