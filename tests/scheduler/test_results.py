@@ -52,7 +52,7 @@ def test_jobs_that_arrive_at_any_time_share_steps(kernels, steps, caplog, case):
     assert_right(dense_twin(model), jobs, results)
 
 
-@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5", "lfm2"])
+@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5", "lfm2", "nemotron_h"])
 def test_a_conversations_next_turn_reuses_the_last(kernels, steps, case):
     model, first = text_model(kernels, case), job(words(40))
     with dispatcher(model) as running:

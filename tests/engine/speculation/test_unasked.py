@@ -24,7 +24,9 @@ def plain(model):
     return model
 
 
-@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5", "lfm2", "qwen3_moe", "gemma4 small", "vision"])
+@pytest.mark.parametrize(
+    "case", ["llama", "mistral", "qwen3_5", "lfm2", "nemotron_h", "qwen3_moe", "gemma4 small", "vision"]
+)
 def test_each_position_has_the_dense_models_logits_in_fewer_steps(kernels, steps, case):
     model = vision_model(kernels, "qwen2_5_vl") if case == "vision" else text_model(kernels, case)
     output = forced(model)

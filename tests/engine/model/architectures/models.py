@@ -31,7 +31,7 @@ def _randomize(model):
             tensor.uniform_(0.5, 0.8)
         elif name.endswith(("conv1d.weight", "conv.conv.weight")):
             tensor.normal_(0, 0.5)
-        elif tensor.ndim == 1 and "inv_freq" not in name:
+        elif tensor.ndim == 1 and tensor.is_floating_point() and "inv_freq" not in name:
             tensor += 0.3 * torch.randn_like(tensor)
     for module in model.get_decoder().modules():
         if getattr(module, "scaling", None) == 1:  # a trained model's norms keep such scores within reason

@@ -1,4 +1,4 @@
-"""Tests a delta net's state over many steps, from turn to turn, and when a sequence is cut back."""
+"""Tests a recurrent state over many steps, from turn to turn, and when a sequence is cut back."""
 
 import copy
 import pickle
@@ -84,7 +84,7 @@ def test_a_whole_model_does_not_drift(gpu, case):
     assert worst_error(output, teacher_forced(dense_twin(model), inputs, output)) <= 2 * LIMITS[model.dtype]
 
 
-@pytest.fixture(params=["qwen3_5", "lfm2"])
+@pytest.fixture(params=["qwen3_5", "lfm2", "nemotron_h"])
 def model(request, kernels):
     return text_model(kernels, request.param)
 
