@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(kMaxThreads) blend(const __grid_constant__ Exq
   }
 }
 
-template <class T>
+template <class T, bool Sigmoid>
 __global__ void __launch_bounds__(kMaxThreads) gate(const __grid_constant__ ExqGate args) {
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -110,29 +110,22 @@ __global__ void __launch_bounds__(kMaxThreads) gate(const __grid_constant__ ExqG
   const Vector<T, 8> ups = vector_at<8>(static_cast<const T*>(args.ups) + blockIdx.x * args.ups_stride + column);
   Vector<T, 8> result;
 #pragma unroll
-  for (int i = 0; i < 8; ++i)
-    result.at[i] = from_float<T>(apply_gate<T>(args.activation, to_float(gates.at[i]), to_float(ups.at[i])));
-  vector_at<8>(static_cast<T*>(args.out) + row_start + column) = result;
-}
-
-template <class T>
-__global__ void __launch_bounds__(kMaxThreads) sigmoid_gate(const __grid_constant__ ExqGate args) {
-  let_next_kernel_start();
-  wait_for_previous_kernel();
-  const int column = first_column();
-  if (column >= args.width) return;
-  const Vector<T, 8> gates = vector_at<8>(static_cast<const T*>(args.gates) + blockIdx.x * args.gates_stride + column);
-  Vector<T, 8> values = vector_at<8>(static_cast<const T*>(args.ups) + blockIdx.x * args.ups_stride + column);
-#pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const float gate = to_float(gates.at[i]);
-    values.at[i] = from_float<T>(rounded<T>(__fdividef(1, 1 + __expf(-gate))) * to_float(values.at[i]));
+    const float gate = to_float(gates.at[i]), up = to_float(ups.at[i]);
+    result.at[i] = from_float<T>(Sigmoid ? rounded<T>(__fdividef(1, 1 + __expf(-gate))) * up
+                                         : apply_gate<T>(args.activation, gate, up));
   }
-  vector_at<8>(static_cast<T*>(args.out) + int64_t(blockIdx.x) * args.width + column) = values;
+  vector_at<8>(static_cast<T*>(args.out) + row_start + column) = result;
 }
 
 Grid rowwise_grid(int64_t rows, int columns, int threads) {
   return {dim3(rows, ceil_div(columns, 8 * threads)), threads};
+}
+
+template <bool Sigmoid>
+cudaError_t launch_gate(const ExqQueue& queue, const ExqGate& args) {
+  const Grid grid = rowwise_grid(args.rows, args.width, 128);
+  return with_dtype(args.dtype, [&](auto dtype) { return launch<gate<decltype(dtype), Sigmoid>>(queue, grid, args); });
 }
 
 }  // namespace
@@ -171,15 +164,6 @@ int exq_blend(const ExqQueue* queue, const ExqBlend* args) {
   });
 }
 
-int exq_gate(const ExqQueue* queue, const ExqGate* args) {
-  using namespace exq;
-  const Grid grid = rowwise_grid(args->rows, args->width, 128);
-  return with_dtype(args->dtype, [&](auto dtype) { return launch<gate<decltype(dtype)>>(*queue, grid, *args); });
-}
+int exq_gate(const ExqQueue* queue, const ExqGate* args) { return exq::launch_gate<false>(*queue, *args); }
 
-int exq_sigmoid_gate(const ExqQueue* queue, const ExqGate* args) {
-  using namespace exq;
-  const Grid grid = rowwise_grid(args->rows, args->width, 128);
-  return with_dtype(args->dtype,
-                    [&](auto dtype) { return launch<sigmoid_gate<decltype(dtype)>>(*queue, grid, *args); });
-}
+int exq_sigmoid_gate(const ExqQueue* queue, const ExqGate* args) { return exq::launch_gate<true>(*queue, *args); }

@@ -91,18 +91,10 @@ def blend(
 
 
 def gate(
-    queue: Queue, gates: torch.Tensor, ups: torch.Tensor, out: torch.Tensor, activation: Activation = SILU
+    queue: Queue, gates: torch.Tensor, ups: torch.Tensor, out: torch.Tensor, activation: Activation | None = SILU
 ) -> torch.Tensor:
-    """Writes out = activation(gates) * ups. `out` is contiguous."""
+    """Writes out = activation(gates) * ups, or with no activation sigmoid(gates) * ups. `out` is contiguous."""
     addresses = [each.data_ptr() for each in (gates, ups, out)]
-    dtype = abi.DTYPE_CODES[out.dtype]
-    queue.run("exq_gate", abi.Gate(*addresses, gates.stride(0), ups.stride(0), *out.shape, dtype, activation))
+    sizes = gates.stride(0), ups.stride(0), *out.shape, abi.DTYPE_CODES[out.dtype]
+    queue.run("exq_gate" if activation else "exq_sigmoid_gate", abi.Gate(*addresses, *sizes, activation or SILU))
     return out
-
-
-def sigmoid_gate(queue: Queue, gates: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Multiplies contiguous `values` by sigmoid(gates), in place."""
-    addresses = [each.data_ptr() for each in (gates, values, values)]
-    sizes = gates.stride(0), values.stride(0), *values.shape, abi.DTYPE_CODES[values.dtype]
-    queue.run("exq_sigmoid_gate", abi.Gate(*addresses, *sizes))
-    return values

@@ -30,4 +30,4 @@ def attend(attention: Attention, step: Step, place: Place, x: torch.Tensor, norm
         own = qkv[:, first : (first := first + len(whole.weight))]
         rowwise.blend(step.queue, own, own, whole)
     out = step.attend(place.layer, qkv, heads, place.upcoming)
-    return out if gates is None else rowwise.sigmoid_gate(step.queue, gates, out)
+    return out if gates is None else rowwise.gate(step.queue, gates, out, out, None)
