@@ -28,6 +28,7 @@ struct ExqDelta {
   int32_t rows, key_heads, value_heads, dtype, decay_log_dtype, decay_bias_dtype;
   int32_t segment_blocks;  // blocks that share the segments
   float norm_eps;
+  int32_t sigmoid_gate;  // whether the output's gate is a sigmoid, and not SiLU
 };
 
 // A layer in training, where every segment starts from zeros and no state is kept. training.cu has the formulas.

@@ -43,6 +43,7 @@ class DeltaRule(NamedTuple):
     decay_log: torch.Tensor  # may be fp32, as may `decay_bias`
     decay_bias: torch.Tensor
     norm: Norm
+    sigmoid_gate: bool = False  # whether the output's gate is a sigmoid, and not SiLU
 
 
 def scan_scratch(queue: Queue, rows: int, heads: DeltaHeads) -> torch.Tensor:
@@ -78,6 +79,7 @@ def describe(
         decay_bias_dtype=abi.DTYPE_CODES[rule.decay_bias.dtype],
         segment_blocks=min(rows, scan_segment_blocks(queue.library.limits, heads.value_heads)),
         norm_eps=rule.norm.eps,
+        sigmoid_gate=rule.sigmoid_gate,
     )
 
 

@@ -11,7 +11,7 @@ from hf_exq.engine.runtime.binding import BoundModel
 from hf_exq.engine.runtime.runner import StepModel
 from hf_exq.engine.runtime.state import speculates, uses_engine
 from hf_exq.nn.adapter_fit import unwrapped
-from hf_exq.nn.lora import in_use, is_lora_layer, is_parameter_wrapper
+from hf_exq.nn.lora import in_use, is_lora_layer
 from hf_exq.nn.stock import Unsupported, is_only_placed
 from hf_exq.scheduler.adapters.slots import AdapterSlots, Linear
 from hf_exq.scheduler.jobs import Adapter
@@ -58,7 +58,7 @@ class EngineModel(BoundModel):
     def _why_left_out(self, name: str, lora_layers: LoraLayers) -> str | None:
         """Returns why rows cannot choose this adapter, or None. They can choose only for the layers' linears."""
         body = self.outer.body
-        layers = [each for each in body.layers.modules() if is_lora_layer(each) and not is_parameter_wrapper(each)]
+        layers: list[Any] = [layer for each in self.decoder.linears if is_lora_layer(layer := each())]
         chosen = {id(each) for layer in layers for part in (layer.lora_A, layer.lora_B) for each in part.parameters()}
         try:
             lora_layers.by_name([name])

@@ -141,11 +141,12 @@ class Call(BoundModel):
         last_only: bool = False,
         every_layer: bool = False,
         keeps: bool = True,
+        with_streams: bool = False,
     ) -> tuple[list[torch.Tensor], History]:
         """Runs the input's next columns. Returns each layer's input if `every_layer`, then the last norm's output.
 
         With `last_only`, only the last column is returned, and left padding is not computed. Without `keeps`, the
-        returned history has no tokens.
+        returned history has no tokens. `with_streams` leaves any residual streams after the last output.
         """
         rows, columns, _ = embedded.shape
         past, format = history.length, history.format
@@ -184,6 +185,7 @@ class Call(BoundModel):
             inputs = states if every_layer else None
             states.append(runner.step(self.step_model, segments, chunks.gather(embedded, chunk), last_only, inputs))
             self.confirm()
+            states[-1] = states[-1] if with_streams else states[-1][:, : self.decoder.hidden_size]
             if last_only and chunk[-1].columns.stop < columns:  # The step's last row goes on in the next step.
                 states = [states[0][:-1]]
             if not outputs:

@@ -58,7 +58,9 @@ class Stepper:
         embedded = prompt.pop()
         reader = self.speculator.drafter if self.speculator and self.speculator.drafter.reads_hidden else None
         for chunk in embedded.split(self._request.config.prefill_chunk_size or embedded.shape[1], dim=1):
-            (hidden,), self._history = self._call.run(self._runner, self._history, chunk, last_only=reader is None)
+            (hidden,), self._history = self._call.run(
+                self._runner, self._history, chunk, last_only=reader is None, with_streams=True
+            )
             logits = self._outer.logits(hidden[:, -1:])
             if reader:
                 reader.observe_hidden(hidden[0])
@@ -157,4 +159,4 @@ class Stepper:
         self._drop_drafts()
         self._call.cache.write(self._history)
         self._in_cache = self._history
-        return hidden
+        return hidden[..., : self._call.decoder.hidden_size]

@@ -14,15 +14,19 @@ from hf_exq.engine.model.architectures import family_of
 from hf_exq.engine.model.inference import feed, mix
 from hf_exq.engine.model.mixers.running import SharedQkv
 from hf_exq.engine.model.mixtures import expert_terms
+from hf_exq.engine.model.parts import StreamMix
 from hf_exq.engine.model.reader import Reader
+from hf_exq.engine.model.streams import mix_streams, read_last_norm
 from hf_exq.engine.model.watch import Watch, detach
 from hf_exq.engine.step.context import Step
 from hf_exq.engine.step.pages import PageFormat
 from hf_exq.nn.experts.module import QuantExperts
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.nn.lora import in_use, is_lora_layer, is_parameter_wrapper
+from hf_exq.nn.mapped import MappedEmbedding
 from hf_exq.nn.provenance import code_of_function
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, is_only_placed, require_stock
+from hf_exq.ops import streams
 from hf_exq.ops.experts.lora import CopyPlan
 from hf_exq.ops.launch import library
 from hf_exq.ops.launch.shapes import split_places, tile_blocks
@@ -70,13 +74,15 @@ def watch_body(body: Any, watch: Watch) -> None:
     if (rotary := watch.member(body._modules, family.member_name(body, "rotary_emb"))) is not None:
         watch.code(rotary, "mrope_section", "rope_type")
         watch.hooks_before(rotary)
-    for module in body.layers.modules():
+    for module in (*body.layers.modules(), *family.member(body, "norm").modules()):
         for name in module._buffers:
             watch.member(module._buffers, name)
         if isinstance(module, QuantLinear) and module.order is not None:
             watch.contents(module.order)  # Linears share a matmul only while their input orders are equal.
         elif isinstance(module, QuantExperts):
             watch.class_attribute(module.form.stock_class, upstream.GATE_METHOD)
+        elif isinstance(module, MappedEmbedding):
+            watch.member(vars(module), "table")
         elif is_parameter_wrapper(module):
             watch.values(module.scaling, *module.scaling)
     watch.start()
@@ -107,7 +113,7 @@ class Decoder:
         self.watch = watch
         config, family = body.config, family_of(body.config)
         norm = family.member(body, "norm")
-        require_stock(in_use(norm), *family.named("RMSNorm"), liger="LigerRMSNorm")
+        require_stock(in_use(norm), *family.named("RMSNorm"), *family.named("GatedResidual"), liger="LigerRMSNorm")
         self.norm_kernels, self.dtype = _kernels_of(norm), next(norm.parameters()).dtype
         self.partitions = _partitions(list(body.layers)[: config.num_hidden_layers])
         if not self.partitions:
@@ -126,9 +132,14 @@ class Decoder:
         read = Reader(family, body, self.dtype, self.kernels.device)
         blocks = read.blocks(body.layers, [partition.layers[0] for partition in self.partitions])
         read.device = self.norm_kernels.device
-        (self.blocks, self.norm), self.signature = detach((blocks, read.norm(norm)))
+        (self.blocks, self.norm), self.signature = detach((blocks, read_last_norm(read, norm)))
+        self.residual_size = self.hidden_size * getattr(self.norm, "streams", 1)
+        self.norm_is_apart = self.norm_kernels != self.partition_kernels[-1]
+        if self.norm_is_apart and isinstance(self.norm, StreamMix):
+            raise Unsupported("the streams' last mix is on another device than the last layer")
         self.family, self.rotary, self.lora_layers = family, read.rotary, LoraLayers(read.lora_layers)
         self.linears = [weakref.ref(each) for each in read.linears]
+        self.tables = [block.ngrams.table for block in self.blocks if block.ngrams]
         self.copy_plans = [CopyPlan(expert_terms(self.blocks[own.start : own.stop])) for _, own in self.partitions]
         self._cached = [block.cached for block in self.blocks]
         self.attention_heads = [heads for block in self.blocks if (heads := block.heads)]
@@ -151,26 +162,36 @@ class Decoder:
     def run(
         self,
         step: Step,
-        hidden: torch.Tensor,
+        given: torch.Tensor,
         inputs: list[torch.Tensor] | None = None,
         wanted: tuple[Step, torch.Tensor] | None = None,
     ) -> torch.Tensor:
-        """Runs the layers of the step's partition, and then the last norm unless the model spans several devices.
+        """Runs the layers of the step's partition, and then the last norm unless that is on another device.
 
-        `hidden` may end in a family's extra columns. Each layer's input is appended to `inputs`. If only some rows are
-        `wanted`, the others skip the last feed-forward.
+        `given` may end in a family's extra columns. Each layer's input is appended to `inputs`. If only some rows are
+        `wanted`, the others skip the last feed-forward. Several streams follow their last mix in the result, as a
+        prediction layer reads them.
         """
-        size, extras = self.hidden_size, None
-        if hidden.shape[1] > size:
-            hidden, extras = gather(step.queue, hidden[:, :size], size, None, None), hidden[:, size:]
+        size, extras = self.residual_size, None
+        if given.shape[1] > size:
+            given, extras = given[:, :size], given[:, size:]
+            given = given if isinstance(self.norm, StreamMix) else gather(step.queue, given, size, None, None)
+        hidden, layers = streams.Sum(given), self.partitions[step.partition].layers
         shared: SharedQkv = {}
-        for layer in self.partitions[step.partition].layers:
+        for layer in layers:
             block = self.blocks[layer]
             if inputs is not None:
-                inputs.append(hidden)
-            hidden = mix(step, block, layer, hidden, shared)
+                hidden = streams.Sum(streams.add(step.queue, hidden))
+                inputs.append(hidden.values)
+            hidden = mix(step, block, layer, hidden, shared, extras)
             if wanted is not None and block is self.blocks[-1]:
-                step, hidden = wanted[0], hidden.index_select(0, wanted[1])
+                step, hidden = wanted[0], streams.Sum(streams.add(step.queue, hidden).index_select(0, wanted[1]))
                 extras = None if extras is None else extras.index_select(0, wanted[1])
             hidden = feed(step, block, layer, hidden, extras)
-        return hidden if self.is_spread else rms_norm(step.queue, hidden, self.norm)
+        if layers.stop < len(self.blocks) or self.norm_is_apart:
+            return streams.add(step.queue, hidden)
+        if not isinstance(self.norm, StreamMix):
+            return rms_norm(step.queue, hidden.values, self.norm)
+        out = step.queue.empty((len(hidden.values), self.hidden_size + size), self.dtype)
+        mix_streams(step, self.norm, hidden, out)
+        return out

@@ -8,51 +8,73 @@ import torch
 
 from hf_exq.engine.model.mixers import attention  # noqa: F401  # It registers its function.
 from hf_exq.engine.model.mixers.running import Place, SharedQkv, run_mixer
-from hf_exq.engine.model.parts import BesideMlp, Block, FeedForward, GatedMlp, LayerInput, Mixture, Projection
+from hf_exq.engine.model.parts import (
+    BesideMlp,
+    Block,
+    FeedForward,
+    GatedMlp,
+    LayerInput,
+    Mixture,
+    Projection,
+    StreamMix,
+)
 from hf_exq.engine.model.projection import project
+from hf_exq.engine.model.streams import add_ngrams, mix_streams
 from hf_exq.engine.step.context import Step
 from hf_exq.ops import rowwise
 from hf_exq.ops.experts import routing
 from hf_exq.ops.launch import pinned
 from hf_exq.ops.rowwise import Norm
+from hf_exq.ops.streams import Sum
 
 
-def mix(step: Step, block: Block, layer: int, hidden: torch.Tensor, shared: SharedQkv) -> torch.Tensor:
+def mix(step: Step, block: Block, layer: int, hidden: Sum, shared: SharedQkv, extras: Any) -> Sum:
     """Runs the first half of a block."""
+    if block.ngrams:
+        hidden = add_ngrams(step, block, layer, hidden, extras)
     if (mixer := block.mixer) is None:
         return hidden
     place = Place(layer, shared, _first_weights(block.feed_forward) if block.heads else ())
-    mixed = run_mixer(mixer, step, place, hidden, block.mixer_norm)
-    return _add(step, block, hidden, partial(project, step, mixer.output, mixed), block.mixer_post_norm)
+
+    def run(x: torch.Tensor, norm: Norm | None, residual: torch.Tensor | None) -> torch.Tensor:
+        return project(step, mixer.output, run_mixer(mixer, step, place, x, norm), residual=residual)
+
+    return _add(step, block, hidden, block.mixer_norm, run, block.mixer_post_norm)
 
 
-def feed(step: Step, block: Block, layer: int, hidden: torch.Tensor, extras: torch.Tensor | None) -> torch.Tensor:
+def feed(step: Step, block: Block, layer: int, hidden: Sum, extras: torch.Tensor | None) -> Sum:
     """Runs the second half of a block."""
     if block.feed_forward is None:
         return hidden
-    run = partial(run_feed_forward, block.feed_forward, step, hidden, block.feed_forward_norm)
-    scale = None if block.layer_input else block.stream_scale
-    hidden = _add(step, block, hidden, run, block.feed_forward_post_norm, scale)
-    if extras is None:
+    run, scale = partial(run_feed_forward, block.feed_forward, step), None if block.layer_input else block.stream_scale
+    hidden = _add(step, block, hidden, block.feed_forward_norm, run, block.feed_forward_post_norm, scale)
+    if extras is None or hidden.branch is not None:  # Streams have extra columns only for their n-gram layer.
         return hidden
+    x = hidden.values
     if block.layer_input:
-        return _add_layer_input(step, block.layer_input, layer, hidden, extras, block.stream_scale)
-    features = extras[:, layer * hidden.shape[1] : (layer + 1) * hidden.shape[1]]
-    return rowwise.blend(step.queue, features, hidden, residual=hidden) if features.numel() else hidden
+        return Sum(_add_layer_input(step, block.layer_input, layer, x, extras, block.stream_scale))
+    features = extras[:, layer * x.shape[1] : (layer + 1) * x.shape[1]]
+    return Sum(rowwise.blend(step.queue, features, x, residual=x)) if features.numel() else hidden
 
 
 def _add(
     step: Step,
     block: Block,
-    hidden: torch.Tensor,
-    run: Callable[..., torch.Tensor],
-    norm: Norm | None,
+    hidden: Sum,
+    norm: Norm | StreamMix | None,
+    run: Callable[[torch.Tensor, Norm | None, torch.Tensor | None], torch.Tensor],
+    post_norm: Norm | None,
     stream_scale: torch.Tensor | None = None,
-) -> torch.Tensor:
-    if norm is None and stream_scale is None and block.branch_scale == 1:
-        return run(residual=hidden)
-    branch = run(residual=None)
-    return rowwise.blend(step.queue, branch, branch, norm, hidden, block.branch_scale, stream_scale)
+) -> Sum:
+    """Adds a branch to the residual. `run` takes an input, a norm for it, and a residual."""
+    if isinstance(norm, StreamMix):
+        x, streams = mix_streams(step, norm, hidden)
+        return streams._replace(branch=run(x, None, None))
+    x = hidden.values
+    if post_norm is None and stream_scale is None and block.branch_scale == 1:
+        return Sum(run(x, norm, x))
+    branch = run(x, norm, None)
+    return Sum(rowwise.blend(step.queue, branch, branch, post_norm, x, block.branch_scale, stream_scale))
 
 
 def _first_weights(part: FeedForward) -> Sequence[torch.Tensor]:

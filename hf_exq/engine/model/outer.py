@@ -27,6 +27,7 @@ class OuterLayers:
         self.family = family = family_of(getattr(self.body, "config", model.config))
         self.is_wrapped = self.body is not model.base_model
         self._is_own = not self.is_wrapped or type(model).__name__.startswith(f"{family.name}For")
+        self._hidden_size = self.body.config.hidden_size
         self._placeholders: list[int] = []
         self._embedded_ids: torch.Tensor | None = None
         self.must_call_model, names = False, (family.name, *VISION_MODELS.values())
@@ -79,4 +80,7 @@ class OuterLayers:
         return self._embedded_ids[tokens]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """`hidden` is a step's result, which may end in residual streams."""
+        if hidden.shape[-1] > self._hidden_size:
+            hidden = hidden[..., : self._hidden_size]
         return self.logit_rule.apply(self.head(hidden).to(hidden.device))

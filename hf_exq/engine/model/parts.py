@@ -8,6 +8,7 @@ from hf_exq.ops.attention.paged import Heads, KvShape, TiledHeads, TokenShape
 from hf_exq.ops.experts.matmul import GatedExperts
 from hf_exq.ops.experts.routing import Rule, Scorer
 from hf_exq.ops.linear.matmul import Part
+from hf_exq.ops.ngrams import Hashes, NgramGate
 from hf_exq.ops.recurrence import StateShape
 from hf_exq.ops.rowwise import Activation, Norm
 
@@ -88,6 +89,29 @@ class LayerInput(NamedTuple):
     norm: Norm
 
 
+class StreamMix(NamedTuple):
+    """Qwen4's stand-in for a norm. It mixes several residual streams into one input.
+
+    With each stream normalised, that is mean(sigmoid(up(silu(down(normed) / streams))) * normed). The part's output is
+    then added to each stream, times 2 sigmoid(inject(normed) / streams).
+    """
+
+    streams: int
+    norm: Norm
+    down: Projection
+    up: Projection
+    inject: Projection | None  # The mix after the last layer has none.
+
+
+class NgramLayer(NamedTuple):
+    """Qwen4's embedding of each token's last n-grams, which is gated into the streams."""
+
+    hashes: Hashes
+    table: Any  # the `table` of a MappedEmbedding
+    inputs: Projection  # It gives a key for each stream, and then the value.
+    gate: NgramGate
+
+
 class Block(NamedTuple):
     """A decoder layer. For the mixer and then the feed-forward, x += branch_scale * post_norm(part(norm(x))).
 
@@ -95,19 +119,23 @@ class Block(NamedTuple):
     outputs.
     """
 
-    mixer_norm: Norm | None
+    mixer_norm: Norm | StreamMix | None
     mixer: Mixer | None
-    feed_forward_norm: Norm | None
+    feed_forward_norm: Norm | StreamMix | None
     feed_forward: FeedForward | None
     mixer_post_norm: Norm | None = None
     feed_forward_post_norm: Norm | None = None
     branch_scale: float = 1.0
     layer_input: LayerInput | None = None
     stream_scale: torch.Tensor | None = None
+    ngrams: NgramLayer | None = None  # They are added before a recurrent mixer, and share its state.
 
     @property
     def cached(self) -> TokenShape | StateShape | None:
-        return None if self.mixer is None else self.mixer.cached
+        own: Any = None if self.mixer is None else self.mixer.cached
+        if self.ngrams is None:
+            return own
+        return own._replace(windows=(*own.windows, self.ngrams.gate.window, self.ngrams.hashes.window))
 
     @property
     def heads(self) -> TiledHeads | None:

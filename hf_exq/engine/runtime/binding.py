@@ -23,6 +23,8 @@ class BoundModel:
         self._state = engine_of(body)
         self.decoder, self._pinned, unconfirmed = self._state.describe(body)
         self.kernels = self.decoder.kernels
+        for table in self.decoder.tables:  # A graph's replay could not report a file that has changed.
+            table.check()
         device_type = self.kernels.device.type
         if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) != self.decoder.dtype:
             raise Unsupported("autocast is on, to another dtype than the model's")

@@ -18,7 +18,7 @@ from hf_exq.engine.step.pages import PageFormat
 from hf_exq.ops.attention import long_runs
 from hf_exq.ops.attention.paged import MAX_HEAD_SIZE
 from hf_exq.ops.experts.lora import Copies
-from hf_exq.ops.launch import abi
+from hf_exq.ops.launch import abi, lending
 from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.launch.library import Library
 from hf_exq.ops.launch.queue import Queue, SideStream
@@ -44,6 +44,12 @@ class BuiltStep(NamedTuple):
     graph: Graph
     embedded: torch.Tensor
     normed: torch.Tensor
+
+
+def _past_copy_bytes(model: StepModel, segments: Sequence[Segment]) -> int:
+    """Estimates the memory that a long run needs, as it attends to a copy of one layer's past."""
+    format, longest = model.format, max(each.sequence.length for each in segments)
+    return 2 * sum(format.page_bytes) * longest // (len(model.decoder.attention_heads) * format.page_tokens)
 
 
 class Runner:
@@ -108,14 +114,15 @@ class Runner:
         decoder = model.decoder
         if not decoder.is_spread:
             return self._run(model, 0, segments, embedded, last_only, layer_inputs, aside)
-        hidden, extras = embedded.tensor_split([decoder.hidden_size], dim=1)
+        hidden, extras = embedded.tensor_split([decoder.residual_size], dim=1)
         for partition, runner in enumerate((self, *self._later)):  # torch's copies order the devices' streams.
             given = torch.cat([each.to(runner.kernels.device) for each in (hidden, extras)], dim=1)
             hidden = runner._run(
                 model, partition, segments, given, last_only and partition == len(self._later), layer_inputs
             )
-        last = decoder.norm_kernels
-        return rms_norm(Queue(last), hidden.to(last.device), decoder.norm).to(self.kernels.device)
+        if decoder.norm_is_apart:
+            hidden = rms_norm(Queue(decoder.norm_kernels), hidden.to(decoder.norm_kernels.device), decoder.norm)
+        return hidden.to(self.kernels.device)
 
     def _run(
         self,
@@ -131,6 +138,7 @@ class Runner:
         decodes = all(segment.decodes for segment in segments)
         buckets = DECODE_BUCKETS if decodes else PROMPT_BUCKETS
         blocks = model.decoder.tile_blocks
+        lending.start_step(self.kernels.device, 0 if decodes else _past_copy_bytes(model, segments), batch.rows)
         if batch.rows > buckets[-1] or layer_inputs is not None:
             return self._launch(model, batch, embedded, decodes, last_only, layer_inputs)
 

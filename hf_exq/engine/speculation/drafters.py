@@ -13,7 +13,6 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from hf_exq.engine.model.parts import BesideMlp, Mixture
 from hf_exq.engine.runtime.runner import StepModel
 from hf_exq.engine.step.pages import PageFormat, Sequence
 from hf_exq.ops.launch.library import Library
@@ -34,7 +33,7 @@ class Costs(NamedTuple):
     @classmethod
     def of(cls, model: StepModel, most: int = MAX_DRAFTS) -> "Costs":
         costs = cls(most=most)
-        if any(isinstance(block.feed_forward, Mixture | BesideMlp) for block in model.decoder.blocks):
+        if any(hasattr(block.feed_forward, "experts") for block in model.decoder.blocks):
             costs = costs._replace(draft=0.25)  # Each token reads its own experts.
         if state_bytes := model.format.state_bytes:
             costs = costs._replace(draft=costs.draft + 0.02, most=min(most, max(1, STATES_BYTES // state_bytes)))

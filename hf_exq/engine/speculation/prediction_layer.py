@@ -23,9 +23,16 @@ from hf_exq.ops.layout import STAGE, to_kernel
 from hf_exq.quantize.rounding import round_to_nearest
 
 PREFIX = "mtp."
-MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+MODEL_TYPES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen4_text", "qwen4_moe_text", "qwen4_exp_text")
 _HEAD_ROWS = 8192  # The head is rounded this many rows at a time, to save memory. They must be whole tiles.
-_JOIN = tuple(f"{PREFIX}{name}.weight" for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"))
+
+
+def _join_shapes(config: Any) -> dict[str, tuple[int, ...]]:
+    """Names the tensors that join an embedding and a hidden state: their two norms, and then any projections."""
+    size, streams = config.hidden_size, getattr(config, "hc_count", 1)
+    shapes: dict[str, tuple[int, ...]] = {"pre_fc_norm_embedding": (size,), "pre_fc_norm_hidden": (streams * size,)}
+    shapes |= {"fc": (size, 2 * size)} if streams == 1 else dict.fromkeys(("fc_embedding", "fc_hidden"), (size, size))
+    return {f"{PREFIX}{name}.weight": shape for name, shape in shapes.items()}
 
 
 def is_dense(info: TensorInfo) -> bool:
@@ -45,7 +52,7 @@ def read_tensors(config: Any, index: Mapping[str, TensorInfo]) -> dict[str, torc
     own = {name: each for name, each in index.items() if name.startswith(PREFIX)}
     if config.get_text_config().model_type not in MODEL_TYPES or not own:
         return {}
-    if not (all(map(is_dense, own.values())) and own.keys() > set(_JOIN)):
+    if not (all(map(is_dense, own.values())) and own.keys() > _join_shapes(config.get_text_config()).keys()):
         warn_once(f"{PREFIX}* is left out, as it is no whole and dense layer in safetensors files.")
         return {}
     return map_tensors(own)
@@ -59,14 +66,20 @@ def prediction_tensors(model: Any) -> Any:
 class PredictionLayer(NamedTuple):
     body: Any  # a model with only that layer and its last norm
     embedding_norm: torch.Tensor
-    hidden_norm: torch.Tensor
+    hidden_norm: torch.Tensor  # [streams, hidden size]
     projection: torch.Tensor
     head: QuantLinear | None  # a 4-bit copy of the model's head, as reading the head is most of a draft's cost
 
     def join(self, embedded: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
-        parts = ((embedded, self.embedding_norm), (hidden, self.hidden_norm))
-        normed = [torch.rms_norm(x, x.shape[-1:], weight, self.body.config.rms_norm_eps) for x, weight in parts]
-        return torch.nn.functional.linear(torch.cat(normed, dim=-1), self.projection)
+        """Returns the layer's input, from the rows of `embed` and of a step. Each stream is joined alike."""
+        (streams, size), eps = self.hidden_norm.shape, self.body.config.rms_norm_eps
+        tokens = torch.rms_norm(
+            embedded[:, : streams * size].unflatten(1, (-1, size)), [size], self.embedding_norm, eps
+        )
+        states = torch.rms_norm(hidden[:, -streams * size :].unflatten(1, (-1, size)), [size], None, eps)
+        return torch.nn.functional.linear(
+            torch.cat([tokens, states * self.hidden_norm], dim=2), self.projection
+        ).flatten(1)
 
 
 def _rounded_head(head: Any, like: torch.Tensor) -> QuantLinear | None:
@@ -80,13 +93,14 @@ def _rounded_head(head: Any, like: torch.Tensor) -> QuantLinear | None:
 
 def _load(tensors: Mapping[str, torch.Tensor], config: Any, head: Any, like: torch.Tensor) -> PredictionLayer:
     """Loads the layer as a small checkpoint of its own, so that it is checked and rounded like any other."""
-    hidden, config = config.hidden_size, copy.deepcopy(config)
-    if [tensors[name].shape for name in _JOIN] != [(hidden,), (hidden,), (hidden, 2 * hidden)]:
-        raise ValueError(f"The shapes of {', '.join(_JOIN)} do not fit a hidden size of {hidden}. Download it again.")
+    hidden, config, join = config.hidden_size, copy.deepcopy(config), _join_shapes(config)
+    if any(tensors[name].shape != shape for name, shape in join.items()):
+        raise ValueError(f"The shapes of {', '.join(join)} do not fit a hidden size of {hidden}. Download it again.")
     vars(config).pop("quantization_config", None)
     config.update({"num_hidden_layers": 1, "layer_types": ["full_attention"], "vocab_size": 1})
+    config.update({"ple_layer_ids": []} if hasattr(config, "ple_layer_ids") else {})
     config.update(dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")) | {"tie_word_embeddings": True})
-    layer = {name.replace(PREFIX, "model.", 1): each for name, each in tensors.items() if name not in _JOIN}
+    layer = {name.replace(PREFIX, "model.", 1): each for name, each in tensors.items() if name not in join}
     with scratch_folder() as folder, torch.random.fork_rng([like.device] if like.is_cuda else []):
         config.save_pretrained(folder)
         save_file(layer | {"model.embed_tokens.weight": torch.zeros(1, hidden)}, folder / "model.safetensors")
@@ -94,9 +108,9 @@ def _load(tensors: Mapping[str, torch.Tensor], config: Any, head: Any, like: tor
         body = AutoModelForCausalLM.from_pretrained(folder, **options).model
         for parameter in body.parameters():
             parameter.data = parameter.data.clone()  # On a CPU it may still be mapped from the file.
-    embedding_norm, hidden_norm, projection = (tensors[name].to(like.device, torch.float32) for name in _JOIN)
-    norms = (1 + embedding_norm).to(like), (1 + hidden_norm).to(like)
-    return PredictionLayer(body, *norms, projection.to(like), _rounded_head(head, like))
+    embedding_norm, hidden_norm, *projections = (tensors[name].to(like.device, torch.float32) for name in join)
+    norms = (1 + embedding_norm).to(like), (1 + hidden_norm).to(like).view(-1, hidden)
+    return PredictionLayer(body, *norms, torch.cat(projections, dim=1).to(like), _rounded_head(head, like))
 
 
 def prediction_layer(tensors: Mapping[str, torch.Tensor], outer: OuterLayers) -> PredictionLayer:

@@ -115,12 +115,16 @@ def save_with_prediction_layer(folder, case):
     kind, settings = TEXT_MODELS[case]
     dense_model(text_config(kind, settings)).save_pretrained(folder)
     one = text_config(kind, settings | {"num_hidden_layers": 1, "layer_types": [FULL]})
+    one.ple_layer_ids, size = [], one.hidden_size
     layer = dense_model(one, seed=1)
     layer.save_pretrained(folder / "layer")
     own = {f"mtp.{name}": each for name, each in layer.model.state_dict().items()}
     del own["mtp.embed_tokens.weight"]
-    own |= {f"mtp.pre_fc_norm_{name}.weight": 0.3 * torch.randn(64) for name in ("embedding", "hidden")}
-    own["mtp.fc.weight"] = 0.1 * torch.randn(64, 128)
+    streams = getattr(one, "hc_count", 1)
+    for name, count in (("embedding", 1), ("hidden", streams)):
+        own[f"mtp.pre_fc_norm_{name}.weight"] = 0.3 * torch.randn(count * size)
+        own |= {f"mtp.fc_{name}.weight": 0.1 * torch.randn(size, size)} if streams > 1 else {}
+    own |= {"mtp.fc.weight": 0.1 * torch.randn(size, 2 * size)} if streams == 1 else {}
     save_file(load_file(folder / "model.safetensors") | own, folder / "model.safetensors", {"format": "pt"})
     return own
 
@@ -131,21 +135,37 @@ def prediction_logits(kernels, model, own, folder):
     layer = dense_twin(load(folder / "layer", dtype=torch.float16, device_map=kernels.device)).model
     rounded_head = round_to_nearest(model.lm_head.weight, 4, STAGE, symmetric=True).dequantize().float()
 
+    def weight(name):
+        return own[f"mtp.{name}.weight"].to(model.device)
+
+    def normed(name, x):
+        gains = 1 + weight(f"pre_fc_norm_{name}").view(-1, x.shape[-1])
+        return x * x.square().mean(-1, True).rsqrt() * gains
+
+    def after_streams(ids, last):
+        """Qwen4's layer reads each stream from before the model's last mix, and starts its own streams from those."""
+        seen = []
+        with twin.model.hyper_connection_mixer.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs)):
+            twin.model(ids[:, :-1])
+        embedded = twin.model.embed_tokens(ids[:, 1:])[:, -last:]
+        joined = normed("hidden", seen[0][:, -last:].unflatten(2, (-1, embedded.shape[2]))) @ weight("fc_hidden").T
+        joined += (normed("embedding", embedded) @ weight("fc_embedding").T)[:, :, None]
+        with layer.layers[0].register_forward_pre_hook(lambda *_: joined.flatten(2)):
+            return layer(inputs_embeds=embedded).last_hidden_state[0] @ rounded_head.T
+
     @torch.no_grad()
     def logits(tokens, last=0):
         ids = torch.tensor([tokens], device=model.device)
+        if "mtp.fc.weight" not in own:
+            return after_streams(ids, last)
         parts = {"embedding": twin.model.embed_tokens(ids[:, 1:]), "hidden": twin.model(ids[:, :-1]).last_hidden_state}
-        normed = [
-            x * x.square().mean(-1, True).rsqrt() * (1 + own[f"mtp.pre_fc_norm_{n}.weight"].to(x))
-            for n, x in parts.items()
-        ]
-        joined = torch.cat(normed, -1)[:, -last:] @ own["mtp.fc.weight"].T.to(ids.device)
+        joined = torch.cat([normed(*each) for each in parts.items()], -1)[:, -last:] @ weight("fc").T
         return layer(inputs_embeds=joined).last_hidden_state[0] @ rounded_head.T
 
     return logits
 
 
-@pytest.mark.parametrize("case", ["qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("case", ["qwen3_5", "qwen3_5_moe", "qwen4_exp"])
 @pytest.mark.usefixtures("fused_throughout", "cheap_drafts")
 def test_the_prediction_layer_survives_a_save_and_drafts_by_its_formula(kernels, drafts, tmp_path, monkeypatch, case):
     own = save_with_prediction_layer(tmp_path / "dense", case)

@@ -36,7 +36,8 @@ def read_delta_net(read: Reader, module: Any) -> DeltaNet:
     heads = delta.DeltaHeads(module.num_k_heads, module.num_v_heads)
     if (module.head_k_dim, module.head_v_dim, module.conv_kernel_size) != (size, size, delta.TAPS):
         raise Unsupported(f"only delta nets with heads of {size} and a convolution of {delta.TAPS} are fused")
-    if {module.activation, getattr(norm, "activation", "silu")} - {"silu", "swish"} or convolution.bias is not None:
+    gate = getattr(norm, "activation", "silu")
+    if {module.activation, "silu" if gate == "sigmoid" else gate} - {"silu", "swish"} or convolution.bias is not None:
         raise Unsupported("a delta net has a bias, or another activation than SiLU")
     hidden, count = read.config.hidden_size, heads.value_heads
     rule = delta.DeltaRule(
@@ -45,6 +46,7 @@ def read_delta_net(read: Reader, module: Any) -> DeltaNet:
         read.exact(module.A_log, count, "decay"),
         read.exact(module.dt_bias, count, "decay"),
         Norm(read.vector(norm.weight, size, "norm"), norm.variance_epsilon),
+        gate == "sigmoid",
     )
     if hasattr(module, "in_proj_qkvz"):
         return DeltaNet(
