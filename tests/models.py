@@ -15,6 +15,7 @@ import hf_exq
 from hf_exq import QuantLinear
 from hf_exq.nn.experts.module import QuantExperts
 from hf_exq.nn.linear import PackedMatrix
+from hf_exq.nn.mapped import mapped_embeddings
 
 SIZES = {
     "vocab_size": 96, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4,
@@ -72,6 +73,9 @@ def dense_twin(model):
     for name, experts in mixtures(model).items():
         state = {key: value for key, value in state.items() if not re.match(rf"{name}\.\w+_stack\.", key)}
         state |= {f"{name}.{weight}": experts.dequantize(weight, torch.float32) for weight in experts.form.weights}
+    for name, embedding in mapped_embeddings(model).items():
+        del state[f"{name}._extra_state"]
+        state[f"{name}.weight"] = embedding.weight.float()
     twin.load_state_dict(_fuse_experts(state))
     return apply_swiglu_limit(twin).to(model.device).eval()
 

@@ -45,7 +45,10 @@ class Room(NamedTuple):
         rows = memory.free // 2 // (4 * layers * keys * budget.length)
         batch_tokens = memory.spare // 2 // (ACTIVATION_BYTES * WIDEST_MLP * hidden)
         fitted = _doubled(1, min(rows, MOST_ROWS)), _doubled(BATCH_TOKENS, min(batch_tokens, MOST_BATCH_TOKENS))
-        return cls(*fitted, memory.spare // 2 > 2 * 4 * budget.tokens * hidden, memory.to_park)
+        state_bytes = (
+            4 * budget.tokens * hidden * getattr(config, "hc_count", 1)
+        )  # Qwen4's residual is that much wider.
+        return cls(*fitted, memory.spare // 2 > 2 * state_bytes, memory.to_park)
 
 
 def _doubled(least: int, most: int) -> int:

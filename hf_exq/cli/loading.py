@@ -1,5 +1,6 @@
 """Loads a model for any command: quantized, on the available devices, and with no code from its repository."""
 
+import contextlib
 from typing import Any
 
 from peft import PeftModel
@@ -10,6 +11,8 @@ from hf_exq.cli.model_class import check_no_unused_tensors
 from hf_exq.cli.sources import adapter_weights
 from hf_exq.formats.gguf.file import is_gguf
 from hf_exq.formats.index import index_checkpoint
+from hf_exq.loading.files.repository import Checkpoint
+from hf_exq.loading.tables import has_tables, mapping_tables
 
 _PREFIX = "base_model.model."  # the prefix of the keys in an adapter's weights
 # These are the embedding's tensor names when it is saved alone, under a LoRA, and under trainable tokens.
@@ -40,7 +43,11 @@ def load_weights(inputs: Inputs, **options: Any) -> Any:
     if inputs.dtype != "auto":
         options["dtype"] = inputs.dtype
     options = {"device_map": "auto", "trust_remote_code": False, **inputs.repository.options, **options}
-    model, report = inputs.loading_class.from_pretrained(inputs.name, output_loading_info=True, **options)
+    with contextlib.ExitStack() as context:
+        if "quantization_config" not in options and has_tables(inputs.config) and not inputs.gguf:
+            index = inputs.repository.weights(None, safetensors_only=False)
+            context.enter_context(mapping_tables(Checkpoint(inputs.name, None, index, {})))
+        model, report = inputs.loading_class.from_pretrained(inputs.name, output_loading_info=True, **options)
     check_no_unused_tensors(inputs.name, inputs.config, inputs.model_class, report["unexpected_keys"])
     # With a quantization config, the loader has checked this itself.
     if "quantization_config" not in options and (missing := report["missing_keys"]):

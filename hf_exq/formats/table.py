@@ -24,7 +24,7 @@ from hf_exq.formats.gguf import blocks
 RowFormat = torch.dtype | GGMLQuantizationType
 
 PIECE_BYTES = 32 << 20
-_SAMPLED_ROWS = 64
+_SAMPLED_ROWS, _FINGERPRINT_BYTES = 64, 16
 _serials = itertools.count()
 
 
@@ -68,33 +68,41 @@ class _OpenFile:
         )
 
 
-class MappedTable:
+class TableShape:
+    """A table's size and format. It stands in for the table while a load is planned from the headers."""
+
+    fingerprint = bytes(_FINGERPRINT_BYTES)
+
+    def __init__(self, rows: int, width: int, format: RowFormat) -> None:
+        self.rows, self.width, self.format = rows, width, format
+        block, block_bytes = (1, format.itemsize) if isinstance(format, torch.dtype) else GGML_QUANT_SIZES[format]
+        self.row_bytes = width // block * block_bytes
+        self.nbytes = rows * self.row_bytes
+
+
+class MappedTable(TableShape):
     """The rows of `shards`, one after another. A value is what `format` decodes to, times `scale`. It never changes."""
 
     def __init__(self, shards: Iterable[Shard], width: int, format: RowFormat, scale: float = 1.0) -> None:
         self.shards = tuple(each._replace(path=each.path.absolute()) for each in shards if each.rows)
-        self.width, self.format, self.scale = width, format, scale
-        block, block_bytes = (1, format.itemsize) if isinstance(format, torch.dtype) else GGML_QUANT_SIZES[format]
-        self.row_bytes = width // block * block_bytes
         self.ends = list(itertools.accumulate(each.rows for each in self.shards))
-        self.rows = self.ends[-1]
+        super().__init__(self.ends[-1], width, format)
+        self.scale = scale
         self.failure = ctypes.c_int()  # A step's lookup cannot raise, so it leaves its errno here.
         self.files = {path: _OpenFile(path) for path in dict.fromkeys(each.path for each in self.shards)}
         self._serial = next(_serials)
         self.fingerprint = self._sample()
 
     @classmethod
-    def of_tensor(cls, weight: torch.Tensor, scale: float = 1.0) -> Self:
-        """Returns a table of rows that are in memory, which it writes to a temporary file."""
+    def of_tensors(cls, parts: Iterable[torch.Tensor], scale: float = 1.0) -> Self:
+        """Returns a table of runs of rows that are in memory, which it writes to a temporary file."""
         with tempfile.NamedTemporaryFile() as file:
-            for piece in weight.detach().split(max(1, PIECE_BYTES // weight[0].nbytes)):
-                file.write(piece.cpu().contiguous().view(torch.uint8).numpy().data)
+            rows = 0
+            for part in parts:
+                file.write(part.detach().cpu().contiguous().view(torch.uint8).numpy().data)
+                rows += len(part)
             file.flush()
-            return cls([Shard(Path(file.name), 0, len(weight))], weight.shape[1], weight.dtype, scale)
-
-    @property
-    def nbytes(self) -> int:
-        return self.rows * self.row_bytes
+            return cls([Shard(Path(file.name), 0, rows)], part.shape[1], part.dtype, scale)
 
     def read(self, ids: torch.Tensor) -> torch.Tensor:
         """Returns the stored bytes of these rows, as uint8 [len(ids), row_bytes]. The ids are int64 on the CPU."""
@@ -147,7 +155,7 @@ class MappedTable:
             file, offset = self._place(row)
             file.read_into(memoryview(data), offset)
             digest.update(data)
-        return digest.digest()[:16]
+        return digest.digest()[:_FINGERPRINT_BYTES]
 
     def _place(self, row: int) -> tuple[_OpenFile, int]:
         shard = self.shards[number := bisect.bisect(self.ends, row)]

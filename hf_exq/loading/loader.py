@@ -21,6 +21,7 @@ from hf_exq.loading.files.tensors import TensorReader, TensorSlice
 from hf_exq.loading.kept import open_entry, read_weight
 from hf_exq.loading.offloading import DiskIndex, pin
 from hf_exq.loading.plan import Plan
+from hf_exq.loading.tables import open_tables
 from hf_exq.loading.unused import unused_tensor
 from hf_exq.nn.embedding import tie_packed
 from hf_exq.nn.experts.stack import ExpertStack
@@ -105,6 +106,7 @@ class Loader(TensorReader):
         devices = module_devices(self.plan, device_map)
         kept = self.plan.kept and self.enter_context(open_entry(self.plan.kept))
         keys = [f"{name}.{LAYOUT_KEY}" for name in self.plan.quantized]
+        keys += open_tables(model, self.plan.tables, self)
         tied = self._ties(model, devices)
         for name in [
             *self.plan.dense,
@@ -209,7 +211,7 @@ def _has_float_origin(source: Any) -> bool:
 
 
 def _is_dense_gguf(info: TensorInfo) -> bool:
-    return info.gguf is not None and info.is_dense_float
+    return info.gguf is not None and not info.is_gguf_blocks
 
 
 def module_devices(plan: Plan, device_map: dict[str, Any] | None) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from hf_exq.loading.files.repository import Checkpoint
 from hf_exq.loading.files.tensors import TensorSlice
 from hf_exq.loading.names import KeyMap
 from hf_exq.loading.selection import block_linears, excluded_modules, features, is_plain_linear, is_written_to
+from hf_exq.loading.tables import StoredTable, plan_tables, without_tables
 from hf_exq.loading.unbuilt import check_overrides
 from hf_exq.loading.unused import check_unused
 from hf_exq.log import warn_once
@@ -49,6 +50,7 @@ class Plan:
     tied: dict[str, str] = field(default_factory=dict)  # head -> the packed embedding whose weight it shares
     mixtures: list[MixturePlan] = field(default_factory=list)  # the mixtures whose stacks are in `quantized`
     assembled: dict[str, Assembled] = field(default_factory=dict)  # by the names of dense parameters
+    tables: dict[str, StoredTable] = field(default_factory=dict)  # embeddings whose rows stay in the files
     unflipped: set[str] = field(default_factory=set)  # keys of stacks that transformers must be given transposed
     extra_biases: dict[str, str] = field(default_factory=dict)  # layer -> key of a bias that the model lacks
     unused_biases: list[str] = field(default_factory=list)  # keys that are harmless only if all zero
@@ -56,6 +58,7 @@ class Plan:
     transposed: set[str] = field(default_factory=set)  # GPT-2's Conv1D, whose dense weight is [in, out]
     packed_on_host: set[str] = field(default_factory=set)  # layers whose GPU has no room to pack them
     pinned: dict[str, torch.Tensor] = field(default_factory=dict)  # host memory for what overflows the GPU
+    cache_limit: int | None = None  # the GPU's limit, if what it has spare is to cache the pinned experts
     kept: Path | None = None  # the cache's entry with the quantized layers, if they were calibrated before
     is_left_empty: bool = False  # whether the quantized layers stay placeholders, for another rank to fill
     is_checked: bool = False  # whether the settings have been tested against the data
@@ -74,7 +77,8 @@ class Plan:
     @property
     def keys(self) -> set[str]:
         """The keys of the tensors that the planned weights are made of."""
-        sources: list[Any] = [*self.mixtures, *self.assembled.values(), *(self.quantized | self.dense).values()]
+        sources: list[Any] = [*self.mixtures, *self.assembled.values(), *self.tables.values()]
+        sources += (self.quantized | self.dense).values()
         keys = ([each.key] if isinstance(each, TensorSlice) else each.keys for each in sources)
         return set(self.extra_biases.values()).union(*keys)
 
@@ -84,9 +88,10 @@ def plan_load(
 ) -> Plan:
     """Check the checkpoint against the model, replace the layers to quantize with placeholders, and return the plan."""
     check_overrides(model, checkpoint, transforms)
-    mixtures = plan_mixtures(model, checkpoint, transforms, options.modules_to_not_convert)
+    tables = plan_tables(model, checkpoint, transforms)
+    mixtures = plan_mixtures(model, without_tables(checkpoint, tables), transforms, options.modules_to_not_convert)
     plan = Plan(checkpoint, mixtures.transforms, dense=dict(mixtures.slices), mixtures=mixtures.stacked)
-    plan.assembled, plan.unflipped = mixtures.assembled, mixtures.unflipped
+    plan.assembled, plan.unflipped, plan.tables = mixtures.assembled, mixtures.unflipped, tables
     checkpoint, transforms = mixtures.rest, mixtures.transforms
     if checkpoint.settings:
         plan.activation_scales = scale_activations(model, checkpoint, transforms)

@@ -1,5 +1,6 @@
 """Selects the layers of a dense model that get quantized."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,9 @@ from hf_exq import upstream
 
 # Rounding a router changes which experts run, and saves next to nothing.
 ROUTERS = frozenset({"gate", "router", "shared_expert_gate"})
+# Qwen4's mixes of streams, indexer and n-gram layer gate or select what all other layers read. Its producers leave them
+# dense, and so other engines expect that.
+_DENSE_PARTS = re.compile(r"Qwen4\w*(GatedResidual|QSAIndexer|PLELayer)")
 _RESCALED_BY_RWKV = (".attention.output", ".feed_forward.value")
 
 
@@ -48,7 +52,7 @@ def tied_modules(model: Any) -> set[str]:
 
 
 def block_linears(model: Any) -> list[str]:
-    """List the linear layers in the language model's repeated blocks, leaving out heads, routers and towers.
+    """List the linear layers in the language model's repeated blocks, leaving out heads, routers, gates and towers.
 
     If that finds none, as in a speech encoder, the blocks of all the model's parts count.
     """
@@ -60,7 +64,7 @@ def block_linears(model: Any) -> list[str]:
             wanted = anywhere or type(parent.config) is text_config
         in_block = wanted and (in_block or isinstance(parent, nn.ModuleList))
         for name, child in parent.named_children():
-            if name in ROUTERS:
+            if name in ROUTERS or _DENSE_PARTS.fullmatch(type(child).__name__):
                 continue
             if not is_plain_linear(child):
                 yield from walk(child, f"{prefix}{name}.", wanted, in_block, anywhere)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from hf_exq.formats.table import MappedTable, RowFormat
+from hf_exq.formats.table import MappedTable, RowFormat, TableShape
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.launch.library import Library
@@ -20,21 +20,17 @@ def _format_code(format: RowFormat) -> int | None:
     return abi.CONSTANTS.get(f"ROW_{_FLOAT_NAMES.get(format) if isinstance(format, torch.dtype) else format.name}")
 
 
-def can_look_up(table: MappedTable) -> bool:
+def can_look_up(table: TableShape) -> bool:
     """Whether the kernels can decode the table's rows."""
     return _format_code(table.format) is not None and table.row_bytes <= abi.CONSTANTS["MAX_ROW_BYTES"]
 
 
 class _Mailbox:
-    """Pinned memory for one lookup at a time. It holds the table's files open, as a queued read may outlive the table."""
+    """Pinned memory for one lookup at a time. It keeps the files open, as a queued read may outlive the table."""
 
     def __init__(self, kernels: Library, table: MappedTable, rows: int) -> None:
-        shards = (abi.Shard * len(table.shards))(
-            *(
-                (end, each.offset, table.files[each.path].descriptor)
-                for end, each in zip(table.ends, table.shards, strict=True)
-            )
-        )
+        places = ((each.offset, table.files[each.path].descriptor) for each in table.shards)
+        shards = (abi.Shard * len(table.shards))(*((end, *at) for end, at in zip(table.ends, places, strict=True)))
         self.handle, self.rows = ctypes.c_void_p(), rows
         sizes = len(shards), table.row_bytes, rows
         kernels.call("exq_mailbox_create", ctypes.byref(self.handle), shards, *sizes, ctypes.byref(table.failure))

@@ -28,6 +28,7 @@ from hf_exq.ops.launch import library
 from hf_exq.parallel import ranks
 from hf_exq.parallel.first_rank import waits_for_first_rank
 from hf_exq.placement.budget import MemoryBudget
+from hf_exq.placement.caching import start_cache
 from hf_exq.saving.checkpoint import SourceFormat, StandardCheckpoint, standard_checkpoint
 from hf_exq.saving.dequantizing import dequantize_model
 from hf_exq.saving.experts import as_mxfp4, split_experts
@@ -146,6 +147,8 @@ class ExqQuantizer(HfQuantizer):
         if loader and calibration.tokens:
             budget = functools.partial(MemoryBudget, model, loader.plan, max_memory=self.keywords.max_memory)
             calibration.run(model, loader, lambda tokens: budget(tokens).measure())
+        if loader:
+            start_cache(model, loader.plan.cache_limit)
         enable_engine(model, self.quantization_config.fast_decode)
         return model
 

@@ -9,6 +9,7 @@ from hf_exq.loading.selection import is_plain_linear
 from hf_exq.nn.activation import scaled_inputs
 from hf_exq.nn.experts.module import QuantExperts
 from hf_exq.nn.linear import PackedLayer
+from hf_exq.nn.mapped import mapped_embeddings
 
 
 def _refusal(problem: str) -> ValueError:
@@ -43,6 +44,8 @@ def check_loadable(model: nn.Module, state: Mapping[str, Any], prefix: str, meta
     layers = {name: module for name, module in model.named_modules() if isinstance(module, PackedLayer)}
     for name, layer in layers.items():
         layer.weight_to_load(state, f"{prefix}{name}.", metadata)
+    for name, embedding in mapped_embeddings(model).items():
+        embedding.check_state(state, f"{prefix}{name}.")
     if layers and any(key.endswith(".qweight") for key in state):
         check_same_layers(model, state, prefix)
         if dense := next((name for name in layers if f"{prefix}{name}.weight" in state), None):

@@ -22,6 +22,7 @@ from hf_exq.formats.gguf.tokenizer import read_generation_config
 from hf_exq.loading.files.gguf import GgufRepository, find_gguf, has_only_gguf, names_gguf
 from hf_exq.loading.files.repository import Repository
 from hf_exq.loading.files.tensors import TensorReader
+from hf_exq.loading.tables import is_table_key, mapping_tables
 from hf_exq.log import warn_once
 from hf_exq.patches.auto_classes import classes_that_load
 from hf_exq.patches.loading import pipelines, routing
@@ -98,11 +99,12 @@ def _load(cls: Any, source: GgufRepository, args: Any, kwargs: dict[str, Any]) -
         kwargs["quantization_config"] = ExqConfig()
     if kwargs.get("quantization_config") is None:  # A dense file is quantized only on request.
         with TensorReader(checkpoint) as reader:
-            state = {key: reader.read(key) for key in checkpoint.index}
+            state = {key: reader.read(key) for key in checkpoint.index if not is_table_key(key)}
     kwargs["generation_config"] = kwargs.get("generation_config") or read_generation_config(source.file)
     token = routing.current_gguf.set(checkpoint)
     try:
-        loaded = model_class.from_pretrained(None, *args, config=config, state_dict=state, **kwargs)
+        with mapping_tables(checkpoint):
+            loaded = model_class.from_pretrained(None, *args, config=config, state_dict=state, **kwargs)
     finally:
         routing.current_gguf.reset(token)
     model = loaded[0] if isinstance(loaded, tuple) else loaded

@@ -11,7 +11,9 @@ from typing import Any
 
 from transformers import modeling_utils
 
+from hf_exq.loading.files.tensors import TensorReader
 from hf_exq.loading.loader import Loader
+from hf_exq.loading.tables import dense_load, open_tables, plan_tables
 from hf_exq.parallel import ranks
 from hf_exq.patching import Patcher
 from hf_exq.plugin.quantizer import ExqQuantizer
@@ -20,11 +22,24 @@ from hf_exq.plugin.quantizer import ExqQuantizer
 def install(patch: Patcher) -> None:
     stock = modeling_utils.convert_and_load_state_dict_in_model
 
+    def load_dense(model: Any, state_dict: dict[str, Any], load_config: Any, *args: Any, **kwargs: Any) -> Any:
+        """Loads a model that hf-exq does not quantize. Its tables stay in the files too, if that was asked for."""
+        checkpoint = dense_load.get()
+        if not (checkpoint and (tables := plan_tables(model, checkpoint, load_config.weight_mapping or []))):
+            return stock(model, state_dict, load_config, *args, **kwargs)
+        with TensorReader(checkpoint, state_dict) as reader:
+            filled = open_tables(model, tables, reader)
+        taken = {key for table in tables.values() for key in table.keys}
+        others = {key: value for key, value in state_dict.items() if key not in taken}
+        report, offload_index = stock(model, others, load_config, *args, **kwargs)
+        report.missing_keys.difference_update(filled)
+        return report, offload_index
+
     @functools.wraps(stock)
     def load(model: Any, state_dict: dict[str, Any], load_config: Any, *args: Any, **kwargs: Any) -> Any:
         quantizer = load_config.hf_quantizer
         if not isinstance(quantizer, ExqQuantizer):
-            return stock(model, state_dict, load_config, *args, **kwargs)
+            return load_dense(model, state_dict, load_config, *args, **kwargs)
         dense_config = dataclasses.replace(load_config, hf_quantizer=None)
         plan, quantizer.plan = quantizer.plan, None
         if plan is None:  # The model is loaded already, so these are an adapter's weights.

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from hf_exq.nn.linear import uncounted_weights
+from hf_exq.nn.mapped import mapped_embeddings
 from hf_exq.patching import Patcher
 
 
@@ -20,6 +21,9 @@ def install(patch: Patcher) -> None:
         self: Any, only_trainable: bool = False, exclude_embeddings: bool = False, *args: Any, **kwargs: Any
     ) -> int:
         count = stock(self, only_trainable, exclude_embeddings, *args, **kwargs)
-        return count if only_trainable else count + uncounted_weights(self, exclude_embeddings)
+        if only_trainable:
+            return count
+        tables = () if exclude_embeddings else mapped_embeddings(self).values()
+        return count + uncounted_weights(self, exclude_embeddings) + sum(each.weight.numel() for each in tables)
 
     patch(PreTrainedModel, "num_parameters", num_parameters)
