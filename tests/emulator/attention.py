@@ -23,7 +23,8 @@ def _flash_attention_forward(
 ):
     """With the sequences' `bounds`, the tensors have no dimension for the batch."""
     tensors = [each.transpose(-3, -2).view(-1, *each.transpose(-3, -2).shape[-3:]) for each in (queries, keys, values)]
-    visible = _visible(queries.shape[-3], keys.shape[-3], bounds, window_size_left)
+    visible = _visible(queries.shape[-3], keys.shape[-3], bounds, window_size_left) if causal else None
+    assert queries.shape[-1] == keys.shape[-1] == values.shape[-1]
     assert bounds is None or (bounds.dtype == torch.int32 and rows == columns >= bounds.diff().max())
     out, totals = _attend(*tensors, scale, visible)
     return out.transpose(1, 2).contiguous().view(queries.shape), totals if bounds is None else totals[0], None, None

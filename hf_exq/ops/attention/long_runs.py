@@ -6,6 +6,7 @@ Even that costs about a second in each process, so it starts only after two chun
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ CHUNK_TOKENS = 4096  # the most in a step, and the queries of cuDNN's shapes
 PAST_BLOCKS = (4 * CHUNK_TOKENS, CHUNK_TOKENS)
 FEWEST_TOKENS = 512  # Fewer are left to our own kernel.
 CUDNN_HEAD_SIZE = 128  # the widest head that it takes
+
+KeysAndValues = tuple[torch.Tensor, torch.Tensor]
 
 _aten = torch.ops.aten  # the public functions give no log-sum-exp, or choose the kernel themselves
 
@@ -100,3 +103,23 @@ def attend(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, sequence: 
     if heads.variant.gated:
         out.mul_(with_gates[:, :, 1::2].sigmoid())
     return out.reshape(count, -1).contiguous()
+
+
+def attend_blocks(queries: torch.Tensor, blocks: Iterator[KeysAndValues], scale: float) -> torch.Tensor:
+    """Attends on keys and values that come a block at a time, to bound their memory. All are [tokens, heads, size].
+
+    The first block has the queries' own tokens, and the others their past. The result may be fp32.
+    """
+
+    def flash(block: KeysAndValues, causal: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        tensors, lengths = [each[None] for each in (queries, *block)], (len(queries), len(block[0]))
+        out, totals = _aten._flash_attention_forward(*tensors, None, None, *lengths, 0.0, causal, False, scale=scale)[
+            :2
+        ]
+        return out[0], totals[0].T[..., None]
+
+    out, totals = flash(next(blocks), True)
+    for more, more_totals in map(functools.partial(flash, causal=False), blocks):
+        out = out.float().lerp_(more.float(), (more_totals - totals).sigmoid_())
+        totals = torch.logaddexp(totals, more_totals)
+    return out

@@ -1,0 +1,294 @@
+// Attends on the entries in the pages, with folded queries. Every head scores the same entries, and sums their latents.
+//
+// A block takes 32 or 64 of a query tile's tokens times heads, which are the rows of both products, and one split of
+// its keys. For each step of 32 keys, the warps first divide the queries and an entry's values, and keep their part of
+// the queries in registers. They add up the scores through shared memory. Each warp then sums 64 values of the latents,
+// for all queries. Splits are merged by unfold.cu.
+#include "attention/softmax.cuh"
+#include "latent/entries.cuh"
+
+namespace exq::latent {
+namespace {
+
+using attention::kLog2e;
+using attention::kNoScore;
+
+constexpr int kKeys = EXQ_LATENT_KEYS, kKeyThreads = kThreads / kKeys;
+constexpr int kMostWidth = EXQ_MAX_LATENT + EXQ_MAX_ROTARY, kWarpValues = EXQ_MAX_LATENT / kWarps;
+constexpr int kStepsAhead = 4;  // Two buffers cannot keep memory busy, so later entries are prefetched to L2.
+
+// The buffers follow this in shared memory. Their rows are padded by 8 values against bank conflicts.
+template <class T, int Queries>
+struct Exchange {
+  static constexpr int kParts = kWarps * 16 / Queries;
+
+  Vector<float, kKeys> scores[kParts][Queries];  // A query's keys are swizzled.
+  Vector<T, kKeys + 8> weights[Queries];
+  float factors[Queries];  // what each query's sums must be multiplied by
+
+  __device__ float* score(int part, int query, int key) { return scores[part][query].at + (key ^ query % 4 * 8); }
+};
+
+__host__ __device__ constexpr int buffer_values(int width) { return kKeys * (width + 8); }
+
+template <class T, int Queries>
+__host__ __device__ int buffer_count(const ExqLatentAttention& args) {
+  const int both = 2 * sizeof(T) * buffer_values(args.heads.latent + args.heads.rotary);
+  return int(sizeof(Exchange<T, Queries>)) + both <= args.shared_bytes ? 2 : 1;
+}
+
+// One block's work on one tile. With `Widest`, the compiler knows the sizes.
+template <class T, int Queries, bool Widest>
+class Split {
+  using Shared = Exchange<T, Queries>;
+  static constexpr int kRowTiles = Queries / 16, kParts = Shared::kParts, kOwn = Queries / 32;
+  static constexpr int kPartChunks = ceil_div(kMostWidth / 32, kParts);
+
+ public:
+  __device__ __forceinline__ Split(const ExqLatentAttention& args, const ExqQueryTile& tile)
+      : args_(args),
+        tile_(tile),
+        shared_(*reinterpret_cast<Shared*>(dynamic_shared())),
+        warp_(uniform_warp_index()),
+        first_query_(blockIdx.y * Queries),
+        count_(min(Queries, tile.tokens * args.heads.count - first_query_)),
+        end_(min(tile.end, tile.slot + tile.tokens)) {}
+
+  __device__ __forceinline__ void run() {
+    if (count_ <= 0) return;
+    const int all_first = tile_.first / kKeys, all = end_ > tile_.first ? (end_ - 1) / kKeys + 1 - all_first : 0;
+    const int first = all_first + all * tile_.split / tile_.splits;
+    const int end = all_first + all * (tile_.split + 1) / tile_.splits;
+    const bool is_double = buffer_count<T, Queries>(args_) == 2;
+    T* const buffers = reinterpret_cast<T*>(&shared_ + 1);
+    auto buffer = [&](int step) { return buffers + (is_double ? step % 2 : 0) * buffer_values(width()); };
+
+    // Earlier tokens' entries load while the previous kernel runs.
+    const bool is_early = kKeys * first + threadIdx.x / kKeyThreads < tile_.past;
+    __syncthreads();
+    if (first < end && is_early) fetch(buffer(first), first);
+    for (int step = first + 1; step < min(end, first + kStepsAhead); ++step) prefetch(step);
+    wait_for_previous_kernel();
+    if (first < end && !is_early) fetch(buffer(first), first);
+    commit_copies();
+    read_queries();
+
+#pragma unroll 1
+    for (int step = first; step < end; ++step) {
+      if (!is_double && step > first) __syncthreads(), fetch(buffer(step), step), commit_copies();
+      wait_for_copies(0);
+      __syncthreads();
+      if (is_double && step + 1 < end) fetch(buffer(step + 1), step + 1), commit_copies();
+      if (step + kStepsAhead < end) prefetch(step + kStepsAhead);
+      score(buffer(step));
+      __syncthreads();
+      weigh(step);
+      __syncthreads();
+      add(buffer(step));
+    }
+    store();
+  }
+
+ private:
+  __device__ int latent() const { return Widest ? EXQ_MAX_LATENT : args_.heads.latent; }
+  __device__ int width() const { return Widest ? kMostWidth : args_.heads.latent + args_.heads.rotary; }
+
+  // Starts to copy the thread's entry, or zeros for a slot that no query sees.
+  __device__ __forceinline__ void fetch(T* buffer, int step) const {
+    const int key = threadIdx.x / kKeyThreads, slot = kKeys * step + key;
+    const Entry<T> entry(args_.pages, tile_.table, min(max(slot, tile_.first), end_ - 1), width());
+    const bool present = slot >= tile_.first && slot < end_;
+#pragma unroll
+    for (int i = 0; i < kMostWidth / (8 * kKeyThreads); ++i) {
+      const int at = 8 * (kKeyThreads * i + threadIdx.x % kKeyThreads);
+      if (at < width()) copy_async(buffer + key * (width() + 8) + at, entry.at(at), present);
+    }
+  }
+
+  // Two warps take each half of 16 entries, which are adjacent.
+  __device__ __forceinline__ void prefetch(int step) const {
+    const int slot = kKeys * step + 16 * (warp_ / 4);
+    if (slot + 16 <= tile_.first || slot >= end_) return;
+    const T* const first = Entry<T>(args_.pages, tile_.table, slot, width()).at(warp_ / 2 % 2 * width() / 2);
+    for (int at = threadIdx.x % 64 * 64; at < 8 * width(); at += 64 * 64) prefetch_to_l2(first + at);
+  }
+
+  __device__ __forceinline__ void read_queries() {
+    const int64_t first = int64_t(tile_.row) * args_.heads.count + first_query_;
+#pragma unroll
+    for (int i = 0; i < 2 * kPartChunks; ++i) {
+      const int query = warp_ % kRowTiles * 16 + i % 2 * 8 + lane_index() / 4;
+      const int at = 32 * (warp_ / kRowTiles + i / 2 * kParts) + 8 * (lane_index() % 4);
+      const T* const from = static_cast<const T*>(args_.folded) + (first + query) * width() + at;
+      queries_[i / 2][i % 2] = query < count_ && at < width() ? *reinterpret_cast<const uint4*>(from) : uint4{};
+    }
+  }
+
+  __device__ __forceinline__ void score(const T* buffer) {
+    const int lane = lane_index(), part = warp_ / kRowTiles, first = warp_ % kRowTiles * 16;
+    if (first >= count_) return;
+    float scores[kKeys / 8][4] = {};
+#pragma unroll
+    for (int i = 0; i < kPartChunks; ++i) {
+      const int at = 32 * (part + i * kParts);
+      if (!(Widest && 32 * (i + 1) * kParts <= kMostWidth) && at >= width()) break;
+      const uint4 low = queries_[i][0], high = queries_[i][1];
+#pragma unroll
+      for (int eight = 0; eight < kKeys / 8; ++eight) {
+        uint32_t keys[4];
+        load_matrices<false>(keys, buffer + (8 * eight + lane % 8) * (width() + 8) + at + lane / 8 * 8);
+        T::mma(scores[eight], {low.x, high.x, low.y, high.y}, keys[0], keys[1]);
+        T::mma(scores[eight], {low.z, high.z, low.w, high.w}, keys[2], keys[3]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys / 4; ++i) {
+      const float* const pair = scores[i / 2] + i % 2 * 2;
+      vector_at<2>(shared_.score(part, first + i % 2 * 8 + lane / 4, i / 2 * 8 + 2 * (lane % 4))) = {pair[0], pair[1]};
+    }
+  }
+
+  // Eight threads share a query's softmax, with four keys each.
+  __device__ __forceinline__ void weigh(int step) {
+    const int key = 4 * (threadIdx.x % 8), slot = kKeys * step + key;
+#pragma unroll
+    for (int n = 0; n < kOwn; ++n) {
+      const int query = 32 * n + threadIdx.x / 8;
+      const int end = query < count_ ? min(end_, tile_.slot + (first_query_ + query) / args_.heads.count + 1) : 0;
+      float scores[4] = {}, top = tops_[n];
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        const Vector<float, 4> own =
+            query < count_ ? vector_at<4>(shared_.score(part, query, key)) : Vector<float, 4>{};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) scores[i] += own.at[i];
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        scores[i] = slot + i >= tile_.first && slot + i < end ? scores[i] * (args_.score_scale * kLog2e) : -INFINITY;
+        top = fmaxf(top, scores[i]);
+      }
+      top = warp_reduce<8>(top, Max());
+      const float kept = exp2f(tops_[n] - top);
+      tops_[n] = top, totals_[n] *= kept;
+#pragma unroll
+      for (float& score : scores) totals_[n] += score = exp2f(score - top);
+      *reinterpret_cast<uint2*>(shared_.weights[query].at + key) = {T::narrow(scores[0], scores[1]),
+                                                                    T::narrow(scores[2], scores[3])};
+      if (key == 0) shared_.factors[query] = kept;
+    }
+  }
+
+  __device__ __forceinline__ void rescale() {
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles; ++i) {
+      const float factor = shared_.factors[8 * i + lane_index() / 4];
+#pragma unroll
+      for (auto& sum : sums_[i / 2]) sum[i % 2 * 2] *= factor, sum[i % 2 * 2 + 1] *= factor;
+    }
+  }
+
+  __device__ __forceinline__ void add(const T* buffer) {
+    const int lane = lane_index();
+    rescale();
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      uint32_t weights[kRowTiles][4];
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m)
+        load_matrices<false>(weights[m], shared_.weights[16 * m + lane % 16].at + key + lane / 16 * 8);
+#pragma unroll
+      for (int n = 0; n < kWarpValues / 16; ++n) {
+        const int at = kWarpValues * warp_ + 16 * n;
+        if (!Widest && at >= latent()) break;
+        uint32_t values[4];
+        load_matrices<true>(values, buffer + (key + lane % 16) * (width() + 8) + at + lane / 16 * 8);
+#pragma unroll
+        for (int m = 0; m < kRowTiles; ++m) {
+          T::mma(sums_[m][2 * n], weights[m], values[0], values[1]);
+          T::mma(sums_[m][2 * n + 1], weights[m], values[2], values[3]);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void store() {
+    const ExqLatentMeans& means = args_.means;
+    const int row =
+        tile_.splits == 1 ? tile_.row : means.first_partial + (tile_.partial + tile_.split) * means.tile_tokens;
+    const int64_t first = int64_t(row) * args_.heads.count + first_query_;
+    __syncthreads();
+#pragma unroll
+    for (int n = 0; n < kOwn; ++n) {
+      const int query = 32 * n + threadIdx.x / 8;
+      const float total = warp_reduce<8>(totals_[n], Add());
+      if (threadIdx.x % 8) continue;
+      shared_.factors[query] = total == 0 ? 0 : 1 / total;
+      if (query < count_) means.totals[first + query] = total == 0 ? kNoScore : tops_[n] + log2f(total);
+    }
+    __syncthreads();
+    rescale();
+#pragma unroll
+    for (int i = 0; i < 2 * kRowTiles * kWarpValues / 32; ++i) {
+      const int chunk = i % (kWarpValues / 32), eight = i / (kWarpValues / 32), query = 8 * eight + lane_index() / 4;
+      const int at = kWarpValues * warp_ + 32 * chunk + 8 * (lane_index() % 4);
+      Vector<uint32_t, 4> pairs;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const float* const pair = sums_[eight / 2][4 * chunk + j] + eight % 2 * 2;
+        pairs.at[j] = T::narrow(pair[0], pair[1]);
+      }
+      if (query < count_ && at < latent())
+        vector_at<4>(reinterpret_cast<uint32_t*>(static_cast<T*>(means.means) + (first + query) * latent() + at)) =
+            pairs;
+    }
+  }
+
+  const ExqLatentAttention& args_;
+  const ExqQueryTile tile_;
+  Shared& shared_;
+  const int warp_, first_query_, count_, end_;
+  uint4 queries_[kPartChunks][2];
+  float sums_[kRowTiles][kWarpValues / 8][4] = {}, totals_[2] = {}, tops_[2] = {kNoScore, kNoScore};
+};
+
+// A short context leaves memory idle, so blocks that have no more work bring the next kernels' weights into L2.
+__device__ inline void prefetch_upcoming(const ExqLatentAttention& args) {
+  const int64_t first = 128 * ((blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x);
+#pragma unroll
+  for (int i = 0; i < EXQ_LATENT_UPCOMING; ++i) {
+#pragma unroll 1
+    for (int64_t at = first; at < args.upcoming_bytes[i]; at += 128 * kThreads * gridDim.x * gridDim.y)
+      prefetch_to_l2(static_cast<const char*>(args.upcoming[i]) + at);
+  }
+}
+
+template <class T, int Queries, bool Widest>
+__global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ ExqLatentAttention args) {
+  let_next_kernel_start();
+  const int tiles = *args.means.tile_count;
+#pragma unroll 1
+  for (int number = blockIdx.x; number < tiles; number += gridDim.x)
+    Split<T, Queries, Widest>(args, args.means.tiles[number]).run();
+  prefetch_upcoming(args);
+}
+
+}  // namespace
+}  // namespace exq::latent
+
+int exq_latent_attend(const ExqQueue* queue, const ExqLatentAttention* args) {
+  using namespace exq;
+  using namespace exq::latent;
+  const int width = args->heads.latent + args->heads.rotary;
+  return with_dtype(args->heads.dtype, [&](auto type) {
+    return with_constant<32, 64>(args->block_queries, [&](auto queries) {
+      using T = decltype(type);
+      constexpr int kQueries = decltype(queries)::value;
+      const int bytes =
+          sizeof(Exchange<T, kQueries>) + buffer_count<T, kQueries>(*args) * sizeof(T) * buffer_values(width);
+      const Grid grid{dim3(args->blocks, args->query_blocks), kThreads, bytes};
+      if (width == kMostWidth) return launch<attend<T, kQueries, true>>(*queue, grid, *args);
+      return launch<attend<T, kQueries, false>>(*queue, grid, *args);
+    });
+  });
+}
