@@ -259,7 +259,8 @@ __global__ void __launch_bounds__(32 * kHeadWarps) gate_backward(const __grid_co
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float weighted = scale * grad.at[i] * norm.at[i], gate = gates.at[i];
-    raw_grad.at[i] = weighted * gate * sigmoid(gate), gate_grad.at[i] = weighted * raw.at[i] * silu_slope(gate);
+    const float share = sigmoid(gate), slope = layer.sigmoid_gate ? share * (1 - share) : silu_slope(gate);
+    raw_grad.at[i] = weighted * (layer.sigmoid_gate ? 1 : gate) * share, gate_grad.at[i] = weighted * raw.at[i] * slope;
   }
   const float along_raw = scale * scale * dot(raw_grad, raw) / kSize;
 #pragma unroll

@@ -22,6 +22,7 @@ struct ExqNormBackward {
   int64_t x_stride, grad_stride, out_stride, rows;
   int32_t width, dtype, norm_offset;
   float norm_eps, scale;
+  int32_t norms;  // `norm` has this many weights side by side, which the rows take in turn.
 };
 
 // Gates `ups` into `inner`. In a backward, `inner` holds the grad first, and `gates` and `ups` become their gradients.
@@ -71,6 +72,24 @@ struct ExqPackedAttention {
   int32_t window;  // how many tokens a query sees at most, with its own
   int32_t splits;  // how many blocks share the query heads of a kv head. The caller adds up their gradients
   float scale;
+};
+
+// The softmax of some queries' scores, cap * tanh(scale * products / cap), or its backward. Tensors are contiguous.
+struct ExqBlockScores {
+  const float* products;  // [kv_heads, queries, group, keys], like the next three
+  void* weights;
+  const float* weight_grads;  // null in a forward, as the next three are
+  void* product_grads;
+  const void* out;  // [tokens, query heads, size]: attention's output, and then its gradient
+  const void* grad;
+  float* totals;          // [tokens, query heads]: the scores' log-sum-exps, which the forward writes
+  const int64_t* firsts;  // Token t sees the keys from firsts[t] to before ends[t].
+  const int64_t* ends;
+  // Optional: [tokens, chosen]. A token with more whole groups of keys sees only these, and the unfinished one.
+  const int32_t* groups;
+  int32_t chosen, group_tokens;
+  int32_t first_query, queries, first_key, keys, kv_heads, group, size, dtype;
+  float scale, cap;  // a cap of 0 means none
 };
 
 // One factor of a LoRA as [experts, ranks, columns], and its place in a packed matrix. Strides count elements.
@@ -171,6 +190,7 @@ struct ExqCombineBackward {
 EXQ_API int exq_norm_backward(const ExqQueue*, const ExqNormBackward*);
 EXQ_API int exq_gated(const ExqQueue*, const ExqGated*);
 EXQ_API int exq_rotate(const ExqQueue*, const ExqRotate*);
+EXQ_API int exq_block_softmax(const ExqQueue*, const ExqBlockScores*);
 EXQ_API int exq_pack_factors(const ExqQueue*, const ExqFactors*);
 EXQ_API int exq_shrink(const ExqQueue*, const ExqThinProducts*);
 EXQ_API int exq_outer(const ExqQueue*, const ExqThinProducts*);

@@ -17,9 +17,10 @@ __global__ void __launch_bounds__(kMaxThreads) norm_backward(const __grid_consta
   wait_for_previous_kernel();
   const T* x = static_cast<const T*>(args.x) + blockIdx.x * args.x_stride;
   const T* grad = static_cast<const T*>(args.grad) + blockIdx.x * args.grad_stride;
+  const T* norm = static_cast<const T*>(args.norm) + blockIdx.x % args.norms * args.width;
   auto weighted_grad = [&](int column) {
     const Vector<T, 8> grads = vector_at<8>(grad + column);
-    const Vector<T, 8> weights = vector_at<8>(static_cast<const T*>(args.norm) + column);
+    const Vector<T, 8> weights = vector_at<8>(norm + column);
     Vector<float, 8> out;
 #pragma unroll
     for (int i = 0; i < 8; ++i) out.at[i] = to_float(grads.at[i]) * (to_float(weights.at[i]) + args.norm_offset);

@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from hf_exq.engine.model.parts import Attention
+from hf_exq.engine.model.parts import Attention, StreamMix
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.training.batch import Batch
 from hf_exq.training.layers import Layer
 from hf_exq.training.memory import Held, Memory
 from hf_exq.training.parts.blocks import feed, mix
-from hf_exq.training.parts.linears import normalise, normalised_gradient
-from hf_exq.training.step import Step
+from hf_exq.training.parts.linears import normalise
+from hf_exq.training.parts.streams import last_mix
+from hf_exq.training.step import Backward, Step
 
 Tensors = tuple[torch.Tensor | None, ...]
 
@@ -126,17 +127,28 @@ class BlockFunction(torch.autograd.Function):
         return None, *found
 
 
+def _last_norm(step: Step, hidden: torch.Tensor) -> tuple[torch.Tensor, Backward]:
+    part = step.layer.part
+    return last_mix(step, part, hidden) if isinstance(part, StreamMix) else normalise(step, part, hidden)
+
+
 class NormFunction(torch.autograd.Function):
+    """The last norm, or the streams' last mix. It keeps only its input."""
+
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> torch.Tensor:
-        ctx.step, hidden, *trained = inputs
+        ctx.step, ctx.memory, hidden, *trained = inputs
         ctx.save_for_backward(hidden, *trained)
-        return normalise(ctx.step, ctx.step.layer.part, hidden)[0]
+        return ctx.memory.retrying(lambda: _last_norm(ctx.step, hidden)[0])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Tensors:
         require_first_order()
         step, hidden = ctx.step, ctx.saved_tensors[0]
-        step.start_backward()
+
+        def attempt() -> Tensors:
+            step.start_backward()
+            return _last_norm(step, hidden)[1](grads[0].contiguous()), *step.gradients()
+
         with without_autocast(hidden.device):
-            return None, normalised_gradient(step, step.layer.part, hidden, grads[0].contiguous()), *step.gradients()
+            return None, None, *ctx.memory.retrying(attempt)

@@ -12,11 +12,11 @@ from hf_exq.engine.model.family import Family
 from hf_exq.engine.model.rotary import Rotary
 from hf_exq.log import warn_once
 from hf_exq.nn.stock import Unsupported
-from hf_exq.ops.attention import long_runs
+from hf_exq.ops.attention import long_runs, sparse
 from hf_exq.ops.attention.paged import Heads
 from hf_exq.ops.launch.library import Library
 from hf_exq.ops.launch.queue import Queue
-from hf_exq.ops.training.attention import Blocks, Flash
+from hf_exq.ops.training.attention import Blocks, Choice, Flash
 from hf_exq.ops.training.delta import Segments
 from hf_exq.ops.training.hopper_attention import Hopper
 from hf_exq.ops.training.rope import Angles
@@ -64,6 +64,7 @@ class Batch:
         if (bounds := arguments.get("cu_seq_lens_q")) is not None:
             starts |= np.isin(np.arange(is_token.size), bounds.cpu()).reshape(shape)
         self._bounds = np.append(np.flatnonzero(starts[is_token]), self.tokens)
+        self.longest = int(np.diff(self._bounds).max())
 
         self._positions = upload(kernels, _with_axes(positions)[is_token], torch.int32)
         if rotary.steady_length() != torch.inf:
@@ -101,7 +102,19 @@ class Batch:
     def segments(self) -> Segments:
         return Segments.of(self._kernels, self._bounds)
 
-    def attention(self, heads: Heads) -> Hopper | Flash | Blocks:
+    def choose(self, projected: torch.Tensor, indexer: sparse.Indexer, heads: Heads) -> Choice:
+        """Runs an indexer on the output of its projection."""
+        queue, lengths = Queue(self._kernels), np.diff(self._bounds).tolist()
+        rope = self._positions.T, *self._tables[heads.rope]
+        return Choice(sparse.choose_without_cache(queue, projected, indexer, heads, lengths, *rope), indexer.group)
+
+    @functools.cached_property
+    def _causal_blocks(self) -> Blocks:
+        return self._blocks(None, False)
+
+    def attention(self, heads: Heads, choice: Choice | None = None) -> Hopper | Flash | Blocks:
+        if choice is not None:
+            return self._causal_blocks._replace(choice=choice)
         has_images = heads.variant.sees_images and any(self._images)
         key = heads.window, heads.size, heads.variant.soft_cap, has_images
         if key not in self._attentions:
@@ -133,7 +146,7 @@ class Batch:
                 if self._image_overrides_window:
                     firsts[own] = np.minimum(firsts[own], own.start)
             offset += end - first
-        return Blocks(firsts, ends, upload(self._kernels, np.stack([firsts, ends])))
+        return Blocks(self._kernels, firsts, ends, upload(self._kernels, np.stack([firsts, ends])))
 
 
 def _with_axes(positions: Positions) -> np.ndarray:

@@ -9,6 +9,7 @@ import torch
 from hf_exq.engine.model.adapters import watch_adapter
 from hf_exq.engine.model.architectures import family_of
 from hf_exq.engine.model.decoder import watch_body
+from hf_exq.engine.model.streams import read_last_norm
 from hf_exq.engine.model.watch import Watch
 from hf_exq.nn import lora
 from hf_exq.nn.linear import PackedLayer
@@ -49,7 +50,8 @@ class Description:
         read, self.kernels, self.dtype = reader_of(body, autocast)
         self.family, self.rotary = read.family, read.rotary
         self.blocks = [read.layer(block) for block in read.blocks(body.layers)]
-        self.norm = read.layer(read.norm(read.family.member(body, "norm")))
+        self.norm = read.layer(last := read_last_norm(read, read.family.member(body, "norm")))
+        self.norm_weight = getattr(last, "norm", last).weight  # It is as wide as all residual streams.
         self.memory = Memory(self.kernels, self.blocks)
 
 
@@ -63,12 +65,13 @@ class _Known:
             self.found.append(Description(body, autocast))
         except Unsupported as reason:
             self.found.append(str(reason))
-        layers = [each for each in body.layers.modules() if lora.is_lora_layer(each)]
+        owners = body.layers, family_of(body.config).member(body, "norm")
+        layers = [each for owner in owners for each in owner.modules() if lora.is_lora_layer(each)]
         for layer in layers:
             for name in layer.active_adapters if not lora.is_parameter_wrapper(layer) else ():
                 watch_adapter(watch, layer, name)
         watch_body(body, watch)
-        parameters = [*body.layers.parameters(), *family_of(body.config).member(body, "norm").parameters()]
+        parameters = [each for owner in owners for each in owner.parameters()]
         self._layers = list(map(weakref.ref, layers))
         self._floats = [weakref.ref(each) for each in parameters if each.is_floating_point()]
         self._seen = self._look(body, autocast)

@@ -19,6 +19,7 @@ from hf_exq.training.autograd import BlockFunction, BlockRun, NormFunction, with
 from hf_exq.training.batch import PACKING_ARGUMENTS, Batch
 from hf_exq.training.description import Description, autocast_dtype, run_described
 from hf_exq.training.layers import draw_seed, has_dropout
+from hf_exq.training.parts.ngrams import embed_ngrams
 from hf_exq.training.step import Step
 
 LOGIT_BYTES = 14  # A caller's own loss may hold each logit and its gradient, in 16 bits and in fp32, and its softmax.
@@ -78,11 +79,11 @@ def _compute(
     if embedded.shape[2] != body.config.hidden_size or not embedded.is_floating_point():
         raise Unsupported("the embeddings differ from the layers in size or dtype")
     embedded = embedded.to(kernels.device)
-    stock_dtype = torch.promote_types(embedded.dtype, description.norm.part.weight.dtype)
+    stock_dtype = torch.promote_types(embedded.dtype, description.norm_weight.dtype)
     first = batch.without_padding(family.first_input(body, embedded, call.arguments))
     with without_autocast(kernels.device), _without_collections():
         reserve = 0 if scored is not None else batch.shape[0] * batch.shape[1] * body.config.vocab_size * LOGIT_BYTES
-        seed = seed_on(kernels.device) if has_dropout(description.blocks) else None
+        seed = seed_on(kernels.device) if has_dropout([*description.blocks, description.norm]) else None
         states, routers = _run(description, batch, first, seed, _is_checkpointed(body), reserve, call.every_layer)
     return batch, [batch.with_padding(each.to(stock_dtype, copy=call.every_layer)) for each in states], routers
 
@@ -115,10 +116,10 @@ def _run(
     """Returns each block's input if `every_layer`, then the last norm's output; and the routers' outputs."""
     queue, memory, blocks = Queue(description.kernels), description.memory, description.blocks
     overlapping = Queue(description.kernels, overlap=True)
-    width = len(description.norm.part.weight)
+    width = len(description.norm_weight)
     # The backward reads this copy, whatever the caller does to its embeddings.
     hidden = first[:, :width].to(description.dtype, memory_format=torch.contiguous_format, copy=True)
-    extras = _by_block(description, first[:, width:].to(description.dtype))
+    extras = _by_block(description, batch, first[:, width:])
     plan = memory.plan(batch.tokens, width, is_checkpointed, reserve)
     states, routers, below = [], [], None
     shared: dict[int | None, torch.Tensor] = {}  # for each window, the keys and values that later blocks reuse
@@ -128,7 +129,8 @@ def _run(
         block, trained = layer.part, layer.trained
         heads = block.mixer.heads if isinstance(block.mixer, Attention) else None
         kv = shared[heads.window] if heads and heads.variant.shares_kv else None
-        inputs = hidden, extra if block.layer_input else None, kv
+        takes_extra = block.layer_input or block.ngrams
+        inputs = hidden, extra if takes_extra else None, kv
         has_backward = bool(trained) or any(each is not None and each.requires_grad for each in inputs)
         held = memory.hold(hidden, has_backward and index >= len(blocks) - plan.kept, plan.chunk)
         if below:
@@ -145,15 +147,22 @@ def _run(
         if logits is not None:  # Gemma 4 records its router's probabilities.
             is_gemma = isinstance(block.feed_forward, BesideMlp)
             routers.append((logits.float() * block.feed_forward.rule.logit_scale).softmax(1) if is_gemma else logits)
-        if extra is not None and not block.layer_input:
+        if extra is not None and not takes_extra:
             hidden = hidden + extra
     norm = description.norm.cast()
-    return [*states, NormFunction.apply(Step(queue, norm, None), hidden, *norm.trained)], routers
+    return [*states, NormFunction.apply(Step(queue, norm, seed), memory, hidden, *norm.trained)], routers
 
 
-def _by_block(description: Description, extras: torch.Tensor) -> list[torch.Tensor | None]:
-    """Splits a family's extra columns. A block without a `layer_input` has them added to its output."""
+def _by_block(description: Description, batch: Batch, extras: torch.Tensor) -> list[torch.Tensor | None]:
+    """Splits a family's extra columns. A block without a `layer_input` has them added to its output.
+
+    If there are n-gram layers, the columns hold the tokens' ids, and each such layer gets its table's rows.
+    """
+    if any(layers := [block.part.ngrams for block in description.blocks]):
+        queue, dtype = Queue(description.kernels), description.dtype
+        return [each and embed_ngrams(queue, each, extras, batch.segments, dtype) for each in layers]
+    extras = extras.to(description.dtype)
     count, has_layer_inputs = len(description.blocks), description.blocks[0].part.layer_input is not None
-    width = extras.shape[1] // count if has_layer_inputs else len(description.norm.part.weight)
+    width = extras.shape[1] // count if has_layer_inputs else len(description.norm_weight)
     own = extras.split(width, dim=1) if extras.numel() else ()
     return [*own, *[None] * count][:count]

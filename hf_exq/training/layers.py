@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.engine.model.architectures import family_of
+from hf_exq.engine.model.mixers.sparse import SparseAttention
 from hf_exq.engine.model.parts import Block, Projection
 from hf_exq.engine.model.reader import Reader
 from hf_exq.nn import lora
@@ -91,8 +92,11 @@ class TrainingReader(Reader):
         pieces = list(walk(part))
         if isinstance(part, Block) and part.stream_scale is not None and part.stream_scale.requires_grad:
             raise Unsupported("a layer's scalar is trained")
+        # An indexer only chooses. As in stock code, autograd never reaches its parameters, whose `grad` stays None.
+        choosers = [(each.index, each.indexer) for each in pieces if isinstance(each, SparseAttention)]
+        idle = set(map(id, walk(tuple(choosers))))
         projections: dict[Any, Any] = {
-            each.first_linear: self._terms(each) for each in pieces if isinstance(each, Projection)
+            each.first_linear: self._terms(each, id(each) in idle) for each in pieces if isinstance(each, Projection)
         }
         for stacks in (each for each in pieces if isinstance(each, Stacks)):
             if stacks.stacks[0].weight.layout.out_features % 8:
@@ -108,7 +112,7 @@ class TrainingReader(Reader):
             for key, each in tensors.items()
             if self._needed.get(key, each.dtype) != each.dtype
         ]
-        trained = [each for each in tensors.values() if each.requires_grad]
+        trained = [each for key, each in tensors.items() if each.requires_grad and key not in idle]
         return Layer(_substituted(part, {}), factors, tuple(trained), tuple(casts))
 
     def _require_step_dtype(self, a: torch.Tensor, what: str) -> None:
@@ -124,7 +128,7 @@ class TrainingReader(Reader):
             self._require_step_dtype(term.a, "an adapter on the experts")
         return inputs, len(spans) * width, [TrainedTerm(term, spans) for term in parameter.terms]
 
-    def _terms(self, projection: Projection) -> tuple[int, int, list[TrainedTerm]]:
+    def _terms(self, projection: Projection, is_frozen: bool) -> tuple[int, int, list[TrainedTerm]]:
         """Returns the projection's numbers of inputs and outputs, and the terms of its active adapters."""
         firsts = [0, *itertools.accumulate(part.weight.layout.out_features for part in projection.parts)]
         terms = []
@@ -138,7 +142,8 @@ class TrainingReader(Reader):
                     raise Unsupported(f"the adapter {name!r} is no plain LoRA, or has a bias")
                 self._require_step_dtype(term.a, f"the adapter {name!r}")
                 (outputs, rank), stream = term.b.shape, MAX_SLICES * self.lora_layers.index(layer) + number
-                single = ExpertTerm(term.a, term.b, (0, term.a.shape[1], 1), (0, rank, 1), 1, outputs, rank, term.scale)
+                a, b = (term.a.detach(), term.b.detach()) if is_frozen else (term.a, term.b)
+                single = ExpertTerm(a, b, (0, term.a.shape[1], 1), (0, rank, 1), 1, outputs, rank, term.scale)
                 terms.append(TrainedTerm(single, (Span(first, outputs),), lora.dropout_rate(layer, name), stream))
         if len(terms) > MAX_SLICES and any(each.dropout for each in terms):
             raise Unsupported(f"dropout is on, and over {MAX_SLICES} adapters' terms read the same input")

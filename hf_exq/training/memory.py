@@ -8,14 +8,18 @@ import psutil
 import torch
 
 from hf_exq.engine.model.mixers.delta import DeltaNet
+from hf_exq.engine.model.mixers.sparse import SparseAttention
 from hf_exq.engine.model.parts import Projection
 from hf_exq.log import warn_once
 from hf_exq.ops.experts.matmul import GatedExperts
+from hf_exq.ops.launch import lending
 from hf_exq.ops.launch.library import Library
 from hf_exq.ops.launch.memory import allowed_bytes
 from hf_exq.ops.linear.matmul import DENSE_SLICE_BYTES
+from hf_exq.ops.training.attention import BLOCK_SCORES
 from hf_exq.training.layers import Layer, walk
 from hf_exq.training.offload import Checkpoint
+from hf_exq.training.parts import ngrams
 
 Result = TypeVar("Result")
 
@@ -32,7 +36,7 @@ class _Sizes(NamedTuple):
     kept: int
     mixer: int  # at the peak of its backward, like the next
     feed_forward: int
-    dense_weights: int
+    scratch: int  # dense copies of weights, or whatever else is computed in pieces of a fixed size
 
     @classmethod
     def of(cls, block: Any) -> "_Sizes":
@@ -53,6 +57,13 @@ class _Sizes(NamedTuple):
             kept += 3 * hidden + k * (2 * inner + hidden)
             feed_forward += 3 * hidden + 4 * k * (inner + hidden)
             dense = max(dense, 2 * len(records) * inner * hidden)
+        if isinstance(block.mixer, SparseAttention):
+            dense = max(dense, 12 * BLOCK_SCORES)  # A score and its gradient are there in fp32 and in 16 bits.
+        if block.ngrams:
+            dense = max(dense, ngrams.SCRATCH_BYTES)
+        # A mix keeps the streams, their norm and its gates, which is about what its projections read and write.
+        before, after = widths((block.ngrams, block.mixer_norm)), widths(block.feed_forward_norm)
+        kept, scratch, feed_forward = kept + before + after, scratch + 2 * before, feed_forward + after
         return cls(2 * kept, 7 * mixer + 2 * scratch, 3 * feed_forward, dense)
 
 
@@ -81,17 +92,36 @@ class Memory:
 
     def plan(self, tokens: int, width: int, is_checkpointed: bool, reserve: int) -> Plan:
         """`reserve` is what the caller needs between the forward and the backward."""
+        each = 2 * tokens * width
         if not is_checkpointed and self._caution == 1:
-            return Plan(self._count, 0, tokens)
-        sizes, free, device = self._sizes, self._kernels.free_bytes(), self._kernels.device
-        free = min(free, allowed_bytes(device)) if device.type == "cuda" else free
+            plan = Plan(self._count, 0, tokens)
+        else:
+            plan = self._fitted(tokens, each, reserve)
+        held = (self._count - plan.offloaded) * each + plan.kept * tokens * self._sizes.kept
+        # An optimizer's first step allocates its state, at up to three times the gradients' size.
+        need = max(held + self._working(tokens, plan.chunk, reserve), 4 * self._gradient_bytes)
+        lending.start_step(self._kernels.device, need)
+        return plan
+
+    def _working(self, tokens: int, chunk: int, reserve: int) -> int:
+        """Returns the most bytes that a step needs beside what its blocks hold."""
+        sizes = self._sizes
+        return max(tokens * sizes.mixer + chunk * sizes.feed_forward + sizes.scratch + self._gradient_bytes, reserve)
+
+    def _fitted(self, tokens: int, each: int, reserve: int) -> Plan:
+        """`each` is the size of one block's input."""
+        sizes, device = self._sizes, self._kernels.device
+        free = room = lending.room(device)
+        if free is None:
+            free = self._kernels.free_bytes()
+            free = min(free, allowed_bytes(device)) if device.type == "cuda" else free
         most = max(FEWEST_CHUNK_TOKENS, int(self._caution * CHUNK_SHARE * free) // sizes.feed_forward)
         chunk = -(-tokens // -(-tokens // most))  # The chunks are of equal size.
-        working = tokens * sizes.mixer + chunk * sizes.feed_forward + sizes.dense_weights + self._gradient_bytes
-        spare, each = max(0, free - max(working, reserve)) * self._caution, 2 * tokens * width
+        spare = max(0, free - self._working(tokens, chunk, reserve)) * self._caution
         kept = int(max(0, spare - self._count * each) * KEPT_SHARE) // (tokens * sizes.kept)
+        kept = min(kept, self._count) if room is None else 0  # Cached experts save more time than kept activations.
         offloaded = max(0, self._count - 1 - int(spare * CHECKPOINT_SHARE) // each)
-        return Plan(min(kept, self._count), offloaded and min(offloaded, _host_room() // each), chunk)
+        return Plan(kept, offloaded and min(offloaded, _host_room() // each), chunk)
 
     def hold(self, hidden: torch.Tensor, keeps: bool, chunk: int) -> Held:
         self._held.add(held := Held(Checkpoint(self._kernels, self._stream, hidden), keeps, chunk))
@@ -116,6 +146,8 @@ class Memory:
             self._caution /= 2
 
     def _give_up_more(self, own: Held | None) -> bool:
+        if lending.recall(self._kernels.device):
+            return True
         everyone = list(self._held)
         if any(held.keeps for held in everyone):
             warn_once("training ran short of memory, so it recomputes more of each step, which is slower.")

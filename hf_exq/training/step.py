@@ -20,7 +20,7 @@ class Step:
         self.packed: Any = layer.factors.pack(queue) if layer.factors.size else None
         self.rows = slice(0, None)  # the tokens that the forward is given now
         # These pass between a block and the rest of the model, beside the hidden states.
-        self.extra: Any = None  # the layer's own embedding
+        self.extra: Any = None  # the layer's own embedding, of tokens or of n-grams
         self.kv: Any = None  # shared keys and values, which the layer either takes or gives
         self.router_logits: list[torch.Tensor] = []
         self.start_backward()

@@ -19,8 +19,9 @@ class Pair(NamedTuple):
 
 
 def lora_config(model, **settings):
-    """Adapts every linear of the layers, and any experts with their router."""
+    """Adapts every linear of the layers and of the streams' last mix, and any experts with their router."""
     inner = {name: module for name, module in model.named_modules() if ".layers." in name and "vis" not in name}
+    inner |= {name: module for name, module in model.named_modules() if ".hyper_connection_mixer." in name}
     routers = [f"{name}.weight" for name, module in inner.items() if type(module).__name__.lower().endswith("ssrouter")]
     routers += [f"{name}.weight" for name, module in inner.items() if type(module).__name__.lower().endswith("krouter")]
     experts = [f"{name}.{weight}" for name, each in mixtures(model).items() for weight in each.form.weights]

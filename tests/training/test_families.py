@@ -73,7 +73,10 @@ def all_experts(case):
 
 @pytest.mark.parametrize(
     "case",
-    ["llama", "qwen3", "olmo2", "gemma3", "gemma4 small", "qwen3_5_moe", "gpt_oss", "glm4_moe", "gemma4 mixture"],
+    [
+        *("llama", "qwen3", "olmo2", "gemma3", "gemma4 small"),
+        *("qwen3_5_moe", "qwen4_exp", "gpt_oss", "glm4_moe", "gemma4 mixture"),
+    ],
 )
 def test_every_dense_parameter_can_be_trained(kernels, case):
     model = text_model(kernels, case).train()

@@ -1,7 +1,8 @@
 """Causal attention within each of many packed sequences, forwards and backwards.
 
 Tensors are [tokens, heads, size], and `totals` are the scores' log-sum-exps, [heads, tokens]. torch's FlashAttention
-takes any lengths with no planning. Whatever it refuses is computed in blocks of queries, on cuBLAS.
+takes any lengths with no planning. Sparse attention, and whatever else it refuses, is computed
+in blocks of queries, on cuBLAS.
 """
 
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ import numpy as np
 import torch
 
 from hf_exq.ops.attention.paged import Heads
+from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.queue import Queue
 
 BLOCK_SCORES = 1 << 26  # the most scores in a block
 BLOCK_QUERIES = 512
@@ -51,59 +54,74 @@ class Flash(NamedTuple):
         )
 
 
-class Blocks(NamedTuple):
-    """Token t sees the keys from firsts[t] to before ends[t]."""
+class Choice(NamedTuple):
+    """The groups of keys that an indexer has chosen for each token, as ExqBlockScores describes them."""
 
+    groups: torch.Tensor
+    group_tokens: int
+
+
+class Blocks(NamedTuple):
+    """Token t sees the keys from firsts[t] to before ends[t], or those of them in its `choice`."""
+
+    kernels: Library
     firsts: np.ndarray
     ends: np.ndarray
-    on_device: torch.Tensor  # both, as [2, tokens]
+    on_device: torch.Tensor  # both, as int64 [2, tokens]
+    choice: Choice | None = None
 
-    def _scores(self, heads: Heads, qkv: Triple) -> Iterator[tuple[slice, slice, torch.Tensor, torch.Tensor | None]]:
-        """Yields each block's queries, keys, fp32 scores [kv heads, queries * group, keys] and soft cap's slopes."""
-        queries, keys, _ = qkv
-        widest = int((self.ends - self.firsts).max()) + BLOCK_QUERIES
+    def _blocks(self, heads: Heads) -> Iterator[tuple[slice, slice]]:
+        """Yields each block's queries and keys. cuBLAS is much faster if the keys' number is a multiple of 8."""
+        widest, tokens = int((self.ends - self.firsts).max()) + BLOCK_QUERIES, len(self.ends)
         step = max(1, min(BLOCK_QUERIES, BLOCK_SCORES // (heads.query_heads * widest)))
-        for first in range(0, len(queries), step):
-            rows = slice(first, first + step)
-            seen = slice(int(self.firsts[rows].min()), int(self.ends[rows].max()))
-            by_head = _by_kv_head(queries[rows], heads)
-            scores = torch.bmm(by_head, keys[seen].permute(1, 2, 0), out_dtype=torch.float32).mul_(heads.score_scale)
-            slopes = None
-            if cap := heads.variant.soft_cap:
-                slopes = 1 - scores.div_(cap).tanh_().square()
-                scores.mul_(cap)
-            places, (firsts, ends) = torch.arange(seen.start, seen.stop, device=keys.device), self.on_device[:, rows]
-            is_hidden = (places < firsts[:, None]) | (places >= ends[:, None])
-            scores.unflatten(1, (-1, heads.group)).masked_fill_(is_hidden[:, None], -torch.inf)
-            yield rows, seen, scores, slopes
+        for first in range(0, tokens, step):
+            rows = slice(first, min(first + step, tokens))
+            start, end = int(self.firsts[rows].min()), int(self.ends[rows].max())
+            end = min(end + (start - end) % 8, tokens)
+            yield rows, slice(max(0, start - (start - end) % 8), end)
+
+    def _weights(
+        self, heads: Heads, qkv: Triple, rows: slice, seen: slice, totals: torch.Tensor, *backward: torch.Tensor
+    ) -> torch.Tensor:
+        """Returns a block's weights, [kv heads, queries * group, keys]. `backward` has ExqBlockScores's next tensors."""
+        (queries, keys, _), choice = qkv, self.choice
+        products = torch.bmm(_by_kv_head(queries[rows], heads), keys[seen].permute(1, 2, 0), out_dtype=torch.float32)
+        weights = torch.empty_like(products, dtype=keys.dtype)
+        tensors = products, weights, *(backward or [None] * 4), totals, *self.on_device, choice and choice.groups
+        arguments = abi.BlockScores(
+            *map(abi.address, tensors),
+            *((choice.groups.shape[1], choice.group_tokens) if choice else (0, 0)),
+            *(rows.start, rows.stop - rows.start, seen.start, seen.stop - seen.start),
+            *(heads.kv_heads, heads.group, heads.size, abi.DTYPE_CODES[keys.dtype]),
+            *(heads.score_scale, heads.variant.soft_cap or 0),
+        )
+        Queue(self.kernels).run("exq_block_softmax", arguments)
+        return weights
 
     def forward(self, heads: Heads, qkv: Triple) -> tuple[torch.Tensor, torch.Tensor, Any]:
         queries, _, values = qkv
-        out, totals = queries.new_empty(queries.shape), queries.new_empty(*queries.shape[:2], 1, dtype=torch.float32)
-        for rows, seen, scores, _ in self._scores(heads, qkv):
-            own_totals = scores.logsumexp(2, keepdim=True)
-            weights = scores.sub_(own_totals).exp_().to(out.dtype)
+        out, totals = queries.new_empty(queries.shape), queries.new_empty(queries.shape[:2], dtype=torch.float32)
+        for rows, seen in self._blocks(heads):
+            weights = self._weights(heads, qkv, rows, seen, totals)
             _write_by_token(out[rows], torch.bmm(weights, values[seen].transpose(0, 1)), heads)
-            _write_by_token(totals[rows], own_totals, heads)
-        return out, totals[..., 0].T, None
+            del weights
+        return out, totals.T, None
 
     def backward(
         self, heads: Heads, qkv: Triple, out: torch.Tensor, totals: torch.Tensor, state: Any, grad: torch.Tensor
     ) -> Triple:
-        queries, keys, values = qkv
+        (queries, keys, values), totals, grad = qkv, totals.T.contiguous(), grad.contiguous()
         query_grad = queries.new_empty(queries.shape)
         key_grad, value_grad = keys.new_zeros(2, *keys.shape, dtype=torch.float32)
-        for rows, seen, scores, slopes in self._scores(heads, qkv):
-            own_grad = _by_kv_head(grad[rows], heads)
-            weights = scores.sub_(_by_kv_head(totals.T[rows, :, None], heads)).exp_()
-            value_grad[seen] += torch.bmm(weights.to(out.dtype).mT, own_grad, out_dtype=torch.float32).transpose(0, 1)
-            means = (own_grad.float() * _by_kv_head(out[rows], heads)).sum(2, keepdim=True)
-            score_grad = torch.bmm(own_grad, values[seen].permute(1, 2, 0), out_dtype=torch.float32)
-            score_grad.sub_(means).mul_(weights).mul_(heads.score_scale)
-            score_grad = (score_grad if slopes is None else score_grad.mul_(slopes)).to(out.dtype)
-            _write_by_token(query_grad[rows], torch.bmm(score_grad, keys[seen].transpose(0, 1)), heads)
-            own_queries = _by_kv_head(queries[rows], heads)
-            key_grad[seen] += torch.bmm(score_grad.mT, own_queries, out_dtype=torch.float32).transpose(0, 1)
+        for rows, seen in self._blocks(heads):
+            own_grad, own_queries = _by_kv_head(grad[rows], heads), _by_kv_head(queries[rows], heads)
+            weight_grads = torch.bmm(own_grad, values[seen].permute(1, 2, 0), out_dtype=torch.float32)
+            product_grads = torch.empty_like(weight_grads, dtype=out.dtype)
+            weights = self._weights(heads, qkv, rows, seen, totals, weight_grads, product_grads, out, grad)
+            value_grad[seen].add_(torch.bmm(weights.mT, own_grad, out_dtype=torch.float32).transpose(0, 1))
+            key_grad[seen].add_(torch.bmm(product_grads.mT, own_queries, out_dtype=torch.float32).transpose(0, 1))
+            _write_by_token(query_grad[rows], torch.bmm(product_grads, keys[seen].transpose(0, 1)), heads)
+            del weight_grads, product_grads, weights
         return query_grad, key_grad.to(out.dtype), value_grad.to(out.dtype)
 
 

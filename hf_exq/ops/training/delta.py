@@ -31,6 +31,11 @@ class Segments(NamedTuple):
         on_device = [kernels.upload(each.tobytes()) for each in (tokens, table, lasts)]
         return cls(on_device[0], on_device[1], on_device[2].view(torch.int64))
 
+    @property
+    def states(self) -> States:
+        """Each sequence starts from no state, and leaves none."""
+        return States(self.tokens.data_ptr(), self.table.data_ptr())
+
 
 class Kept(NamedTuple):
     """What the backward needs of the forward."""
@@ -50,9 +55,8 @@ class Gradients(NamedTuple):
 
 def _describe(queue: Queue, kept: Kept, rule: DeltaRule, segments: Segments, out: torch.Tensor | None) -> Any:
     """Returns the kernels' arguments, and the scratch that they point to."""
-    states = States(segments.tokens.data_ptr(), segments.table.data_ptr())
     mixed = delta.scan_scratch(queue, len(kept.raw), rule.heads)
-    layer = delta.describe(queue, kept.projected, kept.rates, rule, states, mixed, out)
+    layer = delta.describe(queue, kept.projected, kept.rates, rule, segments.states, mixed, out)
     return abi.DeltaTraining(layer, kept.raw.data_ptr(), kept.errors.data_ptr()), mixed
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from hf_exq.ops.experts.layout import dequantize_stack
-from hf_exq.ops.experts.matmul import Stacks, describe_input, project
+from hf_exq.ops.experts.matmul import Stacks, describe_input, on_device, project
 from hf_exq.ops.experts.op import Groups, dense_grouped_linear
-from hf_exq.ops.launch import abi, pinned
+from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.launch.shapes import expert_shape
 from hf_exq.ops.layout import TILE
@@ -51,13 +51,14 @@ def input_gradient(
     """Returns the contiguous gradient of `product`'s input, plus the update."""
     batches: Any = groups.batches
     limits, layouts = queue.library.limits, tuple([stack.weight.layout for stack in parameter.stacks])
+    stacks = on_device(queue, parameter.stacks, batches)
     if not _suits_hopper(parameter, batches) or (layout := transposed_layout(limits, layouts)) is None:
         total = update and _expanded(update, groups)
-        for stack, own in zip(parameter.stacks, grad.chunk(len(layouts), dim=1), strict=True):
+        for stack, own in zip(stacks, grad.chunk(len(layouts), dim=1), strict=True):
             more = dense_grouped_linear(own, dequantize_stack(stack.weight, grad.dtype), groups)
             total = more if total is None else total.add_(more)
         return total.contiguous()  # type: ignore[union-attr]
-    parts = [Part(pinned.fetched(queue, stack.weight)) for stack in parameter.stacks]
+    parts = [Part(stack.weight) for stack in stacks]
     out, choices = queue.empty((len(grad), layout.out_features), grad.dtype), batches.struct
     shape = expert_shape(limits, choices.batch_rows, choices.batch_count, layout, False)
     matmul = abi.ExpertMatmul(

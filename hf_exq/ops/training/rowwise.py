@@ -19,17 +19,21 @@ def norm_backward(
     addend: torch.Tensor | None = None,
     scale: float = 1.0,
 ) -> torch.Tensor:
-    """Writes addend + the gradient of scale * norm(x). `out` may be `grad`, and `addend` is strided like it."""
+    """Writes addend + the gradient of scale * norm(x). `out` may be `grad`, and `addend` is strided like it.
+
+    If the weight is several rows long, the rows take its pieces in turn.
+    """
     addresses = x.data_ptr(), grad.data_ptr(), norm.weight.data_ptr(), abi.address(addend), out.data_ptr()
     strides, dtype = (x.stride()[0], grad.stride()[0], out.stride()[0]), abi.DTYPE_CODES[x.dtype]
-    arguments = abi.NormBackward(*addresses, *strides, *x.shape, dtype, norm.offset, norm.eps, scale)
+    norms = norm.weight.numel() // x.shape[1]
+    arguments = abi.NormBackward(*addresses, *strides, *x.shape, dtype, norm.offset, norm.eps, scale, norms)
     queue.run("exq_norm_backward", arguments)
     return out
 
 
-def norm_weight_gradient(x: torch.Tensor, grad: torch.Tensor, eps: float) -> torch.Tensor:
-    """Returns the fp32 gradient of the weight of a norm along the last dimension."""
-    return torch.rms_norm(x.float(), x.shape[-1:], eps=eps).mul_(grad).flatten(0, -2).sum(0)
+def norm_weight_gradient(x: torch.Tensor, grad: torch.Tensor, eps: float, size: int = 0) -> torch.Tensor:
+    """Returns the fp32 gradient of the weight of a norm along the last dimension, or of a weight of `size`."""
+    return torch.rms_norm(x.float(), x.shape[-1:], eps=eps).mul_(grad).reshape(-1, size or x.shape[-1]).sum(0)
 
 
 def describe_gate(

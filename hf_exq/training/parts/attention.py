@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
+from hf_exq.engine.model.mixers.sparse import SparseAttention
 from hf_exq.engine.model.parts import Attention
 from hf_exq.ops import rowwise
 from hf_exq.ops.attention.paged import Heads
 from hf_exq.ops.rowwise import Norm
+from hf_exq.ops.training.attention import Choice
 from hf_exq.ops.training.rope import rotate
 from hf_exq.ops.training.rowwise import norm_weight_gradient
-from hf_exq.training.parts.linears import normalised_gradient, project
+from hf_exq.training.parts.linears import Product, normalised_gradient, project
 from hf_exq.training.step import Backward, Step
 
 Grads = Sequence[torch.Tensor]
@@ -34,7 +36,7 @@ def _columns(norms: Sequence[Norm], x: torch.Tensor) -> Sequence[torch.Tensor]:
 
 
 def attention(
-    step: Step, part: Attention, x: torch.Tensor, residual: torch.Tensor | None = None
+    step: Step, part: Attention, x: torch.Tensor, residual: torch.Tensor | None = None, choice: Choice | None = None
 ) -> tuple[torch.Tensor, Backward]:
     heads, variant, queue = part.heads, part.heads.variant, step.queue
     projected, qkv_backward = project(step, part.qkv, x)
@@ -44,7 +46,7 @@ def attention(
 
     # A norm's backward needs its input. Without one, the heads are rotated in place.
     has_norms = heads.query_norm is not None or variant.normalises_values
-    angles, method = step.batch.angles(heads), step.batch.attention(heads)
+    angles, method = step.batch.angles(heads), step.batch.attention(heads, choice)
     roles = _by_role(rotate(queue, qkv, heads, angles, torch.empty_like(qkv) if has_norms else qkv), heads)
     if variant.shares_kv:
         roles += step.kv.unbind()
@@ -80,6 +82,16 @@ def attention(
         return qkv_backward(qkv_grad)
 
     return result, backward
+
+
+def sparse_attention(
+    step: Step, part: SparseAttention, x: torch.Tensor, residual: torch.Tensor | None = None
+) -> tuple[torch.Tensor, Backward]:
+    """The indexer only chooses, so it has no gradient. It does not run while every token would be chosen."""
+    choice = None
+    if step.batch.longest > part.indexer.dense_tokens:
+        choice = step.batch.choose(Product(step, part.index).forward(x), part.indexer, part.heads)
+    return attention(step, part.attention, x, residual, choice)
 
 
 def _with_shared(step: Step, part: Attention, grads: Grads) -> Grads:

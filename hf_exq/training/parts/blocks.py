@@ -7,22 +7,25 @@ from typing import Any
 import torch
 
 from hf_exq.engine.model.mixers.delta import DeltaNet
-from hf_exq.engine.model.parts import Attention, BesideMlp, Block, GatedMlp, LayerInput
+from hf_exq.engine.model.mixers.sparse import SparseAttention
+from hf_exq.engine.model.parts import Attention, BesideMlp, Block, GatedMlp, LayerInput, StreamMix
 from hf_exq.ops import rowwise
 from hf_exq.ops.experts.matmul import Gating
 from hf_exq.ops.rowwise import Norm
 from hf_exq.ops.training.rowwise import gate, gate_backward
-from hf_exq.training.parts.attention import attention
+from hf_exq.training.parts.attention import attention, sparse_attention
 from hf_exq.training.parts.delta import delta_net
 from hf_exq.training.parts.linears import Product, gated_mlp, normalised_gradient
 from hf_exq.training.parts.mixtures import beside_mlp, mixture
+from hf_exq.training.parts.ngrams import add_ngrams
+from hf_exq.training.parts.streams import add_to_streams
 from hf_exq.training.step import Backward, Step
 
 
 def _add_branch(
     step: Step,
     hidden: torch.Tensor,
-    norm: Norm | None,
+    norm: Norm | StreamMix | None,
     run: Callable[..., tuple[Any, Backward]],
     post_norm: Norm | None,
     scale: float = 1.0,
@@ -32,6 +35,8 @@ def _add_branch(
 
     Where that is a plain sum, `run` gets `hidden` as a residual to add.
     """
+    if isinstance(norm, StreamMix):
+        return add_to_streams(step, norm, hidden, run)
     x = hidden if norm is None else rowwise.rms_norm(step.queue, hidden, norm)
     is_plain = post_norm is None and scale == 1 and stream_scale is None
     out, run_backward = run(x, hidden) if is_plain else run(x)
@@ -51,13 +56,17 @@ def _add_branch(
     return out, backward
 
 
-_MIXERS: dict[type, Callable[..., Any]] = {Attention: attention, DeltaNet: delta_net}
+_MIXERS: dict[type, Callable[..., Any]] = {Attention: attention, DeltaNet: delta_net, SparseAttention: sparse_attention}
 
 
 def mix(step: Step, block: Block, hidden: torch.Tensor) -> tuple[torch.Tensor, Backward]:
     mixer = block.mixer
     run = partial(_MIXERS[type(mixer)], step, mixer)
-    return _add_branch(step, hidden, block.mixer_norm, run, block.mixer_post_norm, block.branch_scale)
+    if block.ngrams is None:
+        return _add_branch(step, hidden, block.mixer_norm, run, block.mixer_post_norm, block.branch_scale)
+    hidden, first = add_ngrams(step, block.ngrams, hidden)
+    out, second = _add_branch(step, hidden, block.mixer_norm, run, block.mixer_post_norm, block.branch_scale)
+    return out, lambda grad: first(second(grad))
 
 
 def feed(step: Step, block: Block, hidden: torch.Tensor, needs_output: bool = True) -> tuple[Any, Backward]:
@@ -65,7 +74,8 @@ def feed(step: Step, block: Block, hidden: torch.Tensor, needs_output: bool = Tr
     part, post_norm, layer_input = block.feed_forward, block.feed_forward_post_norm, block.layer_input
     norm: Any = block.feed_forward_norm
     if isinstance(part, GatedMlp):
-        run = partial(gated_mlp, step, part, needs_output=bool(needs_output or post_norm or layer_input))
+        is_read_again = bool(post_norm or layer_input) or isinstance(norm, StreamMix)
+        run = partial(gated_mlp, step, part, needs_output=needs_output or is_read_again)
     elif isinstance(part, BesideMlp):
         run, norm = partial(beside_mlp, step, part, norm=norm), None
     else:

@@ -50,7 +50,7 @@ def _add_parameter_gradients(
 ) -> None:
     channels, gates = kept.projected.tensor_split([rule.heads.channels], dim=1)
     if rule.norm.weight.requires_grad:
-        normed_grad = (grad * silu(gates.float())).view(-1, HEAD_SIZE)
+        normed_grad = (grad * (torch.sigmoid if rule.sigmoid_gate else silu)(gates.float())).view(-1, HEAD_SIZE)
         step.add_gradient(
             rule.norm.weight, norm_weight_gradient(kept.raw.view(-1, HEAD_SIZE), normed_grad, rule.norm.eps)
         )

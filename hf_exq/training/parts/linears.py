@@ -58,9 +58,12 @@ class Product:
         matmul(queue, x, parts, inner, gated=True, activation=activation, update=update, ungated=both)
         return both, inner
 
-    def input_gradient(self, grad: torch.Tensor) -> torch.Tensor:
+    def input_gradient(self, grad: torch.Tensor, total: torch.Tensor | None = None) -> torch.Tensor:
+        """It adds to any contiguous `total` in place."""
         queue, parts, together = self._step.queue, self._parts, self._together
-        total, update = self.lora.input_gradient(grad) if self.lora else (None, None)
+        dropped, update = self.lora.input_gradient(grad) if self.lora else (None, None)
+        if dropped is not None:
+            total = dropped if total is None else total.add_(dropped)
         if together:
             return input_gradient(queue, grad, parts, total, update, self.lora and self.lora.pair.b)
         for run, own in zip(self._runs, grad.split([sum(run.widths) for run in self._runs], dim=1), strict=True):
@@ -80,8 +83,8 @@ class Product:
             if bias is not None and bias.requires_grad:
                 step.add_gradient(bias, own.sum(0, dtype=torch.float32))
 
-    def backward(self, x: torch.Tensor, grad: torch.Tensor) -> torch.Tensor:
-        total = self.input_gradient(grad)
+    def backward(self, x: torch.Tensor, grad: torch.Tensor, total: torch.Tensor | None = None) -> torch.Tensor:
+        total = self.input_gradient(grad, total)
         self.weight_gradients(x, grad)
         return total
 
@@ -104,7 +107,7 @@ def normalised_gradient(
 ) -> torch.Tensor:
     """Returns addend + the gradient of scale * norm(x), and adds that of the norm's weight. `out` may be `grad`."""
     if norm.weight.requires_grad:
-        step.add_gradient(norm.weight, scale * norm_weight_gradient(x, grad, norm.eps))
+        step.add_gradient(norm.weight, scale * norm_weight_gradient(x, grad, norm.eps, len(norm.weight)))
     out = step.queue.empty(x.shape, x.dtype) if out is None else out
     return norm_backward(step.queue, x, grad, norm, out, addend, scale)
 

@@ -20,13 +20,13 @@ def spans_of(lengths, window):
     return np.stack([np.maximum(bounds[:-1].repeat(lengths), ends - (window or len(ends))), ends])
 
 
-def check(method, heads, lengths, dtype, device, query_step=1):
+def check(method, heads, lengths, dtype, device, query_step=1, chosen=True):
     counts, options = [query_step * heads.query_heads, heads.kv_heads, heads.kv_heads], {"device": device}
     queries, *kv = randn(sum(lengths), sum(counts), heads.size, dtype=dtype, **options).split(counts, dim=1)
     qkv = queries[:, ::query_step], *kv
     grad = randn(*qkv[0].shape, seed=1, dtype=dtype, **options)
     spans, columns = torch.tensor(spans_of(lengths, heads.window), **options), torch.arange(len(grad), **options)
-    visible = (spans[0, :, None] <= columns) & (columns < spans[1, :, None])
+    visible = (spans[0, :, None] <= columns) & (columns < spans[1, :, None]) & chosen
 
     def reference(*tensors):
         by_head = (each.transpose(0, 1) for each in tensors)
@@ -53,8 +53,22 @@ def test_strided_heads_in_packed_sequences(kernels, dtype, monkeypatch, method, 
         pytest.skip("FlashAttention does not run on this card")
     monkeypatch.setattr(attention, "BLOCK_QUERIES", 96)
     flash, spans = attention.Flash.of(kernels, np.cumsum([0, *lengths])), spans_of(lengths, window)
-    own = flash if method == "flash" else attention.Blocks(*spans, torch.tensor(spans, device=kernels.device))
+    own = flash if method == "flash" else attention.Blocks(kernels, *spans, torch.tensor(spans, device=kernels.device))
     check(own, Heads(4, 2, size, size**-0.5, window), lengths, dtype, kernels.device)
+
+
+@pytest.mark.parametrize(("lengths", "count", "group"), [([150, 7, 41], 5, 4), ([110], 2, 3)])
+def test_each_query_sees_its_chosen_groups_and_the_unfinished_one(kernels, dtype, monkeypatch, lengths, count, group):
+    monkeypatch.setattr(attention, "BLOCK_QUERIES", 61)
+    spans, draw, device = spans_of(lengths, None), np.random.default_rng(0), kernels.device
+    groups, chosen = np.full((sum(lengths), count), 1 << 30, np.int32), np.ones((sum(lengths),) * 2, bool)
+    for token, (first, end) in enumerate(spans.T):
+        if (whole := (end - first) // group) > count:
+            groups[token] = np.sort(draw.choice(whole, count, replace=False))
+            chosen[token, first:end] = np.isin(np.arange(end - first) // group, [*groups[token], whole])
+    choice = attention.Choice(torch.tensor(groups, device=device), group)
+    method = attention.Blocks(kernels, *spans, torch.tensor(spans, device=device), choice)
+    check(method, Heads(4, 2, 32, 32**-0.5, None), lengths, dtype, device, chosen=torch.tensor(chosen, device=device))
 
 
 @on_hopper
