@@ -36,7 +36,7 @@ class Call(BoundModel):
         if isinstance(mask, Padding):
             mask, token_types = mask.mask, mask.token_types
         self.firsts, self.ends = read_mask(mask, rows, self.length)
-        self.cache.require_computed(self.firsts)
+        self.cache.bind(self.decoder, self.firsts, self.ends, self.length)
         self.positions = Positions.read(position_ids, rows, slots, self.decoder.rotary.has_axes)
         if "flash" in (upstream.attention_implementation(body.config) or ""):
             self.require_unpacked()
@@ -76,6 +76,7 @@ class Call(BoundModel):
         """Adopts the cache after the model's own forward has run the prompt. If it cannot, returns the reason."""
         try:
             self.cache = CacheView(cache, self.format, len(self.firsts))
+            self.cache.bind(self.decoder, self.firsts, self.ends, self.length)
         except Unsupported as reason:  # The cache has changed, so it is too late for the stock loop.
             self.cache = CacheView(None, self.format, len(self.firsts))
             return str(reason)

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
@@ -16,6 +15,7 @@ from hf_exq.config import ExqConfig
 from hf_exq.disk.scratch import scratch_folder
 from hf_exq.engine.model.outer import OuterLayers
 from hf_exq.engine.runtime.state import engine_of
+from hf_exq.formats.index import open_safetensors
 from hf_exq.formats.module import SCALE_DTYPES, TensorInfo
 from hf_exq.log import warn_once
 from hf_exq.nn.linear import QuantLinear
@@ -43,7 +43,7 @@ def is_dense(info: TensorInfo) -> bool:
 def map_tensors(index: Mapping[str, TensorInfo]) -> dict[str, torch.Tensor]:
     tensors: dict[str, torch.Tensor] = {}
     for path in {each.file for each in index.values()}:
-        with safe_open(path, "pt") as file:
+        with open_safetensors(path) as file:
             tensors |= {name: file.get_tensor(name) for name, each in index.items() if each.file == path}
     return tensors
 
@@ -97,7 +97,8 @@ def _load(tensors: Mapping[str, torch.Tensor], config: Any, head: Any, like: tor
     if any(tensors[name].shape != shape for name, shape in join.items()):
         raise ValueError(f"The shapes of {', '.join(join)} do not fit a hidden size of {hidden}. Download it again.")
     vars(config).pop("quantization_config", None)
-    config.update({"num_hidden_layers": 1, "layer_types": ["full_attention"], "vocab_size": 1})
+    attention = next(each for each in config.layer_types if each != "linear_attention")
+    config.update({"num_hidden_layers": 1, "layer_types": [attention], "vocab_size": 1})
     config.update({"ple_layer_ids": []} if hasattr(config, "ple_layer_ids") else {})
     config.update(dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")) | {"tie_word_embeddings": True})
     layer = {name.replace(PREFIX, "model.", 1): each for name, each in tensors.items() if name not in join}

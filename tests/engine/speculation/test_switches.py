@@ -114,8 +114,8 @@ def save_with_prediction_layer(folder, case):
     """Returns the prediction layer's tensors. The subfolder "layer" gets that layer as a model of its own."""
     kind, settings = TEXT_MODELS[case]
     dense_model(text_config(kind, settings)).save_pretrained(folder)
-    one = text_config(kind, settings | {"num_hidden_layers": 1, "layer_types": [FULL]})
-    one.ple_layer_ids, size = [], one.hidden_size
+    one = text_config(kind, settings | {"num_hidden_layers": 1, "layer_types": [FULL], "ple_layer_ids": []})
+    size = one.hidden_size
     layer = dense_model(one, seed=1)
     layer.save_pretrained(folder / "layer")
     own = {f"mtp.{name}": each for name, each in layer.model.state_dict().items()}

@@ -16,7 +16,7 @@ from tests.engine.model.architectures.test_mixtures import STACKS
 from tests.engine.models import prompts, slow_path_lines, stock_path, traced
 from tests.models import relative_error
 
-CASES = ["llama", "gemma3", "qwen3_5", "qwen3_moe"]
+CASES = ["llama", "gemma3", "qwen3_5", "qwen3_moe", "qwen4_exp"]
 
 
 @pytest.fixture
@@ -27,12 +27,13 @@ def spread(kernels, monkeypatch):
 
     def split(model, start=1):
         model, other = copy.deepcopy(model), copy.copy(kernels)
-        body = model.model
-        homes.update(dict.fromkeys(body.layers[start:], other) | {body.norm: copy.copy(kernels)})
+        body, norm = model.model, "norm" if hasattr(model.model, "norm") else "hyper_connection_mixer"
+        homes.update(dict.fromkeys(body.layers[start:], other))
+        homes[getattr(body, norm)] = copy.copy(kernels) if norm == "norm" else other
         names = [
             "",
             "lm_head",
-            "model.norm",
+            f"model.{norm}",
             "model.embed_tokens",
             *(f"model.layers.{at}" for at in range(len(body.layers))),
         ]

@@ -34,7 +34,7 @@ def test_the_fused_mix_follows_its_formula(kernels, dtype, rows, count, width, r
         return Part(to_kernel(packed)), packed.dequantize().double()
 
     parts, (down, up, inject) = zip(
-        linear(size, rank, bits, 1), linear(rank, size, bits, 2), linear(size, count, 16, 3)
+        linear(size, rank, bits, 1), linear(rank, size, bits, 2), linear(size, count, 16, 3), strict=True
     )
     values = randn(rows, size + 8, **like)[:, :size] * torch.arange(1, count + 1, **like).repeat_interleave(width)
     given = streams.Sum(values, randn(rows, width, seed=4, **like), 4 * randn(rows, count, seed=5, **like))
