@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import init_empty_weights
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, pre_tokenizers
@@ -158,6 +159,12 @@ def prediction_layer(config: Any) -> dict[str, torch.Tensor]:
     return {f"mtp.{name}": each.cpu() for name, each in tensors.items()}
 
 
+def _buffers(config: Any) -> dict[str, torch.Tensor]:
+    """Returns the buffers as the model's constructor computes them, such as the sizes of Qwen4's n-gram heads."""
+    with init_empty_weights(include_buffers=False):
+        return dict(build_dense(config, "cpu").named_buffers())
+
+
 def write_checkpoint(folder: Path, config: Any, quantized: bool = True) -> Path:
     """Writes a GPTQ or dense checkpoint, unless the folder has one."""
     if (folder / "config.json").exists():
@@ -183,6 +190,8 @@ def write_checkpoint(folder: Path, config: Any, quantized: bool = True) -> Path:
             deviation = EMBEDDING_DEVIATION if has_experts and "embed_tokens" in name else 0.02
             values = deviation * torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
             tensors[name] = (values + (parameter.ndim == 1)).cpu()
+    stored = skeleton.state_dict()
+    tensors |= {name: each for name, each in _buffers(config).items() if name in stored}
     if config.model_type == "qwen3_5_text":
         tensors |= prediction_layer(config)
     folder.mkdir(parents=True, exist_ok=True)

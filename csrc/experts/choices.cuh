@@ -24,6 +24,36 @@ __device__ inline int choice_at(const ExqChoices& choices, int place) {
   return choices.sorted ? __ldcg(choices.sorted + place) : place;
 }
 
+// Calls `visit(choice, expert)` for the thread's share.
+template <class Visit>
+__device__ __forceinline__ void for_each_choice(const ExqChoices& choices, Visit visit) {
+  constexpr int kAtOnce = 4;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < choices.count; first += kAtOnce * blockDim.x) {
+    int experts[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i)
+      experts[i] = expert_of(choices, min(int(first + i * blockDim.x), choices.count - 1));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (const int choice = first + i * blockDim.x; choice < choices.count) visit(choice, experts[i]);
+    }
+  }
+}
+
+// Returns how many keys come before `keys[own]` in a stable descending sort. `count` is a multiple of 4.
+__device__ inline int place_among(const int* keys, int count, int own) {
+  const int key = keys[own];
+  int place = 0;
+#pragma unroll 4
+  for (int first = 0; first < count; first += 4) {
+    const Vector<int, 4> others = vector_at<4>(keys + first);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) place += others.at[i] > key - (first + i < own);
+  }
+  return place;
+}
+
 template <class T>
 __device__ const T* row_of(const ExqExpertInput& input, int choice) {
   return static_cast<const T*>(input.x) + choice / input.fan * input.stride;
@@ -35,6 +65,15 @@ struct ExpertTile {
   __device__ ExpertTile(const ExqExpertMatmul& args, int expert, int part, int index)
       : record(static_cast<const char*>(args.parts[part].records) +
                (int64_t(expert) * args.weights.tiles + index) * args.weights.tile_bytes) {}
+
+  // Takes the tile from the expert's slot in a cache, if it has one.
+  __device__ ExpertTile or_cached(const ExqExpertMatmul& args, int expert, int part, int index) const {
+    ExpertTile tile = *this;
+    if (const int64_t slot = args.places ? __ldcg(args.places + expert) : 0)
+      tile.record =
+          reinterpret_cast<const char*>(slot + args.parts[part].offset + index * int64_t(args.weights.tile_bytes));
+    return tile;
+  }
 
   __device__ const char* codes(const ExqWeights&) const { return record; }
   __device__ const char* scale_rows(const ExqWeights& weights) const { return record + weights.code_bytes; }

@@ -99,6 +99,7 @@ struct ExqGating {
 struct ExqExpertPart {
   const void* records;  // [experts, tiles, words]
   int32_t first, step;  // where its outputs are among those of the bias and of the terms
+  int64_t offset;       // where it is in a slot of `places`
 };
 
 struct ExqExpertMatmul {
@@ -106,6 +107,7 @@ struct ExqExpertMatmul {
   ExqChoices choices;
   ExqWeights weights;  // the format of one expert of one part
   ExqExpertPart parts[2];
+  const int64_t* places;  // optional, for the narrow matmul: each expert's slot in a cache, or 0. See exq_cache.h
   ExqExpertTerm terms[EXQ_EXPERT_TERMS];  // only for the adapted matmuls
   const void* bias;                       // optional
   const void* gates;                      // optional, strided like `out`: the gates for a single part

@@ -72,7 +72,8 @@ __global__ void __launch_bounds__(kNarrowThreads, kNarrowBlocks) narrow(const __
   const ExqExpertBatch batch = batch_at(args.choices, blockIdx.y);
   if (!batch.rows) return wait_for_previous_kernel();
 
-  const ExpertTile tile(args, batch.expert, own & args.gated, index);
+  const int part = own & args.gated;
+  const ExpertTile tile = ExpertTile(args, batch.expert, part, index).or_cached(args, batch.expert, part, index);
   Weights step(args.weights, tile, column);
   step.fetch();
   // This runs without adapters too: with no such loop here, ptxas moves the fetch above to after the wait.

@@ -7,19 +7,6 @@ namespace {
 
 constexpr int kMost = EXQ_MAX_EXPERTS;
 
-// Returns how many keys come before `keys[own]` in a stable descending sort. `count` is a multiple of 4.
-__device__ int place_among(const int* keys, int count, int own) {
-  const int key = keys[own];
-  int place = 0;
-#pragma unroll 4
-  for (int first = 0; first < count; first += 4) {
-    const Vector<int, 4> others = vector_at<4>(keys + first);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) place += others.at[i] > key - (first + i < own);
-  }
-  return place;
-}
-
 // Returns the rank of this thread's value among the first `count` threads, from the greatest down. A rank from `wanted`
 // on is not exact. Values are compared as integers, which orders even NaNs, so every rank is taken once.
 __device__ int rank_among(float value, int count, int wanted) {
@@ -105,23 +92,6 @@ __global__ void __launch_bounds__(kMost) route(const __grid_constant__ ExqRoute 
   if (rank >= args.k) return;
   args.choices[row * args.k + rank] = is_filler ? -1 : expert;
   args.weights[row * args.k + rank] = weight * scale * args.weight_scale;
-}
-
-// Calls `visit(choice, expert)` for the thread's share.
-template <class Visit>
-__device__ __forceinline__ void for_each_choice(const ExqChoices& choices, Visit visit) {
-  constexpr int kAtOnce = 4;
-#pragma unroll 1
-  for (int first = threadIdx.x; first < choices.count; first += kAtOnce * blockDim.x) {
-    int experts[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i)
-      experts[i] = expert_of(choices, min(int(first + i * blockDim.x), choices.count - 1));
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (const int choice = first + i * blockDim.x; choice < choices.count) visit(choice, experts[i]);
-    }
-  }
 }
 
 // This is a counting sort. The order within an expert varies, but a row's result does not depend on its place.

@@ -12,6 +12,7 @@ import torch
 from transformers import cache_utils as stock
 
 from hf_exq.nn.stock import Unsupported
+from hf_exq.ops.launch import lending
 
 GRANULE = 256  # The capacity's step, in slots. Attention reads unused slots too, and each new size costs a capture.
 _ATTENTION_LAYERS = (stock.DynamicLayer, stock.DynamicSlidingWindowLayer)
@@ -171,6 +172,11 @@ class StaticMirror(stock.StaticCache):
     """A step reads its position from the device and does not advance it, so the same step can run twice."""
 
     def __init__(self, cache: Any, length: int, capacity: int, device: torch.device) -> None:
+        held = sum(leaf.nbytes for layer in cache.layers for leaf in _leaves(layer) if isinstance(leaf, torch.Tensor))
+        slot = sum(
+            each[:, :, :1].nbytes for own in filter(_has_tokens, cache.layers) for each in (own.keys, own.values)
+        )
+        lending.make_room(device, held + (capacity - length) * slot)
         self._position = torch.zeros((), dtype=torch.long, device=device)
         self._parts: list[Any] = [
             _AttentionLayer(layer, length, capacity, self._position) if _has_tokens(layer) else _StateLayer(layer)

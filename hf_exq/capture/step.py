@@ -10,6 +10,7 @@ from hf_exq.capture.constants import KeptConstants
 from hf_exq.capture.cuda import Recorder
 from hf_exq.engine.calls.forward import CACHE
 from hf_exq.nn.stock import Unsupported
+from hf_exq.ops.launch import lending
 
 FIRST_CHECKS = 2  # This many replays are checked. A value that was baked in is right only for the captured step.
 # How far a static cache's logits may be from a dynamic one's. Attention sums in another order, and layers amplify that.
@@ -72,7 +73,8 @@ class CapturedStep:
             with self._constants:
                 logits.copy_(self._forward(model).logits)
 
-        self._replay = recorder.record(work)
+        with lending.recording() as self._borrowers:
+            self._graph = recorder.record(work)
 
         def check(expected: Any) -> None:
             if _difference(output.logits, expected.logits) > self._tolerance:
@@ -95,6 +97,11 @@ class CapturedStep:
         output = self._output_class(logits=self._logits.clone(), **{CACHE: inputs[CACHE]})
         self.mirror.lend(inputs[CACHE], length + 1)
         return output
+
+    def _replay(self) -> None:
+        lending.start_step(self._mask.device, 0, len(self._mask))
+        with lending.taking_turns(self._borrowers):
+            self._graph()
 
     def _load(self, inputs: Inputs, length: int) -> None:
         for name, tensor in self._tensors.items():

@@ -10,7 +10,7 @@ from hf_exq.formats.packed import Encoding
 from hf_exq.merging.layers import is_quantized_lora
 from hf_exq.nn.linear import PackedLayer
 from hf_exq.nn.sharded import is_sharded, refuse_when_sharded
-from hf_exq.ops.launch import library, pinned
+from hf_exq.ops.launch import lending, library, pinned
 
 _ON_THE_CPU = 'Load the model with device_map="cpu"'
 _SCRATCH_BYTES = 8  # per weight of the largest matrix: its fp32 target, and PEFT's update
@@ -48,6 +48,7 @@ def check_room(layers: Iterable[PackedLayer], bits: int) -> None:
     """Raises unless each GPU can hold these layers once they have that many bits."""
     growth, scratch = Counter[Any](), Counter[Any]()
     for layer in layers:
+        lending.release(layer.qweight.device)  # A merge works on the device, even on pinned layers.
         if (device := layer.qweight.device).type != "meta" and (bits == 16 or not pinned.holds(layer.qweight)):
             present = 0 if pinned.holds(layer.qweight) else layer.layout.bits
             growth[device] += layer.weight_count * (bits - present) // 8

@@ -1,6 +1,7 @@
 """Check that a module is stock, doing just what its library wrote, so that fusing it skips nothing."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Container, Iterator
@@ -19,6 +20,7 @@ from hf_exq.nn.provenance import LIBRARIES, CodeOrigin, code_of_class, is_own_me
 NOT_ON_ONE_DEVICE = "the model is offloaded or spread over several devices"  # One wording is logged only once.
 _DISTRIBUTED = "_exq_spread"
 _HIDDEN_STATE_RECORDER = "transformers.utils.output_capturing"  # Its hooks stay for good, but are idle unless asked.
+_MAKES_ROOM = "hf_exq.placement.caching"  # Its hooks only take back lent memory.
 _INPUT_GRADIENTS = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
 _TRL_FORWARD = CodeOrigin("trl.trainer.utils", "add_fused_lm_head.<locals>._fused_forward")
 _is_expected = ContextVar("is_expected", default=False)
@@ -78,9 +80,12 @@ def _inside_trl(module: Any) -> Any:
 
 
 def _is_idle(hook: Any) -> bool:
-    """Whether the hook is one of transformers' own that changes no value. Gradient checkpointing adds the second."""
-    origin = origin_of(hook)
-    return origin.module == _HIDDEN_STATE_RECORDER or origin == ("transformers.modeling_utils", _INPUT_GRADIENTS)
+    """Whether the hook is known to change no value. Gradient checkpointing adds the last of these."""
+    origin = origin_of(hook.func if type(hook) is functools.partial else hook)
+    return origin.module in (_HIDDEN_STATE_RECORDER, _MAKES_ROOM) or origin == (
+        "transformers.modeling_utils",
+        _INPUT_GRADIENTS,
+    )
 
 
 def is_hooked(module: Any, understood_hooks: Container[Any] = ()) -> bool:

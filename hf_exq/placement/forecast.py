@@ -17,6 +17,7 @@ from hf_exq.engine.model.reader import Reader
 from hf_exq.loading.files.repository import Checkpoint
 from hf_exq.loading.plan import plan_load
 from hf_exq.nn.stock import Unsupported
+from hf_exq.placement.preview import Preview, preview
 
 ENGINE, CAPTURE, STOCK = "the engine", "a captured graph", "transformers' own layers"
 
@@ -27,6 +28,7 @@ class Forecast(NamedTuple):
     weight_bytes: int
     is_quantized: bool  # whether the checkpoint is already quantized
     cache_bytes: int | None  # the cache of one sequence; None if the forward cannot run on the meta device
+    places: Preview
 
 
 def forecast(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: torch.dtype, tokens: int) -> Forecast:
@@ -41,7 +43,7 @@ def forecast(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: torch
         for name, each in model.named_parameters(remove_duplicate=False)
         if name not in model.all_tied_weights_keys
     )
-    return Forecast(*_path(model, dtype), weight_bytes, not plan.is_from_dense, cache_bytes)
+    return Forecast(*_path(model, dtype), weight_bytes, not plan.is_from_dense, cache_bytes, preview(model, plan))
 
 
 def _path(model: Any, dtype: torch.dtype) -> tuple[str, str]:

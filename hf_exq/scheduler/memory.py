@@ -4,6 +4,7 @@ import bisect
 import weakref
 
 from hf_exq.engine.step.pages import Page, PageFormat, Sequence
+from hf_exq.ops.launch import lending
 from hf_exq.ops.layout import ceil_div
 
 FREE_SHARE = 0.85  # The KV cache's default share of free memory. The rest is for activations, logits and generate().
@@ -12,12 +13,15 @@ MOST_TOKENS = 1 << 30
 
 
 def free_bytes(format: PageFormat) -> int:
-    """Returns the free memory of the fullest device, as if it had to hold every page."""
-    return min(kernels.free_bytes() for kernels in format.partitions)
+    """Returns the free memory of the fullest device, as if it had to hold every page. Lent memory is free."""
+    rooms = [(kernels, lending.room(kernels.device)) for kernels in format.partitions]
+    return min(kernels.free_bytes() if room is None else room for kernels, room in rooms)
 
 
 def default_budget(format: PageFormat) -> int:
     free = free_bytes(format)
+    if any(lending.room(kernels.device) is not None for kernels in format.partitions):
+        return free // 2  # Finished sequences fill any budget, and would leave no room for the experts' cache.
     return int(max(free * FREE_SHARE - SPARE_BYTES, free / 2))
 
 

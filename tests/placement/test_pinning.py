@@ -12,6 +12,7 @@ from hf_exq.engine.generation import loop
 from hf_exq.ops.launch import pinned
 from hf_exq.ops.launch.library import Library
 from hf_exq.patches.loading import device_maps
+from hf_exq.placement import pinning
 from hf_exq.plugin.quantizer import ExqQuantizer
 from tests.adapters.cases import add
 from tests.engine.models import prompts, slow_path_lines, traced
@@ -24,13 +25,14 @@ MODELS = {
     "llama": {"intermediate_size": 256},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
 }
+CAPTURED = {"olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128, "num_attention_heads": 4}}
 
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """For each model its dense and its packed checkpoint, and a limit that a part of it must leave."""
     made = {}
-    for kind, settings in MODELS.items():
+    for kind, settings in (MODELS | CAPTURED).items():
         dense, packed = tmp_path_factory.mktemp("dense"), tmp_path_factory.mktemp("packed")
         dense_model(kind, **SIZES, **settings).save_pretrained(dense)
         (model := load(dense, dtype=torch.float16)).save_pretrained(packed)
@@ -84,6 +86,7 @@ def test_it_stays_on_the_engine_and_gives_the_same_bits(small_gpu, monkeypatch, 
 
 @pytest.mark.parametrize("kind", MODELS)
 def test_many_rows_fetch_each_weight_once_and_few_none(small_gpu, monkeypatch, kind):
+    monkeypatch.setattr(pinning, "_can_cache", lambda budget: False)
     model, kernels_run, real = small_gpu(kind, "dense")[0], [], Library.call
     monkeypatch.setattr(Library, "call", lambda *arguments: kernels_run.append(arguments[1]) or real(*arguments))
     generated(model, [4])
@@ -128,7 +131,7 @@ def test_routed_experts_leave_before_any_other_layer(folders, monkeypatch):
     plan, device_map, _ = planned(folder["packed"], True, max_memory={0: folder["limit"], "cpu": "1GB"})
     assert device_map == {"": 0, "model.embed_tokens": "cpu"}
     assert {name.endswith("_stack") for name in plan.pinned.keys() - device_map.keys()} == {True}
-    assert 1 < len(plan.pinned) <= 3 * SIZES["num_hidden_layers"]
+    assert 1 < len(plan.pinned) <= 1 + 3 * SIZES["num_hidden_layers"]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from hf_exq.formats.gguf.file import GgufFile, is_gguf
 from hf_exq.formats.index import index_checkpoint
 from hf_exq.loading.files.repository import Checkpoint
 from hf_exq.placement.forecast import forecast
+from hf_exq.placement.preview import Pinned, Preview
 from hf_exq.scheduler.context import context_length
 
 CONTEXT = 8192
@@ -19,6 +20,40 @@ CONTEXT = 8192
 
 def _size(count: int) -> str:
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def _pinned_parts(pinned: Pinned) -> str:
+    parts = {
+        "the embedding": pinned.embeddings,
+        f"the experts of {pinned.mixtures} of {pinned.all_mixtures} layers": pinned.mixtures,
+        f"{pinned.layers} other quantized layers": pinned.layers,
+    }
+    return ", and ".join(name for name, count in parts.items() if count)
+
+
+def _places(places: Preview) -> Iterator[tuple[str, str]]:
+    """Yields what will live where on this machine. The free memory is named where the model overflows it."""
+    limits, weights, pinned = places.limits, places.weights, places.pinned
+    gpus = sorted(place for place in weights if isinstance(place, int))
+
+    def share(place: int | str, overflows: bool) -> str:
+        return f"{_size(weights[place])} of weights" + f", of {_size(limits[place])} free" * overflows
+
+    for gpu in gpus:
+        yield f"On GPU {gpu}", share(gpu, len(weights) > 1)
+    if pinned and pinned.cache_bytes:
+        held = f"{_size(pinned.cache_bytes)} for the experts last used, {pinned.cache_bytes / pinned.expert_bytes:.0%}"
+        yield "Also there", f"up to {held} of those in RAM. It shrinks as the context grows"
+    offloaded = "offloaded by accelerate, which is slow" + f", because {places.obstacle}" * bool(places.obstacle)
+    if pinned:
+        yield "In RAM", f"{share('cpu', True)}, pinned: {_pinned_parts(pinned)}"
+    elif "cpu" in weights:
+        how = offloaded if gpus else "run on the CPU"
+        yield "In RAM", f"{share('cpu', len(weights) > 1)}, {how}"
+    if "disk" in weights:
+        yield "On disk", f"{_size(weights['disk'])} of weights, {offloaded}"
+    if places.mapped_bytes:
+        yield "Mapped", f"{_size(places.mapped_bytes)} of n-gram table, which stays in the checkpoint's files"
 
 
 def report(name: str, dtype_name: str) -> Iterator[tuple[str, str]]:
@@ -43,6 +78,7 @@ def report(name: str, dtype_name: str) -> Iterator[tuple[str, str]]:
     yield "On one GPU", f"{found.path}, because {found.reason}"
     origin = "as stored" if found.is_quantized else "once quantized to 4 bits"
     yield "Weights", f"{_size(found.weight_bytes)}, {origin}"
+    yield from _places(found.places)
     if found.cache_bytes is None:
         yield "Cache", "unknown until the model runs"
         return

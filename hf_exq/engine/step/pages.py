@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_exq.ops.launch import abi
+from hf_exq.ops.launch import abi, lending
 from hf_exq.ops.launch.library import Library
 from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.recurrence import StateShape
@@ -109,6 +109,7 @@ class _Slab:
 
     def __init__(self, pool: "_Pool") -> None:
         count = max(1, min(SLAB_PAGES, SLAB_BYTES // pool.page_bytes, len(pool.slabs) ** 2))
+        lending.make_room(pool.device, count * pool.page_bytes)
         with torch.inference_mode(False):  # A later call may be outside inference mode.
             self.memory = torch.empty((count, pool.page_bytes), dtype=torch.uint8, device=pool.device)
         self.address = self.memory.data_ptr()

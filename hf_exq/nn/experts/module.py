@@ -48,6 +48,11 @@ class QuantExperts(nn.Module):
     def stack(self, role: str) -> ExpertStack:
         return self._modules[f"{role}_stack"]  # type: ignore[return-value]
 
+    @property
+    def stacks(self) -> list[ExpertStack]:
+        """In the order in which they multiply."""
+        return [self.stack(role) for weight in self.form.weights for role in self.form.roles_in(weight)]
+
     def __getattr__(self, name: str) -> Any:
         if (form := vars(self).get("form")) and name in form.weights:
             stack = self.stack(form.roles_in(name)[0])

@@ -8,8 +8,10 @@ import torch
 from hf_exq.nn.fully_sharded import gathered
 from hf_exq.nn.linear import PackedLayer
 from hf_exq.nn.state import LAYOUT_KEY
+from hf_exq.ops.experts.cache import home_of
 from hf_exq.ops.experts.layout import dequantize_stack, expert_of
 from hf_exq.ops.experts.op import Groups, grouped_linear
+from hf_exq.ops.launch import pinned
 from hf_exq.ops.layout import KernelWeight
 from hf_exq.ops.linear.checks import check_arguments, check_weight
 
@@ -21,6 +23,14 @@ class ExpertStack(PackedLayer):
         super().__init__()
         self.set_kernel_weight(weight)
         self.experts, self.compute_dtype = len(weight.records), dtype
+
+    def set_kernel_weight(self, weight: KernelWeight) -> None:
+        """Replaces the packed tensors. A stack that was cached stays so."""
+        old = self._parameters.get("qweight")
+        home = home_of(old) if pinned.allocations and old is not None else None
+        super().set_kernel_weight(weight)
+        if home:
+            home.adopt(self.qweight)
 
     @property
     def weight_count(self) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from hf_exq.formats.packed import consecutive_groups
+from hf_exq.ops.launch import lending
 from hf_exq.ops.layout import DTYPES, TILE, TRAILER_BYTES, KernelWeight, Layout, from_kernel, to_kernel
 from hf_exq.ops.linear.op import dequantize
 
@@ -79,6 +80,8 @@ def dequantize_stack(stack: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
     """Returns the dense [experts, out, in] weights."""
     records, order, layout = stack
     width = layout.in_features if order is None else layout.columns
+    if not torch.compiler.is_compiling():  # The parts, their join and a reordered copy can all exist at once.
+        lending.make_room(records.device, 3 * len(records) * layout.out_features * width * dtype.itemsize)
     parts = [
         dequantize(KernelWeight(tiles, None, layout._replace(in_features=width, out_features=TILE * len(tiles))), dtype)
         for tiles in records.flatten(0, 1).split(_MOST_TILES)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops import rowwise
+from hf_exq.ops.experts import cache
 from hf_exq.ops.experts.lora import Copies, ExpertTerm, describe_terms
 from hf_exq.ops.launch import abi, pinned
 from hf_exq.ops.launch.queue import Queue
@@ -46,7 +47,7 @@ class Choices:
 
     def __init__(self, queue: Queue, experts: torch.Tensor, count: int) -> None:
         """`experts` is contiguous int32 [tokens, k]."""
-        self.k, choices = experts.shape[1], experts.numel()
+        (self.tokens, self.k), choices = experts.shape, experts.numel()
         rows = expert_batch_rows(queue.library.limits, len(experts), choices, count)
         batches = min(choices, (choices + (rows - 1) * count) // rows)
         self.struct = abi.Choices(experts.data_ptr(), None, None, choices, count, rows, batches)
@@ -79,6 +80,18 @@ def _passes_sorted(choices: Choices, upcoming: Stacks) -> bool:
     return choices.needs_sorted_rows and upcoming.stacks[0].weight.order is None
 
 
+def on_device(queue: Queue, stacks: tuple[Stack, ...], choices: Choices) -> tuple[Stack, ...]:
+    """Returns the stacks as a matmul should read them. Pinned ones are copied, unless they are read only once."""
+    if not pinned.allocations:
+        return stacks
+    weights = [stack.weight for stack in stacks]
+    if (copies := cache.staged(queue, weights, choices.struct, choices.tokens)) is None:
+        if choices.kernel == "narrow":
+            return stacks
+        copies = [pinned.fetched(queue, each) for each in weights]
+    return tuple([stack._replace(weight=copy) for stack, copy in zip(stacks, copies, strict=True)])
+
+
 def project(
     queue: Queue,
     x: torch.Tensor,
@@ -88,6 +101,7 @@ def project(
     upcoming: Stacks | None = None,
     follows: bool = False,
     update: Update | None = None,
+    places: cache.Places | None = None,
 ) -> torch.Tensor:
     """Multiplies each choice's row by its expert's weight.
 
@@ -98,8 +112,11 @@ def project(
     stacks, bias, terms, gating = parameter
     layout, struct = stacks[0].weight.layout, choices.struct
     is_sorted = follows and _passes_sorted(choices, parameter)
-    if choices.kernel != "narrow":
-        stacks = tuple([stack._replace(weight=pinned.fetched(queue, stack.weight)) for stack in stacks])
+    offsets = places.offsets if places else {}
+    if places is None and (stacks := on_device(queue, stacks, choices)) is not parameter.stacks:
+        follows = (
+            follows and choices.kernel != "narrow"
+        )  # It would read the copy early, where L1 may hold an older one.
     described, lows = describe_terms(queue, terms, struct.count, x.dtype)
     if terms:
         x = rowwise.aligned(queue, x)
@@ -118,7 +135,8 @@ def project(
             input=describe_input(columns, struct.count // len(columns)),
             choices=struct,
             weights=describe_weights((layout,)),
-            parts=tuple([(weight.records.data_ptr(), first, step) for weight, first, step in own]),
+            parts=tuple([(at := each.weight.records.data_ptr(), *each[1:], offsets.get(at, 0)) for each in own]),
+            places=places and places.slots.data_ptr(),
             terms=described,
             bias=abi.address(bias),
             bias_stride=0 if bias is None else bias.shape[1],
@@ -156,8 +174,10 @@ class GatedExperts(NamedTuple):
         return GatedExperts(*(each._replace(terms=tuple(map(copies.attach, each.terms))) for each in self))
 
     def products(self, queue: Queue, x: torch.Tensor, choices: Choices) -> torch.Tensor:
-        inner = project(queue, x, self.gate_up, choices, upcoming=self.down)
-        return project(queue, inner, self.down, choices, follows=True)
+        weights = [stack.weight for parameter in self for stack in parameter.stacks]
+        with cache.in_place(queue, weights, choices.struct, choices.tokens) as places:
+            inner = project(queue, x, self.gate_up, choices, upcoming=self.down, places=places)
+            return project(queue, inner, self.down, choices, follows=True, places=places)
 
     def run(
         self,

@@ -10,9 +10,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from hf_exq.ops.launch import abi
+from hf_exq.ops.launch import abi, lending
 from hf_exq.ops.launch.library import Library
 from hf_exq.ops.launch.queue import Queue, SideStream
+
+ROUNDED_BYTES = 16 << 20
+_AT_ONCE = contextlib.nullcontext()
 
 
 class _NoTorchKernels(TorchDispatchMode):
@@ -40,6 +43,7 @@ class Graph(Queue):
         self._owned: dict[Any, torch.Tensor] = {}
         self._tagged: dict[int, torch.Tensor] = {}
         self._last_tag = 0
+        self._borrowers: set[lending.Loan] = set()
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -54,7 +58,7 @@ class Graph(Queue):
         with _allocating():
             index = min((each for each in free if each[0] >= size), default=(0, len(self._arena)))[1]
             if index == len(self._arena):
-                self._arena.append(super().empty((1 << (size - 1).bit_length(),), torch.uint8).untyped_storage())
+                self._arena.append(super().empty((_block_bytes(size),), torch.uint8).untyped_storage())
             # The tensor is not a view, so views of it keep it alive.
             tensor = self._holders[index] = super().empty((0,), dtype).set_(self._arena[index], 0, shape)  # type: ignore[call-overload]
         return tensor
@@ -64,6 +68,14 @@ class Graph(Queue):
             with _allocating():
                 self._owned[count] = super().counters(count)
         return self._owned[count]
+
+    def make_room(self, size: int) -> None:
+        """Does nothing, as the step that builds a graph has made room for it."""
+
+    def turn_with(self, borrower: lending.Loan, part: int) -> contextlib.AbstractContextManager[None]:
+        """Makes each replay take a turn with the borrower."""
+        self._borrowers.add(borrower)
+        return _AT_ONCE
 
     def constant(self, data: bytes) -> torch.Tensor:
         """Returns a copy of `data` on the device, which lives as long as the graph."""
@@ -85,7 +97,13 @@ class Graph(Queue):
         if side is not None:
             side.wait_for_caller()
         handle = self.library.stream_handle() if side is None else side.stream.cuda_stream
-        self.library.call("exq_graph_launch", self._handle, handle)
+        with lending.taking_turns(self._borrowers, side and side.stream) if self._borrowers else _AT_ONCE:
+            self.library.call("exq_graph_launch", self._handle, handle)
+
+
+def _block_bytes(size: int) -> int:
+    """Rounds up to a power of two, so that other graphs can use the block, but wastes little on a large one."""
+    return min(1 << (size - 1).bit_length(), -(-size // ROUNDED_BYTES) * ROUNDED_BYTES)
 
 
 @contextlib.contextmanager

@@ -9,9 +9,13 @@ def shares_host_memory(device: torch.device | int) -> bool:
     return bool(torch.cuda.get_device_properties(device).is_integrated)
 
 
-def _held_bytes(device: torch.device | int) -> tuple[int, int]:
+def _is_gpu(device: torch.device | int) -> bool:
+    return isinstance(device, int) or device.type == "cuda"
+
+
+def held_bytes(device: torch.device | int) -> tuple[int, int]:
     """Returns what torch has reserved and allocated. Its functions for these sort all statistics, which is slow."""
-    statistics = torch.cuda.memory_stats_as_nested_dict(device)
+    statistics = torch.cuda.memory_stats_as_nested_dict(device) if _is_gpu(device) else None
     reserved, allocated = (
         statistics[each]["all"]["current"] if statistics else 0 for each in ("reserved_bytes", "allocated_bytes")
     )
@@ -24,7 +28,7 @@ def free_bytes(device: torch.device | int) -> int:
     On a GPU that shares the host's memory, CUDA counts the page cache as used, although Linux gives it up on demand.
     Reading a checkpoint fills that cache, so the host's own figure is used there.
     """
-    reserved, allocated = _held_bytes(device)
+    reserved, allocated = held_bytes(device)
     free = psutil.virtual_memory().available if shares_host_memory(device) else torch.cuda.mem_get_info(device)[0]
     return free + reserved - allocated
 
@@ -32,4 +36,10 @@ def free_bytes(device: torch.device | int) -> int:
 def allowed_bytes(device: torch.device) -> int:
     """Returns the bytes that torch may still allocate under `set_per_process_memory_fraction`."""
     limit = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.get_device_properties(device).total_memory
-    return int(limit) - _held_bytes(device)[1]
+    return int(limit) - held_bytes(device)[1]
+
+
+def return_unused(device: torch.device) -> None:
+    """Gives the blocks that torch's allocator holds unused back to the driver."""
+    if _is_gpu(device):
+        torch.cuda.empty_cache()

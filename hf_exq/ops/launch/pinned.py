@@ -41,7 +41,8 @@ def reserve(device: torch.device, size: int) -> torch.Tensor:
     if (kernels := library.find(device)) is None:
         raise RuntimeError(f"the kernels do not run on {device}")
     allocation = _Allocation(kernels, size)
-    memory = kernels.alias(allocation)
+    with torch.inference_mode(False):  # Inference tensors do not count writes, which the experts' cache must see.
+        memory = kernels.alias(allocation)
     if memory.device != kernels.device:
         raise RuntimeError(f"memory that was pinned for {kernels.device} belongs to {memory.device}")
     setattr(memory.untyped_storage(), _MARK, True)
@@ -55,7 +56,8 @@ def holds(tensor: torch.Tensor) -> bool:
 def copy_to(memory: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """Copies a tensor into reserved `memory`, or into newly reserved memory if the size differs. Returns the copy."""
     memory = memory if memory.nbytes == tensor.nbytes else reserve(memory.device, tensor.nbytes)
-    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    with torch.inference_mode(False):
+        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
 
 
 def fetched(queue: Queue, weight: KernelWeight) -> KernelWeight:

@@ -1,10 +1,11 @@
 """Where kernels go and where their scratch memory comes from. graph.py has the other kind of queue."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
-from hf_exq.ops.launch import abi
+from hf_exq.ops.launch import abi, lending
 from hf_exq.ops.launch.library import Library
 
 
@@ -31,6 +32,17 @@ class Queue:
     def counters(self, count: int) -> torch.Tensor:
         """Returns int32 zeros, which a kernel must leave as zeros."""
         return torch.zeros(count, dtype=torch.int32, device=self.library.device)
+
+    def make_room(self, size: int) -> None:
+        """Takes back lent memory for that much scratch."""
+        lending.make_room(self.library.device, size)
+
+    def turn_with(self, borrower: lending.Loan, part: int) -> AbstractContextManager[None]:
+        """Orders the kernels within the block after all others, on any stream, that use the borrower's memory."""
+        if (recorded := lending.recorded.get()) is not None:
+            recorded.add(borrower)
+            return nullcontext()
+        return borrower.turn(self.library.current_stream(), part)
 
 
 class SideStream:
