@@ -36,6 +36,7 @@ from hf_exq.ops.launch import library
 FAMILIES = [  # A name may end with the format of its weights.
     f"{LLAMA}:nf4", f"{LLAMA}:nvfp4", f"{LLAMA}:mxfp4", "llama-3.2-1b", "qwen2.5-vl-7b", "gemma-3-12b", "phi-4",
     "qwen3.6-27b", "gemma-4-31b", "qwen3-30b-a3b", "qwen3.6-35b-a3b", "gpt-oss-20b", "lfm2-8b-a1b", "muse-glimmer",
+    "qwen4-35b-a3b", "glm-4.7-flash", "nemotron-3-nano",
 ]  # fmt: skip
 
 

@@ -26,6 +26,7 @@ from hf_exq.loading.selection import block_linears, features
 from hf_exq.nn.experts.form import Form
 from hf_exq.nn.experts.module import QuantExperts
 from hf_exq.nn.experts.stack import ExpertStack
+from hf_exq.nn.mapped import MappedEmbedding
 from hf_exq.ops.experts.layout import join
 from hf_exq.ops.layout import to_kernel
 
@@ -91,6 +92,13 @@ def build_dense(config: Any, device: str = DEVICE) -> Any:
         return auto.from_config(config, dtype=torch.bfloat16).eval()
 
 
+def _stored_buffers(config: Any) -> dict[str, torch.Tensor]:
+    """Returns a checkpoint's buffers as the model's constructor computes them, such as Qwen4's hash factors."""
+    with init_empty_weights(include_buffers=False):
+        state = build_dense(config, "cpu").state_dict()
+    return {name: each for name, each in state.items() if not each.is_meta}
+
+
 def build(config: Any, kind: str = "symmetric", make_linear: Callable[[int, int], nn.Module] | None = None) -> Any:
     """Returns a quantized model as `from_pretrained` would, in seconds and with no checkpoint.
 
@@ -113,6 +121,10 @@ def build(config: Any, kind: str = "symmetric", make_linear: Callable[[int, int]
     for module in model.to_empty(device=DEVICE).modules():
         vars(module).pop("_is_hf_initialized", None)
     model.init_weights()
+    for name, module in list(model.named_modules()):
+        if name.endswith(".ngram_embedding"):  # A load leaves Qwen4's table in its file.
+            model.set_submodule(name, MappedEmbedding.from_dense(module))
+            model.load_state_dict(_stored_buffers(config), strict=False)
 
     for name, size in sizes.items():
         model.set_submodule(name, layer := make_linear(*size))
@@ -159,12 +171,6 @@ def prediction_layer(config: Any) -> dict[str, torch.Tensor]:
     return {f"mtp.{name}": each.cpu() for name, each in tensors.items()}
 
 
-def _buffers(config: Any) -> dict[str, torch.Tensor]:
-    """Returns the buffers as the model's constructor computes them, such as the sizes of Qwen4's n-gram heads."""
-    with init_empty_weights(include_buffers=False):
-        return dict(build_dense(config, "cpu").named_buffers())
-
-
 def write_checkpoint(folder: Path, config: Any, quantized: bool = True) -> Path:
     """Writes a GPTQ or dense checkpoint, unless the folder has one."""
     if (folder / "config.json").exists():
@@ -190,8 +196,7 @@ def write_checkpoint(folder: Path, config: Any, quantized: bool = True) -> Path:
             deviation = EMBEDDING_DEVIATION if has_experts and "embed_tokens" in name else 0.02
             values = deviation * torch.randn(shape, dtype=torch.bfloat16, device=DEVICE)
             tensors[name] = (values + (parameter.ndim == 1)).cpu()
-    stored = skeleton.state_dict()
-    tensors |= {name: each for name, each in _buffers(config).items() if name in stored}
+    tensors |= _stored_buffers(config)
     if config.model_type == "qwen3_5_text":
         tensors |= prediction_layer(config)
     folder.mkdir(parents=True, exist_ok=True)

@@ -242,7 +242,8 @@ class MemoryBudget:
         stacks = 3 * max((count * self._stored_bytes(name) for name, count in self.experts.items()), default=0)
         routed = [min(count, USUAL_TOP_K) * self.shapes[name][0] for name, count in self.experts.items()]
         if self.is_by_block:  # These are two streams of the width that most layers read, and one mixture's rows.
-            return stacks + size * self.tokens * (2 * Counter(widths).most_common(1)[0][0] + sum(routed[:3]))
+            width = Counter(widths).most_common(1)[0][0] * getattr(self.model.config.get_text_config(), "hc_count", 1)
+            return stacks + size * self.tokens * (2 * width + sum(routed[:3]))
         unrouted = [inputs for name, (inputs, _) in self.shapes.items() if name not in self.experts]
         return stacks + size * self.tokens * (sum(unrouted) + sum(routed))
 

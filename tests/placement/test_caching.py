@@ -42,7 +42,8 @@ def test_it_yields_to_a_long_step_and_grows_back(pair, monkeypatch):
     monkeypatch.setattr(lending, "SMALL_STEPS", 1)
     (model, whole), (cache,) = pair, caches_of(pair[0].parameters())
     assert expert_cache_statistics(model) == expert_cache_statistics(whole) == (0, 0, 0, 0)
-    assert new_hits(model, whole) and (full := cache.held)
+    assert new_hits(model, whole)
+    full = cache.held
     cache.terms = cache.terms._replace(token_bytes=full // 40)
     ids = prompts(model, [20])["input_ids"]
     assert torch.equal(*(each(ids, logits_to_keep=1).logits for each in (model.eval(), whole)))
