@@ -10,6 +10,11 @@ __device__ inline int entry_bytes(int bits, int size) {
   return bits == 16 ? 2 * size : bits == 8 ? KvEntry<8>::bytes(size) : KvEntry<4>::bytes(size);
 }
 
+// Returns the layer's part of the page that holds a slot. `table` is the sequence's.
+__device__ __forceinline__ char* page_of(const ExqPages& pages, int table, int slot) {
+  return reinterpret_cast<char*>(pages.table[(table + (slot >> pages.page_shift)) * pages.table_stride]) + pages.offset;
+}
+
 // One kv head of one sequence, in one layer. Any 16 slots from a multiple of 16 on are adjacent.
 class PagedHead {
  public:
@@ -17,9 +22,8 @@ class PagedHead {
       : pages_(pages), table_(table), head_(head), entry_bytes_(entry_bytes) {}
 
   __device__ __forceinline__ char* key(int slot) const {
-    const uint64_t page = pages_.table[(table_ + (slot >> pages_.page_shift)) * pages_.table_stride];
     const int entry = (2 * head_ << pages_.page_shift) + (slot & (1 << pages_.page_shift) - 1);
-    return reinterpret_cast<char*>(page) + pages_.offset + entry * entry_bytes_;
+    return page_of(pages_, table_, slot) + entry * entry_bytes_;
   }
 
   // Returns the bytes from a key to its value.

@@ -1,5 +1,6 @@
 """Converts between transformers' caches and the engine's histories."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,9 +35,13 @@ class CacheView:
         self._layers = [] if cache is None else cache.layers
         self._storing = format.storing_layers  # A cache has no entry for the other layers, or an empty one.
         self._is_static = type(cache) is stock.StaticCache
+        self._kinds: dict[type[Paged], list[int]] = {}  # the layers of each kind
         self._slides = self._check_layers() if cache is not None else tuple(map(bool, format.windows))
         self.length = 0 if cache is None else int(cache.get_seq_length())
         self._paged = self._shared_history()
+        self._loaded = self._paged.loaded if self._paged else self.length
+        self._real = (range(sys.maxsize),) * rows
+        self._decoder: Any = None
         if self._paged is None and self.length:
             self._starts = self._checked_starts()
         elif self._paged is not None and len(self._paged.sequences) != rows:
@@ -72,8 +77,8 @@ class CacheView:
             raise Unsupported("the cache has another number of layers than the model")
         slides: dict[int, bool] = {}
         checked: set[type] = set()
-        for _, layer, place in self._stored():
-            kind_of(layer, place.shape)
+        for index, layer, place in self._stored():
+            self._kinds.setdefault(kind_of(layer, place.shape), []).append(index)
             kind = stock_class(layer)
             if isinstance(place, StatePlace):
                 if self._is_static:
@@ -105,6 +110,8 @@ class CacheView:
     def _checked_starts(self) -> tuple[int, ...]:
         """Checks the cache's tensors, and returns the first column that each group holds."""
         format, length = self._format, self.length
+        for kind in self._kinds:
+            kind.check_cache(self._cache, self._rows, length)
         held: dict[int, int] = {}  # the number of cached columns in each group
         for index, layer, place in self._stored():
             if (columns := kind_of(layer, place.shape).check(layer, format, index, self._rows, length)) is not None:
@@ -119,7 +126,19 @@ class CacheView:
             if length > layer.max_cache_len and layer.max_cache_len != window:
                 raise Unsupported("the static cache may be too short")
 
-    def require_computed(self, firsts: list[int]) -> None:
+    def bind(self, decoder: Any, firsts: list[int], ends: list[int], length: int) -> None:
+        """Takes the model's `Decoder`, and where each row's tokens start and end in a mask of `length` columns."""
+        self._require_computed(firsts)
+        if self._paged and any(kind.reads_padding for kind in self._kinds):
+            for first, real in zip(firsts, self._paged.real, strict=True):
+                if min(first, self.length) != min(real.start, self.length):
+                    raise Unsupported("the attention mask has other padding than the cache was made with")
+        self._decoder = decoder
+        self._real = tuple(
+            [range(first, end if end < length else sys.maxsize) for first, end in zip(firsts, ends, strict=True)]
+        )
+
+    def _require_computed(self, firsts: list[int]) -> None:
         if self._paged and any(first < each.start for first, each in zip(firsts, self._paged.sequences, strict=True)):
             raise ValueError(
                 "The attention_mask uncovers left padding, which generate() did not compute for this cache. "
@@ -131,10 +150,12 @@ class CacheView:
             return self._paged
         if not self.length:
             return History(self._format, [Sequence()] * self._rows)
-        history = History.unfilled(self._format, self._rows, self.length, self._starts)
+        history = History.unfilled(self._format, self._rows, self.length, self._starts).noting(self._real, self._loaded)
         tables = history.upload_tables()
         for index, layer, place in self._stored():
             kind_of(layer, place.shape).load(layer, history, index, tables)
+        for kind, indices in self._kinds.items():
+            kind.finish_loading(self._cache, history, indices, self._decoder)
         if not self._is_static:
             self.write(history)  # This frees the cache's own tensors.
         return history
@@ -150,8 +171,11 @@ class CacheView:
         elif not self._is_static and self._cache is not None:
             if not self._layers:
                 self._layers += [stock.DynamicLayer() for _ in range(self._storing[-1] + 1)]
+            history.noting(self._real, min(self._loaded, history.length))
             for index, layer, _ in self._stored():
                 page(layer, history, index, self._slides)
+            for kind, indices in self._kinds.items():
+                kind.finish_writing(self._cache, history, indices)
         self.length = history.length
 
     def let_go(self) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,10 @@ from hf_exq.ops.launch.queue import Queue
 
 class History:
     """An immutable batch of sequences. Column n of the batch is slot n of each sequence."""
+
+    # A cache notes these two when it is given the history.
+    real: tuple[range, ...] = ()  # each row's columns that are not padding; a range may go on past the last
+    loaded = 0  # how many columns were copied in from transformers' tensors
 
     def __init__(
         self, format: PageFormat, sequences: Iterable[Sequence], starts: tuple[int, ...] | None = None
@@ -65,12 +69,16 @@ class History:
     def cropped(self, count: int, sliding: tuple[bool, ...]) -> "History":
         format, length = self.format, self.length - count
         starts = self.starts_at(length, sliding)
-        return History(
-            format, [each.truncated(format, length).trimmed(format, starts) for each in self.sequences], starts
-        )
+        sequences = [each.truncated(format, length).trimmed(format, starts) for each in self.sequences]
+        return History(format, sequences, starts).noting(self.real, min(self.loaded, length))
 
-    def selected(self, rows: Iterable[int]) -> "History":
-        return History(self.format, [self.sequences[row] for row in rows], self.starts)
+    def selected(self, rows: Collection[int]) -> "History":
+        history = History(self.format, [self.sequences[row] for row in rows], self.starts)
+        return history.noting(self.real and tuple([self.real[row] for row in rows]), self.loaded)
+
+    def noting(self, real: tuple[range, ...], loaded: int) -> "History":
+        self.real, self.loaded = real, loaded
+        return self
 
     def derive(self, operation: Any, argument: Any, make: Callable[[], "History"]) -> "History":
         """Remembers the result of `make`, because a cache applies one change to each layer and all must share it.
@@ -87,11 +95,19 @@ class Reordered(History):
 
     def __init__(self, history: History, rows: torch.Tensor) -> None:
         self.format, self.starts, self.length, self._derived = history.format, history.starts, history.length, None
-        self._choice: list[Any] = [history.sequences, rows.clone()]
+        self.loaded = history.loaded
+        self._choice: list[Any] = [History(self.format, history.sequences).noting(history.real, 0), rows.clone()]
+
+    @functools.cached_property
+    def _chosen(self) -> History:
+        history, rows = self._choice
+        self._choice.clear()  # This frees the other rows' pages.
+        return history.selected(rows.tolist())
 
     @functools.cached_property
     def sequences(self) -> tuple[Sequence, ...]:  # type: ignore[override]
-        sequences, rows = self._choice
-        chosen = tuple([sequences[row] for row in rows.tolist()])
-        self._choice.clear()  # This frees the other rows' pages.
-        return chosen
+        return self._chosen.sequences
+
+    @functools.cached_property
+    def real(self) -> tuple[range, ...]:  # type: ignore[override]
+        return self._chosen.real

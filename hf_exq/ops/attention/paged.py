@@ -1,6 +1,7 @@
 """The attention kernels, on keys and values in pages."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -37,6 +38,7 @@ class Variant(NamedTuple):
     growth_period: int = 0
     query_growth: float = 0.0
     soft_cap: float = 0.0
+    longest_context: int = 0
     sinks: torch.Tensor | None = None
 
 
@@ -157,7 +159,8 @@ def entry_bytes(size: int, bits: int) -> int:
     return size * bits // 8 + (0 if bits == UNQUANTIZED else kv_entry.RANGE_BYTES)
 
 
-def _describe(qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens, **more: Any) -> Any:
+def describe(qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens, **more: Any) -> Any:
+    """Returns an abi.Attention, with `more` of its fields."""
     if not heads.is_plain or step.spatial or heads.size not in _PLAIN_DECODE_SIZES:
         pairs, *options, sinks = heads.variant
         more["variant"] = abi.Variant(pairs or heads.size // 2, *options, abi.address(sinks), *heads.axes, step.spatial)
@@ -185,6 +188,37 @@ def _describe(qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens, **more:
     )
 
 
+@contextlib.contextmanager
+def by_rows(
+    queue: Queue,
+    qkv: torch.Tensor,
+    heads: Heads,
+    pages: Any,
+    step: Tokens,
+    out: torch.Tensor,
+    upcoming: Sequence[torch.Tensor] = (),
+) -> Iterator[Any]:
+    """Gives the arguments and scratch for a kernel that divides its work as csrc/attention/decode.cuh does."""
+    rows = len(qkv)
+    head_blocks = rows * heads.kv_heads * ceil_div(heads.group, abi.CONSTANTS["DECODE_HEADS"])
+    partials = arrivals = None
+    if (splits := decode_splits(queue.library.limits, head_blocks)) > 1:
+        partials = queue.empty((rows, heads.query_heads, splits, heads.size + _TOTALS), torch.float32)
+        arrivals = queue.counters(rows * heads.query_heads)
+    yield describe(
+        qkv,
+        heads,
+        pages,
+        step,
+        out=out.data_ptr(),
+        partials=abi.address(partials),
+        arrivals=abi.address(arrivals),
+        splits=splits,
+        upcoming=tuple(weight.data_ptr() for weight in upcoming),
+        upcoming_bytes=min((weight.nbytes for weight in upcoming), default=0),
+    )
+
+
 def decode(
     queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens, upcoming: Sequence[torch.Tensor] = ()
 ) -> torch.Tensor:
@@ -192,33 +226,17 @@ def decode(
 
     Idle blocks prefetch a part of the two `upcoming` weights.
     """
-    rows = len(qkv)
-    head_blocks = rows * heads.kv_heads * ceil_div(heads.group, abi.CONSTANTS["DECODE_HEADS"])
-    splits = decode_splits(queue.library.limits, head_blocks)
-    out = queue.empty((rows, heads.query_heads * heads.size), qkv.dtype)
-    partials = queue.empty((rows, heads.query_heads, splits, heads.size + _TOTALS), torch.float32)
-    arrivals = queue.counters(rows * heads.query_heads)
-    arguments = _describe(
-        qkv,
-        heads,
-        pages,
-        step,
-        out=out.data_ptr(),
-        partials=partials.data_ptr(),
-        arrivals=arrivals.data_ptr(),
-        splits=splits,
-        upcoming=tuple(weight.data_ptr() for weight in upcoming),
-        upcoming_bytes=min((weight.nbytes for weight in upcoming), default=0),
-    )
+    out = queue.empty((len(qkv), heads.query_heads * heads.size), qkv.dtype)
     kernel = "exq_decode" if heads.is_plain and heads.size in _PLAIN_DECODE_SIZES else "exq_general_decode"
-    queue.run(kernel if pages.bits == UNQUANTIZED else "exq_decode_quantized", arguments)
+    with by_rows(queue, qkv, heads, pages, step, out, upcoming) as arguments:
+        queue.run(kernel if pages.bits == UNQUANTIZED else "exq_decode_quantized", arguments)
     return out
 
 
 def append(queue: Queue, qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens) -> None:
     """Normalises and rotates queries and keys in place, and stores keys and values."""
     kernel = "exq_append" if heads.is_plain and not step.spatial else "exq_general_append"
-    queue.run(kernel, _describe(qkv, heads, pages, step))
+    queue.run(kernel, describe(qkv, heads, pages, step))
 
 
 def attend_tiles(
@@ -229,7 +247,7 @@ def attend_tiles(
     arrivals = queue.counters(places * heads.kv_heads)
     scratch = {"partials": partials.data_ptr(), "arrivals": arrivals.data_ptr()}
     buffers = query_tile_buffers(queue.library.limits, _padded_size(heads.size))
-    arguments = _describe(qkv, heads, pages, step, out=out.data_ptr(), splits=blocks, buffers=buffers, **scratch)
+    arguments = describe(qkv, heads, pages, step, out=out.data_ptr(), splits=blocks, buffers=buffers, **scratch)
     queue.run("exq_attend_tiles" if heads.is_plain else "exq_general_attend_tiles", arguments)
 
 

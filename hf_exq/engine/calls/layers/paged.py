@@ -38,6 +38,7 @@ class Paged(ABC):
     history: History
     index: int
     sliding: tuple[bool, ...]  # whether each group's layers keep only a window
+    reads_padding = False  # whether what it keeps of a token depends on the padding before it
 
     @classmethod
     @abstractmethod
@@ -48,6 +49,23 @@ class Paged(ABC):
     @abstractmethod
     def load(cls, layer: Any, history: History, index: int, tables: torch.Tensor) -> None:
         """Copies a layer's tensors into the history's pages. `tables` is from `upload_tables`."""
+
+    # A cache's view calls the next three once for each kind, with the `indices` of that kind's layers.
+
+    @classmethod
+    def check_cache(cls, cache: Any, rows: int, length: int) -> None:
+        """Raises `Unsupported` unless `finish_loading` can take what the cache holds outside its layers."""
+        return None
+
+    @classmethod
+    def finish_loading(cls, cache: Any, history: History, indices: list[int], decoder: Any) -> None:
+        """Follows `load`, to compute what needs the whole cache or the model's `Decoder`."""
+        return None
+
+    @classmethod
+    def finish_writing(cls, cache: Any, history: History, indices: list[int]) -> None:
+        """Updates what the cache holds outside its layers, after they were given the history."""
+        return None
 
     @abstractmethod
     def attributes(self, shape: Any) -> dict[str, Any]:
@@ -97,7 +115,7 @@ class Paged(ABC):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         history, twin = self.history, object.__new__(type(self))
         if id(history) not in memo:
-            memo[id(history)] = History(history.format, history.sequences, history.starts)
+            memo[id(history)] = history.selected(range(len(history.sequences)))
         twin.__dict__.update(copy.deepcopy(vars(self), memo))
         _paged_layers.add(twin)
         return twin
