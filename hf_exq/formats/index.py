@@ -51,6 +51,16 @@ def tensor_ranges(file: BinaryIO) -> dict[str, range]:
         return {}
 
 
+def open_safetensors(path: Any, framework: str = "pt", *args: Any, **options: Any) -> Any:
+    """As `safe_open`, but also for a file larger than the host's memory, which Linux refuses to map for torch."""
+    try:
+        return safe_open(path, framework, *args, **options)
+    except RuntimeError as error:
+        if "unable to mmap" not in str(error):
+            raise
+        return safe_open(path, framework, *args, **options | {"backend": "pread"})
+
+
 def _first_cut_tensor(path: Path) -> str | None:
     """Name the first tensor that reaches past the end of a truncated safetensors file, if its header is whole."""
     with path.open("rb") as file:
@@ -60,7 +70,7 @@ def _first_cut_tensor(path: Path) -> str | None:
 
 def _index_safetensors(path: Path) -> dict[str, TensorInfo]:
     try:
-        with safe_open(path, "pt") as file:
+        with open_safetensors(path) as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
             headers = {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
     except SafetensorError as error:

@@ -121,7 +121,7 @@ def _described(checkpoint: Checkpoint, stored: str, suffixes: list[str], module:
     if (found := sum(info.shape[0] for info in parts.values())) != rows:
         raise ShapeError(
             f"{checkpoint.name}: the n-gram table {stored} has {found:,} rows in {len(parts)} tensors, but the model's "
-            f"config needs {rows:,}. Its last shards may be missing. Download the checkpoint again, or correct the config."
+            f"config needs {rows:,}. Its last shards may be missing. Download it again, or correct the config."
         )
     scale = checkpoint.index.get(scale_key := f"{stored}.{SCALE}")
     if scale is None and first.dtype == torch.float8_e4m3fn:

@@ -13,6 +13,7 @@ from hf_exq.config import METHOD, ExqConfig
 from hf_exq.engine.runtime.state import enable_engine
 from hf_exq.engine.speculation.prediction_layer import read_tensors
 from hf_exq.formats.gguf.file import GgufFile
+from hf_exq.formats.gguf.prediction import read_prediction
 from hf_exq.formats.module import Origin
 from hf_exq.formats.provenance import MARK, PRODUCER
 from hf_exq.formats.readers import mxfp4
@@ -121,9 +122,11 @@ class ExqQuantizer(HfQuantizer):
         self.transforms, self.transposed = self.plan.transforms, self.plan.transposed
         self.plan.is_left_empty = waits_for_first_rank(self.config, self.device_map)
         self.calibration = LoadCalibration(self.skeleton, self.plan, options)
-        self.prediction_tensors = read_tensors(self.skeleton.config, self.checkpoint.index)
+        gguf = self.gguf = self.checkpoint.gguf
+        self.prediction_tensors = (
+            read_prediction(gguf) if gguf else read_tensors(self.skeleton.config, self.checkpoint.index)
+        )
         self.source_format = self.checkpoint.settings.format if self.checkpoint.settings else None
-        self.gguf = self.checkpoint.gguf
         record_source(self.skeleton, self.plan, self.prediction_tensors)
         self.skeleton = self.checkpoint = None
         return self.transforms

@@ -63,7 +63,7 @@ def hashing_as_built(model: Any) -> Iterator[None]:
 
 
 def _tensors(name: str, module: MappedEmbedding, shards: int, holds_fp8: bool) -> Iterator[_Tensor]:
-    """Yields the table's own bytes if the checkpoint can hold them, and else the values that the model computes with."""
+    """Yields the table's own bytes if the format can hold them, and else the values that the model computes with."""
     table = module.table
     is_fp8 = table.format == torch.float8_e4m3fn
     is_kept = holds_fp8 if is_fp8 else isinstance(table.format, torch.dtype) and table.scale == 1

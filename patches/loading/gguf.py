@@ -12,12 +12,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers import pipelines as stock_pipelines
 from transformers.models.auto import auto_factory
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from hf_exq.config import ExqConfig
+from hf_exq.formats.gguf.families import ABSENT_MODULES
 from hf_exq.formats.gguf.tokenizer import read_generation_config
 from hf_exq.loading.files.gguf import GgufRepository, find_gguf, has_only_gguf, names_gguf
 from hf_exq.loading.files.repository import Repository
@@ -79,6 +86,8 @@ def _config_to_load(source: GgufRepository, kwargs: dict[str, Any]) -> tuple[Any
 
 def _model_class(cls: Any, config: Any, name: str) -> Any:
     """Return `cls`, or the class that it stands for. An Auto class would look for the repository's code."""
+    if cls is AutoModelForCausalLM and hasattr(config, ABSENT_MODULES):  # transformers has only the vision class.
+        cls = AutoModelForImageTextToText
     if issubclass(cls, PreTrainedModel) and isinstance(config, cls.config_class or PreTrainedConfig):
         return cls
     if not issubclass(cls, PreTrainedModel) and type(config) in cls._model_mapping:

@@ -2,6 +2,7 @@
 
 transformers knows only config.json and its own file names, and no quantizer hook is told the repository, revision or
 subfolder. So `_get_resolved_checkpoint_files` is wrapped, which also lets us name a damaged file before it is opened.
+A file with a table may be too large to map, so `safe_open` is replaced by one that then reads instead.
 """
 
 import functools
@@ -9,9 +10,10 @@ from typing import Any
 
 from transformers import modeling_utils
 
-from hf_exq.formats.index import index_tensors
+from hf_exq.formats.index import index_tensors, open_safetensors
 from hf_exq.loading.checks import check_depth
 from hf_exq.loading.files.repository import Checkpoint, Repository
+from hf_exq.loading.tables import is_table_key
 from hf_exq.patches.loading.routing import current_gguf, current_load
 from hf_exq.patching import Patcher
 
@@ -47,6 +49,10 @@ def install(patch: Patcher) -> None:
             index = repository.weights(settings, safetensors_only=bool(kwargs["use_safetensors"]))
         load.quantizer.checkpoint = Checkpoint(repository.name, settings, index, hub_options)
         check_depth(load.quantizer.config, load.quantizer.checkpoint)
-        return sorted({str(info.file) for info in index.values()}), None
+        # transformers may read a file whole, so it is not told of those that hold nothing but a table.
+        needed = [info for key, info in index.items() if not is_table_key(key)] or index.values()
+        return sorted({str(info.file) for info in needed}), None
 
     patch(modeling_utils, "_get_resolved_checkpoint_files", resolve, reads=_READS)
+    patch.needs(modeling_utils, "safe_open")
+    patch(modeling_utils, "safe_open", open_safetensors)

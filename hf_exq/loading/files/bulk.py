@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from hf_exq.formats.errors import CheckpointError
@@ -45,6 +46,11 @@ class BulkReader(ExitStack):
         size = math.prod(like.shape) * like.dtype.itemsize
         extents = [self._extent(key, info.file, size) for key, info in tensors]
         return self._gather(extents, (len(tensors), *like.shape), like.dtype, device)
+
+    def mapped(self, key: str, info: TensorInfo) -> torch.Tensor:
+        """Map one tensor. safetensors would map its whole file, which fails if that is larger than the memory."""
+        file, offset, size = self._extent(key, info.file, math.prod(info.shape) * info.dtype.itemsize)
+        return torch.from_numpy(np.memmap(file, np.uint8, "c", offset, size)).view(info.dtype).view(info.shape)
 
     def fetch(self, tensor: GgufTensor, device: Any) -> torch.Tensor:
         """Read a GGUF tensor's bytes to `device`."""

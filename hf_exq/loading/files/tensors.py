@@ -52,8 +52,7 @@ class TensorReader(ExitStack):
         if key in self.pickled:
             return self.pickled[key][rows].detach()
         if rows is not ...:  # Without a memory map, reading a slice would read the whole tensor.
-            with safe_open(path, "pt") as mapped:
-                return mapped.get_slice(key)[rows].clone()
+            return self._bulk_reader().mapped(key, self.index[key])[rows].clone()
         if path not in self.files:
             self.callback(self.files.pop, path)  # Calibration enters the reader again, and must reopen the file.
             # Pages read through a memory map would stay resident, adding up to the whole dense model.
