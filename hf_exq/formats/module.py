@@ -35,7 +35,7 @@ class TensorInfo(NamedTuple):
     @property
     def is_gguf_blocks(self) -> bool:
         """Whether it is packed in one of GGUF's types. `shape` then counts weights, not bytes."""
-        return self.gguf is not None and not self.is_dense_float
+        return self.gguf is not None and self.dtype == torch.uint8
 
 
 def group_count(in_features: int, group_size: int) -> int:

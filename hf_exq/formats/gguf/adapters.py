@@ -25,6 +25,11 @@ _A, _B = ".lora_a", ".lora_b"
 _EMBEDDING = "token_embd.weight"
 _NEVER_ADAPTED = ("per_layer_token_embd.weight", "per_layer_model_proj.weight")  # llama.cpp ignores their factors.
 _ABORTING_IN_GLM = ("attn_output.weight", "ffn_down.weight", "ffn_down_shexp.weight")
+# llama.cpp loads factors for these, by architecture, and then does not apply them.
+_IGNORED = {
+    "deepseek2": ("attn_q", "attn_q_a", "attn_q_b", "attn_kv_a_mqa", "attn_kv_b", "output"),
+    "nemotron_h_moe": ("ffn_latent_down", "ffn_latent_up"),
+}
 _USE_PEFT = "Use the adapter in PEFT's format"
 
 
@@ -46,7 +51,7 @@ def is_adapter(file: GgufFile) -> bool:
 
 def can_be_adapted(entry: Entry) -> bool:
     is_matrix = entry.kind is not Kind.VECTOR and entry.change is None and entry.unit_axis is None
-    return is_matrix and entry.names[0] not in _NEVER_ADAPTED
+    return is_matrix and entry.is_by_rows and entry.names[0] not in _NEVER_ADAPTED
 
 
 def _summed(terms: Sequence[Factors], alpha: float) -> Factors:
@@ -187,6 +192,8 @@ def write_adapter(
             terms.setdefault(name, []).append(term)
     if architecture.startswith("glm4") and any(name.endswith(_ABORTING_IN_GLM) for name in terms):
         warn_once("llama.cpp b9222 aborts on a LoRA of GLM-4's o_proj or down_proj. If yours does, merge the adapter.")
+    if ignored := sorted({name.split(".")[-2] for name in terms}.intersection(_IGNORED.get(architecture, ()))):
+        warn_once(f"llama.cpp ignores a LoRA of {', '.join(ignored)} in {architecture}. To run it there, merge it.")
     alpha, tensors = torch.tensor(alpha or 1.0, dtype=torch.float32, device="cpu").item(), {}
     for name, each in terms.items():
         a, b, _ = _summed(each, alpha)

@@ -5,7 +5,7 @@ gguf package's writer needs every type first, and cannot copy an empty array.
 """
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import torch
@@ -57,9 +57,11 @@ class FileWriter:
             parts += [_text(name), struct.pack(f"<I{len(shape)}QIQ", len(shape), *reversed(shape), type, offset)]
         return b"".join(parts)
 
-    def add(self, name: str, type: GGMLQuantizationType, data: torch.Tensor) -> None:
+    def add(self, name: str, type: GGMLQuantizationType, data: torch.Tensor | Iterable[torch.Tensor]) -> None:
+        """Write a tensor, which may come as runs of its rows."""
         self.types[name], self.offsets[name] = type, self.file.tell() - self.start
-        self.file.write(data.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
+        for run in [data] if isinstance(data, torch.Tensor) else data:
+            self.file.write(run.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
         self._align()
 
     def finish(self, numbers: Metadata) -> None:

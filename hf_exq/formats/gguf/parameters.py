@@ -10,7 +10,8 @@ import torch
 
 from hf_exq.formats.gguf import blocks
 from hf_exq.formats.gguf.families import tensor_table
-from hf_exq.formats.gguf.families.entry import Entry, Kind
+from hf_exq.formats.gguf.families.entry import Entry, InHeader, Kind
+from hf_exq.formats.gguf.families.registry import family_of
 from hf_exq.formats.gguf.file import FLOAT_DTYPES, GgufFile, GgufTensor, damaged
 from hf_exq.formats.module import TensorInfo
 from hf_exq.formats.packed import PackedWeight
@@ -34,7 +35,7 @@ class GgufParameter:
     @property
     def can_stay_packed(self) -> bool:
         types = {part.type for part in self.parts}
-        is_matrix = self.entry.kind in (Kind.LINEAR, Kind.EMBEDDING, Kind.EXPERTS)
+        is_matrix = self.entry.kind in (Kind.LINEAR, Kind.EMBEDDING, Kind.TABLE, Kind.EXPERTS) and self.entry.is_by_rows
         return is_matrix and types.isdisjoint(FLOAT_DTYPES) and (len(types) == 1 or self.entry.kind is Kind.EXPERTS)
 
     @property
@@ -46,19 +47,10 @@ class GgufParameter:
         return self.entry.inputs is not None
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        entry, shape = self.entry, list(self.parts[0].shape)
-        rows = entry.row_order
-        shape[entry.row_axis] = sum(part.shape[entry.row_axis] for part in self.parts) if rows is None else len(rows)
-        if entry.transposed:
-            shape[-2:] = shape[-1], shape[-2]
-        if entry.unit_axis is not None:
-            shape.insert(entry.unit_axis % (len(shape) + 1), 1)
-        return tuple(shape)
-
-    @property
     def dense_dtype(self) -> torch.dtype:
         """The narrowest dtype that holds its values without rounding."""
+        if isinstance(self.entry, InHeader):
+            return torch.int64
         dtypes = {FLOAT_DTYPES.get(part.type, torch.float32) for part in self.parts}
         return dtypes.pop() if len(dtypes) == 1 and not self.entry.change else torch.float32
 
@@ -77,6 +69,10 @@ class GgufParameter:
 
     def read_dense(self, fetch: Fetch, experts: Any = ...) -> torch.Tensor:
         """Return the values. Of a stack, `experts` may be one expert or a slice of them."""
+        if isinstance(self.entry, InHeader):
+            return torch.tensor(self.file.metadata[self.entry.key], dtype=self.dense_dtype, device="cpu")[experts]
+        if experts is not ... and not self.entry.is_by_rows:
+            return self.read_dense(fetch)[experts]
         if isinstance(experts, int):
             return self.read_dense(fetch, slice(experts, experts + 1))[0]
         values = []
@@ -109,7 +105,8 @@ class GgufParameter:
 
 def index_parameters(file: GgufFile, config: Any) -> dict[str, TensorInfo]:
     """Index the file's weights by the model's names for them. One that stays packed has the dtype uint8."""
-    parameters = {entry.parameter: GgufParameter(file, entry) for entry in tensor_table(config, file)}
+    family, table = family_of(config), tensor_table(config, file)
+    parameters = {family.name_of(entry): GgufParameter(file, entry) for entry in table}
     for name in (name for each in parameters.values() for name in each.entry.names):
         if file.tensors[name].type not in FLOAT_DTYPES:
             blocks.kind_of(file.tensors[name].type, file.name, name)
@@ -118,11 +115,14 @@ def index_parameters(file: GgufFile, config: Any) -> dict[str, TensorInfo]:
     index = {}
     for name, parameter in parameters.items():
         is_packed, types = _owner(parameter.entry) not in dense, {part.type for part in parameter.parts}
-        if not is_packed and types - FLOAT_DTYPES.keys() and parameter.entry.kind in (Kind.LINEAR, Kind.EXPERTS):
+        is_layer = parameter.entry.kind in (Kind.LINEAR, Kind.EXPERTS) and parameter.entry.is_by_rows
+        if is_layer and not is_packed and types - FLOAT_DTYPES.keys():
             layer = _owner(parameter.entry).removesuffix(".weight").rpartition(".")[2]
             warn_once(f"{file.name} mixes types within one {layer} module, so such modules are loaded dense.")
         dtype = torch.uint8 if is_packed else parameter.dense_dtype
-        index[name] = TensorInfo(parameter.parts[0].path, parameter.shape, dtype, parameter)
+        index[name] = TensorInfo(
+            next((part.path for part in parameter.parts), file.path), parameter.entry.shape, dtype, parameter
+        )
     return index
 
 

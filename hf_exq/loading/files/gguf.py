@@ -15,7 +15,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
 from transformers.utils.hub import hf_api
 
 from hf_exq.formats.gguf.choice import choose_file, model_files
-from hf_exq.formats.gguf.families import read_config
+from hf_exq.formats.gguf.families import read_config, whole_config
 from hf_exq.formats.gguf.file import GgufFile, is_gguf, part_names
 from hf_exq.formats.gguf.parameters import index_parameters
 from hf_exq.formats.module import TensorInfo
@@ -23,7 +23,7 @@ from hf_exq.formats.readers.gguf import SETTINGS
 from hf_exq.formats.repository import is_weight_file
 from hf_exq.formats.settings import Settings
 from hf_exq.loading.files import hub
-from hf_exq.loading.files.gguf_header import fetch_header
+from hf_exq.loading.files.gguf_header import fetch_headers
 from hf_exq.loading.files.repository import Checkpoint, Repository
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -43,7 +43,7 @@ class GgufRepository(Repository):
         """Return None. The files beside a GGUF file need not belong to it."""
 
     def settings(self, embedded: object | None) -> Settings | None:
-        return None if all(info.is_dense_float for info in self._index.values()) else SETTINGS
+        return SETTINGS if any(info.is_gguf_blocks for info in self._index.values()) else None
 
     def weights(self, settings: Settings | None, safetensors_only: bool) -> dict[str, TensorInfo]:
         return self._index
@@ -57,11 +57,11 @@ class GgufRepository(Repository):
 
     @functools.cached_property
     def _index(self) -> dict[str, TensorInfo]:
-        return index_parameters(self.file, self.config())
+        return index_parameters(self.file, read_config(self.file))
 
     def config(self) -> Any:
         """Return a new config, as a config.json would give it."""
-        config = read_config(self.file)
+        config = whole_config(read_config(self.file))
         config.dtype = torch.bfloat16  # The file does not say, and most models are trained in this.
         config.name_or_path = self.name
         return config
@@ -165,7 +165,7 @@ def _from_hub(name: str, choice: str | None, options: Mapping[str, Any], headers
     fetching = {**options, "local_files_only": True} if is_cached else options
     parts = part_names(chosen)
     if headers_in and not is_cached:
-        paths = [fetch_header(name, part, options, headers_in) for part in parts]
+        paths = fetch_headers(name, parts, options, headers_in)
     else:
         paths = [Path(cached_file(name, part, **fetching)) for part in parts]
     in_repository = Path(options.get("subfolder") or "", parts[0]).as_posix()

@@ -1,7 +1,7 @@
 """Fetches only the header of a GGUF file on the Hub, so that a model can be judged before it is downloaded."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -9,10 +9,15 @@ from huggingface_hub import get_hf_file_metadata, get_session, hf_hub_url
 from huggingface_hub.utils import build_hf_headers
 
 from hf_exq.formats.errors import CheckpointError
-from hf_exq.formats.gguf.file import HEADER_LIMIT, HeaderOverrun, read_part
+from hf_exq.formats.gguf.file import HEADER_LIMIT, GgufFile, HeaderOverrun, read_part
 
 FIRST_BYTES = 8 << 20  # The length of a header is not stored. Most fit in this, and the rest take further requests.
-_SETTINGS = "rope_"  # how the names of the small tensors start that hold settings
+
+
+def _holds_setting(architecture: Any, name: str) -> bool:
+    """Whether a tensor is one of the small ones that the config is read from."""
+    is_scale = architecture == "muse-glimmer" and name.endswith(("attn_q_norm.weight", "attn_k_norm.weight"))
+    return is_scale or name.startswith("rope_")
 
 
 def _copy_range(url: str, token: Any, wanted: range, copy: BinaryIO) -> None:
@@ -29,8 +34,14 @@ def _copy_range(url: str, token: Any, wanted: range, copy: BinaryIO) -> None:
     raise OSError(f"The download of {url} ended early. Try again.")
 
 
-def fetch_header(name: str, filename: str, options: Mapping[str, Any], folder: Path) -> Path:
-    """Make a sparse file in `folder` that is as long as the Hub's, but holds only its header and its settings."""
+def fetch_headers(name: str, filenames: Sequence[str], options: Mapping[str, Any], folder: Path) -> list[Path]:
+    """Make sparse files in `folder` that are as long as the Hub's, but hold only their headers and settings."""
+    first = _fetch_header(name, filenames[0], options, folder, None)
+    architecture = first.metadata.get("general.architecture")  # The later parts of a split file do not state it.
+    return [first.path, *(_fetch_header(name, each, options, folder, architecture).path for each in filenames[1:])]
+
+
+def _fetch_header(name: str, filename: str, options: Mapping[str, Any], folder: Path, architecture: Any) -> GgufFile:
     url = hf_hub_url(name, filename, subfolder=options.get("subfolder"), revision=options.get("revision"))
     token, path = options.get("token"), folder / Path(filename).name
     size = get_hf_file_metadata(url, token=token).size or 0
@@ -41,11 +52,12 @@ def fetch_header(name: str, filename: str, options: Mapping[str, Any], folder: P
         for start, end in itertools.pairwise([0, *ends]):
             _copy_range(url, token, range(start, end), copy)
             try:
-                tensors = read_part(path, end).tensors
+                part = read_part(path, end)
                 break
             except CheckpointError as error:
                 if end == most or not isinstance(error, HeaderOverrun):
                     raise CheckpointError(str(error).replace(str(path), f"{name}:{filename}")) from None
-        for each in (tensor for key, tensor in tensors.items() if key.startswith(_SETTINGS)):
+        architecture = architecture or part.metadata.get("general.architecture")
+        for each in (tensor for key, tensor in part.tensors.items() if _holds_setting(architecture, key)):
             _copy_range(url, token, range(each.offset, each.offset + min(each.nbytes, FIRST_BYTES)), copy)
-    return path
+    return part

@@ -14,13 +14,14 @@ from transformers.utils import CONFIG_NAME
 from hf_exq.calibration.texts import open_tokenizer
 from hf_exq.formats.errors import DoesNotFit
 from hf_exq.formats.gguf import modelfile
-from hf_exq.formats.gguf.families import Entry, table_to_write
+from hf_exq.formats.gguf.families import Entry, InHeader, table_to_write, with_fused_parts
 from hf_exq.formats.gguf.file import PART_NAME, GgufFile
 from hf_exq.formats.gguf.file_writer import FileWriter
+from hf_exq.formats.gguf.prediction import prediction_to_write, with_one_more_block
 from hf_exq.log import warn_once
-from hf_exq.saving.checkpoint import Tensors
+from hf_exq.saving.checkpoint import Tensors, resident
 from hf_exq.saving.gguf.header import Header, file_type, kept_header, new_header, reopened, stored_tokenizer
-from hf_exq.saving.gguf.tensors import convert, copied, unwritten
+from hf_exq.saving.gguf.tensors import convert, copied, dense_tensors, unwritten
 from hf_exq.saving.overwriting import check_holds_no_adapter
 from hf_exq.saving.source import SourceCheckpoint
 from hf_exq.saving.staging import replacing_files
@@ -81,21 +82,31 @@ def _source_tokenizer(source: SourceCheckpoint) -> Any:
     return open_tokenizer(source.name, problem, (OSError, ValueError), **source.location)
 
 
-def _write(path: Path, model: Any, state: Tensors, table: list[Entry], header: Header, source: GgufFile | None) -> None:
-    shapes: dict[str, tuple[int, ...]] = {name: shape for entry in table for name, shape in entry.parts.items()}
+def _write(
+    path: Path, model: Any, state: Tensors, table: list[Entry], header: Header, source: GgufFile | None,
+    prediction: list[tuple[Entry, torch.Tensor]],
+) -> None:  # fmt: skip
+    entries = [*table, *(entry for entry, _ in prediction)]
+    shapes: dict[str, tuple[int, ...]] = {name: shape for entry in entries for name, shape in entry.parts.items()}
     shapes |= {name: tuple(values.shape) for name, values in header.computed.items()}
     shapes |= {name: source.tensors[name].shape for name in header.copied if source}
     with path.open("wb") as file:
-        writer = FileWriter(file, header.metadata, shapes)
+        writer, numbers = FileWriter(file, header.metadata, shapes), {}
         for entry in table:
+            if isinstance(entry, InHeader):
+                numbers |= entry.keys(resident(model, entry.parameter, state))
+                continue
             for name, tensor in convert(model, state, entry, source).items():
+                writer.add(name, *tensor)
+        for entry, values in prediction:
+            for name, tensor in dense_tensors(entry, values, None).items():
                 writer.add(name, *tensor)
         for name, values in header.computed.items():
             writer.add(name, Type.F32, values)
         if source:
             for name in header.copied:
                 writer.add(name, *copied(source, name))
-        writer.finish(file_type(writer.types, shapes, source))
+        writer.finish(numbers | file_type(writer.types, shapes, source))
 
 
 def _is_users_own(path: Path) -> bool:
@@ -115,14 +126,19 @@ def save_gguf(
     if source.gguf:
         header = kept_header(config, source.gguf_config, source.gguf, on_disk, tokenizer, generation)
     tokenizer = _source_tokenizer(source) if tokenizer is None else tokenizer
+    prediction = []  # A GGUF source's own is copied.
     if not source.gguf:
         header = new_header(config, source.name, tokenizer, generation)
-        if source.unloaded:
-            warn_once(f"the GGUF file lacks {min(source.unloaded)} and any other tensor that was not loaded.")
-    tensors = {key: value for key, value in state.items() if key not in source.prediction_tensors}
+        if prediction := prediction_to_write(config, source.prediction_tensors):
+            header.metadata.update(with_one_more_block(header.metadata))
+        if unloaded := source.unloaded.difference(source.prediction_tensors if prediction else ()):
+            warn_once(f"the GGUF file lacks {min(unloaded)} and any other tensor that was not loaded.")
+    predicting = set(source.prediction_tensors)
+    tensors = {key: value for key, value in state.items() if key not in predicting}
     table, name = _table(model, tensors, source.gguf), name or DEFAULT_NAME
+    on_disk = on_disk and with_fused_parts(source.gguf_config, on_disk)
     with replacing_files(folder) as staging:
-        _write(staging / name, model, tensors, table, header, on_disk)
+        _write(staging / name, model, tensors, table, header, on_disk, prediction)
         if _is_users_own(folder / modelfile.NAME):
             warn_once(f"{folder / modelfile.NAME} is left as it is. To import the new file, make it say FROM ./{name}.")
         else:

@@ -5,7 +5,7 @@ Rows are whole blocks, so they are reordered and split as bytes, after they are 
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,8 @@ from hf_exq.formats.packed import PackedWeight
 from hf_exq.nn.experts.module import QuantExperts
 from hf_exq.nn.experts.separate import Experts
 from hf_exq.nn.linear import PackedLayer
-from hf_exq.nn.state import remove_packed
+from hf_exq.nn.mapped import MappedEmbedding
+from hf_exq.nn.state import LAYOUT_KEY, remove_packed
 from hf_exq.ops.experts.layout import RUN_WEIGHTS, runs
 from hf_exq.ops.layout import TILE, KernelWeight, from_kernel
 from hf_exq.saving.checkpoint import Tensors, resident, weight_to_save
@@ -28,6 +29,13 @@ from hf_exq.saving.checkpoint import Tensors, resident, weight_to_save
 class Stored(NamedTuple):
     type: Type
     data: torch.Tensor  # uint8 [..., row_bytes], or the values of a float type
+
+
+class Runs(NamedTuple):
+    """A tensor that is too large for memory, as runs of its rows."""
+
+    type: Type
+    data: Iterator[torch.Tensor]
 
 
 class _Projection(NamedTuple):
@@ -57,10 +65,19 @@ def _projections(model: Any, entry: Entry) -> list[_Projection]:
     return [_Projection([name], slice(None))] if isinstance(module, PackedLayer) and attribute == "weight" else []
 
 
+def _mapped(model: Any, entry: Entry) -> MappedEmbedding | None:
+    module = model.get_submodule(entry.parameter.rpartition(".")[0])
+    return module if isinstance(module, MappedEmbedding) else None
+
+
 def unwritten(model: Any, table: Sequence[Entry], state: Tensors) -> Tensors:
     """Returns what `state` has beyond the table. Raises if it lacks something."""
     rest = dict(state)
     for entry in table:
+        if table_module := _mapped(model, entry):
+            table_module.check_state(rest, prefix := entry.parameter.removesuffix("weight"))
+            rest.pop(prefix + LAYOUT_KEY, None)
+            continue
         layers = [name for projection in _projections(model, entry) for name in projection.layers]
         for name in layers:
             if rest.pop(f"{name}.qweight", None) is None and rest.pop(f"{name}.weight", None) is None:
@@ -116,6 +133,25 @@ def _packed(model: Any, state: Tensors, entry: Entry, projections: list[_Project
     return tensors
 
 
+def _transposed_in_part(model: Any, state: Tensors, entry: Entry, layers: list[str]) -> dict[str, Stored]:
+    """Converts kv_b_proj. The values' rows stay packed, and the keys' become their exact floats to be transposed."""
+    weights, (keys, values) = functools.partial(_unpacked, model, state, layers, None), entry.names
+    type, data = _in_one_type(weights)
+    dense = torch.cat([weight.dequantize().cpu() for weight in weights()])
+    return {keys: _floats(entry.write(dense)[keys], entry.kind), values: Stored(type, entry.write(data)[values])}
+
+
+def _streamed(entry: Entry, module: MappedEmbedding) -> dict[str, Runs]:
+    """Returns a mapped table's own bytes. FP8 has no type, and becomes the values that the model computes with."""
+    table, types = module.table, {dtype: type for type, dtype in FLOAT_DTYPES.items()}
+    _check_size(entry, table.rows * table.width)
+    type = table.format if isinstance(table.format, Type) else types.get(table.format)
+    if type is not None and table.scale == 1:
+        return {entry.names[0]: Runs(type, table.pieces())}
+    dtype = module.compute_dtype
+    return {entry.names[0]: Runs(types[dtype], (table.decode(piece, dtype) for piece in table.pieces()))}
+
+
 def _decoded(source: GgufFile, name: str) -> torch.Tensor:
     if (type := source.tensors[name].type) in FLOAT_DTYPES:
         return source.read_floats(name)
@@ -140,7 +176,7 @@ def _floats(values: torch.Tensor, kind: Kind) -> Stored:
     return Stored(Type.F32, values.float())
 
 
-def _dense(entry: Entry, values: torch.Tensor, source: GgufFile | None) -> dict[str, Stored]:
+def dense_tensors(entry: Entry, values: torch.Tensor, source: GgufFile | None) -> dict[str, Stored]:
     _check_size(entry, values.numel())
     values = values.detach().cpu()
     if source and _is_unchanged(entry, values, source):
@@ -159,19 +195,23 @@ def _check_size(entry: Entry, weights: int) -> None:
         )
 
 
-def convert(model: Any, state: Tensors, entry: Entry, source: GgufFile | None) -> dict[str, Stored]:
+def convert(model: Any, state: Tensors, entry: Entry, source: GgufFile | None) -> Mapping[str, Stored | Runs]:
     """Returns the file's tensors for one entry of the table."""
+    if module := _mapped(model, entry):
+        return _streamed(entry, module)
     projections = _projections(model, entry)
     layers = [name for each in projections for name in each.layers]
     if not layers:
-        return _dense(entry, resident(model, entry.parameter, state), source)
+        return dense_tensors(entry, resident(model, entry.parameter, state), source)
     if all(f"{name}.weight" in state for name in layers):  # These are separate experts that were left dense.
         stacks = [[resident(model, f"{name}.weight", state).cpu() for name in each.layers] for each in projections]
-        return _dense(entry, torch.cat([torch.stack(each) for each in stacks], 1), source)
+        return dense_tensors(entry, torch.cat([torch.stack(each) for each in stacks], 1), source)
     try:
         if not all(isinstance(model.get_submodule(name), PackedLayer) for name in layers):
             raise DoesNotFit("only some of its experts are quantized")
         _check_size(entry, sum(model.get_submodule(name).weight_count for name in layers))
+        if not entry.is_by_rows:
+            return _transposed_in_part(model, state, entry, layers)
         return _packed(model, state, entry, projections)
     except DoesNotFit as reason:
         raise DoesNotFit(

@@ -92,9 +92,10 @@ def _updates(model: Any, adapter: str, given: Any) -> Iterator[tuple[Entry, Fact
             raise ValueError(f"The adapter {adapter!r} has a NaN or an infinity in {unwrapped(path)}. Train it anew.")
         yield entry, from_peft(entry, a, b, layer.scaling[adapter])
     # If the embedding or the head is a target, PEFT adds copies of both, whether or not they have changed.
-    has_copies = any(key.endswith(("embed_tokens.base_layer.weight", "lm_head.base_layer.weight")) for key in state)
+    ends = name_of(table[0]), "lm_head.weight"
+    has_copies = any(unwrapped(key) in ends and ".base_layer." in key for key in state)
     for key in state:
-        if not (has_copies and unwrapped(key).endswith(("embed_tokens.weight", "lm_head.weight"))):
+        if not (has_copies and unwrapped(key) in ends):
             raise _refusal(adapter, f"the whole tensor {key}")
 
 

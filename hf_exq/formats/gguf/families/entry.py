@@ -2,10 +2,12 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
+from gguf import GGUFValue, GGUFValueType
 
 Order = Callable[[], torch.Tensor]  # built on demand, so that a file's sizes are checked before they allocate
 
@@ -13,6 +15,7 @@ Order = Callable[[], torch.Tensor]  # built on demand, so that a file's sizes ar
 class Kind(enum.Enum):
     LINEAR = "linear"  # an nn.Linear's weight, the head's included
     EMBEDDING = "embedding"
+    TABLE = "table"  # an embedding that is too large to load, and stays mapped from the file
     EXPERTS = "experts"  # [experts, out, in] in the file
     MATRIX = "matrix"  # a router or a convolution, which llama.cpp wants in F32
     VECTOR = "vector"  # a norm, a scale or a bias, in F32. Experts' biases are [experts, out]
@@ -44,6 +47,18 @@ class Entry:
     change: Change | None = None
     transposed: bool = False  # the parameter is [experts, in, out]
     unit_axis: int | None = None  # the parameter has an axis of size 1 here, which the file leaves out
+    is_by_rows: ClassVar[bool] = True  # The parameter's rows are rows of the parts, which can therefore stay packed.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The parameter's shape."""
+        shape, rows = list(next(iter(self.parts.values()))), self.row_order
+        shape[self.row_axis] = sum(each[self.row_axis] for each in self.parts.values()) if rows is None else len(rows)
+        if self.transposed:
+            shape[-2:] = shape[-1], shape[-2]
+        if self.unit_axis is not None:
+            shape.insert(self.unit_axis % (len(shape) + 1), 1)
+        return tuple(shape)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -86,6 +101,37 @@ class Entry:
         values = _take(_take(values, self.row_axis, inverse(self.row_order)), -1, inverse(self.input_order))
         pieces = values.split([shape[self.row_axis] for shape in self.parts.values()], self.row_axis)
         return {name: piece.contiguous() for name, piece in zip(self.parts, pieces, strict=True)}
+
+
+class Flattened(Entry):
+    """A vector that the file holds as a matrix."""
+
+    is_by_rows = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (math.prod(super().shape),)
+
+    def read(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        return super().read(parts).flatten()
+
+    def write(self, values: torch.Tensor) -> dict[str, torch.Tensor]:
+        return super().write(values.view(super().shape))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class InHeader(Entry):
+    """A buffer of 64-bit integers, which the file holds as a key and not as a tensor."""
+
+    key: str
+    length: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length,)
+
+    def keys(self, values: torch.Tensor) -> dict[str, GGUFValue]:
+        return {self.key: GGUFValue(values.view(self.shape).tolist(), GGUFValueType.ARRAY, GGUFValueType.UINT64)}
 
 
 def inverse(order: torch.Tensor | None) -> torch.Tensor | None:

@@ -52,6 +52,10 @@ class Source:
             raise self.bad_value(key, f"a count from {least} up" if length == 1 else f"{length} counts from {least} up")
         return values
 
+    def layer_counts(self, key: str, layers: int, default: int | None = None) -> list[int]:
+        """Returns a count for each layer, which may be 0. The file's list goes on through the prediction layers."""
+        return self.counts(key, self.count("block_count"), default, least=0)[:layers]
+
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         """Returns a count, which the file may repeat for each layer."""
         value = self.values.get(key)
@@ -122,10 +126,10 @@ class Sink:
         self.metadata: dict[str, GGUFValue] = {}
         self.tensors: dict[str, torch.Tensor] = {}
 
-    def put(self, key: str, value: Any) -> None:
-        """Stores a value in the type that llama.cpp expects of its Python type."""
+    def put(self, key: str, value: Any, integers: GGUFValueType = GGUFValueType.INT32) -> None:
+        """Stores a value in the type that llama.cpp expects of its Python type. `integers` is for those of a list."""
         if isinstance(value, list):
-            element = GGUFValueType.INT32 if type(value[0]) is int else _TYPES[type(value[0])]
+            element = integers if type(value[0]) is int else _TYPES[type(value[0])]
             self.metadata[f"{self.architecture}.{key}"] = GGUFValue(value, GGUFValueType.ARRAY, element)
         else:
             self.metadata[f"{self.architecture}.{key}"] = GGUFValue(value, _TYPES[type(value)])

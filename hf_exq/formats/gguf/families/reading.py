@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from hf_exq.formats.errors import unsupported
@@ -52,7 +52,11 @@ def read_config(file: GgufFile) -> PreTrainedConfig:
 
 def config_from(source: Source, metadata: Mapping[str, Any]) -> tuple[Family, PreTrainedConfig]:
     family = next(each for each in FAMILIES if each.architecture == source.architecture and each.fits(source))
-    fields: dict[str, Any] = {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family.model_type]]}
+    if family.model_type not in CONFIG_MAPPING:
+        raise unsupported(source.name, f"{family.model_type} models with this transformers", "Upgrade transformers")
+    fields: dict[str, Any] = (
+        {} if family.wrapper else {"architectures": [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family.model_type]]}
+    )
     for setting in family.settings:
         setting.read(source, fields)
     for key, value in source.values.items():
@@ -60,13 +64,16 @@ def config_from(source: Source, metadata: Mapping[str, Any]) -> tuple[Family, Pr
             raise source.refuse(key)
     for own, theirs in (("bos", "bos"), ("eos", "eos"), ("pad", "padding")):
         token = metadata.get(f"tokenizer.ggml.{theirs}_token_id")
-        fields[f"{own}_token_id"] = token if type(token) is int and 0 <= token < fields["vocab_size"] else None
-    if family is not usual_family(family.model_type):
-        fields["gguf_architecture"] = family.architecture
+        fields.setdefault(
+            f"{own}_token_id", token if type(token) is int and 0 <= token < fields["vocab_size"] else None
+        )
     try:
-        return family, AutoConfig.for_model(family.model_type, **fields)
+        config = AutoConfig.for_model(family.model_type, **fields)
     except (ValueError, StrictDataclassError) as error:
         raise source.damaged(f"transformers refuses its settings ({' '.join(str(error).split())})") from error
+    if family is not usual_family(config):
+        config.gguf_architecture = family.architecture
+    return family, config
 
 
 def _check_is_a_model(file: GgufFile) -> None:

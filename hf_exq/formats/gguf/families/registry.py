@@ -3,22 +3,37 @@
 from typing import Any
 
 from hf_exq.formats.gguf.families.family import Family
-from hf_exq.formats.gguf.families.makers import gemma, glm, gpt_oss, lfm, llama, olmo, phi, qwen
+from hf_exq.formats.gguf.families.makers import (
+    deepseek,
+    gemma,
+    glm,
+    gpt_oss,
+    lfm,
+    llama,
+    mamba,
+    muse,
+    olmo,
+    phi,
+    qwen,
+    qwen4,
+)
 
-FAMILIES = tuple(family for module in (llama, qwen, gemma, phi, olmo, glm, gpt_oss, lfm) for family in module.FAMILIES)
+_MAKERS = (llama, qwen, qwen4, gemma, phi, olmo, glm, deepseek, gpt_oss, lfm, mamba, muse)
+FAMILIES = tuple(family for module in _MAKERS for family in module.FAMILIES)
 ARCHITECTURES = tuple(sorted({family.architecture for family in FAMILIES}))
 
 
-def usual_family(model_type: str) -> Family | None:
-    """Returns the family that llama.cpp's converter would write the model type as."""
-    return next((family for family in FAMILIES if model_type in (family.model_type, *family.also_writes)), None)
+def usual_family(config: Any) -> Family | None:
+    """Returns the family that llama.cpp's converter would write the model as."""
+    of_type = (family for family in FAMILIES if config.model_type in (family.model_type, *family.also_writes))
+    return next((family for family in of_type if family.suits(config)), None)
 
 
 def family_of(config: Any) -> Family:
     """A config that was read under an unusual architecture keeps it, so that its adapters and mmproj file still fit."""
     own = (getattr(config, "gguf_architecture", None), config.model_type)
     family = next((each for each in FAMILIES if own == (each.architecture, each.model_type)), None)
-    if family := family or usual_family(config.model_type):
+    if family := family or usual_family(config):
         return family
     if getattr(config, "vision_config", None) is not None:
         raise ValueError(

@@ -12,8 +12,9 @@ from hf_exq.formats.gguf.families.settings import FULL, SLIDING, Fields, Setting
 DIVISORS = "rope_freqs.weight"
 _LONG, _SHORT = "rope_factors_long.weight", "rope_factors_short.weight"
 _TYPE, _FACTOR, _ORIGINAL = "rope.scaling.type", "rope.scaling.factor", "rope.scaling.original_context_length"
-_GAIN, _LOG_MULTIPLIER = "rope.scaling.attn_factor", "rope.scaling.yarn_log_multiplier"
-_TRUNCATES = "rope.scaling.yarn_truncate"  # hf-exq's own key, for a model that differs from its family's originals
+GAIN, LOG_MULTIPLIER = "rope.scaling.attn_factor", "rope.scaling.yarn_log_multiplier"
+_TRUNCATES = "rope.scaling.yarn_truncate"  # Newer converters write it, and llama.cpp does not read it.
+_UNROTATED = 1e30  # the divisor of a pair that RoPE leaves alone
 _BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
@@ -59,8 +60,8 @@ class Rope(Setting):
             short, long = (source.factors(name, rotated // 2) * factor for name in (_SHORT, _LONG))
             if original < 2:
                 raise source.bad_value(_ORIGINAL, "a context's length")
-            return _longrope(short, long, source.number(_GAIN, 1.0), original, context)
-        source.expect(_GAIN, 1.0)
+            return _longrope(short, long, source.number(GAIN, 1.0), original, context)
+        source.expect(GAIN, 1.0)
         if "llama3" in self.kinds and DIVISORS in source.shapes:
             return _from_divisors(source.factors(DIVISORS, rotated // 2) * factor, base, context)
         if factor == 1:
@@ -75,16 +76,16 @@ class Rope(Setting):
         rope |= {name: source.number(f"rope.scaling.yarn_{name}", default) for name, default in _BETAS.items()}
         if not source.flag(_TRUNCATES, self.truncates):
             rope["truncate"] = False
-        if self.tunable_yarn and (multiplier := source.number(_LOG_MULTIPLIER, 0.0, may_be_zero=True)):
+        if self.tunable_yarn and (multiplier := source.number(LOG_MULTIPLIER, 0.0, may_be_zero=True)):
             rope |= {"mscale": 1.0, "mscale_all_dim": multiplier}
         # The converter stores transformers' attention_factor here. A value below 1 is a config's attn_factor instead,
         # which neither transformers nor llama.cpp applies.
         if (stated := source.number("rope.scaling.yarn_attn_factor", 0.0, may_be_zero=True)) >= 1:
             rope["attention_factor"] = stated
-        if (gain := source.number(_GAIN, 1.0)) != 1:
+        if (gain := source.number(GAIN, 1.0)) != 1:
             if self.by_layer_type:
-                raise source.refuse(_GAIN)
-            rope["attention_factor"] = _yarn_gain(rope, factor) * gain
+                raise source.refuse(GAIN)
+            rope["attention_factor"] = yarn_gain(rope, factor) * gain
         return rope
 
     def write(self, config: Any, sink: Sink) -> None:
@@ -122,13 +123,13 @@ class Rope(Setting):
             sink.put(_TRUNCATES, True)
         implied = {}
         if self.tunable_yarn and rope.get("mscale") and (multiplier := rope.get("mscale_all_dim")):
-            sink.put(_LOG_MULTIPLIER, float(multiplier))
+            sink.put(LOG_MULTIPLIER, float(multiplier))
             implied = {"mscale": 1.0, "mscale_all_dim": multiplier}
-        wanted, given = _yarn_gain(rope, factor), _yarn_gain(implied, factor)
+        wanted, given = yarn_gain(rope, factor), yarn_gain(implied, factor)
         if not math.isclose(wanted, given, rel_tol=1e-6):
             if self.by_layer_type:
                 raise sink.refuse("attention_factor", wanted, f"it is {given:.6g}")
-            sink.put(_GAIN, wanted / given)
+            sink.put(GAIN, wanted / given)
 
     def _write_longrope(self, rope: Parameters, factor: float, sink: Sink) -> None:
         original = rope["original_max_position_embeddings"]
@@ -139,8 +140,35 @@ class Rope(Setting):
             return
         sink.put(_TYPE, "longrope")
         sink.put(_ORIGINAL, original)
-        sink.put(_GAIN, float(gain))
+        sink.put(GAIN, float(gain))
         sink.tensors |= {_LONG: long, _SHORT: short}
+
+
+def read_proportional(source: Source, size: int, sliding_size: int) -> Parameters:
+    """Global layers rotate only their fastest pairs, and the file gives the others a huge divisor."""
+    for suffix, own in (("", size), ("_swa", sliding_size)):
+        source.expect(f"rope.dimension_count{suffix}", own)
+        if own % 2:
+            raise source.bad_value(f"attention.key_length{suffix}", "even")
+    divisors = source.factors(DIVISORS, size // 2)
+    pairs, factor = int((divisors < _UNROTATED / 2).sum()), float(divisors[0])
+    if not pairs or not bool((divisors[:pairs] == factor).all()):
+        raise source.damaged(f"tensor {DIVISORS} does not hold a proportional RoPE")
+    full = {"rope_type": "proportional", "partial_rotary_factor": share_of(2 * pairs, size)}
+    full |= {"rope_theta": read_base(source, "rope.freq_base"), **({"factor": factor} if factor != 1 else {})}
+    return {FULL: full, SLIDING: {"rope_type": "default", "rope_theta": read_base(source, "rope.freq_base_swa")}}
+
+
+def write_proportional(ropes: Parameters, size: int, sink: Sink) -> None:
+    rope = ropes[FULL]
+    is_whole = rope["rope_type"] == "default" and rope.get("partial_rotary_factor", 1) == rope.get("factor", 1) == 1
+    if not is_whole and rope["rope_type"] != "proportional":
+        raise sink.refuse("rope_type", rope["rope_type"], "global layers have the proportional RoPE")
+    divisors = sink.tensors[DIVISORS] = torch.full((size // 2,), _UNROTATED, dtype=torch.float32, device="cpu")
+    divisors[: int(rope.get("partial_rotary_factor", 1.0) * size // 2)] = rope.get("factor", 1.0)
+    sink.put("rope.dimension_count", size)
+    sink.put("rope.freq_base", float(rope["rope_theta"]))
+    write_sliding_base(ropes[SLIDING], sink)
 
 
 def read_base(source: Source, key: str, default: float = 1e4) -> float:
@@ -161,7 +189,7 @@ def share_of(part: int, whole: int) -> float:
     return share if int(whole * share) == part else math.nextafter(share, 1)
 
 
-def _yarn_gain(rope: Parameters, factor: float) -> float:
+def yarn_gain(rope: Parameters, factor: float) -> float:
     """Returns the factor by which YaRN multiplies queries and keys."""
     if rope.get("attention_factor") is not None:
         return rope["attention_factor"]

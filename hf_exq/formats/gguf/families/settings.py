@@ -9,6 +9,7 @@ from hf_exq.formats.gguf.families.header import Sink, Source
 Fields = dict[str, Any]  # a config's arguments, as far as earlier rows have read them
 SLIDING, FULL, DELTA = "sliding_attention", "full_attention", "linear_attention"
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+_KEY_HEADS = "attention.head_count_kv"
 _MAX_BLOCKS = 512  # as in llama.cpp
 
 
@@ -43,6 +44,13 @@ class Count(_Key):
 
     def write(self, config: Any, sink: Sink) -> None:
         sink.put(self.key, int(getattr(config, self.field, None) or 0))
+
+
+class CountOrNone(Count):
+    """A count that the file leaves out, or gives as 0, where the config has None."""
+
+    def read(self, source: Source, fields: Fields) -> None:
+        fields[self.field] = source.count(self.key, 0, least=0) or None
 
 
 class Number(_Key):
@@ -82,13 +90,14 @@ class Implied(Setting):
 
 @dataclass(frozen=True)
 class Present(Setting):
-    """A field that is true if the first block has any of these tensors."""
+    """A field that is true if a layer has any of these tensors."""
 
     field: str
     names: tuple[str, ...]
 
     def read(self, source: Source, fields: Fields) -> None:
-        fields[self.field] = any(f"blk.0.{name}" in source.shapes for name in self.names)
+        layers = range(fields["num_hidden_layers"])
+        fields[self.field] = any(f"blk.{index}.{name}" in source.shapes for index in layers for name in self.names)
 
 
 @dataclass(frozen=True)
@@ -113,6 +122,19 @@ class Unused(Setting):
 
     def read(self, source: Source, fields: Fields) -> None:
         source.used_keys.update(key for key in source.values if key.startswith(self.prefixes))
+
+
+@dataclass(frozen=True)
+class WithoutEffect(Setting):
+    """Fields that the file does not hold, and that do not change this family's answers."""
+
+    names: tuple[str, ...]
+
+    def read(self, source: Source, fields: Fields) -> None:
+        """Leaves them at their defaults."""
+
+    def effective(self, config: Any) -> Fields:
+        return dict.fromkeys(self.names)
 
 
 class Blocks(Setting):
@@ -164,6 +186,22 @@ class Heads(Setting):
         sink.put("attention.head_count", config.num_attention_heads)
         sink.put("attention.head_count_kv", config.num_key_value_heads)
         write_head_size(sink, "", size)
+
+
+def read_some_heads(source: Source, fields: Fields) -> list[bool]:
+    """Reads the heads of a model whose other mixers have 0 key heads, and returns whether each layer attends."""
+    heads = fields["num_attention_heads"] = source.count("attention.head_count")
+    counts = source.layer_counts(_KEY_HEADS, fields["num_hidden_layers"], heads)
+    if len(set(counts) - {0}) != 1 or heads % max(counts):
+        raise source.refuse(_KEY_HEADS)
+    fields["num_key_value_heads"] = max(counts)
+    fields["head_dim"] = read_head_size(source, "", fields["hidden_size"] // heads)
+    return [count > 0 for count in counts]
+
+
+def write_some_heads(config: Any, sink: Sink, attends: list[bool], fill_width: bool = False) -> None:
+    Heads(fill_width).write(config, sink)
+    sink.put(_KEY_HEADS, [config.num_key_value_heads if each else 0 for each in attends])
 
 
 def read_head_size(source: Source, suffix: str, default: int | None) -> int:
@@ -234,17 +272,16 @@ def period_of(flags: list[bool]) -> int:
 
 
 def sizes(epsilon: str) -> tuple[Setting, ...]:
-    """Returns the rows that every family starts with. `epsilon` names the field of its norms' epsilon."""
-    return (
-        Blocks(),
-        Vocabulary(),
-        Count("context_length", "max_position_embeddings"),
-        Count("embedding_length", "hidden_size"),
-        Number("attention.layer_norm_rms_epsilon", epsilon),
-        Unused(("attention.layer_norm_epsilon",)),
-    )
+    """Returns the rows that most families start with. `epsilon` names the field of its norms' epsilon."""
+    return *OUTLINE, Number("attention.layer_norm_rms_epsilon", epsilon), Unused(("attention.layer_norm_epsilon",))
 
 
+OUTLINE = (
+    Blocks(),
+    Vocabulary(),
+    Count("context_length", "max_position_embeddings"),
+    Count("embedding_length", "hidden_size"),
+)
 SIZES = sizes("rms_norm_eps")
 MLP_WIDTH = Count("feed_forward_length", "intermediate_size")
 EXPERT_WIDTH = Count(

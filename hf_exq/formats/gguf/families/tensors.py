@@ -1,7 +1,7 @@
 """Builds the entries of a family's table of tensors, from the parts that decoders share."""
 
 import functools
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -35,9 +35,11 @@ class Tensors:
         """Whether the file has a tensor that converters may or may not write."""
         return by_default if self._stored is None else self._theirs + name in self._stored
 
-    def add(self, parameter: str, kind: Kind, parts: dict[str, tuple[int, ...]], **more: Any) -> None:
+    def add(
+        self, parameter: str, kind: Kind, parts: dict[str, tuple[int, ...]], cls: type[Entry] = Entry, **more: Any
+    ) -> None:
         parts = {self._theirs + name: shape for name, shape in parts.items()}
-        self.entries.append(Entry(self._own + parameter, kind, parts, **more))
+        self.entries.append(cls(self._own + parameter, kind, parts, **more))
 
     def vector(self, parameter: str, name: str, size: int, **more: Any) -> None:
         self.add(parameter, Kind.VECTOR, {name: (size,)}, **more)
@@ -64,6 +66,21 @@ class Tensors:
         if bias:
             self.add(f"{module}.bias", Kind.VECTOR, {f"{name}.bias": (n,) for name, n in outputs.items()}, rows=rows)
 
+    def fusable(
+        self, fused: str, layers: Sequence[tuple[str, str, int, Order | None]], width: int, bias: bool = False
+    ) -> None:
+        """Adds layers that some converters join as `fused`. Each has its two names, its outputs and their order."""
+        total, start = sum(count for _, _, count, _ in layers), 0
+        for module, name, count, rows in layers:
+            if self.has(f"{fused}.weight"):
+                self.linear(module, {fused: total}, width, bias, functools.partial(_from_row, start, count, rows))
+            else:
+                self.linear(module, {name: count}, width, bias, rows)
+            start += count
+
+    def convolution(self, module: str, name: str, channels: int, taps: int, rows: Order | None = None) -> None:
+        self.add(f"{module}.weight", Kind.MATRIX, {f"{name}.weight": (channels, taps)}, rows=rows, unit_axis=1)
+
     def attention(
         self,
         bias: bool = False,
@@ -71,19 +88,17 @@ class Tensors:
         paired: bool = False,
         gated: bool = False,
         output: str = "o_proj",
+        module: str = "self_attn",
     ) -> None:
         """With `paired`, the file has the two rows that RoPE rotates together side by side."""
         size, heads, shared = head_size(self.config), self.config.num_attention_heads, self.config.num_key_value_heads
         counts = {"q": heads * (2 if gated else 1), "k": shared, "v": shared}
-        total, start = sum(counts.values()) * size, 0
+        layers = []
         for letter, count in counts.items():
             rows = swapped(count, size // 2, 2) if paired and letter != "v" else None
-            outputs = {f"attn_{letter}": count * size}
-            if self.has("attn_qkv.weight"):
-                outputs, rows = {"attn_qkv": total}, functools.partial(_from_row, start, count * size, rows)
-            self.linear(f"self_attn.{letter}_proj", outputs, self.width, bias, rows)
-            start += count * size
-        self.linear(f"self_attn.{output}", {"attn_output": self.width}, heads * size, output_bias)
+            layers.append((f"{module}.{letter}_proj", f"attn_{letter}", count * size, rows))
+        self.fusable("attn_qkv", layers, self.width, bias)
+        self.linear(f"{module}.{output}", {"attn_output": self.width}, heads * size, output_bias)
 
     def head_norms(self) -> None:
         for letter in "qk":

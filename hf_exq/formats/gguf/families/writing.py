@@ -18,6 +18,7 @@ from hf_exq.formats.gguf.families.settings import FULL, SLIDING
 _WITHOUT_EFFECT = {
     "attention_dropout", "embd_pdrop", "resid_pdrop", "initializer_range", "pretraining_tp", "use_cache",
     "output_router_logits", "router_aux_loss_coef", "router_jitter_noise", "num_nextn_predict_layers",
+    "num_mtp_layers", "mtp_layer_types",
     "bos_token_id", "eos_token_id", "pad_token_id",
     *(field.name for field in dataclasses.fields(PreTrainedConfig)),
 }  # fmt: skip
@@ -80,7 +81,7 @@ def _windows(config: Any) -> dict[str, Any]:
     }
     window = declared.get("sliding_window") or math.inf
     kinds = declared.get("layer_types", [SLIDING] * config.num_hidden_layers)
-    if window >= config.max_position_embeddings and SLIDING not in config.rope_parameters:
+    if window >= config.max_position_embeddings and SLIDING not in (getattr(config, "rope_parameters", None) or ()):
         kinds = [FULL if kind == SLIDING else kind for kind in kinds]
     return {
         "sliding_window": min(window, config.max_position_embeddings) if SLIDING in kinds else None,

@@ -10,6 +10,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.gguf.families import read_config, tensor_table, write_settings
+from hf_exq.formats.gguf.families.registry import family_of
 from hf_exq.formats.gguf.file import GgufFile
 from tests.engine.model.architectures.table import DELTA, FULL, SLIDING, rope
 from tests.formats.gguf.families.models import (
@@ -67,6 +68,18 @@ def file_of(folder, case, keys=None, tensors=None, architecture=None):
         ("lfm2", "lfm2.attention.head_count_kv", [0, 0]),
         ("lfm2", "lfm2.attention.sliding_window", 8),
         ("lfm2_moe", "lfm2moe.expert_gating_func", 1),
+        ("deepseek_v2", "deepseek2.expert_weights_norm", True),
+        ("deepseek_v2", "deepseek2.expert_gating_func", 4),
+        ("deepseek_v3", "deepseek2.attention.temperature_scale", 0.1),
+        ("deepseek_v3", "deepseek2.rope.scaling.attn_factor", 2.0),
+        ("nemotron_h", "nemotron_h.feed_forward_length", [48, 96, 0]),
+        ("nemotron_h mixture", "nemotron_h_moe.expert_used_count", [2, 3, 2]),
+        ("granitemoehybrid with rope", "granitehybrid.rope.dimension_count", 8),
+        ("qwen4_exp", "qwen4exp.attention.compress_ratios", [0, 0]),
+        ("qwen4_exp", "qwen4exp.ple.layers", [0, 1]),
+        ("qwen4_exp", "qwen4exp.ple.head_vocab_sizes", [53, 54]),
+        ("qwen4_exp", "qwen4exp.ple.head_offsets", [0, 54]),
+        ("qwen4_exp", "qwen4exp.ple.layer_multipliers", [1, -1, 1]),
     ],
 )
 def test_a_key_that_is_unknown_or_wrong_is_named(case, key, value, tmp_path):
@@ -89,6 +102,9 @@ def test_a_key_that_is_unknown_or_wrong_is_named(case, key, value, tmp_path):
         ("llama 3", {"tensors": {"rope_freqs.weight": torch.zeros(16)}}, "rope_freqs.weight holds"),
         ("phi4 mini", {"tensors": {"rope_factors_short.weight": None}}, "rope_factors_short.weight is missing"),
         ("gemma4", {"tensors": {"rope_freqs.weight": torch.arange(1.0, 17)}}, "proportional RoPE"),
+        ("muse_glimmer", {"tensors": {"blk.1.attn_q_norm.weight": torch.ones(32)}}, "blk.1.attn_q_norm.weight holds"),
+        ("qwen4_exp", {"tensors": {"per_layer_token_embd.weight": torch.ones(111, 32)}}, "per_layer_token_embd"),
+        ("nemotron_h", {"tensors": {"output.weight": None}}, "output.weight is missing"),
     ],
 )
 def test_other_models_and_tensors_are_named(case, changes, message, tmp_path):
@@ -125,8 +141,9 @@ def test_a_changed_header_is_refused_or_describes_its_tensors(case, tmp_path):
     with torch.device("meta"):
         state = empty_model(accepted[0]).state_dict()
         for entry in tensor_table(*accepted):
+            assert entry.shape == state[family_of(accepted[0]).name_of(entry)].shape
             parts = [torch.empty(file.tensors[name].shape) for name in entry.names]
-            assert entry.read(parts).shape == state[entry.parameter].shape
+            assert not parts or entry.read(parts).shape == entry.shape
 
 
 @pytest.mark.parametrize(
@@ -164,6 +181,19 @@ def test_a_changed_header_is_refused_or_describes_its_tensors(case, tmp_path):
         ("lfm2_moe", {"routed_scaling_factor": 1.8}, "routed_scaling_factor"),
         ("lfm2_moe", {"use_expert_bias": False}, "use_expert_bias"),
         ("lfm2_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("deepseek_v3", {"rope_interleave": False}, "rope_interleave"),
+        ("deepseek_v3", {"attention_bias": True}, "attention_bias"),
+        ("deepseek_v3", rope("yarn", factor=4.0, original_max_position_embeddings=128), "mscale"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}, "mlp_layer_types"),
+        ("nemotron_h", {"layers_block_type": ["moe", "mlp", FULL]}, "layers_block_type"),
+        ("nemotron_h", {"time_step_limit": (0.0, 1.0)}, "time_step_limit"),
+        ("nemotron_h mixture", {"mlp_bias": True}, "mlp_bias"),
+        ("granitemoehybrid", {"mamba_proj_bias": True}, "mamba_proj_bias"),
+        ("granitemoehybrid", {"mamba_expand": 3}, "mamba_expand"),
+        ("muse_glimmer", {"layer_rope_theta": [1e3, 1e3]}, "layer_rope_theta"),
+        ("muse_glimmer", {"post_norm_eps": 1e-5}, "post_norm_eps"),
+        ("qwen4_exp", {"output_gate_type": None}, "output_gate_type"),
+        ("qwen4_exp", {"ple_embed_dim": 32}, "ple_embed_dim"),
     ],
 )
 def test_a_setting_that_gguf_cannot_express_is_named(case, changes, name):

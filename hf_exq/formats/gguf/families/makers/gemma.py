@@ -3,12 +3,10 @@
 import functools
 from typing import Any
 
-import torch
-
 from hf_exq.formats.gguf.families.entry import PLUS_ONE, Kind
 from hf_exq.formats.gguf.families.family import Family
 from hf_exq.formats.gguf.families.header import Sink, Source
-from hf_exq.formats.gguf.families.rope import DIVISORS, Rope, read_base, share_of, write_sliding_base
+from hf_exq.formats.gguf.families.rope import Rope, read_proportional, write_proportional
 from hf_exq.formats.gguf.families.settings import (
     FULL,
     MLP_WIDTH,
@@ -27,8 +25,6 @@ from hf_exq.formats.gguf.families.settings import (
     write_head_size,
 )
 from hf_exq.formats.gguf.families.tensors import Tensors
-
-_UNROTATED = 1e30  # the divisor of the frequencies that Gemma 4's global layers leave out
 
 
 def _sandwich(layer: Tensors) -> None:
@@ -139,35 +135,17 @@ class TwoAttentions(Setting):
 
 
 class TwoRopes(Setting):
-    """Gemma 4's global layers rotate only their fastest pairs. The file gives the others a huge divisor."""
+    """Gemma 4's global layers have the proportional RoPE, and larger heads."""
 
     def read(self, source: Source, fields: Fields) -> None:
         size = fields["per_layer_config"][fields["num_hidden_layers"] - 1]["head_dim"]
-        for suffix, own in (("", size), ("_swa", fields["head_dim"])):
-            source.expect(f"rope.dimension_count{suffix}", own)
-            if own % 2:
-                raise source.bad_value(f"attention.key_length{suffix}", "even")
-        divisors = source.factors(DIVISORS, size // 2)
-        pairs, factor = int((divisors < _UNROTATED / 2).sum()), float(divisors[0])
-        if not pairs or not bool((divisors[:pairs] == factor).all()):
-            raise source.damaged(f"tensor {DIVISORS} does not hold Gemma 4's proportional RoPE")
-        full = {"rope_type": "proportional", "partial_rotary_factor": share_of(2 * pairs, size)}
-        full |= {"rope_theta": read_base(source, "rope.freq_base"), **({"factor": factor} if factor != 1 else {})}
-        sliding = {"rope_type": "default", "rope_theta": read_base(source, "rope.freq_base_swa")}
-        fields["rope_parameters"] = {FULL: full, SLIDING: sliding}
+        fields["rope_parameters"] = read_proportional(source, size, fields["head_dim"])
 
     def write(self, config: Any, sink: Sink) -> None:
-        rope, last = config.rope_parameters[FULL], config.num_hidden_layers - 1
-        if (kind := rope["rope_type"]) != "proportional":
-            raise sink.refuse("rope_type", kind, "global layers have the proportional RoPE")
-        size = _heads_of(config, last)[0]
-        divisors = sink.tensors[DIVISORS] = torch.full((size // 2,), _UNROTATED, dtype=torch.float32, device="cpu")
-        divisors[: int(rope.get("partial_rotary_factor", 1.0) * size // 2)] = rope.get("factor", 1.0)
+        last = config.num_hidden_layers - 1
         sliding = config.layer_types.index(SLIDING) if SLIDING in config.layer_types else last
-        sink.put("rope.dimension_count", size)
+        write_proportional(config.rope_parameters, _heads_of(config, last)[0], sink)
         sink.put("rope.dimension_count_swa", _heads_of(config, sliding)[0])
-        sink.put("rope.freq_base", float(rope["rope_theta"]))
-        write_sliding_base(config.rope_parameters[SLIDING], sink)
 
 
 class Sharing(Setting):

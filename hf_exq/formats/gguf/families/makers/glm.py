@@ -43,9 +43,15 @@ def glm4_moe(layer: Tensors) -> None:
         layer.head_norms()
     if layer.index < config.first_k_dense_replace:
         layer.mlp()
-        return
+    else:
+        mixture(layer)
+
+
+def mixture(layer: Tensors, has_bias: bool = True) -> None:
+    config = layer.config
     layer.router(config.n_routed_experts)
-    layer.vector("mlp.gate.e_score_correction_bias", "exp_probs_b.bias", config.n_routed_experts)
+    if has_bias:
+        layer.vector("mlp.gate.e_score_correction_bias", "exp_probs_b.bias", config.n_routed_experts)
     layer.experts(config.n_routed_experts, config.moe_intermediate_size)
     layer.mlp(config.moe_intermediate_size * config.n_shared_experts, module="mlp.shared_experts", suffix="_shexp")
 
@@ -63,16 +69,21 @@ class Groups(Setting):
 
 _BASE = (*SIZES, MLP_WIDTH, ATTENTION_BIAS)
 _ROPE = Rope(partial=True)
-_MIXTURE = (
-    Experts("n_routed_experts"),
-    EXPERT_WIDTH,
-    Count("expert_shared_count", "n_shared_experts"),
-    Count("leading_dense_block_count", "first_k_dense_replace", 0, least=0),
+SHARED_EXPERTS = Count("expert_shared_count", "n_shared_experts")
+DENSE_LAYERS = Count("leading_dense_block_count", "first_k_dense_replace", 0, least=0)
+ROUTER = (
     Count("expert_group_count", "n_group", 1),
     Count("expert_group_used_count", "topk_group", 1),
     Groups(),
     Number("expert_weights_scale", "routed_scaling_factor", 1.0),
     Flag("expert_weights_norm", "norm_topk_prob", False),
+)
+_MIXTURE = (
+    Experts("n_routed_experts"),
+    EXPERT_WIDTH,
+    SHARED_EXPERTS,
+    DENSE_LAYERS,
+    *ROUTER,
     Constant("expert_gating_func", (ExpertGatingFuncType.SIGMOID.value, 0)),
     Present("use_qk_norm", ("attn_q_norm.weight",)),
     Implied("num_nextn_predict_layers", lambda _: 0),

@@ -1,44 +1,50 @@
-"""LFM2, dense or with experts. Most of its layers have a short convolution in place of attention."""
+"""LFM2, dense or with experts, and LFM3. Most of their layers have a short convolution in place of attention."""
 
 from typing import Any
 
 from gguf import ExpertGatingFuncType
 
-from hf_exq.formats.gguf.families.entry import Kind
 from hf_exq.formats.gguf.families.family import Family
 from hf_exq.formats.gguf.families.header import Sink, Source
-from hf_exq.formats.gguf.families.rope import Rope
+from hf_exq.formats.gguf.families.rope import Rope, read_proportional, write_proportional
 from hf_exq.formats.gguf.families.settings import (
     EXPERT_WIDTH,
     FULL,
     MLP_WIDTH,
+    SLIDING,
     Constant,
     Count,
     Experts,
     Fields,
-    Heads,
     Implied,
+    Present,
     Setting,
     head_size,
-    read_head_size,
+    read_some_heads,
     sizes,
+    write_some_heads,
 )
 from hf_exq.formats.gguf.families.tensors import Tensors
 
 _CONVOLUTION = "conv"
-_KEY_HEADS = "attention.head_count_kv"
+_WINDOW, _PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 
 
 def _mixer(layer: Tensors) -> None:
-    config, width = layer.config, layer.width
+    config = layer.config
     layer.norms(operator_norm="attn_norm", ffn_norm="ffn_norm")
     if config.layer_types[layer.index] == FULL:
         layer.attention(output="out_proj")
         for letter in "qk":
             layer.norm(f"self_attn.{letter}_layernorm", f"attn_{letter}_norm", head_size(config))
-        return
+    else:
+        _convolution(layer)
+
+
+def _convolution(layer: Tensors) -> None:
+    width = layer.width
     layer.linear("conv.in_proj", {"shortconv.in_proj": 3 * width}, width)
-    layer.add("conv.conv.weight", Kind.MATRIX, {"shortconv.conv.weight": (width, config.conv_L_cache)}, unit_axis=1)
+    layer.convolution("conv.conv", "shortconv.conv", width, layer.config.conv_L_cache)
     layer.linear("conv.out_proj", {"shortconv.out_proj": width}, width)
 
 
@@ -74,26 +80,49 @@ def lfm2_moe(layer: Tensors) -> None:
     layer.experts(config.num_experts, config.moe_intermediate_size, "feed_forward.experts")
 
 
+def lfm3(layer: Tensors) -> None:
+    config = layer.config
+    layer.norms(operator_norm="attn_norm", ffn_norm="ffn_norm")
+    if config.use_sandwich_norm:
+        layer.norms(post_operator_norm="post_attention_norm", post_ffn_norm="post_ffw_norm")
+    if config.layer_types[layer.index] == _CONVOLUTION:
+        _convolution(layer)
+    else:
+        layer.attention()
+        layer.head_norms()
+        layer.linear("self_attn.g_proj", {"attn_gate": config.num_attention_heads}, layer.width)
+    _mlp(layer, config.intermediate_size)
+
+
 class Mixers(Setting):
     """The file counts the key heads of each layer. A layer without any is a convolution."""
 
     def read(self, source: Source, fields: Fields) -> None:
-        heads = fields["num_attention_heads"] = source.count("attention.head_count")
-        counts = source.counts(_KEY_HEADS, fields["num_hidden_layers"], heads, least=0)
-        if len(set(counts) - {0}) != 1 or heads % max(counts):
-            raise source.refuse(_KEY_HEADS)
-        fields |= {
-            "num_key_value_heads": max(counts),
-            "head_dim": read_head_size(source, "", fields["hidden_size"] // heads),
-            "layer_types": [FULL if count else _CONVOLUTION for count in counts],
-        }
+        fields["layer_types"] = [FULL if attends else _CONVOLUTION for attends in read_some_heads(source, fields)]
 
     def write(self, config: Any, sink: Sink) -> None:
-        Heads(fill_width=True).write(config, sink)
-        sink.put(_KEY_HEADS, [config.num_key_value_heads if kind == FULL else 0 for kind in config.layer_types])
+        write_some_heads(config, sink, [kind == FULL for kind in config.layer_types], fill_width=True)
 
     def effective(self, config: Any) -> Fields:
         return {"full_attn_idxs": None}  # It only gives the default of layer_types.
+
+
+class WindowedMixers(Setting):
+    """LFM3's convolutions, and its attention with and without a window, each with a RoPE of its own."""
+
+    def read(self, source: Source, fields: Fields) -> None:
+        attends, size = read_some_heads(source, fields), fields["head_dim"]
+        kinds = zip(attends, source.flags(_PATTERN, len(attends)), strict=True)
+        fields["layer_types"] = [(SLIDING if slides else FULL) if each else _CONVOLUTION for each, slides in kinds]
+        fields |= {"sliding_window": source.count(_WINDOW), "rope_parameters": read_proportional(source, size, size)}
+
+    def write(self, config: Any, sink: Sink) -> None:
+        if not {SLIDING, FULL} <= set(kinds := config.layer_types):
+            raise sink.refuse("layer_types", kinds, "there is attention both with and without a window")
+        write_some_heads(config, sink, [kind != _CONVOLUTION for kind in kinds])
+        sink.put(_WINDOW, config.sliding_window or config.max_position_embeddings)
+        sink.put(_PATTERN, [kind == SLIDING for kind in kinds])
+        write_proportional(config.rope_parameters, config.head_dim, sink)
 
 
 class AdjustedWidth(Setting):
@@ -111,7 +140,9 @@ class AdjustedWidth(Setting):
         return {"intermediate_size": _mlp_width(config), **dict.fromkeys(spent)}
 
 
-_BASE = (*sizes("norm_eps"), Mixers(), Rope(), Count("shortconv.l_cache", "conv_L_cache", least=2))
+_SIZES = (*sizes("norm_eps"), Count("shortconv.l_cache", "conv_L_cache", least=2))
+_BASE = (*_SIZES, Mixers(), Rope())
+_LFM3 = (*_SIZES, MLP_WIDTH, WindowedMixers(), Present("use_sandwich_norm", ("post_attention_norm.weight",)))
 _MIXTURE = (
     MLP_WIDTH,
     Experts("num_experts"),
@@ -127,4 +158,5 @@ _LAST_NORM = ("model.embedding_norm", "token_embd_norm")  # Despite both names, 
 FAMILIES = (
     Family("lfm2", "lfm2", (*_BASE, AdjustedWidth()), lfm2, last_norm=_LAST_NORM),
     Family("lfm2moe", "lfm2_moe", (*_BASE, *_MIXTURE), lfm2_moe, last_norm=_LAST_NORM),
+    Family("lfm3", "lfm3", _LFM3, lfm3, last_norm=(_LAST_NORM[0], "output_norm")),
 )

@@ -57,11 +57,14 @@ class QueryGrowth(Setting):
 _BASE = (*SIZES, MLP_WIDTH, Heads())
 _BIASES = (ATTENTION_BIAS, Present("mlp_bias", ("ffn_up.bias",)))
 _MISTRAL = (*_BASE, Implied("sliding_window", lambda _: None))
-_GRANITE = (
+GRANITE_SCALES = (
     Number("attention.scale", "attention_multiplier", lambda fields: fields["head_dim"] ** -0.5),
     Number("embedding_scale", "embedding_multiplier", 1.0),
     Number("residual_scale", "residual_multiplier", 1.0),
-    Number("logit_scale", "logits_scaling"),
+    Number("logit_scale", "logits_scaling", 1.0),
+)
+_GRANITE = (
+    *GRANITE_SCALES,
     Constant("rope.scaling.finetuned", (True,)),  # false turns RoPE off
     Unused(("ssm.", "expert_shared_feed_forward_length")),  # from Granite 4's dense models
 )

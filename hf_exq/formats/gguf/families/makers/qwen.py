@@ -32,9 +32,9 @@ from hf_exq.formats.gguf.families.tensors import Tensors, indices, swapped
 _SECTIONS = "rope.dimension_sections"
 
 
-def _feed_forward(layer: Tensors) -> None:
+def feed_forward(layer: Tensors) -> None:
     config = layer.config
-    if not config.model_type.startswith(("qwen2_moe", "qwen3_moe", "qwen3_5_moe", "qwen3_next")):
+    if not config.model_type.startswith(("qwen2_moe", "qwen3_moe", "qwen3_5_moe", "qwen3_next", "qwen4")):
         layer.mlp()
         return
     layer.router(config.num_experts)
@@ -47,25 +47,41 @@ def _feed_forward(layer: Tensors) -> None:
 def qwen2(layer: Tensors) -> None:
     layer.norms(input_layernorm="attn_norm", post_attention_layernorm="ffn_norm")
     layer.attention(bias=getattr(layer.config, "qkv_bias", True))
-    _feed_forward(layer)
+    feed_forward(layer)
 
 
 def qwen3(layer: Tensors) -> None:
     layer.norms(input_layernorm="attn_norm", post_attention_layernorm="ffn_norm")
     layer.attention()
     layer.head_norms()
-    _feed_forward(layer)
+    feed_forward(layer)
 
 
 def qwen3_5(layer: Tensors) -> None:
     """Qwen3-Next, 3.5 and 3.6."""
     layer.norms(input_layernorm="attn_norm", post_attention_layernorm="post_attention_norm")
+    mixer(layer)
+    feed_forward(layer)
+
+
+def prediction_inputs(layer: Tensors, streams: int = 1) -> None:
+    """Adds what joins an embedding and a hidden state into a prediction layer's input."""
+    layer.norm("pre_fc_norm_embedding", "nextn.enorm")
+    layer.norm("pre_fc_norm_hidden", "nextn.hnorm", streams * layer.width)
+    layer.linear("fc", {"nextn.eh_proj": layer.width}, 2 * layer.width)
+
+
+def _prediction(layer: Tensors) -> None:
+    prediction_inputs(layer)
+    layer.norm("norm", "nextn.shared_head_norm")
+
+
+def mixer(layer: Tensors) -> None:
     if layer.config.layer_types[layer.index] == DELTA:
         _delta_net(layer)
     else:
         layer.attention(gated=True)
         layer.head_norms()
-    _feed_forward(layer)
 
 
 def _delta_net(layer: Tensors) -> None:
@@ -85,12 +101,12 @@ def _delta_net(layer: Tensors) -> None:
         if 1 < groups < heads:  # The file's value heads are [member, key head], and ours [key head, member].
             by_head, by_value = swapped(1, heads // groups, groups), swapped(1, heads // groups, groups, size)
             by_channel = functools.partial(_after, 2 * keys, by_value)
-        layer.linear("linear_attn.in_proj_qkv", {"attn_qkv": mixed}, width, rows=by_channel)
-        layer.linear("linear_attn.in_proj_z", {"attn_gate": values}, width, rows=by_value)
-        layer.linear("linear_attn.in_proj_b", {"ssm_beta": heads}, width, rows=by_head)
-        layer.linear("linear_attn.in_proj_a", {"ssm_alpha": heads}, width, rows=by_head)
-    taps = {"ssm_conv1d.weight": (mixed, config.linear_conv_kernel_dim)}
-    layer.add("linear_attn.conv1d.weight", Kind.MATRIX, dict(taps), rows=by_channel, unit_axis=1)
+        own = "linear_attn.in_proj"
+        wide = [(f"{own}_qkv", "attn_qkv", mixed, by_channel), (f"{own}_z", "attn_gate", values, by_value)]
+        narrow = [(f"{own}_b", "ssm_beta", heads, by_head), (f"{own}_a", "ssm_alpha", heads, by_head)]
+        layer.fusable("attn_qkv_gate", wide, width)
+        layer.fusable("ssm_beta_alpha", narrow, width)
+    layer.convolution("linear_attn.conv1d", "ssm_conv1d", mixed, config.linear_conv_kernel_dim, by_channel)
     layer.vector("linear_attn.dt_bias", "ssm_dt.bias", heads, rows=by_head)
     layer.vector("linear_attn.A_log", "ssm_a", heads, rows=by_head, change=NEGATIVE_EXP)
     layer.vector("linear_attn.norm.weight", "ssm_norm.weight", size)
@@ -106,8 +122,11 @@ def _by_key_head(groups: int, sizes: tuple[int, ...]) -> torch.Tensor:
     return torch.cat([rows.view(groups, -1) for rows in indices(sum(sizes)).split(sizes)], dim=1).flatten()
 
 
+@dataclass(frozen=True)
 class DeltaNets(Setting):
     """Which layers are delta nets, and their value heads, which in llama.cpp are as large as their key heads."""
+
+    is_listed: bool = False  # Every llama.cpp that has the architecture reads the list of layers.
 
     def read(self, source: Source, fields: Fields) -> None:
         heads, size = fields["linear_num_value_heads"], fields["linear_key_head_dim"]
@@ -124,6 +143,8 @@ class DeltaNets(Setting):
             raise sink.refuse("linear_value_head_dim", size, "it equals linear_key_head_dim")
         sink.put("ssm.inner_size", config.linear_num_value_heads * size)
         sink.put("full_attention_interval", period_of([kind == DELTA for kind in config.layer_types]))
+        if self.is_listed:
+            sink.put("attention.recurrent_layers", [kind == DELTA for kind in config.layer_types])
 
 
 @dataclass(frozen=True)
@@ -156,7 +177,7 @@ _SHARED = Count(
 )
 _NORMALISED = Implied("norm_topk_prob", lambda _: True)
 _QWEN3_MOE = (*_QWEN3, *_MIXTURE, _NORMALISED, Unused(("expert_shared_feed_forward_length",)))
-_HYBRID = (
+HYBRID = (
     *SIZES,
     Heads(),
     Rope(partial=True),
@@ -164,8 +185,10 @@ _HYBRID = (
     Count("ssm.state_size", "linear_key_head_dim"),
     Count("ssm.group_count", "linear_num_key_heads"),
     Count("ssm.time_step_rank", "linear_num_value_heads"),
-    DeltaNets(),
 )
+HYBRID_MIXTURE = (Sections(), *_MIXTURE, _SHARED, Unused(("feed_forward_length",)))
+_HYBRID = (*HYBRID, DeltaNets())
+_OF_HYBRIDS: dict[str, Any] = {"norm_change": PLUS_ONE, "prediction": _prediction}
 _VL = Sections("gguf_rope_sections")
 _DEEPSTACK = Count("n_deepstack_layers", "gguf_deepstack_layers", 0, least=0)
 
@@ -185,16 +208,10 @@ FAMILIES = (
         "qwen3_next",
         (*_HYBRID, MLP_WIDTH, *_MIXTURE, _SHARED, _NORMALISED),
         qwen3_5,
-        norm_change=PLUS_ONE,
+        **_OF_HYBRIDS,
     ),
-    Family("qwen35", "qwen3_5_text", (*_HYBRID, Sections(), MLP_WIDTH), qwen3_5, norm_change=PLUS_ONE),
-    Family(
-        "qwen35moe",
-        "qwen3_5_moe_text",
-        (*_HYBRID, Sections(), *_MIXTURE, _SHARED, Unused(("feed_forward_length",))),
-        qwen3_5,
-        norm_change=PLUS_ONE,
-    ),
+    Family("qwen35", "qwen3_5_text", (*_HYBRID, Sections(), MLP_WIDTH), qwen3_5, **_OF_HYBRIDS),
+    Family("qwen35moe", "qwen3_5_moe_text", (*_HYBRID, *HYBRID_MIXTURE), qwen3_5, **_OF_HYBRIDS),
     # A vision model's file holds only its language model, which on text is the plain family.
     Family("qwen2vl", "qwen2", (*_QWEN2, _VL), qwen2),
     Family("qwen3vl", "qwen3", (*_QWEN3, _VL, _DEEPSTACK), qwen3),
