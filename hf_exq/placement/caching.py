@@ -15,6 +15,7 @@ from hf_exq.ops.linear.op import is_traced
 from hf_exq.placement.budget import PINNED_ACTIVATION_SHARE, USUAL_TOP_K
 
 STREAM_ROWS = 12  # the rows of the hidden size that a step holds for each token, beside its choices' rows
+EMBEDDED_BYTES = 4  # Some families scale their embeddings, which makes a copy.
 LOGIT_BYTES, TRAINED_LOGIT_BYTES = 6, 14  # A caller usually makes an fp32 copy, and a loss two more.
 
 
@@ -43,6 +44,12 @@ def _before_block(terms: lending.Terms, is_first: bool, block: nn.Module, argume
         (lending.start_step if is_first else lending.make_room)(hidden.device, need)
 
 
+def _before_embedding(embedding: Any, arguments: tuple[Any, ...]) -> None:
+    """A prompt is embedded whole, however many steps it then takes."""
+    if arguments and not is_traced(ids := arguments[0]):
+        lending.make_room(ids.device, EMBEDDED_BYTES * ids.numel() * getattr(embedding, "embedding_dim", 0))
+
+
 def _before_head(head: nn.Module, arguments: tuple[Any, ...]) -> None:
     if arguments and not is_traced(hidden := arguments[0]):
         each = TRAINED_LOGIT_BYTES if hidden.requires_grad else LOGIT_BYTES
@@ -61,6 +68,7 @@ def _announce_work(model: Any, first_mixture: nn.Module, terms: lending.Terms) -
             for block in blocks:
                 block.register_forward_pre_hook(functools.partial(_before_block, terms, block is blocks[0]))
             break
+    model.get_input_embeddings().register_forward_pre_hook(_before_embedding)
     if (head := model.get_output_embeddings()) is not None:
         head.register_forward_pre_hook(_before_head)
     for tower in {model.get_encoder(modality) for modality in ("image", "audio")} - {model, model.base_model}:

@@ -14,6 +14,7 @@ import torch
 from hf_exq.engine.runtime.runner import PROMPT_BUCKETS, Runner
 from hf_exq.engine.step.pages import Sequence
 from hf_exq.log import logger, warn_once
+from hf_exq.ops.launch import lending
 from hf_exq.scheduler import steps
 from hf_exq.scheduler.adapters.resident import ResidentAdapters
 from hf_exq.scheduler.drafting import MOST_DRAFTING, Check, Drafting
@@ -369,6 +370,8 @@ class Scheduler:
         self._collect()
         for task in involved:
             task.sampler = task.speculator = None  # They may have counted a token that was lost.
+        if is_out_of_memory and lending.recall(self._runner.kernels.device):
+            return  # The same step is tried again.
         if is_out_of_memory and (self.prefixes or len(self._running) > 1):
             logger.warning("hf-exq: out of memory, so the cache shrinks until no request is left. Lower its limit.")
             self._ceiling = min(self._ceiling, self._used() * 3 // 4)

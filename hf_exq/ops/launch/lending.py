@@ -164,3 +164,7 @@ def recall(device: torch.device) -> bool:
 def room(device: torch.device) -> int | None:
     """Returns the bytes that work can have if it takes back all that is lent, or None if there is no borrower."""
     return max((max(0, loan.room() - loan.terms.margin // 2) for loan in _on(device)), default=None)
+
+
+def is_lent(device: torch.device) -> bool:
+    return bool(list(_on(device)))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from hf_exq.log import logger
+from hf_exq.ops.launch import lending
 from hf_exq.ops.linear.lora import Term
 from hf_exq.scheduler.adapters.resident import ResidentAdapters
 from hf_exq.scheduler.adapters.slots import Linear
@@ -133,6 +134,7 @@ class AdapterLoader:
             self._make_room()
             for term, linear in zip(factors.terms, self._linears, strict=True):
                 if term:
+                    lending.make_room(linear.device, _bytes_of(term))
                     a, b, bias = (None if each is None else each.to(linear.device, copy=True) for each in term[:3])
                     term = term._replace(a=a, b=b, bias=bias)  # type: ignore[arg-type]
                 uploaded.append(term)
