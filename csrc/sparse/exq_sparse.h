@@ -14,8 +14,8 @@ enum ExqIndexSize {
 struct ExqChoice {
   int32_t* groups;  // [rows, count], in ascending order
   int32_t count, group_tokens;
-  int32_t
-      appended;  // 1 if an earlier kernel has stored the rows' keys, and 0 if each row is a sequence's one new token
+  // 1 if an earlier kernel has stored the rows' keys, and 0 if each row is a sequence's one new token.
+  int32_t appended;
 };
 
 // Where the parts of an indexer's past are, in bytes from the layer's offset in a page. A group's entry lies in the
@@ -46,7 +46,7 @@ struct ExqSparseAttention {
 // Moves the same bytes of each page to or from a tensor of [rows, pages, bytes]. Missing pages read as zeros.
 struct ExqPageTransfer {
   ExqPages pages;
-  const ExqToken* sequences;  // one for each row; only `table` and `first` count
+  const ExqToken* sequences;  // one for each row; only `table` counts
   void* outside;
   int32_t rows, page_count, bytes, direction;  // `bytes` is a multiple of 16
 };

@@ -246,10 +246,9 @@ __global__ void __launch_bounds__(32 * kWarps, 2) choose_groups(const __grid_con
 __global__ void __launch_bounds__(128) transfer_pages(const __grid_constant__ ExqPageTransfer args) {
   wait_for_previous_kernel();
   const int row = blockIdx.x / args.page_count, number = blockIdx.x % args.page_count;
-  const ExqToken sequence = args.sequences[row];
-  const bool stored = number >= sequence.first >> args.pages.page_shift;
-  uint4* const page =
-      stored ? reinterpret_cast<uint4*>(page_of(args.pages, sequence.table, number << args.pages.page_shift)) : nullptr;
+  char* const first = page_of(args.pages, args.sequences[row].table, number << args.pages.page_shift);
+  const bool stored = reinterpret_cast<int64_t>(first) != args.pages.offset;  // A missing page has the address 0.
+  uint4* const page = reinterpret_cast<uint4*>(first);
   uint4* const outside = static_cast<uint4*>(args.outside) + int64_t(blockIdx.x) * (args.bytes / 16);
   for (int i = threadIdx.x; i < args.bytes / 16; i += blockDim.x) {
     if (args.direction != EXQ_TO_PAGES) outside[i] = stored ? page[i] : uint4{};

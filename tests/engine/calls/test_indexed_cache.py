@@ -1,7 +1,7 @@
 """Tests sparse attention well past its budget, and its caches as the engine and the stock code take turns on them.
 
-Where two groups nearly tie, fp16 may choose another than fp32. So the sparse layer is the last, from which such a choice
-cannot spread to later tokens, and a few tokens may be off.
+Where two groups nearly tie, fp16 may choose another than fp32. So the sparse layer is the last, from which such a
+choice cannot spread to later tokens, and a few tokens may be off.
 """
 
 import contextlib
