@@ -23,7 +23,7 @@ from hf_exq.formats.gguf import blocks
 
 RowFormat = torch.dtype | GGMLQuantizationType
 
-PIECE_BYTES = 32 << 20
+PIECE_BYTES = 8 << 20
 _SAMPLED_ROWS, _FINGERPRINT_BYTES = 64, 16
 _serials = itertools.count()
 

@@ -30,15 +30,19 @@ def assert_same_table(folder, source):
 
 def test_each_format_keeps_the_shards_also_over_the_folder_that_they_are_read_from(source, tmp_path, monkeypatch):
     monkeypatch.setattr(table, "PIECE_BYTES", 500)
-    model = load(folder := shutil.copytree(source, tmp_path / "copy"))
-    expected = logits(model)
+    names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc_embedding", "fc_hidden", "layers.0.mlp.gate")
+    with editing_tensors(folder := shutil.copytree(source, tmp_path / "copy")) as tensors:
+        tensors |= (prediction := {f"mtp.{name}.weight": torch.randn(2, 64) for name in names})
+    expected = logits(model := load(folder))
     for format, size in (("gptq", "50GB"), ("awq", 9000), ("compressed-tensors", "1MB")):
         model.save_pretrained(folder, quantization_format=format, max_shard_size=size)
         assert_same_table(folder, source)
         listed = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
         assert set(listed.values()) == {each.name for each in folder.glob("*.safetensors")}
         assert relative_error(logits(model), expected) < 1e-5
-        assert relative_error(logits(model := load(folder)), expected) < 1e-5
+        model = load(folder)
+        assert relative_error(logits(model), expected) < 1e-5
+        torch.testing.assert_close(model.hf_quantizer.prediction_tensors, prediction, rtol=0, atol=0)
 
 
 def test_transformers_reads_a_dequantized_save_with_the_end_token_that_was_hashed(source, tmp_path):
