@@ -133,6 +133,10 @@ CASES = {
         "granitemoehybrid",
         GRANITE4 | rope() | {"num_local_experts": 0, "position_embedding_type": "rope", "attention_bias": True},
     ),
+    "granitemoehybrid without mamba": (
+        "granitemoehybrid",
+        GRANITE4 | rope() | {"num_local_experts": 0, "position_embedding_type": "rope", "layer_types": [FULL, FULL]},
+    ),
     "qwen4_exp": ("qwen4_exp_text", QWEN4 | NGRAMS),
     "qwen4_moe": ("qwen4_moe_text", QWEN4 | {"layer_types": [FULL, DELTA]}),
 }

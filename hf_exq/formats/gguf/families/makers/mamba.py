@@ -8,7 +8,7 @@ from hf_exq.formats.gguf.families.family import Family
 from hf_exq.formats.gguf.families.header import Sink, Source
 from hf_exq.formats.gguf.families.makers.glm import ROUTER
 from hf_exq.formats.gguf.families.makers.llama import GRANITE_SCALES
-from hf_exq.formats.gguf.families.rope import PLAIN, Rope
+from hf_exq.formats.gguf.families.rope import Rope
 from hf_exq.formats.gguf.families.settings import (
     ATTENTION_BIAS,
     DELTA,
@@ -20,6 +20,7 @@ from hf_exq.formats.gguf.families.settings import (
     Count,
     Experts,
     Fields,
+    Heads,
     Implied,
     Present,
     Setting,
@@ -228,7 +229,8 @@ class GraniteFeedForward(Setting):
             sink.put(MLP_WIDTH.key, config.shared_intermediate_size)
 
     def effective(self, config: Any) -> Fields:
-        return {} if config.num_local_experts else {"intermediate_size": None, "num_experts_per_tok": None}
+        has_experts = getattr(config, "num_local_experts", 0)
+        return {} if has_experts else {"intermediate_size": None, "num_experts_per_tok": None}
 
 
 class OptionalRope(Rope):
@@ -248,7 +250,7 @@ class OptionalRope(Rope):
             super().write(config, sink)
 
     def effective(self, config: Any) -> Fields:
-        return {"position_embedding_type": config.position_embedding_type == "rope"}
+        return {"position_embedding_type": getattr(config, "position_embedding_type", "rope") == "rope"}
 
 
 _NO_ROPE = Unused(("rope.",))
@@ -287,16 +289,8 @@ _NEMOTRON_MIXTURE = (
     Unused(("expert_shared_count",)),
     WithoutEffect(("intermediate_size",)),
 )
-_GRANITE = (
-    *SIZES,
-    GraniteLayers(),
-    _GRANITE_MAMBA,
-    GraniteFeedForward(),
-    OptionalRope(PLAIN),
-    ATTENTION_BIAS,
-    *GRANITE_SCALES,
-    WithoutEffect(("mamba_chunk_size",)),
-)
+_GRANITE = (GraniteFeedForward(), OptionalRope(), ATTENTION_BIAS, *GRANITE_SCALES)
+_GRANITE_HYBRID = (*SIZES, GraniteLayers(), _GRANITE_MAMBA, *_GRANITE, WithoutEffect(("mamba_chunk_size",)))
 _NEMOTRON_NAMES: dict[str, Any] = {"embedding": "model.embeddings", "last_norm": ("model.norm_f", "output_norm")}
 
 FAMILIES = (
@@ -309,5 +303,9 @@ FAMILIES = (
         **_NEMOTRON_NAMES,
     ),
     Family("nemotron_h", "nemotron_h", _NEMOTRON_DENSE, nemotron, **_NEMOTRON_NAMES),
-    Family("granitehybrid", "granitemoehybrid", _GRANITE, granite),
+    Family(
+        "granitehybrid", "granitemoehybrid", _GRANITE_HYBRID, granite, suits=lambda config: DELTA in config.layer_types
+    ),
+    # llama.cpp aborts on a hybrid without Mamba. Such a model is written, and read back, as the plain Granite.
+    Family("granite", "granitemoehybrid", (*SIZES, Heads(), *_GRANITE), granite, fits=lambda _: False),
 )
