@@ -15,7 +15,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, cached_file
 from transformers.utils.hub import hf_api
 
 from hf_exq.formats.gguf.choice import choose_file, model_files
-from hf_exq.formats.gguf.families import read_config, whole_config
+from hf_exq.formats.gguf.families import Kind, read_config, whole_config
 from hf_exq.formats.gguf.file import GgufFile, is_gguf, part_names
 from hf_exq.formats.gguf.parameters import index_parameters
 from hf_exq.formats.module import TensorInfo
@@ -43,7 +43,8 @@ class GgufRepository(Repository):
         """Return None. The files beside a GGUF file need not belong to it."""
 
     def settings(self, embedded: object | None) -> Settings | None:
-        return SETTINGS if any(info.is_gguf_blocks for info in self._index.values()) else None
+        layers = (info for info in self._index.values() if info.gguf.entry.kind is not Kind.TABLE)
+        return SETTINGS if any(info.is_gguf_blocks for info in layers) else None
 
     def weights(self, settings: Settings | None, safetensors_only: bool) -> dict[str, TensorInfo]:
         return self._index

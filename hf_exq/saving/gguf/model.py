@@ -16,7 +16,7 @@ from hf_exq.formats.errors import DoesNotFit
 from hf_exq.formats.gguf import modelfile
 from hf_exq.formats.gguf.families import Entry, InHeader, table_to_write, with_fused_parts
 from hf_exq.formats.gguf.file import PART_NAME, GgufFile
-from hf_exq.formats.gguf.file_writer import FileWriter
+from hf_exq.formats.gguf.file_writer import FileWriter, Metadata
 from hf_exq.formats.gguf.prediction import prediction_to_write, with_one_more_block
 from hf_exq.log import warn_once
 from hf_exq.saving.checkpoint import Tensors, resident
@@ -91,7 +91,7 @@ def _write(
     shapes |= {name: tuple(values.shape) for name, values in header.computed.items()}
     shapes |= {name: source.tensors[name].shape for name in header.copied if source}
     with path.open("wb") as file:
-        writer, numbers = FileWriter(file, header.metadata, shapes), {}
+        writer, numbers = FileWriter(file, header.metadata, shapes), Metadata()
         for entry in table:
             if isinstance(entry, InHeader):
                 numbers |= entry.keys(resident(model, entry.parameter, state))

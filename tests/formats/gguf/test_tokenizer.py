@@ -14,6 +14,7 @@ from transformers import AutoTokenizer, GenerationConfig, LlamaConfig, Tokenizer
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.gguf.file import GgufFile
 from hf_exq.formats.gguf.tokenizer import read_generation_config, read_tokenizer, write_tokenizer
+from hf_exq.formats.gguf.tokenizer.splitters import BY_NAME
 
 KEY = "tokenizer.ggml."
 SPACE = "\u2581"
@@ -122,6 +123,13 @@ def test_sentencepiece_merges_by_score(adds_space):
         ids = by_scores(metadata, start + text)
         assert tokenizer.encode(f"{text}</s>{text}") == again.encode(f"{text}</s>{text}") == [1, *ids, 2, *ids]
         assert tokenizer.decode([1, *ids], skip_special_tokens=True) == text
+
+
+def test_deepseek_v2_cuts_at_cased_letters_signs_and_numbers():
+    split = BY_NAME["deepseek-llm"].build().pre_tokenize_str
+    text = "It 2024_\u0414a\u10d0 \u4e2d\u6587\u3002\nx  "
+    words = ["It", " ", "2024", "_", "\u0414", "a", "\u10d0", " ", "\u4e2d\u6587", "\u3002", "\n", "x", "  "]
+    assert [text[start:end] for _, (start, end) in split(text)] == words
 
 
 def test_gemmas_added_runs_of_spaces_are_written_as_plain_tokens():

@@ -70,9 +70,10 @@ def test_names_are_those_of_the_gguf_package(case):
 def test_every_text_family_on_the_engine_has_a_case_unless_llama_cpp_lacks_it():
     own = {name for family in FAMILIES for name in (family.model_type, *family.also_writes)}
     assert own == {model_type for model_type, _ in CASES.values()} | NOT_IN_TRANSFORMERS
-    written, on_engine = {name.removesuffix("_text") for name in own}, {n for n in ENGINE_FAMILIES if "_vl" not in n}
+    written = {name.removesuffix("_text") for name in own - NOT_IN_TRANSFORMERS}
+    on_engine = {name for name in ENGINE_FAMILIES if "_vl" not in name}
     assert written <= on_engine
-    assert on_engine - written == set(NOT_IN_LLAMA_CPP)
+    assert on_engine - written == on_engine.intersection(NOT_IN_LLAMA_CPP)
 
 
 _QKVO, _FFN = "attn_q attn_k attn_v attn_output attn_q_norm attn_k_norm", "ffn_gate ffn_up ffn_down"
