@@ -7,14 +7,16 @@ import pytest
 import torch
 
 from hf_exq.ops.experts.cache import LONG_EVICTIONS, ExpertCache, home_of
+from hf_exq.ops.experts.layout import join
 from hf_exq.ops.experts.matmul import GatedExperts, Gating, Stack, Stacks
 from hf_exq.ops.launch import lending, pinned
 from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.launch.queue import Queue
+from hf_exq.ops.layout import to_kernel
 from hf_exq.ops.rowwise import SILU
 from tests.kernels import on_both_matmuls, randn
 from tests.ops.experts.test_experts import chosen, integers, stack_of
-from tests.weights import random_blocks, random_floats
+from tests.weights import random_blocks, random_floats, random_weight
 
 HIDDEN, INNER = 256, 32
 
@@ -61,9 +63,11 @@ def sized_by_hand(monkeypatch):
 
 def plain(kernels, count, slots, hidden=HIDDEN, inner=INNER):
     sizes = [(hidden, inner), (hidden, inner), (inner, hidden)]
-    return Layer(
-        kernels, [integers(kernels, count, *size, 32, seed=99 * at)[0] for at, size in enumerate(sizes)], slots
-    )
+    stacks = [
+        join([to_kernel(random_weight(inputs, count * outputs, 32, seed=at, device=kernels.device))], outputs)
+        for at, (inputs, outputs) in enumerate(sizes)
+    ]
+    return Layer(kernels, stacks, slots)
 
 
 def test_it_replaces_the_least_recently_used(kernels):
