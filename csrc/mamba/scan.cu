@@ -20,7 +20,8 @@ __device__ Update* update_of(const ExqMamba& args, int64_t row, int head) {
 // A thread takes four channels of one row. The first threads also take a head each.
 template <class T, int SharedPercent>
 __global__ void __launch_bounds__(kChannelThreads) convolve(const __grid_constant__ ExqMamba args) {
-  let_next_kernel_start();
+  // Blocks of the scan that start early crowd onto the first multiprocessors with room, which a long scan pays for.
+  if (args.rows <= EXQ_NARROW_ROWS) let_next_kernel_start();
   const int row = blockIdx.x, thread = blockIdx.y * kChannelThreads + threadIdx.x;
   const ExqStateToken token = args.tokens[row];
   if (token.index < 0 || 4 * thread >= channel_count(args)) return;
@@ -70,7 +71,8 @@ __global__ void __launch_bounds__(32 * kWarps) scan(const __grid_constant__ ExqM
       const StagedToken* tokens = staged[buffer];
       float* const out = args.mixed + row * stride + block_column;
       // A scheduler has only one warp. With no branch between them, the tokens' instructions hide each other's latency.
-      if (row + kStagedTokens <= end && !__any_sync(kAllLanes, tokens[lane % kStagedTokens].updates[0].later != nullptr)) {
+      if (row + kStagedTokens <= end &&
+          !__any_sync(kAllLanes, tokens[lane % kStagedTokens].updates[0].later != nullptr)) {
 #pragma unroll 8
         for (int i = 0; i < kStagedTokens; ++i) recurrence.step(tokens[i], out + i * stride);
         continue;
