@@ -83,7 +83,7 @@ class Blocks(NamedTuple):
     def _weights(
         self, heads: Heads, qkv: Triple, rows: slice, seen: slice, totals: torch.Tensor, *backward: torch.Tensor
     ) -> torch.Tensor:
-        """Returns a block's weights, [kv heads, queries * group, keys]. `backward` has ExqBlockScores's next tensors."""
+        """Returns a block's weights, [kv heads, queries * group, keys]. ExqBlockScores explains `backward`."""
         (queries, keys, _), choice = qkv, self.choice
         products = torch.bmm(_by_kv_head(queries[rows], heads), keys[seen].permute(1, 2, 0), out_dtype=torch.float32)
         weights = torch.empty_like(products, dtype=keys.dtype)
