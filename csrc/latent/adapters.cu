@@ -9,6 +9,8 @@
 namespace exq::latent {
 namespace {
 
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
+
 __device__ inline float read_factor(const void* values, int dtype, int64_t at) {
   return dtype == EXQ_F16 ? read_float<F16>(values, dtype, at) : read_float<BF16>(values, dtype, at);
 }

@@ -4,7 +4,7 @@
 // its keys. For each step of 32 keys, the warps first divide the queries and an entry's values, and keep their part of
 // the queries in registers. They add up the scores through shared memory. Each warp then sums 64 values of the latents,
 // for all queries. Splits are merged by unfold.cu.
-#include "attention/softmax.cuh"
+#include "attention/decode.cuh"
 #include "latent/entries.cuh"
 
 namespace exq::latent {
@@ -13,6 +13,7 @@ namespace {
 using attention::kLog2e;
 using attention::kNoScore;
 
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
 constexpr int kKeys = EXQ_LATENT_KEYS, kKeyThreads = kThreads / kKeys;
 constexpr int kMostWidth = EXQ_MAX_LATENT + EXQ_MAX_ROTARY, kWarpValues = EXQ_MAX_LATENT / kWarps;
 constexpr int kStepsAhead = 4;  // Two buffers cannot keep memory busy, so later entries are prefetched to L2.
@@ -63,40 +64,61 @@ class Split {
     T* const buffers = reinterpret_cast<T*>(&shared_ + 1);
     auto buffer = [&](int step) { return buffers + (is_double ? step % 2 : 0) * buffer_values(width()); };
 
+    // The first four warps fetch the first 16 entries of each step, and the others the rest.
+    attention::KeyBlockWalk<kKeys> walk(PagedHead(args_.pages, tile_.table, 0, width()), warp_slot(first), end_);
+    auto fetch_step = [&](int step, bool is_due = true) {
+      char* const entries = walk.keys(step - first);
+      if (is_due && step < end) fetch(buffer(step), step, entries);
+    };
+    auto prefetch_step = [&](int step) {
+      char* const entries = walk.keys(step - first);
+      if (step < end) prefetch(step, entries);
+    };
+
     // Earlier tokens' entries load while the previous kernel runs.
     const bool is_early = kKeys * first + threadIdx.x / kKeyThreads < tile_.past;
     __syncthreads();
-    if (first < end && is_early) fetch(buffer(first), first);
-    for (int step = first + 1; step < min(end, first + kStepsAhead); ++step) prefetch(step);
+    fetch_step(first, is_early);
+#pragma unroll 1
+    for (int ahead = 1; ahead < kStepsAhead; ++ahead) prefetch_step(first + ahead);
+    const auto& args = args_;  // TRACE
+    MARK(1)
     wait_for_previous_kernel();
-    if (first < end && !is_early) fetch(buffer(first), first);
+    MARK(2)
+    fetch_step(first, !is_early);
     commit_copies();
     read_queries();
 
 #pragma unroll 1
     for (int step = first; step < end; ++step) {
-      if (!is_double && step > first) __syncthreads(), fetch(buffer(step), step), commit_copies();
+      if (!is_double && step > first) __syncthreads(), fetch_step(step), commit_copies();
       wait_for_copies(0);
       __syncthreads();
-      if (is_double && step + 1 < end) fetch(buffer(step + 1), step + 1), commit_copies();
-      if (step + kStepsAhead < end) prefetch(step + kStepsAhead);
+      if (step == first) MARK(3);  // TRACE
+      walk.enter(step - first);
+      if (is_double) fetch_step(step + 1), commit_copies();
+      prefetch_step(step + kStepsAhead);
       score(buffer(step));
       __syncthreads();
       weigh(step);
       __syncthreads();
       add(buffer(step));
     }
+    MARK(4)
     store();
+    MARK(5)
   }
 
  private:
   __device__ int latent() const { return Widest ? EXQ_MAX_LATENT : args_.heads.latent; }
   __device__ int width() const { return Widest ? kMostWidth : args_.heads.latent + args_.heads.rotary; }
 
-  // Starts to copy the thread's entry, or zeros for a slot that no query sees.
-  __device__ __forceinline__ void fetch(T* buffer, int step) const {
+  __device__ int warp_slot(int step) const { return kKeys * step + 16 * (warp_ / 4); }
+
+  // Starts to copy the thread's entry, or zeros for a slot that no query sees. `entries` is the one at `warp_slot`.
+  __device__ __forceinline__ void fetch(T* buffer, int step, char* entries) const {
     const int key = threadIdx.x / kKeyThreads, slot = kKeys * step + key;
-    const Entry<T> entry(args_.pages, tile_.table, min(max(slot, tile_.first), end_ - 1), width());
+    const Entry<T> entry(args_.pages, entries + key % 16 * width(), width());
     const bool present = slot >= tile_.first && slot < end_;
 #pragma unroll
     for (int i = 0; i < kMostWidth / (8 * kKeyThreads); ++i) {
@@ -106,11 +128,14 @@ class Split {
   }
 
   // Two warps take each half of 16 entries, which are adjacent.
-  __device__ __forceinline__ void prefetch(int step) const {
-    const int slot = kKeys * step + 16 * (warp_ / 4);
-    if (slot + 16 <= tile_.first || slot >= end_) return;
-    const T* const first = Entry<T>(args_.pages, tile_.table, slot, width()).at(warp_ / 2 % 2 * width() / 2);
-    for (int at = threadIdx.x % 64 * 64; at < 8 * width(); at += 64 * 64) prefetch_to_l2(first + at);
+  __device__ __forceinline__ void prefetch(int step, char* entries) const {
+    if (warp_slot(step) + 16 <= tile_.first || warp_slot(step) >= end_) return;
+    const T* const first = Entry<T>(args_.pages, entries, width()).at(warp_ / 2 % 2 * width() / 2);
+    if constexpr (kArchitecture >= 90) {
+      if (threadIdx.x % 64 == 0) prefetch_and_pause(first, 16 * width(), 0);
+    } else {
+      for (int at = threadIdx.x % 64 * 64; at < 8 * width(); at += 64 * 64) prefetch_to_l2(first + at);
+    }
   }
 
   __device__ __forceinline__ void read_queries() {
@@ -214,8 +239,7 @@ class Split {
 
   __device__ __forceinline__ void store() {
     const ExqLatentMeans& means = args_.means;
-    const int row =
-        tile_.splits == 1 ? tile_.row : means.first_partial + (tile_.partial + tile_.split) * means.tile_tokens;
+    const int row = tile_.splits == 1 ? tile_.row : means.step_rows + (tile_.partial + tile_.split) * means.tile_tokens;
     const int64_t first = int64_t(row) * args_.heads.count + first_query_;
     __syncthreads();
 #pragma unroll
@@ -252,25 +276,18 @@ class Split {
   float sums_[kRowTiles][kWarpValues / 8][4] = {}, totals_[2] = {}, tops_[2] = {kNoScore, kNoScore};
 };
 
-// A short context leaves memory idle, so blocks that have no more work bring the next kernels' weights into L2.
-__device__ inline void prefetch_upcoming(const ExqLatentAttention& args) {
-  const int64_t first = 128 * ((blockIdx.y * gridDim.x + blockIdx.x) * kThreads + threadIdx.x);
-#pragma unroll
-  for (int i = 0; i < EXQ_LATENT_UPCOMING; ++i) {
-#pragma unroll 1
-    for (int64_t at = first; at < args.upcoming_bytes[i]; at += 128 * kThreads * gridDim.x * gridDim.y)
-      prefetch_to_l2(static_cast<const char*>(args.upcoming[i]) + at);
-  }
-}
-
-template <class T, int Queries, bool Widest>
+template <class T, int Queries, bool Widest, int SharedPercent>
 __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ ExqLatentAttention args) {
   let_next_kernel_start();
+  MARK(0)
   const int tiles = *args.means.tile_count;
+  // The longest tiles come first, so every other round takes them in reverse.
 #pragma unroll 1
-  for (int number = blockIdx.x; number < tiles; number += gridDim.x)
+  for (int round = 0;; ++round) {
+    const int number = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (number >= tiles) return;
     Split<T, Queries, Widest>(args, args.means.tiles[number]).run();
-  prefetch_upcoming(args);
+  }
 }
 
 }  // namespace
@@ -287,8 +304,11 @@ int exq_latent_attend(const ExqQueue* queue, const ExqLatentAttention* args) {
       const int bytes =
           sizeof(Exchange<T, kQueries>) + buffer_count<T, kQueries>(*args) * sizeof(T) * buffer_values(width);
       const Grid grid{dim3(args->blocks, args->query_blocks), kThreads, bytes};
-      if (width == kMostWidth) return launch<attend<T, kQueries, true>>(*queue, grid, *args);
-      return launch<attend<T, kQueries, false>>(*queue, grid, *args);
+      if (width < kMostWidth) return launch<attend<T, kQueries, false, kAllShared>, kAllShared>(*queue, grid, *args);
+      return with_shared_percent(args->means.step_rows, [&](auto percent) {
+        constexpr int kPercent = decltype(percent)::value;
+        return launch<attend<T, kQueries, true, kPercent>, kPercent>(*queue, grid, *args);
+      });
     });
   });
 }

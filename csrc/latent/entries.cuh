@@ -7,8 +7,16 @@
 
 namespace exq::latent {
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
-
+#ifdef __CUDA_ARCH__  // TRACE
+#define MARK(n)                                                                                      \
+  if (args.heads.trace && threadIdx.x == 0) {                                                        \
+    int64_t t_;                                                                                      \
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t_)::"memory");                                 \
+    args.heads.trace[8 * ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) + n] = t_; \
+  }              // TRACE
+#else            // TRACE
+#define MARK(n)  // TRACE
+#endif           // TRACE
 // Folded queries and means are interleaved. In each 32 values, pair t of eight n is swapped with pair n of eight t. So
 // the four pairs that a lane has of an mma's operand or result are 16 adjacent bytes.
 __device__ inline int interleaved(int at) { return (at & ~30) | (at >> 2 & 6) | (at << 2 & 24); }
@@ -17,10 +25,9 @@ __device__ inline int interleaved(int at) { return (at & ~30) | (at >> 2 & 6) | 
 template <class T>
 class Entry {
  public:
-  __device__ Entry(const ExqPages& pages, int table, int slot, int width)
-      : first_(reinterpret_cast<T*>(PagedHead(pages, table, 0, width).key(slot))),
-        half_(width / 2),
-        gap_((half_ << pages.page_shift) - half_) {}
+  // `first` is where the entry's first half is, which PagedHead calls its key.
+  __device__ Entry(const ExqPages& pages, char* first, int width)
+      : first_(reinterpret_cast<T*>(first)), half_(width / 2), gap_((half_ << pages.page_shift) - half_) {}
 
   __device__ T* at(int value) const { return first_ + value + (value < half_ ? 0 : gap_); }
 

@@ -13,15 +13,16 @@ enum ExqLatentSize {
   EXQ_MAX_LATENT = 512,
   EXQ_MAX_ROTARY = 64,
   EXQ_MAX_PLAIN = 192,
-  EXQ_LATENT_KEYS = 32,     // keys in a buffer of the attention kernel
-  EXQ_LATENT_STAGES = 8,    // the most stages of a packed expansion
-  EXQ_UNFOLDED_ROWS = 256,  // the most rows of one block that unfolds
-  EXQ_LATENT_UPCOMING = 4,
+  EXQ_LATENT_KEYS = 32,        // keys in a buffer of the attention kernel
+  EXQ_LATENT_STAGES = 8,       // the most stages of a packed expansion
+  EXQ_UNFOLDED_ROWS = 256,     // the most rows of one block that unfolds
+  EXQ_UNFOLDED_OUTPUTS = 128,  // the outputs of such a block
 };
 
 // All sizes are multiples of 32. A query has `plain` values, and then `rotary` ones.
 struct ExqLatentHeads {
   int32_t count, latent, plain, rotary, value, dtype;
+  int64_t* trace;  // TRACE
 };
 
 // A dense expansion has 16 bits, and its `span` is the length of a row.
@@ -52,13 +53,13 @@ struct ExqFold {
 };
 
 // The softmax-weighted means of latents. A tile without splits has its tokens' own rows. Split s of another has
-// `tile_tokens` rows from `first_partial + (partial + s) * tile_tokens` on.
+// `tile_tokens` rows from `step_rows + (partial + s) * tile_tokens` on.
 struct ExqLatentMeans {
   void* means;    // [rows, heads, latent], interleaved; zeros for a query that has no key
   float* totals;  // [rows, heads]: log2 of each mean's total weight
   const ExqQueryTile* tiles;
   const int32_t* tile_count;
-  int32_t first_partial, tile_tokens;
+  int32_t step_rows, tile_tokens;
 };
 
 struct ExqLatentAttention {
@@ -66,8 +67,6 @@ struct ExqLatentAttention {
   ExqPages pages;
   ExqLatentMeans means;
   const void* folded;
-  const void* upcoming[EXQ_LATENT_UPCOMING];  // weights that later kernels read
-  int64_t upcoming_bytes[EXQ_LATENT_UPCOMING];
   int32_t blocks;                       // blocks that share the tiles
   int32_t block_queries, query_blocks;  // 32 or 64, and how many blocks share a tile's queries
   int32_t shared_bytes;                 // the most that a block may have

@@ -1,7 +1,7 @@
 // Multiplies each head's plain query by the expansion's key rows, so that it can score latents directly.
 //
 // A block takes one head, one stage of the columns, and some rows. It decodes those weights into shared memory while
-// the previous kernel runs, and each warp then takes 16 columns. One more block for each row does rows.cuh's work, to
+// the previous kernel runs, and each warp then takes 16 columns. The first blocks do rows.cuh's work instead, to
 // save a launch.
 #include "latent/expansion.cuh"
 #include "latent/rows.cuh"
@@ -9,16 +9,27 @@
 namespace exq::latent {
 namespace {
 
+constexpr int kWarps = 8, kThreads = 32 * kWarps;
+
 template <class T>
 using WeightRow = Vector<T, kStage + 8>;  // It is padded against bank conflicts.
 
-template <class T, class Values>
+__host__ __device__ constexpr int row_warps(int shared_percent) { return shared_percent == kAllShared ? 2 : kWarps; }
+
+template <class T, class Values, int SharedPercent>
 __global__ void __launch_bounds__(kThreads, 2) fold(const __grid_constant__ ExqFold args) {
   let_next_kernel_start();
-  if (blockIdx.x < args.rows) return store_and_rotate<T>(args, blockIdx.x);
+  MARK(0)
+  constexpr int kRowWarps = row_warps(SharedPercent), kBlockRows = kWarps / kRowWarps;
+  const int block = blockIdx.x - (args.rows + kBlockRows - 1) / kBlockRows;
+  if (block < 0) {
+    const int row = blockIdx.x * kBlockRows + warp_index() / kRowWarps;
+    if (row < args.rows) store_and_rotate<T, kRowWarps>(args, row);
+    return;
+  }
   const ExqLatentHeads& heads = args.heads;
   const ExqExpansion& expansion = args.expansion;
-  const int block = blockIdx.x - args.rows, stages = expansion.weights.stages;
+  const int stages = expansion.weights.stages;
   const int stage = block % stages, head = block / stages % heads.count;
   const int first_row = block / stages / heads.count * args.block_rows;
   const int end_row = min(args.rows, first_row + args.block_rows);
@@ -41,7 +52,9 @@ __global__ void __launch_bounds__(kThreads, 2) fold(const __grid_constant__ ExqF
     inputs[i] = expansion.order ? expansion.order[column] : column < heads.latent ? column : -1;
   }
   __syncthreads();
+  MARK(1)
   wait_for_previous_kernel();
+  MARK(2)
 
   constexpr int kMostTiles = EXQ_MAX_PLAIN / kTile;
   const T* const queries = static_cast<const T*>(args.queries) + head * (heads.plain + heads.rotary) + 8 * t;
@@ -79,6 +92,7 @@ __global__ void __launch_bounds__(kThreads, 2) fold(const __grid_constant__ ExqF
       if (second >= 0) to[interleaved(second)].bits = pair >> 16;
     }
   }
+  MARK(5)
 }
 
 }  // namespace
@@ -88,12 +102,15 @@ int exq_latent_fold(const ExqQueue* queue, const ExqFold* args) {
   using namespace exq;
   using namespace exq::latent;
   const ExqLatentHeads& heads = args->heads;
-  Grid grid{dim3(args->rows), kThreads};
-  if (args->folded) {
-    grid.blocks.x += args->expansion.weights.stages * heads.count * ceil_div(args->rows, args->block_rows);
-    grid.shared_bytes = heads.plain * sizeof(WeightRow<F16>);
-  }
+  const bool folds = args->folded;
+  const int blocks = folds ? args->expansion.weights.stages * heads.count * ceil_div(args->rows, args->block_rows) : 0;
   return with_values(heads.dtype, args->expansion, [&](auto type, auto decoding) {
-    return launch<fold<decltype(type), typename decltype(decoding)::Type>>(*queue, grid, *args);
+    return with_shared_percent(args->rows, [&](auto percent) {
+      using T = decltype(type);
+      constexpr int kPercent = decltype(percent)::value;
+      const Grid grid{dim3(ceil_div(args->rows * row_warps(kPercent), kWarps) + blocks), kThreads,
+                      int(folds * heads.plain * sizeof(WeightRow<T>))};
+      return launch<fold<T, typename decltype(decoding)::Type, kPercent>, kPercent>(*queue, grid, *args);
+    });
   });
 }

@@ -1,45 +1,57 @@
-// The work on one row, by one block: it stores the row's entry, and rotates its queries. A lane rotates one pair.
+// The work on one row, by `RowWarps` warps: they store the row's entry, and rotate its queries. A lane rotates one
+// pair.
 #pragma once
 
 #include "latent/entries.cuh"
 
 namespace exq::latent {
 
-template <class T>
+template <class T, int RowWarps>
 __device__ __forceinline__ void store_and_rotate(const ExqFold& args, int row) {
+  constexpr int kVectors = EXQ_MAX_LATENT / (8 * 32);
   const ExqLatentHeads& heads = args.heads;
   const int pairs = heads.rotary / 2, pair = min(lane_index(), pairs - 1), width = heads.latent + heads.rotary;
   const float frequency = read_early(args.frequencies + pair);
   const ExqToken token = args.tokens[row];
   if (token.slot < 0) return;
-  const int column = 8 * threadIdx.x;
-  const bool has_column = column < heads.latent, has_pair = lane_index() < pairs;
-  const Vector<T, 8> gains = has_column ? vector_at<8>(static_cast<const T*>(args.norm) + column) : Vector<T, 8>{};
-  const Entry<T> entry(args.pages, token.table, token.slot, width);
+  const int warp = uniform_warp_index() % RowWarps;
+  const bool has_pair = lane_index() < pairs, has_latent = warp == RowWarps - 1;
+  auto column = [&](int i) { return 8 * (32 * i + lane_index()); };
+  auto read = [&](Vector<T, 8>(&to)[kVectors], const void* from) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i)
+      to[i] = has_latent && column(i) < heads.latent ? vector_at<8>(static_cast<const T*>(from) + column(i))
+                                                     : Vector<T, 8>{};
+  };
+  Vector<T, 8> gains[kVectors], latent[kVectors];
+  read(gains, args.norm);
+  const Entry<T> entry(args.pages, PagedHead(args.pages, token.table, 0, width).key(token.slot), width);
   float sin, cos;
   sincosf(token.position * frequency, &sin, &cos);
   sin *= args.rope_scale, cos *= args.rope_scale;
   auto place = [&](bool adjacent, int which) { return adjacent ? 2 * pair + which : pair + which * pairs; };
+  MARK(1)
   wait_for_previous_kernel();
+  MARK(2)
 
   const T* const compressed = static_cast<const T*>(args.compressed) + row * args.compressed_stride;
   T* const queries = static_cast<T*>(args.queries) + row * args.queries_stride + heads.plain;
-  const Vector<T, 8> latent = has_column ? vector_at<8>(compressed + column) : Vector<T, 8>{};
+  read(latent, compressed);
   // The key follows the last head.
   constexpr int kAtOnce = 4;
 #pragma unroll 1
-  for (int first = warp_index(); first <= heads.count; first += kAtOnce * kWarps) {
+  for (int first = warp; first <= heads.count; first += kAtOnce * RowWarps) {
     T given[kAtOnce][2];
 #pragma unroll
     for (int i = 0; i < 2 * kAtOnce; ++i) {
-      const int head = first + i / 2 * kWarps;
+      const int head = first + i / 2 * RowWarps;
       const T* from = head < heads.count ? queries + head * (heads.plain + heads.rotary) : compressed + heads.latent;
       given[i / 2][i % 2] = from[place(args.reads_adjacent, i % 2)];
     }
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 2 * kAtOnce; ++i) {
-      const int head = first + i / 2 * kWarps, at = place(args.writes_adjacent, i % 2);
+      const int head = first + i / 2 * RowWarps, at = place(args.writes_adjacent, i % 2);
       if (head > heads.count || !has_pair) continue;
       const float low = to_float(given[i / 2][0]), high = to_float(given[i / 2][1]);
       const T value = from_float<T>(i % 2 ? high * cos + low * sin : low * cos - high * sin);
@@ -51,11 +63,17 @@ __device__ __forceinline__ void store_and_rotate(const ExqFold& args, int row) {
     }
   }
 
+  MARK(5)
+  if (!has_latent) return;
   float squares = 0;
 #pragma unroll
-  for (T value : latent.at) squares += to_float(value) * to_float(value);
-  const float scale = rsqrtf(block_reduce(squares, Add()) / heads.latent + args.norm_eps);
-  if (has_column) vector_at<8>(entry.at(column)) = normalise(latent, scale, gains, 0);
+  for (int i = 0; i < 8 * kVectors; ++i)
+    squares += to_float(latent[i / 8].at[i % 8]) * to_float(latent[i / 8].at[i % 8]);
+  const float scale = rsqrtf(warp_reduce(squares, Add()) / heads.latent + args.norm_eps);
+#pragma unroll
+  for (int i = 0; i < kVectors; ++i) {
+    if (column(i) < heads.latent) vector_at<8>(entry.at(column(i))) = normalise(latent[i], scale, gains[i], 0);
+  }
 }
 
 }  // namespace exq::latent

@@ -1,15 +1,16 @@
 // Merges each head's means of latents over the splits of its context, and multiplies by the expansion's value rows.
 //
-// A block takes one head, two tiles of its outputs, and some rows. Each warp decodes one stage of one tile into
+// A block takes one head, four tiles of its outputs, and some rows. Each warp decodes one stage of one tile into
 // registers while the previous kernel runs. The block then merges 16 rows at a time into shared memory. With more than
-// four stages, a block takes one tile.
+// four stages, a block takes two tiles. Blocks are large so that few read each mean, and so that they leave whole
+// multiprocessors to the next kernel.
 #include "attention/softmax.cuh"
 #include "latent/expansion.cuh"
 
 namespace exq::latent {
 namespace {
 
-constexpr int kRows = 16;
+constexpr int kWarps = 16, kThreads = 32 * kWarps, kRows = 16;
 
 template <class T>
 using MergedRow = Vector<T, EXQ_MAX_LATENT + 8>;  // It is padded against bank conflicts.
@@ -19,18 +20,27 @@ struct Source {
   int first, splits;
 };
 
+template <class T>
+struct Shared {
+  MergedRow<T> merged[kRows];
+  Vector<float, kTile + 4> sums[kWarps][kRows];
+  Source sources[EXQ_UNFOLDED_ROWS];
+};
+
 __host__ __device__ inline int tile_warps(const ExqUnfold& args) {
-  return 2 * args.expansion.weights.stages <= kWarps ? kWarps / 2 : kWarps;
+  constexpr int kUsual = kWarps * kTile / EXQ_UNFOLDED_OUTPUTS;
+  return args.expansion.weights.stages <= kUsual ? kUsual : EXQ_LATENT_STAGES;
 }
 
-__device__ inline void find_sources(const ExqLatentMeans& means, Source* sources, int first_row, int rows) {
-  const int tiles = *means.tile_count;
-  sources[threadIdx.x] = {};
+inline int block_outputs(const ExqUnfold& args) { return kTile * kWarps / tile_warps(args); }
+
+__device__ inline void find_sources(const ExqLatentMeans& means, int tiles, Source* sources, int first_row, int rows) {
+  if (threadIdx.x < rows) sources[threadIdx.x] = {};
   __syncthreads();
 #pragma unroll 1
   for (int number = threadIdx.x; number < tiles; number += kThreads) {
     const ExqQueryTile tile = means.tiles[number];
-    const int first = tile.splits == 1 ? tile.row : means.first_partial + tile.partial * means.tile_tokens;
+    const int first = tile.splits == 1 ? tile.row : means.step_rows + tile.partial * means.tile_tokens;
 #pragma unroll 1
     for (int token = 0; token < tile.tokens && tile.split == 0; ++token) {
       if (const unsigned own = tile.row + token - first_row; own < rows) sources[own] = {first + token, tile.splits};
@@ -54,7 +64,7 @@ struct Mean {
   template <class T>
   __device__ __forceinline__ void add(const T* means, const float* totals, int split, int splits, int step, int stride,
                                       int latent) {
-    constexpr int kAtOnce = 6;
+    constexpr int kAtOnce = 4;
 #pragma unroll 1
     for (; split < splits; split += kAtOnce * step) {
       Run pairs[kAtOnce] = {};
@@ -89,15 +99,16 @@ struct Mean {
   }
 };
 
-// A warp has 64 values of every row. Its four groups of lanes take different rows, or share the splits of one or two.
+// A warp has 32 values of every row. Its eight quads take different rows, or share the splits of a few.
 template <class T>
 __device__ __forceinline__ void merge(const ExqUnfold& args, MergedRow<T>* merged, const Source* sources, int rows,
                                       int head) {
   const ExqLatentHeads& heads = args.heads;
-  const int sharers = rows <= 2 ? 4 / rows : 1, group = lane_index() / 8, at = 64 * warp_index() + lane_index() % 8 * 8;
+  const int shift = rows == 1 ? 3 : rows == 2 ? 2 : rows <= 4, sharers = 1 << shift;
+  const int group = lane_index() / 4, at = 32 * warp_index() + lane_index() % 4 * 8;
 #pragma unroll 1
-  for (int first = 0; first < rows; first += 4) {
-    const int row = first + group / sharers;
+  for (int first = 0; first < rows; first += 8) {
+    const int row = first + (group >> shift), member = group & (sharers - 1);
     const bool exists = row < rows && at < heads.latent;
     const Source source = exists ? sources[row] : Source{};
     const int64_t index = int64_t(source.first) * heads.count + head;
@@ -107,14 +118,15 @@ __device__ __forceinline__ void merge(const ExqUnfold& args, MergedRow<T>* merge
       continue;
     }
     Mean mean;
-    mean.add(means, args.means.totals + index, group % sharers, source.splits, sharers,
-             args.means.tile_tokens * heads.count, heads.latent);
-    for (int distance = 8; distance < 8 * sharers; distance *= 2) mean.add_lane(distance);
+    mean.add(means, args.means.totals + index, member, source.splits, sharers, args.means.tile_tokens * heads.count,
+             heads.latent);
+#pragma unroll 1
+    for (int distance = 4; distance < 4 * sharers; distance *= 2) mean.add_lane(distance);
     const float inverse = mean.weight == 0 ? 0 : __fdividef(1, mean.weight);
     Run pairs;
 #pragma unroll
     for (int j = 0; j < 4; ++j) pairs.at[j] = T::narrow(mean.values[2 * j] * inverse, mean.values[2 * j + 1] * inverse);
-    if (exists && group % sharers == 0) vector_at<4>(reinterpret_cast<uint32_t*>(merged[row].at + at)) = pairs;
+    if (exists && member == 0) vector_at<4>(reinterpret_cast<uint32_t*>(merged[row].at + at)) = pairs;
   }
   commit_copies();
   wait_for_copies(0);
@@ -139,13 +151,13 @@ __device__ __forceinline__ Run read_chunk(const MergedRow<T>* merged, int first,
   return pairs;
 }
 
-template <class T, class Values>
-__global__ void __launch_bounds__(kThreads, 2) unfold(const __grid_constant__ ExqUnfold args) {
-  static_assert(EXQ_UNFOLDED_ROWS == kThreads && EXQ_LATENT_STAGES == kWarps);
+template <class T, class Values, int SharedPercent>
+__global__ void __launch_bounds__(kThreads, 1) unfold(const __grid_constant__ ExqUnfold args) {
   let_next_kernel_start();
-  __shared__ MergedRow<T> merged[kRows];
-  __shared__ Vector<float, kTile + 4> sums[kWarps][kRows];
-  __shared__ Source sources[EXQ_UNFOLDED_ROWS];
+  MARK(0)
+  auto& [merged, sums, sources] = *reinterpret_cast<Shared<T>*>(dynamic_shared());
+  const int tiles = *args.means.tile_count;
+  prefetch_to_l2(args.means.tiles);
   const ExqLatentHeads& heads = args.heads;
   const ExqExpansion& expansion = args.expansion;
   const int warp = uniform_warp_index(), each = tile_warps(args), stages = expansion.weights.stages, head = blockIdx.y;
@@ -160,14 +172,17 @@ __global__ void __launch_bounds__(kThreads, 2) unfold(const __grid_constant__ Ex
     decode<T, Values>(expansion, first_value / kTile + tile, stage,
                       [&](int chunk, int i, Run pairs) { weights[chunk][i] = pairs; });
   }
-  find_sources(args.means, sources, args.first_row + first_row, all_rows);
+  find_sources(args.means, tiles, sources, args.first_row + first_row, all_rows);
+  MARK(1)
   wait_for_previous_kernel();
+  MARK(2)
 
 #pragma unroll 1
   for (int done = 0; done < all_rows; done += kRows) {
     const int rows = min(kRows, all_rows - done);
     const int64_t first = int64_t(first_row + done) * heads.count + head;
     merge(args, merged, sources + done, rows, head);
+    MARK(3)
     if (args.merged && blockIdx.x == 0) {
       for (int row = warp; row < rows; row += kWarps) {
         T* const to = static_cast<T*>(args.merged) + (first + row * heads.count) * heads.latent;
@@ -198,6 +213,7 @@ __global__ void __launch_bounds__(kThreads, 2) unfold(const __grid_constant__ Ex
     }
     __syncthreads();
 
+    MARK(4)
     const int row = (32 * stage + lane_index()) / 8, in_tile = lane_index() % 8 * 4, output = kTile * tile + in_tile;
     if (row >= rows || !has_tile) continue;
     Vector<float, 4> total = {};
@@ -213,6 +229,7 @@ __global__ void __launch_bounds__(kThreads, 2) unfold(const __grid_constant__ Ex
     T* const out = static_cast<T*>(args.out) + (first + row * heads.count) * heads.value + output;
     *reinterpret_cast<uint2*>(out) = {T::narrow(total.at[0], total.at[1]), T::narrow(total.at[2], total.at[3])};
   }
+  MARK(5)
 }
 
 }  // namespace
@@ -222,10 +239,13 @@ int exq_latent_unfold(const ExqQueue* queue, const ExqUnfold* args) {
   using namespace exq;
   using namespace exq::latent;
   const ExqLatentHeads& heads = args->heads;
-  const int block_outputs = kTile * kWarps / tile_warps(*args);
-  const Grid grid{dim3(ceil_div(heads.value, block_outputs), heads.count, ceil_div(args->rows, args->block_rows)),
-                  kThreads};
+  const dim3 blocks(ceil_div(heads.value, block_outputs(*args)), heads.count, ceil_div(args->rows, args->block_rows));
   return with_values(heads.dtype, args->expansion, [&](auto type, auto decoding) {
-    return launch<unfold<decltype(type), typename decltype(decoding)::Type>>(*queue, grid, *args);
+    return with_shared_percent(args->rows, [&](auto percent) {
+      using T = decltype(type);
+      constexpr int kPercent = decltype(percent)::value;
+      const Grid grid{blocks, kThreads, sizeof(Shared<T>)};
+      return launch<unfold<T, typename decltype(decoding)::Type, kPercent>, kPercent>(*queue, grid, *args);
+    });
   });
 }

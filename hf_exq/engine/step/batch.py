@@ -13,22 +13,11 @@ from hf_exq.ops.launch.shapes import MOST_SPLITS
 from hf_exq.ops.linear import lora
 from hf_exq.ops.recurrence import States
 
+FEWEST_SPLIT_KEYS = 128
 TOKEN_BYTES, TILE_BYTES, STATE_BYTES = 16, 48, 24  # the sizes of abi.Token, abi.QueryTile and abi.StateToken
 _HEADER_BYTES = 16  # The header holds the number of query tiles.
 _FILLER = array("i", (0, -1, 0, 0))
 _PADDING, _NO_INDEX = 1 << 32, (1 << 32) - 1  # flags in the last word of an abi.StateToken
-
-
-class Splitting(NamedTuple):
-    """How query tiles' keys are split among blocks. A `TokenShape` may have its own, as `splitting`."""
-
-    split_keys: int = 128  # the fewest keys in a split
-    rounds_up: bool = False  # whether the keys that are left over get a split too
-    most_splits: int = MOST_SPLITS
-    share: float = 1.0  # of the places for partial sums that are used
-
-
-_USUAL_SPLITTING = Splitting()
 
 
 class Segment(NamedTuple):
@@ -139,11 +128,13 @@ class Batch:
                     tiles.append((keys, (slot + shift, tokens, slot, table, first, end, past), image_end))
             row += length - past
         shape = next(place.shape for place in self._format.layers if isinstance(place, LayerPlace))
-        split_keys, rounds_up, most_splits, share = getattr(shape, "splitting", _USUAL_SPLITTING)
-        places, slack = round(places * share), rounds_up * (split_keys - 1)
+        own_rule = getattr(shape, "split_count", None)  # A `TokenShape` may have one.
         all_keys, place = max(1, sum(keys for keys, _, _ in tiles)), 0
         for keys, tile, image_end in sorted(tiles, reverse=True):  # The tiles with the most keys start first.
-            splits = max(1, min(keys * places // all_keys, (keys + slack) // split_keys, most_splits))
+            if own_rule:
+                splits = own_rule(keys, tile[1], keys / all_keys, places)
+            else:
+                splits = max(1, min(keys * places // all_keys, keys // FEWEST_SPLIT_KEYS, MOST_SPLITS))
             words = array("i", (*tile, 0, splits, place, image_end, 0))
             if splits > 1:
                 words *= splits

@@ -1,6 +1,6 @@
 """The kernels of latent attention. csrc/latent/exq_latent.h explains entries, the expansion and folding."""
 
-from collections.abc import Sequence
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from hf_exq.ops.attention.paged import FLASH_HEAD_SIZE, FROM_PAGES, Tokens, tran
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.launch.queue import Queue
+from hf_exq.ops.launch.shapes import RESIDENT_TILE_BLOCKS
 from hf_exq.ops.layout import TILE, ceil_div
 from hf_exq.ops.linear import lora
 from hf_exq.ops.linear.matmul import DENSE_BITS, Part, dense_columns, dense_weight, describe_weights, point_at
@@ -18,7 +19,9 @@ MAX_LATENT, MAX_ROTARY, MAX_PLAIN, MAX_STAGES, BUFFER_KEYS = (
     abi.CONSTANTS[name] for name in ("MAX_LATENT", "MAX_ROTARY", "MAX_PLAIN", "LATENT_STAGES", "LATENT_KEYS")
 )
 FEW_QUERIES, MANY_QUERIES = 32, 64  # the two sizes of a block that attends
-RESIDENT_BLOCKS = 2  # blocks that fold or unfold on one multiprocessor
+RESIDENT_FOLDS = 2  # blocks that fold on one multiprocessor
+STEP_SPLITS = 40  # On an H100, merging this many splits of a token takes as long as attending on one buffer.
+TRACE: Any = None  # TRACE
 _TOKEN_BYTES = len(bytes(abi.Token()))
 
 
@@ -65,6 +68,16 @@ class LatentHeads(NamedTuple):
 
     def described(self, dtype: torch.dtype) -> Any:
         return abi.LatentHeads(*self[:5], abi.DTYPE_CODES[dtype])
+
+
+def split_count(keys: int, tokens: int, share: float, places: int) -> int:
+    """Returns the splits of a query tile with this `share` of a step's keys. Only one block fits a multiprocessor.
+
+    More splits shorten attention, but all tiles' splits are merged through the same L2.
+    """
+    steps = ceil_div(keys, BUFFER_KEYS)
+    most = min(share * places / RESIDENT_TILE_BLOCKS + 1e-6, math.sqrt(STEP_SPLITS * steps * share / tokens) + 1)
+    return 1 if most < 2 else ceil_div(steps, ceil_div(steps, int(most)))
 
 
 class Rows(NamedTuple):
@@ -135,47 +148,49 @@ class FoldedAttention:
         addresses = [each.data_ptr() for each in self._scratch]
         self._means = abi.LatentMeans(*addresses, tokens.tiles, tokens.tile_count, count, heads.tile_tokens)
 
-    def _block_rows(self, rows: int, head_blocks: int) -> int:
+    def _block_rows(self, rows: int, head_blocks: float) -> int:
         """Returns the rows for each block, so that all blocks run at once and decode their weights only once."""
-        resident = RESIDENT_BLOCKS * self._queue.library.limits.multiprocessors
-        return ceil_div(rows, max(1, resident // (head_blocks * self._heads.count)))
+        sharers = self._queue.library.limits.multiprocessors // (head_blocks * self._heads.count)
+        return ceil_div(rows, max(1, int(sharers)))
 
     def fold(self, own: slice) -> None:
         """It also stores the rows' entries."""
         arguments, folded = self._rows.described(own), self._folded[own]
         arguments.expansion, arguments.folded = self._expansion, folded.data_ptr()
-        arguments.block_rows = max(16, self._block_rows(len(folded), self._expansion.weights.stages))
+        arguments.block_rows = max(16, self._block_rows(len(folded), self._expansion.weights.stages / RESIDENT_FOLDS))
+        arguments.heads.trace = TRACE and TRACE(0)  # TRACE
         self._queue.run("exq_latent_fold", arguments)
         self._adapt(own, self._rows.queries, self._folded, to_outputs=False)
 
-    def attend(self, blocks: int, decodes: bool, upcoming: Sequence[torch.Tensor] = ()) -> None:
-        """`blocks` is at least the number of tiles, or enough to fill the card. `upcoming` weights are prefetched."""
+    def attend(self, blocks: int, decodes: bool) -> None:
+        """`blocks` is at least the number of tiles, or enough to fill the card."""
         heads, limits = self._rows.heads, self._queue.library.limits
         arguments = abi.LatentAttention(
             heads=self._heads,
             pages=self._rows.pages,
             means=self._means,
             folded=self._folded.data_ptr(),
-            upcoming=tuple(weight.data_ptr() for weight in upcoming),
-            upcoming_bytes=tuple(weight.nbytes for weight in upcoming),
             blocks=max(1, min(blocks, limits.multiprocessors // heads.kv_heads)),
             block_queries=FEW_QUERIES if decodes and heads.count <= FEW_QUERIES else MANY_QUERIES,
             query_blocks=heads.kv_heads,
             shared_bytes=limits.shared_bytes,
             score_scale=heads.score_scale,
         )
+        arguments.heads.trace = TRACE and TRACE(1)  # TRACE
         self._queue.run("exq_latent_attend", arguments)
 
     def unfold(self, own: slice, out: torch.Tensor) -> None:
         """`out` is contiguous, with all of the step's rows."""
         heads, count = self._rows.heads, own.stop - own.start
-        block_rows = min(abi.CONSTANTS["UNFOLDED_ROWS"], self._block_rows(count, ceil_div(heads.value, 2 * TILE)))
+        block_rows = self._block_rows(count, ceil_div(heads.value, abi.CONSTANTS["UNFOLDED_OUTPUTS"]))
+        block_rows = min(abi.CONSTANTS["UNFOLDED_ROWS"], block_rows)
         arguments = abi.Unfold(self._heads, self._expansion, self._means, out[own].data_ptr())
         arguments.first_row, arguments.rows, arguments.block_rows = own.start, count, block_rows
         # The folded queries are no longer needed.
         merged = self._folded.view(-1)[: len(out) * heads.count * heads.latent].view(len(out), -1)
         if self._adapters.terms:
             arguments.merged = merged[own].data_ptr()
+        arguments.heads.trace = TRACE and TRACE(2)  # TRACE
         self._queue.run("exq_latent_unfold", arguments)
         self._adapt(own, merged, out, to_outputs=True)
 

@@ -111,7 +111,7 @@ class Checker:
         step = step._replace(adapter_runs=batch.adapter_runs(), long_runs=batch.long_runs)
         parts = given.tensor_split([-heads.entry_size], dim=1)
         rows = Rows(heads, *parts, self.norm, self.format.describe(1, step.table), tokens)
-        out = attend(step, rows, Projection((self.part,), 0, True), [self.weight])
+        out = attend(step, rows, Projection((self.part,), 0, True))
 
         counts = [len(segment.positions) for segment in segments]
         for (segment, past), own, own_out in zip(pairs, projected.split(counts), out.split(counts), strict=True):

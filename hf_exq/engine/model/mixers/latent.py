@@ -4,7 +4,7 @@ Query tiles attend on those directly, with the expansion folded in. A long run e
 that takes fewer operations for each query.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -13,14 +13,12 @@ from hf_exq.engine.model.mixers.running import Place, run_mixer
 from hf_exq.engine.model.parts import Projection
 from hf_exq.engine.model.projection import project
 from hf_exq.engine.model.reader import Reader
-from hf_exq.engine.step.batch import LongRun, Splitting
+from hf_exq.engine.step.batch import LongRun
 from hf_exq.engine.step.context import Step
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops.attention import latent, long_runs
 from hf_exq.ops.attention.latent import LatentHeads
 from hf_exq.ops.attention.paged import UNQUANTIZED
-from hf_exq.ops.launch import pinned
-from hf_exq.ops.launch.shapes import NARROW_ROWS, RESIDENT_TILE_BLOCKS
 from hf_exq.ops.layout import TILE
 from hf_exq.ops.rowwise import Norm
 
@@ -32,8 +30,9 @@ class LatentShape(NamedTuple):
     rotary: int
 
     window, is_shared, kv_heads = None, False, 1  # type: ignore[misc]
-    # One block fills a multiprocessor, and every block of the next kernel takes part in merging.
-    splitting = Splitting(latent.BUFFER_KEYS, True, 1 << 31, 1 / RESIDENT_TILE_BLOCKS)  # type: ignore[misc]
+
+    def split_count(self, keys: int, tokens: int, share: float, places: int) -> int:
+        return latent.split_count(keys, tokens, share, places)
 
     @property
     def size(self) -> int:
@@ -109,20 +108,17 @@ def _run(part: LatentAttention, step: Step, place: Place, x: torch.Tensor, norm:
         queries = project(step, part.queries, queries, part.query_norm)
     pages = step.format.describe(place.layer, step.table)
     rows = latent.Rows(heads, queries, compressed, part.latent_norm, pages, step.tokens[heads.rope])
-    return attend(step, rows, part.expansion, _upcoming(part, place) if len(x) <= NARROW_ROWS else ())
+    return attend(step, rows, part.expansion)
 
 
-def _upcoming(part: LatentAttention, place: Place) -> list[torch.Tensor]:
-    records = part.output.parts[0].weight.records
-    return [*([] if pinned.holds(records) else [records]), *place.upcoming]
-
-
-def attend(step: Step, rows: latent.Rows, expansion: Projection, upcoming: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+def attend(step: Step, rows: latent.Rows, expansion: Projection) -> torch.Tensor:
     """Stores the rows' entries, and returns their attention."""
-    queue, heads, count = step.queue, rows.heads, len(rows.queries)
-    out = queue.empty((count, heads.count * heads.value), rows.queries.dtype)
+    if step.tiles is None and len(step.long_runs) == 1:
+        return _attend_long(step, rows, expansion, step.long_runs[0])
+    queue, count = step.queue, len(rows.queries)
+    out = queue.empty((count, rows.heads.count * rows.heads.value), rows.queries.dtype)
     for run in step.long_runs:
-        latent.append(queue, rows, run.rows)
+        out[run.rows] = _attend_long(step, rows, expansion, run)
     if step.tiles is not None:
         (part,) = expansion.parts
         part = part._replace(adapters=step.adapters[expansion.first_linear]) if step.adapters else part
@@ -131,15 +127,17 @@ def attend(step: Step, rows: latent.Rows, expansion: Projection, upcoming: Seque
         gaps = [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
         for gap in gaps:
             folded.fold(gap)
-        folded.attend(step.tiles.blocks, step.decodes, upcoming)
+        folded.attend(step.tiles.blocks, step.decodes)
         for gap in gaps:
             folded.unfold(gap, out)
-        del folded
-    for run in step.long_runs:
-        queries = rows.queries[run.rows].unflatten(1, (heads.count, -1))
-        attended = long_runs.attend_blocks(queries, _expanded(step, rows, expansion, run), heads.score_scale)
-        out[run.rows].view(len(queries), heads.count, -1).copy_(attended[..., -heads.value :])
     return out
+
+
+def _attend_long(step: Step, rows: latent.Rows, expansion: Projection, run: LongRun) -> torch.Tensor:
+    latent.append(step.queue, rows, run.rows)
+    heads, queries = rows.heads, rows.queries[run.rows].unflatten(1, (rows.heads.count, -1))
+    out = long_runs.attend_blocks(queries, _expanded(step, rows, expansion, run), heads.score_scale)
+    return out[..., -heads.value :].to(queries.dtype).contiguous().flatten(1)
 
 
 def _expanded(step: Step, rows: latent.Rows, expansion: Projection, run: LongRun) -> Iterator[long_runs.KeysAndValues]:
@@ -154,6 +152,8 @@ def _expanded(step: Step, rows: latent.Rows, expansion: Projection, run: LongRun
         entries = latent.read_entries(step.queue, rows, run.rows.start, slots)
         own_step = step._replace(adapter_runs=[(index, range(len(slots))) for index in adapters])
         both = project(own_step, expansion, entries[:, : heads.latent]).view(len(slots), heads.count, -1)
-        rotary = entries[:, None, heads.latent :].expand(-1, heads.count, -1)
-        yield torch.cat([both[..., : heads.plain], rotary], dim=2), both[..., -heads.query_size :]
-        del both
+        # torch copies strided tensors an element at a time, so these views have elements of 16 bytes.
+        plain, rotary = (each.view(torch.complex128) for each in (both[..., : heads.plain], entries[:, heads.latent :]))
+        keys = torch.cat([plain, rotary[:, None].expand(-1, heads.count, -1)], dim=2)
+        yield keys.view(both.dtype), both[..., -heads.query_size :]
+        del both, plain, keys

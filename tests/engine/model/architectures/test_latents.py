@@ -1,4 +1,4 @@
-"""Latent attention in whole models, against stock transformers in fp32: caches, adapters, drafts and shared prefixes."""
+"""Latent attention in whole models, against stock transformers in fp32: caches, adapters, drafts and prefixes."""
 
 import pytest
 import torch
