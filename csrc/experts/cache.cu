@@ -17,13 +17,13 @@ constexpr int kOldest = 1 << 30, kEmpty = kOldest + 1;
 
 struct Plan {
   char* slots[kMost];
-  __align__(16) int wants[kMost];   // by expert: how often it is chosen, if it is missing
+  __align__(16) int wants[kMost];   // by expert: 0 if it is not chosen, 1 for a hit, or 1 + its count
   __align__(16) int offers[kMost];  // by slot: its age if it may be replaced, and otherwise -1
   int counts[kMost];                // by expert: how often it is chosen
   int16_t slot_of[kMost];           // by expert: its slot before this launch, or -1
   int16_t victims[kMost];           // the slots that are filled, in order
   int16_t jobs[kMost];              // the experts that are copied. The first ones go to the victims
-  int staged_hits, reads;
+  int reads;
   bool is_last;
 };
 
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMost) visit(const __grid_constant__ ExqCacheV
   __syncthreads();  // Every thread has used what it read, so another block may now overwrite it.
   if (own == 0) {
     plan.is_last = atomicInc(directory.arrivals, gridDim.x - 1) == gridDim.x - 1;
-    plan.staged_hits = plan.reads = 0;
+    plan.reads = 0;
   }
 
   wait_for_previous_kernel();
@@ -109,18 +109,17 @@ __global__ void __launch_bounds__(kMost) visit(const __grid_constant__ ExqCacheV
   const int count = plan.counts[own];
   const bool is_hit = count && plan.slot_of[own] >= 0, is_miss = count && !is_hit;
   const bool is_used = held >= 0 && plan.counts[held], is_offered = has_slot && !is_used;
-  plan.wants[own] = is_miss ? count : 0;
+  plan.wants[own] = is_miss ? 1 + count : is_hit;
   plan.offers[own] = !is_offered ? -1 : held < 0 ? kEmpty : age;
   const int misses = __syncthreads_count(is_miss);
 
-  // The most wanted of the missing experts get the oldest of the slots on offer.
+  // The most wanted of the missing experts get the oldest of the slots on offer. All blocks must agree on both orders.
   int admitted = 0, want = kMost, offer = kMost;
   if (misses) {
     admitted = min(min(misses, empties + args.evictions), __syncthreads_count(is_offered));
-    if (is_miss) plan.jobs[want = place_among(plan.wants, blockDim.x, own)] = own;
     if (is_offered && admitted) plan.victims[offer = place_among(plan.offers, blockDim.x, own)] = own;
   }
-  if (is_staging && is_hit) plan.jobs[misses + atomicAdd(&plan.staged_hits, 1)] = own;
+  if (is_miss || (is_hit && is_staging)) plan.jobs[want = place_among(plan.wants, blockDim.x, own)] = own;
   if (is_miss && want >= admitted) atomicAdd(&plan.reads, is_staging ? 1 : ceil_div(count, args.choices.batch_rows));
   const int hits = __syncthreads_count(is_hit);
 
