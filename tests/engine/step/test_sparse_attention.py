@@ -53,8 +53,9 @@ class Checker:
         pairs = len(self.axis_of_pair)
         heads = rms_norm(heads, heads.shape[-1:], norm.double() + 1, EPS)
         angles = (positions[:, self.axis_of_pair] * self.frequencies[:pairs]).double()[:, None]
-        turned = torch.complex(heads[..., :pairs], heads[..., pairs : 2 * pairs]) * ROPE_SCALE * (1j * angles).exp()
-        return torch.cat([turned.real, turned.imag, heads[..., 2 * pairs :]], dim=2)
+        cos, sin = ROPE_SCALE * angles.cos(), ROPE_SCALE * angles.sin()
+        low, high, rest = heads.tensor_split([pairs, 2 * pairs], dim=2)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
 
     def scores(self, projected, positions, rows):
         """Returns the scores of those rows of a sequence without padding, with -inf for unfinished groups."""

@@ -1,5 +1,6 @@
 """Attention's keys and values, between pages and transformers' cache layers."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from hf_exq.nn.kv_cache import QuantizedLayer, QuantizedSlidingLayer
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops.attention import paged
 from hf_exq.ops.attention.paged import UNQUANTIZED, KvShape, entry_bytes
+from hf_exq.ops.launch import lending
 
 
 def keys_and_values(history: History, layer: int, first: int, tables: torch.Tensor | None = None) -> list[torch.Tensor]:
     """Returns a layer's keys and values from column `first` on, with zeros where none are held."""
     format = history.format
     shape, dtype = _shape(format, layer, len(history.sequences), history.length - first)
+    lending.make_room(format.home_of(layer).device, 2 * math.prod(shape) * dtype.itemsize)
     both = [torch.empty(shape, dtype=dtype, device=format.home_of(layer).device) for _ in range(2)]
     with history.pages_of(layer, tables) as (queue, pages, sequences):
         paged.transfer(queue, paged.FROM_PAGES, pages, sequences, first, *both)
