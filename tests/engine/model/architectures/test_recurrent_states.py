@@ -76,9 +76,18 @@ def test_the_kernels_do_not_drift_from_the_definition(kernels, dtype, counts):
     assert torch.equal(last_inputs[0], projected[-4:, : heads.channels].T)
 
 
-@pytest.mark.parametrize("case", ["qwen3_5", "lfm2", "nemotron_h", "granitemoehybrid"])
+# In so long a text, rounding would change some token's choice of experts. So a model has none, or chooses all.
+LONG_TEXTS = {
+    "qwen3_5": {},
+    "lfm2": {},
+    "nemotron_h": {"num_experts_per_tok": 8, "topk_group": 4, "chunk_size": 64},
+    "granitemoehybrid": {"num_local_experts": 0, "mamba_chunk_size": 64},
+}
+
+
+@pytest.mark.parametrize("case", LONG_TEXTS)
 def test_a_whole_model_does_not_drift(gpu, case):
-    model = text_model(gpu, case, max_position_embeddings=4096)
+    model = text_model(gpu, case, max_position_embeddings=4096, **LONG_TEXTS[case])
     inputs = prompts(model, [30, 7])
     output = traced(model, inputs, 2000, do_sample=True, top_k=0)
     assert worst_error(output, teacher_forced(dense_twin(model), inputs, output)) <= 2 * LIMITS[model.dtype]
