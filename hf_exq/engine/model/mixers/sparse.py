@@ -19,7 +19,7 @@ from hf_exq.ops.rowwise import Norm
 
 class SparseAttention(NamedTuple):
     attention: Attention
-    index: Projection  # It gives the indexer's queries, then its key.
+    index: Projection  # type: ignore[assignment]  # It gives the indexer's queries, then its key.
     indexer: Indexer
 
     @property
