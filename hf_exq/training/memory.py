@@ -115,7 +115,10 @@ class Memory:
         if free is None:
             free = self._kernels.free_bytes()
             free = min(free, allowed_bytes(device)) if device.type == "cuda" else free
-        most = max(FEWEST_CHUNK_TOKENS, int(self._caution * CHUNK_SHARE * free) // sizes.feed_forward)
+        for_chunk = CHUNK_SHARE * free
+        if room is not None:  # Each chunk fetches the pinned experts again, which costs more than offloading does.
+            for_chunk = max(for_chunk, free - self._working(tokens, 0, 0) - 2 * each)
+        most = max(FEWEST_CHUNK_TOKENS, int(self._caution * for_chunk) // sizes.feed_forward)
         chunk = -(-tokens // -(-tokens // most))  # The chunks are of equal size.
         spare = max(0, free - self._working(tokens, chunk, reserve)) * self._caution
         kept = int(max(0, spare - self._count * each) * KEPT_SHARE) // (tokens * sizes.kept)

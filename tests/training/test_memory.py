@@ -75,6 +75,16 @@ def test_with_checkpointing_it_keeps_what_fits(kernels, monkeypatch, trainee):
     assert not tight.kept and tight.offloaded and tight.chunk < TOKENS
 
 
+def test_beside_cached_experts_it_keeps_nothing_and_avoids_chunks(monkeypatch, trainee):
+    model, batch, expected, peak = trainee
+    model.gradient_checkpointing_enable()
+    monkeypatch.setattr(memory.lending, "room", lambda _: int(0.55 * peak))
+    plans = plans_of(monkeypatch)
+    with Card(model, 0.55 * peak) as card:
+        assert_close(gradients(model, batch), expected, 0.004)
+    assert not card.refusals and not plans[-1].kept and plans[-1].chunk == TOKENS
+
+
 def test_recomputing_gives_the_same_bits(kernels, monkeypatch, trainee):
     model, batch, expected, _ = trainee
     monkeypatch.setattr(memory.Memory, "plan", lambda *_: memory.Plan(kept=2, offloaded=3, chunk=TOKENS))

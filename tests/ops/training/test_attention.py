@@ -57,8 +57,10 @@ def test_strided_heads_in_packed_sequences(kernels, dtype, monkeypatch, method, 
     check(own, Heads(4, 2, size, size**-0.5, window), lengths, dtype, kernels.device)
 
 
-@pytest.mark.parametrize(("lengths", "count", "group"), [([150, 7, 41], 5, 4), ([110], 2, 3)])
+@pytest.mark.parametrize(("lengths", "count", "group"), [([150, 7, 41], 5, 4), ([110], 2, 3), ([9, 3000], 512, 4)])
 def test_each_query_sees_its_chosen_groups_and_the_unfinished_one(kernels, dtype, monkeypatch, lengths, count, group):
+    if sum(lengths) > 1000 and kernels.device.type == "cpu":
+        pytest.skip("so many tokens need a GPU")
     monkeypatch.setattr(attention, "BLOCK_QUERIES", 61)
     spans, draw, device = spans_of(lengths, None), np.random.default_rng(0), kernels.device
     groups, chosen = np.full((sum(lengths), count), 1 << 30, np.int32), np.ones((sum(lengths),) * 2, bool)
