@@ -9,6 +9,7 @@ import torch
 from hf_exq.engine.model.adapters import watch_adapter
 from hf_exq.engine.model.architectures import family_of
 from hf_exq.engine.model.decoder import watch_body
+from hf_exq.engine.model.parts import StreamMix
 from hf_exq.engine.model.streams import read_last_norm
 from hf_exq.engine.model.watch import Watch
 from hf_exq.nn import lora
@@ -51,7 +52,7 @@ class Description:
         self.family, self.rotary = read.family, read.rotary
         self.blocks = [read.layer(block) for block in read.blocks(body.layers)]
         self.norm = read.layer(last := read_last_norm(read, read.family.member(body, "norm")))
-        self.norm_weight = getattr(last, "norm", last).weight  # It is as wide as all residual streams.
+        self.norm_weight = (last.norm if isinstance(last, StreamMix) else last).weight  # as wide as all the streams
         self.memory = Memory(self.kernels, self.blocks)
 
 

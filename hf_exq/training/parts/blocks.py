@@ -71,7 +71,8 @@ def mix(step: Step, block: Block, hidden: torch.Tensor) -> tuple[torch.Tensor, B
 
 def feed(step: Step, block: Block, hidden: torch.Tensor, needs_output: bool = True) -> tuple[Any, Backward]:
     """Runs the second half on `step.rows`. If only the backward is wanted, it may skip its last matmul."""
-    part, post_norm, layer_input = block.feed_forward, block.feed_forward_post_norm, block.layer_input
+    part: Any = block.feed_forward
+    post_norm, layer_input = block.feed_forward_post_norm, block.layer_input
     norm: Any = block.feed_forward_norm
     if isinstance(part, GatedMlp):
         is_read_again = bool(post_norm or layer_input) or isinstance(norm, StreamMix)
