@@ -44,4 +44,6 @@ EXQ_API int exq_mailbox_create(ExqMailbox**, const ExqShard* shards, int shard_c
                                int* failure);
 EXQ_API int exq_mailbox_destroy(ExqMailbox*);  // waits for the device
 
-EXQ_API int exq_lookup(const ExqQueue*, const ExqLookup*);
+// A lookup runs beside the queue's later kernels, until it is awaited. That reads only `mailbox`.
+EXQ_API int exq_start_lookup(const ExqQueue*, const ExqLookup*);
+EXQ_API int exq_await_lookup(const ExqQueue*, const ExqLookup*);

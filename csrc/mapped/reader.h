@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -28,6 +29,35 @@ struct RowFiles {
   int* failure;
 };
 
+// A thread's own openings of the first few files that it meets. Threads that share one opening contend for its count of
+// references, which triples the time of a read. A table in many files spreads that out by itself.
+class OwnFiles {
+ public:
+  explicit OwnFiles(bool is_wanted) : room_(is_wanted ? kMost : 0) {}
+  ~OwnFiles() {
+    for (int i = 0; i < count_; ++i) {
+      if (own_[i] != shared_[i]) close(own_[i]);
+    }
+  }
+
+  int of(int shared) {
+    const int at = std::find(shared_, shared_ + count_, shared) - shared_;
+    if (at == room_) return shared;
+    if (at == count_) {
+      char path[32];
+      snprintf(path, sizeof path, "/proc/self/fd/%d", shared);
+      const int opened = open(path, O_RDONLY | O_CLOEXEC);
+      if (opened >= 0) posix_fadvise(opened, 0, 0, POSIX_FADV_RANDOM);
+      shared_[count_] = shared, own_[count_++] = opened < 0 ? shared : opened;
+    }
+    return own_[at];
+  }
+
+ private:
+  static constexpr int kMost = 4;
+  int room_, count_ = 0, shared_[kMost], own_[kMost];
+};
+
 // One lookup's reads, which any number of threads share out.
 class Reading {
  public:
@@ -37,6 +67,7 @@ class Reading {
   // Takes the rows that are in the page cache, and asks for all others before it waits for the first of them.
   void take_part() {
     std::vector<Row> cold;
+    OwnFiles own(count_ >= kRowsForOwnFiles);
     bool can_probe = true;
     for (int first; (first = next_.fetch_add(kRun)) < count_;) {
       for (int i = first; i < std::min(first + kRun, count_); ++i) {
@@ -50,7 +81,7 @@ class Reading {
           continue;
         }
         const int64_t within = id - (shard == begin ? 0 : shard[-1].end);
-        const Row row{shard->descriptor, shard->offset + within * files_.row_bytes, to};
+        const Row row{own.of(shard->descriptor), shard->offset + within * files_.row_bytes, to};
         if (can_probe && read_if_cached(row, can_probe)) continue;
         posix_fadvise(row.descriptor, row.offset, files_.row_bytes, POSIX_FADV_WILLNEED);
         cold.push_back(row);
@@ -60,7 +91,7 @@ class Reading {
   }
 
  private:
-  static constexpr int kRun = 16;
+  static constexpr int kRun = 16, kRowsForOwnFiles = 256;
 
   struct Row {
     int descriptor;

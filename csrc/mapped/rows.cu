@@ -1,6 +1,6 @@
-// Looks up rows of a table that stays in its files. One kernel posts the ids in pinned memory, a host function reads the
-// rows to beside them, and a second kernel decodes those. A block of that takes as many rows as it can load at once.
-#include "common/host_call.cuh"
+// Looks up rows of a table that stays in its files, on a branch beside the step. One kernel posts the ids in pinned
+// memory, a host function reads the rows into it, and a second kernel decodes them, 4 KiB in each block.
+#include "common/branch.cuh"
 #include "common/launch.cuh"
 #include "mapped/formats.cuh"
 #include "mapped/reader.h"
@@ -10,7 +10,8 @@ struct ExqMailbox {
   int stride;     // between rows, a multiple of 16 bytes
   char* rows;     // the start of the pinned memory
   int64_t* post;  // the number of ids, then the ids
-  std::mutex queueing;
+  std::mutex queueing;  // Two threads may share a stream.
+  exq::Branch branch;
 };
 
 namespace exq {
@@ -26,7 +27,6 @@ struct Arguments : ExqLookup {
 
 __global__ void __launch_bounds__(kThreads) post_ids(const __grid_constant__ Arguments args) {
   const int at = blockIdx.x * kThreads + threadIdx.x;
-  wait_for_previous_kernel();
   if (at == 0) args.post[0] = args.count;
   if (at < args.count) args.post[1 + at] = args.ids[at];
 }
@@ -39,7 +39,6 @@ void read_rows(void* data) {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) decode_rows(const __grid_constant__ Arguments args) {
-  let_next_kernel_start();
   const int64_t first = blockIdx.x * args.block_rows;
   const int rows = min(args.block_rows, int(args.count - first));
   const uint4* stored = reinterpret_cast<const uint4*>(args.rows + first * args.stride);
@@ -54,6 +53,14 @@ __global__ void __launch_bounds__(kThreads) decode_rows(const __grid_constant__ 
     if constexpr (std::is_same_v<T, float>) out[i] = value;
     else out[i] = from_float<T>(value);
   }
+}
+
+cudaError_t enqueue_lookup(const ExqQueue& queue, const Arguments& args) {
+  if (cudaError_t error = launch<post_ids>(queue, {dim3(ceil_div(args.count, kThreads)), kThreads}, args)) return error;
+  if (cudaError_t error = enqueue_host_call(queue, read_rows, args.mailbox)) return error;
+  const Grid grid{dim3(ceil_div(args.count, args.block_rows)), kThreads, args.block_rows * args.stride};
+  if (args.dtype == EXQ_F32) return launch<decode_rows<float>>(queue, grid, args);
+  return with_dtype(args.dtype, [&](auto dtype) { return launch<decode_rows<decltype(dtype)>>(queue, grid, args); });
 }
 
 }  // namespace
@@ -71,22 +78,23 @@ int exq_mailbox_create(ExqMailbox** mailbox, const ExqShard* shards, int shard_c
 }
 
 int exq_mailbox_destroy(ExqMailbox* mailbox) {
-  const cudaError_t error = cudaFreeHost(mailbox->rows);
+  const cudaError_t error = cudaFreeHost(mailbox->rows);  // This waits for all that the device has been given.
   delete mailbox;
   return error;
 }
 
-int exq_lookup(const ExqQueue* queue, const ExqLookup* lookup) {
+int exq_start_lookup(const ExqQueue* queue, const ExqLookup* lookup) {
   using namespace exq;
   ExqMailbox& mailbox = *lookup->mailbox;
-  const int block_rows = std::max(1, kBlockBytes / mailbox.stride);
-  const Arguments args{*lookup, mailbox.post, mailbox.rows, mailbox.stride, block_rows};
-  const std::lock_guard lock(mailbox.queueing);  // Two threads may share a stream.
-  if (cudaError_t error = launch<post_ids>(*queue, {dim3(ceil_div(args.count, kThreads)), kThreads}, args))
-    return error;
-  if (cudaError_t error = enqueue_host_call(*queue, read_rows, &mailbox)) return error;
-  const ExqQueue after{queue->stream, queue->graph, false};
-  const Grid grid{dim3(ceil_div(args.count, block_rows)), kThreads, block_rows * mailbox.stride};
-  if (args.dtype == EXQ_F32) return launch<decode_rows<float>>(after, grid, args);
-  return with_dtype(args.dtype, [&](auto dtype) { return launch<decode_rows<decltype(dtype)>>(after, grid, args); });
+  const Arguments args{*lookup, mailbox.post, mailbox.rows, mailbox.stride, std::max(1, kBlockBytes / mailbox.stride)};
+  const std::lock_guard lock(mailbox.queueing);
+  ExqQueue beside;
+  if (cudaError_t error = mailbox.branch.enter(*queue, beside)) return error;
+  if (cudaError_t error = enqueue_lookup(beside, args)) return error;
+  return mailbox.branch.leave(*queue);
+}
+
+int exq_await_lookup(const ExqQueue* queue, const ExqLookup* lookup) {
+  const std::lock_guard lock(lookup->mailbox->queueing);
+  return lookup->mailbox->branch.join(*queue);
 }

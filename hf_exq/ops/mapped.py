@@ -41,31 +41,55 @@ def _destroy(kernels: Library, handle: ctypes.c_void_p, *in_use_until_now: Any) 
     kernels.call("exq_mailbox_destroy", handle)
 
 
-# A graph may be replayed on any stream, so it has mailboxes of its own. A table has one for each stream.
-_mailboxes: weakref.WeakKeyDictionary[Graph | MappedTable, dict[Any, _Mailbox]] = weakref.WeakKeyDictionary()
+# A table has a mailbox for each stream. A graph may be replayed on any stream, so each of its lookups has its own.
+_of_streams: weakref.WeakKeyDictionary[MappedTable, dict[Any, _Mailbox]] = weakref.WeakKeyDictionary()
+_of_graphs: weakref.WeakKeyDictionary[Graph, list[_Mailbox]] = weakref.WeakKeyDictionary()
 
 
 def _mailbox(queue: Queue, table: MappedTable, count: int) -> _Mailbox:
     kernels = queue.library
     if isinstance(queue, Graph):
-        own, key, rows = _mailboxes.setdefault(queue, {}), (repr(table), count), count
-    else:
-        own, key = _mailboxes.setdefault(table, {}), (kernels, kernels.stream_handle())
-        rows = STREAM_MAILBOX_BYTES // table.row_bytes
-    return own.get(key) or own.setdefault(key, _Mailbox(kernels, table, rows))
+        _of_graphs.setdefault(queue, []).append(mailbox := _Mailbox(kernels, table, count))
+        return mailbox
+    own, key = _of_streams.setdefault(table, {}), (kernels, kernels.stream_handle())
+    return own.get(key) or own.setdefault(key, _Mailbox(kernels, table, STREAM_MAILBOX_BYTES // table.row_bytes))
 
 
-def lookup(queue: Queue, table: MappedTable, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Returns the rows for contiguous int64 `ids` on the device, as [len(ids), width]. A negative id gives zeros."""
-    if ids.dtype != torch.int64 or ids.ndim != 1 or not ids.is_contiguous() or not can_look_up(table):
-        raise ValueError(f"The kernels cannot look up {ids.dtype} ids of shape {list(ids.shape)} in {table}.")
-    table.check()
-    out = queue.empty((len(ids), table.width), dtype)
-    if len(ids):
+class Lookup:
+    """The rows for contiguous int64 `ids` on the device, which are read beside the queue's next kernels."""
+
+    _mailbox: _Mailbox | None = None  # until the queue has been told to wait
+
+    def __init__(self, queue: Queue, table: MappedTable, ids: torch.Tensor, dtype: torch.dtype) -> None:
+        if ids.dtype != torch.int64 or ids.ndim != 1 or not ids.is_contiguous() or not can_look_up(table):
+            raise ValueError(f"The kernels cannot look up {ids.dtype} ids of shape {list(ids.shape)} in {table}.")
+        table.check()
+        self._queue, self._ids, self._out = queue, ids, queue.empty((len(ids), table.width), dtype)
+        if not len(ids):
+            return
         mailbox = _mailbox(queue, table, len(ids))
         form = table.width, _format_code(table.format), abi.DTYPE_CODES[dtype], table.scale
         for first in range(0, len(ids), mailbox.rows):
-            count = min(mailbox.rows, len(ids) - first)
-            addresses = ids[first:].data_ptr(), out[first:].data_ptr()
-            queue.run("exq_lookup", abi.Lookup(mailbox.handle, *addresses, count, *form))
-    return out
+            addresses, count = (
+                (ids[first:].data_ptr(), self._out[first:].data_ptr()),
+                min(mailbox.rows, len(ids) - first),
+            )
+            queue.run("exq_start_lookup", abi.Lookup(mailbox.handle, *addresses, count, *form))
+            self._mailbox = mailbox
+
+    def rows(self) -> torch.Tensor:
+        """Returns [len(ids), width], and makes the queue's next kernel wait for it. A negative id gives zeros."""
+        self._await()
+        return self._out
+
+    def _await(self) -> None:
+        mailbox, self._mailbox = self._mailbox, None
+        if mailbox:
+            self._queue.run("exq_await_lookup", abi.Lookup(mailbox.handle))
+
+    __del__ = _await  # If a step fails, its tensors must not be reused while the lookup still runs.
+
+
+def lookup(queue: Queue, table: MappedTable, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """As `Lookup`, with nothing to do meanwhile."""
+    return Lookup(queue, table, ids, dtype).rows()

@@ -10,7 +10,7 @@ from gguf import GGMLQuantizationType as Type
 
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.table import MappedTable, Shard
-from hf_exq.ops import mapped
+from hf_exq.ops import mapped, rowwise
 from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.launch.queue import Queue
 from tests.formats.gguf.test_blocks import random_blocks
@@ -68,20 +68,21 @@ def test_many_rows_from_cold_and_deleted_files_with_zeros_for_negative_ids(kerne
     assert torch.equal(torch.stack(found).cpu(), values[ids] * (ids >= 0)[..., None])
 
 
-def test_a_graph_reads_the_ids_of_each_replay_and_outlives_the_table(kernels, tmp_path):
+def test_a_graph_awaits_the_rows_of_each_replay_and_outlives_the_table(kernels, tmp_path):
     data, values = stored(torch.bfloat16, 24)
     table, graph = table_of(tmp_path, data, 24, torch.bfloat16), Graph(kernels)
     ids, all_ids = torch.zeros(2, 16, dtype=torch.int64, device=kernels.device), torch.randint(ROWS, (20, 2, 16))
     with graph.building():
-        outputs = [mapped.lookup(graph, table, each, torch.float32) for each in ids]
-    del table
+        lookups = [mapped.Lookup(graph, table, each, torch.float16) for each in ids]
+        outputs = [rowwise.blend(graph, rows := each.rows(), rows, residual=rows) for each in reversed(lookups)]
+    del table, lookups
     gc.collect(0)
     found = []
     for each in all_ids.to(kernels.device):
         ids.copy_(each)
         graph.replay()
-        found.append(torch.stack(outputs))
-    assert torch.equal(torch.stack(found).cpu(), values[all_ids])
+        found.append(torch.stack(outputs[::-1]))
+    assert torch.equal(torch.stack(found).cpu(), 2 * values[all_ids].half())
 
 
 def test_a_row_that_cannot_be_read_is_nan_and_the_next_lookup_says_why(kernels, tmp_path):
