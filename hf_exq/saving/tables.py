@@ -5,6 +5,7 @@ The rows go into files of their own, cut into the shards that transformers would
 
 import contextlib
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +35,7 @@ class _Tensor(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return torch.Size(self.shape).numel() * self.dtype.itemsize
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def without_fingerprints(model: Any, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -140,6 +141,7 @@ def add_tables(model: Any, folder: Path, variant: str | None, most_bytes: int, t
     for path, own in zip(paths[len(written) :], tqdm(added, desc="Writing the n-gram table"), strict=True):
         _write(path, own)
         places |= dict.fromkeys((each.key for each in own), path.name)
-    size = sum(torch.Size(each.shape).numel() * each.dtype.itemsize for each in [*index.values(), *tensors])
+    size = sum(math.prod(each.shape) * each.dtype.itemsize for each in index.values())
+    size += sum(each.nbytes for each in tensors)
     contents = {"metadata": {"total_parameters": model.num_parameters(), "total_size": size}, "weight_map": places}
     listing.write_text(json.dumps(contents, indent=2, sort_keys=True) + "\n")
