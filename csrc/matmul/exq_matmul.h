@@ -48,6 +48,7 @@ struct ExqMatmul {
   ExqLowRank low_rank;
   ExqActivation activation;
   int32_t norm_offset;
+  int32_t settles;  // for the narrow matmul: later kernels start only once all earlier ones are complete
   ExqUpdate update;
   void* ungated;  // optional, for a gated Hopper matmul with no `partials`: both parts' aligned outputs, contiguous
 };

@@ -20,7 +20,7 @@ template <class T, class Format, int RowTiles, bool Adapts, bool General>
 __device__ __forceinline__ void multiply_narrow(const ExqMatmul& args, unsigned block) {
   using Weights = typename Format::Step;
   constexpr bool kTwoSteps = RowTiles == 2 && Weights::kFitsTwice;
-  let_next_kernel_start();
+  if (!args.settles) let_next_kernel_start();
   const int warp = uniform_warp_index(), rows = args.rows, tile_warps = args.warps >> args.gated;
   const int half = warp >= tile_warps, tile_warp = half ? warp - tile_warps : warp;
   const Tile tile(args.weights, (block << args.gated) + half, args.gated);
@@ -51,6 +51,7 @@ __device__ __forceinline__ void multiply_narrow(const ExqMatmul& args, unsigned 
   const T* const x = normalises ? staged : static_cast<const T*>(args.x);
   if (normalises) stage_normalised(args, staged);
   else wait_for_previous_kernel();
+  if (args.settles) let_next_kernel_start();
   if (in_pieces) {
 #pragma unroll 1
     for (int job = jobs.first; job < jobs.end; job += jobs.step) {

@@ -5,8 +5,7 @@
 
 enum ExqStreamsSize {
   EXQ_MAX_STREAMS = 8,
-  EXQ_STREAM_ROWS = 8,  // the most rows in a block of exq_mix_streams_narrow
-  EXQ_MAX_NGRAM = 8,
+  EXQ_NARROW_STREAMS = 4,  // the only count that exq_mix_streams_narrow takes
 };
 
 // Adds a branch to each stream, times 2 sigmoid(logit / count), and then normalises each stream by itself.
@@ -39,7 +38,8 @@ struct ExqStreamsMean {
   int32_t rows, count, width, dtype;
 };
 
-// All of that in two launches, with the linears between. `down` and `up` have one format: integers, or dense.
+// All of that in two launches, with the linears between. It writes no `normed`, and needs `summed` with a branch.
+// `down` and `up` have one format: integers, or dense.
 struct ExqStreamsMix {
   ExqStreams streams;
   ExqWeights down, up;
@@ -48,7 +48,6 @@ struct ExqStreamsMix {
   void* logits;        // [rows, count]
   void* out;
   int64_t out_stride;
-  int32_t block_rows;
 };
 
 // Finds each token's rows of the n-gram table. A state holds the last `size - 1` tokens as int64, oldest first.

@@ -1,255 +1,283 @@
-// Mixes the streams of a few rows in two launches, each of which loads its weights while the kernel before it runs.
+// Mixes four streams in two launches, each of which loads its weights while the kernel before it runs.
 //
-// In `down`, a block adds the branch to one stream, normalises it, and multiplies it by one tile of the low-rank
-// weight. The injection's weight is one more tile. In `up`, a block adds up the streams' partial sums, and finds 32
-// columns of each stream's gate, and so of the mean. Each further `block_rows` rows have blocks of their own.
+// In `down`, a block adds the branch to one stream, and multiplies the sum by one tile of the low-rank weight. The
+// injection's weight is one more tile. The norm's factor comes last, so no warp waits for another until then. In `up`,
+// a block adds up the streams' partial sums, and finds a few columns of each stream's gate, and so of the mean.
+// Each further 8 rows have blocks of their own.
 #include "matmul/step.cuh"
 #include "streams/streams.cuh"
 
 namespace exq::streams {
 namespace {
 
-constexpr int kDownWarps = 16, kUpWarps = EXQ_STREAM_ROWS, kAtOnce = 4, kDenseBits = 16;
+constexpr int kStreams = EXQ_NARROW_STREAMS, kRows = 8, kDownWarps = 16, kUpWarps = kRows, kDenseBits = 16;
+constexpr int kStreamWarps = kUpWarps / kStreams;
 constexpr int kRowGap = 32;  // Staged rows lie this far apart, so that two that are read together use other banks.
 
-// A tile of an unquantized, row-major weight, read in steps as a packed one is.
+// Sixteen outputs of an unquantized, row-major weight. Lane 4q + t holds 8 columns of each chunk, of two outputs.
 template <class T>
-class DenseTile : TileSums<T, 1> {
+class DenseTile {
  public:
-  static constexpr int kChunks = 2, kColumns = kChunks * kChunk;
+  static constexpr int kOutputs = 16, kChunks = exq::kChunks, kColumns = kStage;
+  struct Sums {
+    float at[4] = {};
+    __device__ void store(float* to, int stride, int) const {
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd)
+        vector_at<2>(to + (lane_index() % 4 * 2 + odd) * stride + lane_index() / 4 * 2) = {at[odd], at[2 + odd]};
+    }
+  };
 
   __device__ DenseTile(const void* weight, int outputs, int inputs, int tile)
-      : first_(tile * kTile + lane_index() / 4 * 4), outputs_(outputs), inputs_(inputs), weight_(weight) {}
+      : outputs_(outputs - tile * kOutputs - lane_index() / 4 * 2),
+        inputs_(inputs),
+        first_(static_cast<const T*>(weight) + int64_t(outputs - outputs_) * inputs) {}
 
-  __device__ __forceinline__ void fetch(int column, int next_column) {
+  __device__ __forceinline__ void fetch(int column) {
 #pragma unroll
-    for (int i = 0; i < 4 * kChunks; ++i) {
-      const int output = first_ + i % 4, own = i / 4 * kChunk + lane_index() % 4 * 8;
-      const T* row = static_cast<const T*>(weight_) + int64_t(output) * inputs_ + own;
+    for (int i = 0; i < 2 * kChunks; ++i) {
+      const int own = column + i / 2 * kChunk + lane_index() % 4 * 8;
       runs_[i] = {};
-      if (output < outputs_ && column + own < inputs_) read_once(runs_[i].at, row + column);
-      if (output < outputs_ && next_column + own < inputs_) prefetch_to_l2(row + next_column);
+      if (i % 2 < outputs_ && own < inputs_) read_once(runs_[i].at, first_ + i % 2 * inputs_ + own);
     }
   }
 
-  __device__ __forceinline__ void add(const uint4 (&x)[1][kChunks]) {
+  __device__ __forceinline__ void add_to(Sums& sums, const uint4 (&x)[1][kChunks]) const {
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      Fragments weights;
-#pragma unroll
-      for (int i = 0; i < 16; ++i)
-        weights.at[i / 8][i / 4 % 2][i % 4] = runs_[4 * chunk + i / 8 * 2 + i % 2].at[i / 2 % 4];
-      this->add_chunk(chunk, weights, [&](int, int) { return x[0][chunk]; });
+      const uint32_t (&even)[4] = runs_[2 * chunk].at, (&odd)[4] = runs_[2 * chunk + 1].at;
+      T::mma(sums.at, {even[0], odd[0], even[1], odd[1]}, x[0][chunk].x, x[0][chunk].y);
+      T::mma(sums.at, {even[2], odd[2], even[3], odd[3]}, x[0][chunk].z, x[0][chunk].w);
     }
   }
 
-  __device__ void store(float* to, int stride, int rows) const { this->store_times({1, 1, 1, 1}, to, stride, rows); }
-
  private:
-  int first_, outputs_, inputs_;
-  const void* weight_;
-  Run runs_[4 * kChunks];
+  int outputs_, inputs_;  // The first counts from the lane's own output on.
+  const T* first_;
+  Run runs_[2 * kChunks];
 };
 
 template <class T, class Format>
 class PackedTile {
  public:
-  static constexpr int kChunks = Format::Step::kChunks, kColumns = Format::Step::kColumns;
+  static constexpr int kOutputs = kTile, kChunks = Format::Step::kChunks, kColumns = Format::Step::kColumns;
+  using Sums = typename Format::template Sums<T, 1>;
 
   __device__ PackedTile(const ExqWeights& weights, int tile) : step_(weights, Tile(weights, tile, false), 0) {}
 
-  __device__ __forceinline__ void fetch(int column, int) {
+  __device__ __forceinline__ void fetch(int column) {
     step_.move(column_, column - column_), column_ = column;
     step_.fetch();
   }
-  __device__ __forceinline__ void add(const uint4 (&x)[1][kChunks]) { step_.template add_to<true>(sums_, x); }
-  __device__ void store(float* to, int stride, int rows) const { sums_.store(to, stride, rows); }
+  __device__ __forceinline__ void add_to(Sums& sums, const uint4 (&x)[1][kChunks]) const {
+    step_.template add_to<false>(sums, x);
+  }
 
  private:
   typename Format::Step step_;
-  typename Format::template Sums<T, 1> sums_;
   int column_ = 0;
 };
 
 struct Dense {};
 
 template <class T, class Format>
-__device__ __forceinline__ auto tile_of(const ExqWeights& weights, int inputs, int tile) {
+using TileOf = std::conditional_t<std::is_same_v<Format, Dense>, DenseTile<T>, PackedTile<T, Format>>;
+
+template <class T, class Format>
+__device__ __forceinline__ TileOf<T, Format> tile_of(const ExqWeights& weights, int inputs, int tile) {
   if constexpr (std::is_same_v<Format, Dense>)
-    return DenseTile<T>(weights.parts[0].records, weights.parts[0].outputs, inputs, tile);
-  else return PackedTile<T, Format>(weights, tile);
+    return {weights.parts[0].records, weights.parts[0].outputs, inputs, tile};
+  else return {weights, tile};
 }
 
-// Which columns of a tile a warp multiplies: it is one of `warps`, which interleave over [first, first + count).
-struct Share {
-  int first, count, warp, warps;
-};
-
-// `stage` waits for the previous kernel, and fills `x`. The warp's sums go to `sums`, as [row][warp][output].
-template <class T, class Weights, class Stage>
-__device__ __forceinline__ void multiply(Weights weights, Share share, const T* x, int rows, float* sums, Stage stage) {
-  const int step = share.warps * Weights::kColumns;
-  int column = share.warp * Weights::kColumns;
-  if (column < share.count) weights.fetch(share.first + column, share.first + column + step);
-  stage();
-  x += min(lane_index() / 4, rows - 1) * (share.count + kRowGap) + lane_index() % 4 * 8;
-  while (column < share.count) {
-    uint4 activations[1][Weights::kChunks];
-#pragma unroll
-    for (int i = 0; i < Weights::kChunks; ++i)
-      activations[0][i] = *reinterpret_cast<const uint4*>(x + column + i * kChunk);
-    weights.add(activations);
-    if ((column += step) < share.count) weights.fetch(share.first + column, share.first + column + step);
-  }
-  weights.store(sums + warp_index() * kTile, blockDim.x, rows);
-  __syncthreads();
+// A row's partial sums for one stream: the low-rank outputs in whole tiles, the injection's, and the norm's factor.
+__device__ inline float* partials_of(const ExqStreamsMix& args, int row, int stream) {
+  return args.partials + (row * kStreams + stream) * (args.down.tiles + 1) * kTile;
 }
 
-__device__ inline float total(const float* sums, int row, int first_warp, int warps) {
-  float sum = 0;
-#pragma unroll 4
-  for (int warp = first_warp; warp < first_warp + warps; ++warp)
-    sum += sums[row * blockDim.x + warp * kTile + lane_index()];
-  return sum;
-}
-
-// Stages a stream's rows, summed and normalised, with an equal number of warps for each. The norm's weights wait in one
-// more row. One block for each stream also writes the sums and their norms out.
 template <class T>
-__device__ __forceinline__ void stage_stream(const ExqStreams& args, int first_row, int rows, int stream, T* staged) {
-  __shared__ float of_warps[kDownWarps];
-  const int first = stream * args.width, warps = kDownWarps / rows, own_row = warp_index() / warps;
-  const int start = own_row < rows ? 8 * (threadIdx.x - 32 * warps * own_row) : args.width, step = 8 * 32 * warps;
-  const int64_t row = first_row + own_row;
-  T *const weights = staged + rows * (args.width + kRowGap), *const own = staged + own_row * (args.width + kRowGap);
-  for (int column = 8 * threadIdx.x; column < args.width; column += 8 * blockDim.x)
-    copy_async(weights + column, static_cast<const T*>(args.norm) + first + column);
-  commit_copies();
+__device__ uint4 fma(uint4 a, uint4 b, uint4 c) {
+  return {T::fma(a.x, b.x, c.x), T::fma(a.y, b.y, c.y), T::fma(a.z, b.z, c.z), T::fma(a.w, b.w, c.w)};
+}
+
+template <class T>
+__device__ uint4 repeated(float value) {
+  const uint32_t pair = T::narrow(value, value);
+  return {pair, pair, pair, pair};
+}
+
+__device__ inline uint4 read_words(const void* values, int64_t at) {
+  return *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(values) + at);
+}
+
+// The block's `weights` give `count` outputs, from `first_output` on. A quad of lanes holds a row.
+template <class T, class Weights>
+__device__ __forceinline__ void multiply_stream(const ExqStreamsMix& mix, Weights weights, int first_output, int count,
+                                                Vector<float, kTile> (&sums)[kRows][kDownWarps],
+                                                Vector<float, kDownWarps> (&squares)[kRows]) {
+  // Without the norm's factor, fp16 could overflow.
+  constexpr float kShrink = std::is_same_v<T, F16> ? 1.0f / 16 : 1;
+  constexpr int kChunks = Weights::kChunks, kStep = kDownWarps * Weights::kColumns;
+  const ExqStreams& args = mix.streams;
+  const int warp = uniform_warp_index(), quad = lane_index() / 4, stream = blockIdx.y, first = stream * args.width;
+  const int first_row = blockIdx.z * kRows, row = min(first_row + quad, args.rows - 1), in_chunk = lane_index() % 4 * 8;
+  const bool writes = blockIdx.x == 0 && args.summed && first_row + quad < args.rows;
+  uint4 gains[kChunks];
+  auto fetch = [&](int column) {
+    weights.fetch(first + column);
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) gains[i] = read_words(args.norm, first + column + i * kChunk + in_chunk);
+  };
+  int column = warp * Weights::kColumns;
+  if (column < args.width) fetch(column);
+  typename Weights::Sums products;
+  float diagonal[4] = {};
   wait_for_previous_kernel();
-  float squares = 0;
-#pragma unroll 1
-  for (int column = start; column < args.width; column += kAtOnce * step) {
-    Eight<T> values[kAtOnce];
+  while (column < args.width) {
+    uint4 x[1][kChunks], branch[kChunks] = {};
+    const T logit = args.branch ? static_cast<const T*>(args.logits)[row * kStreams + stream] : T{};
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (column + i * step < args.width) values[i] = summed<T>(args, row, stream, column + i * step);
+    for (int i = 0; i < kChunks; ++i) {
+      const int at = column + i * kChunk + in_chunk;
+      x[0][i] = read_words(args.values, row * args.values_stride + first + at);
+      if (args.branch) branch[i] = read_words(args.branch, row * args.width + at);
     }
+    const uint4 share = repeated<T>(2 * sigmoid(to_float(logit) * (1.0f / kStreams)));
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      const int at = column + i * step;
-      if (at >= args.width) break;
-      write_eight(own, at, values[i]);
-      squares += sum_of_squares(values[i]);
-      if (blockIdx.x == 0 && args.summed) write_eight(args.summed, row * args.summed_stride + first + at, values[i]);
+    for (int i = 0; i < kChunks; ++i) {
+      uint4 sum = fma<T>(share, branch[i], x[0][i]);
+      const int64_t at = row * args.summed_stride + first + column + i * kChunk + in_chunk;
+      if (writes) *reinterpret_cast<uint4*>(static_cast<T*>(args.summed) + at) = sum;
+      T::mma(diagonal, {sum.x, 0, sum.y, 0}, sum.x, sum.y);
+      T::mma(diagonal, {sum.z, 0, sum.w, 0}, sum.z, sum.w);
+      if (kShrink != 1) sum = fma<T>(sum, repeated<T>(kShrink), {});
+      x[0][i] = fma<T>(sum, gains[i], sum);
     }
+    weights.add_to(products, x);
+    if ((column += kStep) < args.width) fetch(column);
   }
-  squares = warp_reduce(squares, Add());
-  if (lane_index() == 0) of_warps[warp_index()] = squares;
-  wait_for_copies(0);
+  products.store(sums[0][warp].at, kDownWarps * kTile, args.rows - first_row);
+  if (lane_index() % 4 == quad / 2) squares[quad].at[warp] = quad % 2 ? diagonal[1] : diagonal[0];
   __syncthreads();
-  squares = warp_reduce<kDownWarps>(
-      lane_index() % kDownWarps / warps == own_row ? of_warps[lane_index() % kDownWarps] : 0, Add());
-  const float scale = rsqrtf(squares / args.width + args.norm_eps);
-#pragma unroll 2
-  for (int column = start; column < args.width; column += step) {
-    const Eight<T> values = normed(read_eight<T>(own, column), scale, read_eight<T>(weights, column));
-    write_eight(own, column, values);
-    if (blockIdx.x == 0) write_eight(args.normed, row * args.count * args.width + first + column, values);
-  }
-  __syncthreads();
+
+  if (warp >= kRows || first_row + warp >= args.rows) return;
+  float total = 0, total_squares = 0;
+  const Vector<float, kDownWarps> own_squares = squares[warp];
+#pragma unroll
+  for (int i = 0; i < kDownWarps; ++i) total += sums[warp][i].at[lane_index()], total_squares += own_squares.at[i];
+  const float factor = rsqrtf(__fdividef(total_squares, args.width) + args.norm_eps);
+  float* const partials = partials_of(mix, first_row + warp, stream);
+  if (lane_index() < count) partials[first_output + lane_index()] = total * factor / kShrink;
+  if (blockIdx.x == 0 && lane_index() == 0) partials[mix.down.tiles * kTile + kStreams] = factor;
 }
 
 template <class T, class Format>
 __global__ void __launch_bounds__(32 * kDownWarps) down(const __grid_constant__ ExqStreamsMix args) {
+  constexpr int kOutputs = TileOf<T, Format>::kOutputs;
+  __shared__ Vector<float, kTile> sums[kRows][kDownWarps];
+  __shared__ Vector<float, kDownWarps> squares[kRows];
   let_next_kernel_start();
-  const ExqStreams& streams = args.streams;
-  const int tile = blockIdx.x, stream = blockIdx.y, first_row = blockIdx.z * args.block_rows;
-  const int rows = min(args.block_rows, streams.rows - first_row), inputs = streams.count * streams.width;
-  float* const sums = reinterpret_cast<float*>(dynamic_shared());
-  T* const staged = reinterpret_cast<T*>(sums + args.block_rows * blockDim.x);
-  const Share share{stream * streams.width, streams.width, uniform_warp_index(), kDownWarps};
-  auto stage = [&] { stage_stream(streams, first_row, rows, stream, staged); };
-  if (tile < args.down.tiles) multiply(tile_of<T, Format>(args.down, inputs, tile), share, staged, rows, sums, stage);
-  else multiply(DenseTile<T>(args.inject, streams.count, inputs, 0), share, staged, rows, sums, stage);
-  if (const int row = warp_index(); row < rows) {
-    const int tiles = args.down.tiles + 1;
-    args.partials[(((first_row + row) * streams.count + stream) * tiles + tile) * kTile + lane_index()] =
-        total(sums, row, 0, kDownWarps);
+  const int first = blockIdx.x * kOutputs, inputs = kStreams * args.streams.width;
+  const bool injects = first == args.down.tiles * kTile;
+  if constexpr (std::is_same_v<Format, Dense>) {
+    const DenseTile<T> tile =
+        injects ? DenseTile<T>(args.inject, kStreams, inputs, 0) : tile_of<T, Format>(args.down, inputs, blockIdx.x);
+    multiply_stream<T>(args, tile, first, injects ? kStreams : kOutputs, sums, squares);
+  } else if (injects) {
+    multiply_stream<T>(args, DenseTile<T>(args.inject, kStreams, inputs, 0), first, kStreams, sums, squares);
+  } else {
+    multiply_stream<T>(args, tile_of<T, Format>(args.down, inputs, blockIdx.x), first, kOutputs, sums, squares);
   }
 }
 
+__device__ inline Vector<float, 4> over_streams(const ExqStreamsMix& args, int row, int output) {
+  Vector<float, 4> sum = {};
+#pragma unroll
+  for (int stream = 0; stream < kStreams; ++stream) {
+    const Vector<float, 4> part = vector_at<4>(partials_of(args, row, stream) + output);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sum.at[i] += part.at[i];
+  }
+  return sum;
+}
+
+// Two warps multiply for each stream. Before and after that, a warp takes a row.
 template <class T, class Format>
 __global__ void __launch_bounds__(32 * kUpWarps) up(const __grid_constant__ ExqStreamsMix args) {
+  using Weights = TileOf<T, Format>;
+  constexpr int kOutputs = Weights::kOutputs, kStep = kStreamWarps * Weights::kColumns;
+  __shared__ Vector<float, kTile> sums[kRows][kUpWarps];
   let_next_kernel_start();
-  const int count = args.streams.count, width = args.streams.width, first_row = blockIdx.y * args.block_rows;
-  const int rows = min(args.block_rows, args.streams.rows - first_row), rank = args.down.parts[0].outputs;
-  const int warp = uniform_warp_index(), stream_warps = kUpWarps / count, columns = args.up.stages * kStage;
-  const int partial_floats = (args.down.tiles + 1) * kTile, column = blockIdx.x * kTile + lane_index();
-  float* const sums = reinterpret_cast<float*>(dynamic_shared());
-  T* const staged = reinterpret_cast<T*>(sums + args.block_rows * blockDim.x);
-  auto over_streams = [&](int row, int output) {
-    Vector<float, 4> sum = {};
-#pragma unroll 4
-    for (int stream = 0; stream < count; ++stream) {
-      const float* own = args.partials + ((first_row + row) * count + stream) * partial_floats + output;
-      const Vector<float, 4> part = vector_at<4>(own);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sum.at[i] += part.at[i];
-    }
-    return sum;
-  };
-
-  T values[EXQ_MAX_STREAMS];  // In the end, a warp takes a row.
-  auto stage = [&] {
+  const ExqStreams& streams = args.streams;
+  const int warp = uniform_warp_index(), row = blockIdx.y * kRows + warp, rows = streams.rows - blockIdx.y * kRows;
+  const int rank = args.down.parts[0].outputs, columns = args.up.stages * kStage, extras = args.down.tiles * kTile;
+  const int tiles = streams.width / kOutputs, output = blockIdx.x * kOutputs + lane_index() % kOutputs;
+  if (blockIdx.x == tiles) {  // One more block adds up the injection's logits.
     wait_for_previous_kernel();
-    const T* own = static_cast<const T*>(args.streams.normed) + int64_t(first_row + warp) * count * width + column;
-#pragma unroll
-    for (int stream = 0; stream < EXQ_MAX_STREAMS; ++stream) {
-      if (warp < rows && stream < count) values[stream] = own[stream * width];
-    }
-#pragma unroll 2
-    for (int at = 4 * threadIdx.x; at < rows * columns; at += 4 * blockDim.x) {
-      const int row = at / columns, output = at % columns;
-      const Vector<float, 4> low = output < rank ? over_streams(row, output) : Vector<float, 4>{};
-      Vector<T, 4> activated;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) activated.at[i] = from_float<T>(activate(low.at[i], count));
-      vector_at<4>(staged + row * (columns + kRowGap) + output) = activated;
-    }
-    __syncthreads();
-  };
-  if (blockIdx.x == width / kTile) {  // One more block adds up the injection's logits.
-    wait_for_previous_kernel();
-    if (const int stream = lane_index(); warp < rows && stream < count) {
-      static_cast<T*>(args.logits)[(first_row + warp) * count + stream] =
-          from_float<T>(over_streams(warp, partial_floats - kTile + stream / 4 * 4).at[stream % 4]);
-    }
+    if (warp >= rows || lane_index()) return;
+    const Vector<float, 4> sum = over_streams(args, row, extras);
+    vector_at<4>(static_cast<T*>(args.logits) + row * kStreams) = {from_float<T>(sum.at[0]), from_float<T>(sum.at[1]),
+                                                                   from_float<T>(sum.at[2]), from_float<T>(sum.at[3])};
     return;
   }
-  const int stream = warp / stream_warps, tile = min(stream, count - 1) * (width / kTile) + blockIdx.x;
-  multiply(tile_of<T, Format>(args.up, rank, tile), {0, columns, warp % stream_warps, stream_warps}, staged, rows, sums,
-           stage);
-  if (warp >= rows) return;
+  Weights weights = tile_of<T, Format>(args.up, rank, warp / kStreamWarps * tiles + blockIdx.x);
+  int column = warp % kStreamWarps * Weights::kColumns;
+  if (column < columns) weights.fetch(column);
+  T gains[kStreams], values[kStreams];
+  float factors[kStreams];
+#pragma unroll
+  for (int i = 0; i < kStreams; ++i) gains[i] = static_cast<const T*>(streams.norm)[i * streams.width + output];
+  T* const staged = reinterpret_cast<T*>(dynamic_shared());
+  const T* own = static_cast<const T*>(streams.summed ? streams.summed : streams.values) + output;
+  own += row * (streams.summed ? streams.summed_stride : streams.values_stride);
+
+  wait_for_previous_kernel();
+  if (warp < rows) {
+#pragma unroll
+    for (int i = 0; i < kStreams; ++i)
+      values[i] = own[i * streams.width], factors[i] = partials_of(args, row, i)[extras + kStreams];
+#pragma unroll 1
+    for (int at = 8 * lane_index(); at < columns; at += 8 * 32) {
+      Vector<float, 4> low[2] = {};
+      if (at < rank) low[0] = over_streams(args, row, at), low[1] = over_streams(args, row, at + 4);
+      Eight<T> activated;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) activated.at[i] = from_float<T>(activate(low[i / 4].at[i % 4], kStreams));
+      write_eight(staged, warp * (columns + kRowGap) + at, activated);
+    }
+  }
+  __syncthreads();
+  typename Weights::Sums products;
+  const T* const x = staged + min(lane_index() / 4, rows - 1) * (columns + kRowGap) + lane_index() % 4 * 8;
+  while (column < columns) {
+    uint4 activations[1][Weights::kChunks];
+#pragma unroll
+    for (int i = 0; i < Weights::kChunks; ++i) activations[0][i] = read_words(x, column + i * kChunk);
+    weights.add_to(products, activations);
+    if ((column += kStep) < columns) weights.fetch(column);
+  }
+  products.store(sums[0][warp].at, kUpWarps * kTile, rows);
+  __syncthreads();
+  if (warp >= rows || lane_index() >= kOutputs) return;
   float sum = 0;
 #pragma unroll
-  for (int i = 0; i < EXQ_MAX_STREAMS; ++i) {
-    if (i < count) sum += sigmoid(total(sums, warp, i * stream_warps, stream_warps)) * to_float(values[i]);
+  for (int i = 0; i < kStreams; ++i) {
+    static_assert(kStreamWarps == 2);
+    const float gate = sums[warp][2 * i].at[lane_index()] + sums[warp][2 * i + 1].at[lane_index()];
+    sum += sigmoid(gate) * to_float(values[i]) * factors[i] * (1 + to_float(gains[i]));
   }
-  static_cast<T*>(args.out)[(first_row + warp) * args.out_stride + column] = from_float<T>(sum / count);
+  static_cast<T*>(args.out)[row * args.out_stride + output] = from_float<T>(sum / kStreams);
 }
 
 template <class T, class Format>
 cudaError_t launch_both(const ExqQueue& queue, const ExqStreamsMix& args) {
-  const int groups = ceil_div(args.streams.rows, args.block_rows), injects = args.inject != nullptr;
-  auto grid = [&](dim3 blocks, int warps, int staged_rows, int columns) {
-    return Grid{blocks, 32 * warps, args.block_rows * 4 * 32 * warps + staged_rows * 2 * (columns + kRowGap)};
-  };
-  const dim3 tiles(args.down.tiles + injects, args.streams.count, groups);
-  if (cudaError_t error =
-          launch<down<T, Format>>(queue, grid(tiles, kDownWarps, args.block_rows + 1, args.streams.width), args))
-    return error;
-  const dim3 blocks(args.streams.width / kTile + injects, groups);
-  return launch<up<T, Format>>(queue, grid(blocks, kUpWarps, args.block_rows, args.up.stages * kStage), args);
+  constexpr int kOutputs = TileOf<T, Format>::kOutputs;
+  const int groups = ceil_div(args.streams.rows, kRows), injects = args.inject != nullptr;
+  const dim3 tiles(args.down.tiles * kTile / kOutputs + injects, kStreams, groups);
+  if (cudaError_t error = launch<down<T, Format>>(queue, {tiles, 32 * kDownWarps}, args)) return error;
+  const int staged_bytes = 2 * kRows * (args.up.stages * kStage + kRowGap);
+  const dim3 blocks(args.streams.width / kOutputs + injects, groups);
+  return launch<up<T, Format>>(queue, {blocks, 32 * kUpWarps, staged_bytes}, args);
 }
 
 }  // namespace

@@ -38,9 +38,13 @@ __global__ void __launch_bounds__(kThreads) find_rows(const __grid_constant__ Ex
 template <class T>
 __global__ void __launch_bounds__(kThreads) gate(const __grid_constant__ ExqNgrams args) {
   let_next_kernel_start();
-  wait_for_previous_kernel();
   const int64_t row = blockIdx.x / args.count, projected = row * (args.count + 1) * args.width;
   const int first = blockIdx.x % args.count * args.width;
+  for (int column = first + 8 * threadIdx.x; row == 0 && column < first + args.width; column += 8 * blockDim.x) {
+    for (const void* norm : {args.key_norm, args.query_norm, args.output_norm})
+      prefetch_to_l2(static_cast<const T*>(norm) + column);
+  }
+  wait_for_previous_kernel();
   auto query_at = [&](int column) { return read_eight<T>(args.values, row * args.values_stride + first + column); };
   auto value_at = [&](int column) {
     return read_eight<T>(args.projected, projected + args.count * args.width + column);
@@ -83,25 +87,38 @@ __global__ void __launch_bounds__(kThreads) gate(const __grid_constant__ ExqNgra
 // A thread takes one channel of one row.
 template <class T>
 __global__ void __launch_bounds__(kThreads) convolve(const __grid_constant__ ExqNgrams args) {
+  constexpr int kAtOnce = 9;  // loads in flight
   let_next_kernel_start();
-  wait_for_previous_kernel();
   const int64_t row = blockIdx.x;
   const int channel = blockIdx.y * kThreads + threadIdx.x, channels = args.count * args.width;
   const int kept = (args.taps - 1) * args.dilation, end = (channel + 1) * kept;
   const ExqStateToken token = args.tokens[row];
-  if (token.index < 0 || channel >= channels) return;
-  auto input = [&](int back) {
-    if (back <= token.index) return static_cast<const T*>(args.inputs)[(row - back) * channels + channel];
-    return token.earlier ? reinterpret_cast<const T*>(token.earlier + args.offset)[end - back + token.index] : T{};
-  };
+  if (token.index < 0 || channel >= channels) return wait_for_previous_kernel();
   const T* filter = static_cast<const T*>(args.filters) + channel * args.taps;
+  const T* earlier = reinterpret_cast<const T*>(token.earlier + args.offset) + end + token.index;
+  prefetch_to_l2(filter);
+  if (token.earlier && token.index < kept) prefetch_to_l2(earlier - kept);
+  wait_for_previous_kernel();
+  auto input = [&](int back) {
+    const T* own =
+        back <= token.index ? static_cast<const T*>(args.inputs) + (row - back) * channels + channel : earlier - back;
+    return back <= token.index || token.earlier ? *own : T{};
+  };
+  T& out = static_cast<T*>(args.out)[row * channels + channel];
+  const float stream = to_float(out);
   float sum = 0;
 #pragma unroll 4
   for (int tap = 0; tap < args.taps; ++tap) sum += to_float(filter[tap]) * to_float(input(kept - tap * args.dilation));
-  T& out = static_cast<T*>(args.out)[row * channels + channel];
-  out = from_float<T>(to_float(out) + sum * sigmoid(sum));
-  for (int back = 0; token.later && back < kept; ++back)
-    reinterpret_cast<T*>(token.later + args.offset)[end - 1 - back] = input(back);
+  out = from_float<T>(stream + sum * sigmoid(sum));
+  for (int first = 0; token.later && first < kept; first += kAtOnce) {
+    T inputs[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) inputs[i] = input(min(first + i, kept - 1));
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (first + i < kept) reinterpret_cast<T*>(token.later + args.offset)[end - 1 - first - i] = inputs[i];
+    }
+  }
 }
 
 }  // namespace

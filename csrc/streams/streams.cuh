@@ -12,7 +12,10 @@ using Eight = Vector<T, 8>;
 
 __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
-__device__ inline float activate(float low, int count) { return low / count * sigmoid(low / count); }
+__device__ inline float activate(float low, int count) {
+  low *= 1.0f / count;
+  return low * sigmoid(low);
+}
 
 template <class T>
 __device__ Eight<T> read_eight(const void* values, int64_t at) {

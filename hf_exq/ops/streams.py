@@ -6,13 +6,12 @@ import torch
 
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.queue import Queue
-from hf_exq.ops.layout import STAGE, TILE
+from hf_exq.ops.layout import SCALE_TYPES, STAGE, TILE
 from hf_exq.ops.linear.matmul import DENSE_BITS, Part, describe_weights, point_at
 from hf_exq.ops.rowwise import Norm
 
-MAX_STREAMS, BLOCK_ROWS = abi.CONSTANTS["MAX_STREAMS"], abi.CONSTANTS["STREAM_ROWS"]
-MAX_WIDTH = 8192  # A block keeps a stream in shared memory.
-STAGED_VALUES = 20480  # That many, and a block's sums, fit every card's shared memory.
+MAX_STREAMS, MAX_WIDTH = abi.CONSTANTS["MAX_STREAMS"], 8192  # A block keeps a stream in shared memory.
+NARROW_STREAMS, NARROW_RANK = abi.CONSTANTS["NARROW_STREAMS"], 1024
 NARROW_ROWS = 64  # For more, separate matmuls are faster than `mix_narrow`.
 
 
@@ -75,8 +74,12 @@ def takes_narrow(rows: int, count: int, down: Part, up: Part, inject: Part | Non
     is_plain = all(each.bias is None and each.weight.order is None for each in (down, up, inject or up))
     has_format = not (first.encoding or second.encoding) and first.bits == second.bits
     has_format &= first.bits == DENSE_BITS or first.span == second.span
+    has_format &= torch.float32 not in (SCALE_TYPES[first.scale_type], SCALE_TYPES[second.scale_type])
     has_format &= inject is None or inject.weight.layout.bits == DENSE_BITS
-    return is_plain and has_format and rows <= NARROW_ROWS and not first.in_features % (count * STAGE)
+    has_sizes = (
+        count == NARROW_STREAMS and first.out_features <= NARROW_RANK and not first.in_features % (count * STAGE)
+    )
+    return is_plain and has_format and has_sizes and rows <= NARROW_ROWS
 
 
 def mix_narrow(
@@ -90,21 +93,15 @@ def mix_narrow(
     """Does `add_and_norm`, `activate` and `gated_mean` with the linears between. Returns the injection's logits."""
     (down, up, inject), (rows, width) = parts, out.shape
     count, tiles = streams.values.shape[1] // width, down.weight.layout.tiles
-    normed = queue.empty(streams.values.shape, out.dtype)
     partials = queue.empty((rows, count, TILE * (tiles + 1)), torch.float32)
     logits = None if inject is None else queue.empty((rows, count), out.dtype)
     arguments = abi.StreamsMix(
-        _describe(streams, count, summed, norm, normed),
+        _describe(streams, count, summed, norm, None),
         *(describe_weights((each.weight.layout,)) for each in (down, up)),
         *map(abi.address, (inject and inject.weight.records, partials, logits, out)),
         out.stride(0),
-        _block_rows(rows, max(width, up.weight.layout.columns)),
     )
     point_at(arguments.down, [down])
     point_at(arguments.up, [up])
     queue.run("exq_mix_streams_narrow", arguments)
     return logits
-
-
-def _block_rows(rows: int, width: int) -> int:
-    return min(rows, BLOCK_ROWS, STAGED_VALUES // width - 1)

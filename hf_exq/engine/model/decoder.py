@@ -16,7 +16,7 @@ from hf_exq.engine.model.mixers.running import SharedQkv
 from hf_exq.engine.model.mixtures import expert_terms
 from hf_exq.engine.model.parts import StreamMix
 from hf_exq.engine.model.reader import Reader
-from hf_exq.engine.model.streams import mix_streams, read_last_norm
+from hf_exq.engine.model.streams import add_ngrams, mix_streams, read_last_norm, start_ngrams
 from hf_exq.engine.model.watch import Watch, detach
 from hf_exq.engine.step.context import Step
 from hf_exq.engine.step.pages import PageFormat
@@ -172,18 +172,22 @@ class Decoder:
         `wanted`, the others skip the last feed-forward. Several streams follow their last mix in the result, as a
         prediction layer reads them.
         """
-        size, extras = self.residual_size, None
+        size = self.residual_size
+        extras: Any = None
         if given.shape[1] > size:
             given, extras = given[:, :size], given[:, size:]
             given = given if isinstance(self.norm, StreamMix) else gather(step.queue, given, size, None, None)
         hidden, layers = streams.Sum(given), self.partitions[step.partition].layers
         shared: SharedQkv = {}
+        lookups = {at: start_ngrams(step, part, at, extras) for at in layers if (part := self.blocks[at].ngrams)}
         for layer in layers:
             block = self.blocks[layer]
             if inputs is not None:
                 hidden = streams.Sum(streams.add(step.queue, hidden))
                 inputs.append(hidden.values)
-            hidden = mix(step, block, layer, hidden, shared, extras)
+            if block.ngrams:
+                hidden = add_ngrams(step, block.ngrams, layer, hidden, lookups.pop(layer))
+            hidden = mix(step, block, layer, hidden, shared)
             if wanted is not None and block is self.blocks[-1]:
                 step, hidden = wanted[0], streams.Sum(streams.add(step.queue, hidden).index_select(0, wanted[1]))
                 extras = None if extras is None else extras.index_select(0, wanted[1])

@@ -19,7 +19,7 @@ from hf_exq.engine.model.parts import (
     StreamMix,
 )
 from hf_exq.engine.model.projection import project
-from hf_exq.engine.model.streams import add_ngrams, mix_streams
+from hf_exq.engine.model.streams import mix_streams
 from hf_exq.engine.step.context import Step
 from hf_exq.ops import rowwise
 from hf_exq.ops.experts import routing
@@ -28,10 +28,8 @@ from hf_exq.ops.rowwise import Norm
 from hf_exq.ops.streams import Sum
 
 
-def mix(step: Step, block: Block, layer: int, hidden: Sum, shared: SharedQkv, extras: Any) -> Sum:
+def mix(step: Step, block: Block, layer: int, hidden: Sum, shared: SharedQkv) -> Sum:
     """Runs the first half of a block."""
-    if block.ngrams:
-        hidden = add_ngrams(step, block, layer, hidden, extras)
     if (mixer := block.mixer) is None:
         return hidden
     place = Place(layer, shared, _first_weights(block.feed_forward) if block.heads else ())

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from hf_exq.engine.model.parts import Block, NgramLayer, StreamMix
+from hf_exq.engine.model.parts import NgramLayer, StreamMix
 from hf_exq.engine.model.projection import project
 from hf_exq.engine.model.reader import Reader
 from hf_exq.engine.step.context import Step
@@ -39,7 +39,7 @@ def _norm_of_streams(read: Reader, module: Any) -> Norm:
 def read_mix(read: Reader, module: Any) -> StreamMix:
     require_stock(module, *read.family.named("GatedResidual"))
     count, hidden, rank = read.config.hc_count, read.config.hidden_size, read.config.hc_lowrank
-    if module.hc_count != count or count > streams.MAX_STREAMS or max(hidden, rank) > streams.MAX_WIDTH:
+    if module.hc_count != count or count > streams.MAX_STREAMS or hidden > streams.MAX_WIDTH:
         raise Unsupported(
             f"there are more than {streams.MAX_STREAMS} streams, or they are wider than {streams.MAX_WIDTH}"
         )
@@ -101,12 +101,19 @@ def mix_streams(step: Step, mix: StreamMix, given: Sum, into: torch.Tensor | Non
     return out, Sum(given.values if summed is None else summed, None, logits)
 
 
-def add_ngrams(step: Step, block: Block, layer: int, given: Sum, ids: torch.Tensor) -> Sum:
-    """The layer's two windows come last in the block's state."""
-    queue, part, place = step.queue, block.ngrams, step.format.layers[layer]
-    assert part
-    inputs_at, ids_at = (place.offset + start for start in place.shape.starts[-3:-1])
-    rows = ngrams.find_rows(queue, ids, part.hashes, step.states, ids_at)
-    found = mapped.lookup(queue, part.table, rows.view(-1), ids.dtype)
-    projected = project(step, part.inputs, found.view(len(ids), -1))
-    return Sum(ngrams.add(queue, streams.add(queue, given), projected, part.gate, step.states, inputs_at))
+def start_ngrams(step: Step, part: NgramLayer, layer: int, ids: torch.Tensor) -> mapped.Lookup:
+    """Asks for the tokens' rows, which the host reads while the earlier layers run."""
+    rows = ngrams.find_rows(step.queue, ids, part.hashes, step.states, _window_offset(step, layer, -1))
+    return mapped.Lookup(step.queue, part.table, rows.view(-1), ids.dtype)
+
+
+def add_ngrams(step: Step, part: NgramLayer, layer: int, given: Sum, lookup: mapped.Lookup) -> Sum:
+    summed = streams.add(step.queue, given)
+    projected = project(step, part.inputs, lookup.rows().view(len(summed), -1))
+    return Sum(ngrams.add(step.queue, summed, projected, part.gate, step.states, _window_offset(step, layer, -2)))
+
+
+def _window_offset(step: Step, layer: int, window: int) -> int:
+    """The n-gram layer's two windows come last in its block's state."""
+    place = step.format.layers[layer]
+    return place.offset + place.shape.starts[:-1][window]

@@ -19,6 +19,7 @@ from hf_exq.formats.index import open_safetensors
 from hf_exq.formats.module import SCALE_DTYPES, TensorInfo
 from hf_exq.log import warn_once
 from hf_exq.nn.linear import QuantLinear
+from hf_exq.ops.launch import lending
 from hf_exq.ops.layout import STAGE, to_kernel
 from hf_exq.quantize.rounding import round_to_nearest
 
@@ -119,6 +120,7 @@ def prediction_layer(tensors: Mapping[str, torch.Tensor], outer: OuterLayers) ->
     engine, like = engine_of(outer.body), next(outer.family.member(outer.body, "norm").parameters())
     known = engine.prediction_layer
     if known is None or (known.projection.device, known.projection.dtype) != (like.device, like.dtype):
+        lending.release(like.device)  # The experts' cache may have filled the card.
         with torch.inference_mode(False):  # A later call may be outside inference mode.
             engine.prediction_layer = _load(tensors, outer.body.config, outer.head, like)
     return engine.prediction_layer

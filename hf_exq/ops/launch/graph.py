@@ -33,7 +33,7 @@ class Graph(Queue):
     """
 
     def __init__(self, library: Library, arena: list[torch.UntypedStorage] | None = None) -> None:
-        self.library = library
+        self.library, self.is_settling = library, False
         self._handle = ctypes.c_void_p()
         library.call("exq_graph_create", ctypes.byref(self._handle))
         weakref.finalize(self, library.functions.exq_graph_destroy, self._handle).atexit = False

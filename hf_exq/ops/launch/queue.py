@@ -16,10 +16,13 @@ class Queue:
     `torch.cuda.empty_cache()` releases it.
     """
 
-    __slots__ = ("_target", "library")
+    __slots__ = ("_target", "is_settling", "library")
 
     def __init__(self, library: Library, overlap: bool = False) -> None:
         self.library = library
+        # Set it to ask that later kernels start only once all earlier ones are complete. A narrow matmul can see to
+        # that at no cost, and then clears it.
+        self.is_settling = False
         self._target = abi.Queue(library.stream_handle(), None, overlap)
 
     def run(self, kernel: str, arguments: Any) -> None:

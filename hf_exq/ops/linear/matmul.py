@@ -169,6 +169,8 @@ def matmul(
         arguments.update = update.described()
     if ungated is not None:
         arguments.ungated = ungated.data_ptr()
+    if is_narrow and queue.is_settling:
+        arguments.settles, queue.is_settling = True, False
     if low_rank is not None:
         low_rank.add_to(arguments)
     expands = low_rank is not None and not is_narrow

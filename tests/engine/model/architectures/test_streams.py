@@ -20,11 +20,11 @@ from tests.weights import random_weight
 
 
 @pytest.mark.parametrize(
-    ("rows", "count", "width", "rank", "bits", "group"),
-    [(1, 4, 256, 256, 4, 128), (11, 3, 128, 320, 8, 64), (3, 8, 128, 40, 16, 0), (7, 2, 2816, 128, 4, 32)],
+    ("rows", "width", "rank", "bits", "group"),
+    [(1, 256, 256, 4, 128), (11, 128, 320, 8, 64), (9, 128, 40, 16, 0), (7, 2176, 128, 4, 32), (2, 2176, 264, 16, 0)],
 )
-def test_the_fused_mix_follows_its_formula(kernels, dtype, rows, count, width, rank, bits, group):
-    like, size = {"dtype": dtype, "device": kernels.device}, count * width
+def test_the_fused_mix_follows_its_formula(kernels, dtype, rows, width, rank, bits, group):
+    like, count, size = {"dtype": dtype, "device": kernels.device}, 4, 4 * width
 
     def linear(inputs, outputs, bits, seed):
         if bits == 16:
