@@ -13,7 +13,7 @@ namespace exq::latent {
     int64_t t_;                                                                                      \
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t_)::"memory");                                 \
     args.heads.trace[8 * ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) + n] = t_; \
-  }              // TRACE
+  }  // TRACE
 #else            // TRACE
 #define MARK(n)  // TRACE
 #endif           // TRACE

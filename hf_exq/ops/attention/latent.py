@@ -26,7 +26,7 @@ _TOKEN_BYTES = len(bytes(abi.Token()))
 
 
 class LatentHeads(NamedTuple):
-    count: int
+    query_heads: int
     latent: int
     plain: int  # the values of a query that RoPE leaves alone
     rotary: int
@@ -47,15 +47,15 @@ class LatentHeads(NamedTuple):
     @property
     def kv_heads(self) -> int:
         """How many blocks share a query tile, as they would for that many kv heads."""
-        return ceil_div(self.count, MANY_QUERIES)
+        return ceil_div(self.query_heads, MANY_QUERIES)
 
     @property
     def tile_tokens(self) -> int:
-        return max(1, MANY_QUERIES // self.count)
+        return max(1, MANY_QUERIES // self.query_heads)
 
     @property
     def split_bytes(self) -> int:
-        return self.tile_tokens * self.count * (2 * self.latent + 4)
+        return self.tile_tokens * self.query_heads * (2 * self.latent + 4)
 
     @property
     def takes_long_runs(self) -> bool:
@@ -142,15 +142,15 @@ class FoldedAttention:
         heads, tokens, count, dtype = rows.heads, rows.tokens, len(rows.queries), rows.queries.dtype
         self._heads = heads.described(dtype)
         self._expansion, self._weights = _described(queue, expansion, dtype)
-        self._folded = queue.empty((count, heads.count * heads.entry_size), dtype)
-        shape = (count + places * heads.tile_tokens, heads.count)
+        self._folded = queue.empty((count, heads.query_heads * heads.entry_size), dtype)
+        shape = (count + places * heads.tile_tokens, heads.query_heads)
         self._scratch = queue.empty((*shape, heads.latent), dtype), queue.empty(shape, torch.float32)
         addresses = [each.data_ptr() for each in self._scratch]
         self._means = abi.LatentMeans(*addresses, tokens.tiles, tokens.tile_count, count, heads.tile_tokens)
 
     def _block_rows(self, rows: int, head_blocks: float) -> int:
         """Returns the rows for each block, so that all blocks run at once and decode their weights only once."""
-        sharers = self._queue.library.limits.multiprocessors // (head_blocks * self._heads.count)
+        sharers = self._queue.library.limits.multiprocessors // (head_blocks * self._rows.heads.query_heads)
         return ceil_div(rows, max(1, int(sharers)))
 
     def fold(self, own: slice) -> None:
@@ -171,7 +171,7 @@ class FoldedAttention:
             means=self._means,
             folded=self._folded.data_ptr(),
             blocks=max(1, min(blocks, limits.multiprocessors // heads.kv_heads)),
-            block_queries=FEW_QUERIES if decodes and heads.count <= FEW_QUERIES else MANY_QUERIES,
+            block_queries=FEW_QUERIES if decodes and heads.query_heads <= FEW_QUERIES else MANY_QUERIES,
             query_blocks=heads.kv_heads,
             shared_bytes=limits.shared_bytes,
             score_scale=heads.score_scale,
@@ -187,7 +187,7 @@ class FoldedAttention:
         arguments = abi.Unfold(self._heads, self._expansion, self._means, out[own].data_ptr())
         arguments.first_row, arguments.rows, arguments.block_rows = own.start, count, block_rows
         # The folded queries are no longer needed.
-        merged = self._folded.view(-1)[: len(out) * heads.count * heads.latent].view(len(out), -1)
+        merged = self._folded.view(-1)[: len(out) * heads.query_heads * heads.latent].view(len(out), -1)
         if self._adapters.terms:
             arguments.merged = merged[own].data_ptr()
         arguments.heads.trace = TRACE and TRACE(2)  # TRACE

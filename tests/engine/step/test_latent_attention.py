@@ -51,7 +51,7 @@ class Checker:
             0,
         )
         self.format = PageFormat.of(dtype, 16, (kernels, [LatentShape(heads.latent, heads.rotary)] * 2))
-        weight = FORMATS[kind](heads.latent, heads.count * (heads.plain + heads.value), device=kernels.device)
+        weight = FORMATS[kind](heads.latent, heads.query_heads * (heads.plain + heads.value), device=kernels.device)
         self.weight = weight.to(dtype) if kind == "dense" else weight.dequantize()
         self.bias = self.random(len(self.weight)) / 20
         self.part = Part(dense_weight(self.weight) if kind == "dense" else to_kernel(weight), self.bias)
@@ -86,8 +86,12 @@ class Checker:
         new = torch.cat([latents, self.rotated(rotary[:, None], segment.positions)[:, 0]], dim=1)
         latents, rotary = torch.cat([past.double().nan_to_num(), new]).split([heads.latent, heads.rotary], dim=1)
         runs = [(index, range(len(slots))) for index in segment.adapters]
-        both = expected_output(latents, self.weight, self.bias, self.adapters, runs).view(len(slots), heads.count, -1)
-        plain, rotating = queries.double().unflatten(1, (heads.count, -1)).split([heads.plain, heads.rotary], dim=2)
+        both = expected_output(latents, self.weight, self.bias, self.adapters, runs).view(
+            len(slots), heads.query_heads, -1
+        )
+        plain, rotating = (
+            queries.double().unflatten(1, (heads.query_heads, -1)).split([heads.plain, heads.rotary], dim=2)
+        )
         scores = torch.einsum("qhd,khd->hqk", plain, both[..., : heads.plain])
         scores += torch.einsum("qhd,kd->hqk", self.rotated(rotating, segment.positions), rotary)
         real = (slots >= segment.first) & (slots < segment.end)
@@ -101,7 +105,7 @@ class Checker:
         batch, places = Batch(segments, self.format), places or tile_blocks(self.kernels.limits, heads.kv_heads)
         batch.cut(heads.tile_tokens, places, long_runs.FEWEST_TOKENS if long_runs.is_available(queue) else torch.inf)
         offsets = batch.offsets(batch.rows, batch.tile_count)
-        projected = self.random(batch.rows, heads.count * heads.query_size + heads.entry_size)
+        projected = self.random(batch.rows, heads.query_heads * heads.query_size + heads.entry_size)
         given, data = projected.clone(), self.kernels.upload(batch.pack(offsets))
         tokens, table = offsets.tokens(data.data_ptr(), self.frequencies.data_ptr(), ROPE_SCALE), data[offsets.table :]
         tiles = QueryTiles(batch.tile_count, places) if batch.tile_count else None
@@ -124,7 +128,7 @@ class Checker:
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_each_format_of_the_expansion(kernels, kind):
-    checker = Checker(kernels, WIDE._replace(count=1) if kind == "padded groups" else SMALL, kind=kind)
+    checker = Checker(kernels, WIDE._replace(query_heads=1) if kind == "padded groups" else SMALL, kind=kind)
     checker.step(checker.segment(40, 1), checker.segment(0, 18))
 
 
@@ -144,7 +148,7 @@ def test_heads_that_take_two_blocks_and_a_card_with_one_buffer(kernels, monkeypa
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.usefixtures("small_steps")
 def test_padding_long_runs_and_adapters_in_one_step(kernels, seed):
-    rng, outputs = random.Random(seed), SMALL.count * (SMALL.plain + SMALL.value)
+    rng, outputs = random.Random(seed), SMALL.query_heads * (SMALL.plain + SMALL.value)
     terms = [random_term(rng, SMALL.latent, outputs, kernels.device, (3, 20), 0.5) for _ in range(2)]
     terms = [term._replace(scale=term.scale / 5) for term in terms]
     scales = 1 + randn(outputs, device=kernels.device) / 4 if seed % 2 else None
@@ -155,7 +159,7 @@ def test_padding_long_runs_and_adapters_in_one_step(kernels, seed):
     checker.step(*(checker.segment(*shape, own) for shape, own in zip(shapes, chosen, strict=True)))
 
 
-@pytest.mark.parametrize("heads", [GLM, DEEPSEEK, DEEPSEEK._replace(count=16)], ids=["GLM", "V3", "V2-Lite"])
+@pytest.mark.parametrize("heads", [GLM, DEEPSEEK, DEEPSEEK._replace(query_heads=16)], ids=["GLM", "V3", "V2-Lite"])
 @pytest.mark.parametrize("kind", ["4 bits", "dense", "fp8"])
 def test_real_sizes(gpu, heads, kind):
     checker = Checker(gpu, heads, gpu.dtypes[-1] if kind == "4 bits" else torch.float16, kind)

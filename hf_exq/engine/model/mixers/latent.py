@@ -29,14 +29,24 @@ class LatentShape(NamedTuple):
     latent: int
     rotary: int
 
-    window, is_shared, kv_heads = None, False, 1  # type: ignore[misc]
+    @property
+    def window(self) -> None:
+        return None
 
-    def split_count(self, keys: int, tokens: int, share: float, places: int) -> int:
-        return latent.split_count(keys, tokens, share, places)
+    @property
+    def is_shared(self) -> bool:
+        return False
+
+    @property
+    def kv_heads(self) -> int:
+        return 1
 
     @property
     def size(self) -> int:
         return (self.latent + self.rotary) // 2
+
+    def split_count(self, keys: int, tokens: int, share: float, places: int) -> int:
+        return latent.split_count(keys, tokens, share, places)
 
     def page_bytes(self, tokens: int, bits: int) -> int:
         if bits != UNQUANTIZED:
@@ -60,16 +70,16 @@ class LatentAttention(NamedTuple):
 
 def read_latent_attention(read: Reader, module: Any, reads_adjacent: bool, writes_adjacent: bool) -> LatentAttention:
     heads = _read_heads(read, module)._replace(reads_adjacent=reads_adjacent, writes_adjacent=writes_adjacent)
-    hidden, rank, width = read.config.hidden_size, module.q_lora_rank, heads.count * heads.query_size
+    hidden, rank, width = read.config.hidden_size, module.q_lora_rank, heads.query_heads * heads.query_size
     first = module.q_proj if rank is None else module.q_a_proj
     attention = LatentAttention(
         read.projection([first, module.kv_a_proj_with_mqa], hidden, [rank or width, heads.entry_size]),
         None if rank is None else read.norm(module.q_a_layernorm, rank),
         None if rank is None else read.projection([module.q_b_proj], rank, [width]),
         read.norm(module.kv_a_layernorm, heads.latent),
-        read.projection([module.kv_b_proj], heads.latent, [heads.count * (heads.plain + heads.value)]),
+        read.projection([module.kv_b_proj], heads.latent, [heads.query_heads * (heads.plain + heads.value)]),
         heads,
-        read.projection([module.o_proj], heads.count * heads.value, [hidden]),
+        read.projection([module.o_proj], heads.query_heads * heads.value, [hidden]),
     )
     if attention.expansion.parts[0].weight.layout.stages > latent.MAX_STAGES:
         raise Unsupported("kv_b_proj has such small groups that padding more than doubles it")
@@ -116,7 +126,7 @@ def attend(step: Step, rows: latent.Rows, expansion: Projection) -> torch.Tensor
     if step.tiles is None and len(step.long_runs) == 1:
         return _attend_long(step, rows, expansion, step.long_runs[0])
     queue, count = step.queue, len(rows.queries)
-    out = queue.empty((count, rows.heads.count * rows.heads.value), rows.queries.dtype)
+    out = queue.empty((count, rows.heads.query_heads * rows.heads.value), rows.queries.dtype)
     for run in step.long_runs:
         out[run.rows] = _attend_long(step, rows, expansion, run)
     if step.tiles is not None:
@@ -135,7 +145,7 @@ def attend(step: Step, rows: latent.Rows, expansion: Projection) -> torch.Tensor
 
 def _attend_long(step: Step, rows: latent.Rows, expansion: Projection, run: LongRun) -> torch.Tensor:
     latent.append(step.queue, rows, run.rows)
-    heads, queries = rows.heads, rows.queries[run.rows].unflatten(1, (rows.heads.count, -1))
+    heads, queries = rows.heads, rows.queries[run.rows].unflatten(1, (rows.heads.query_heads, -1))
     out = long_runs.attend_blocks(queries, _expanded(step, rows, expansion, run), heads.score_scale)
     return out[..., -heads.value :].to(queries.dtype).contiguous().flatten(1)
 
@@ -151,9 +161,9 @@ def _expanded(step: Step, rows: latent.Rows, expansion: Projection, run: LongRun
     for slots in (own_slots, *(past[first : first + size] for first in range(0, len(past), size))):
         entries = latent.read_entries(step.queue, rows, run.rows.start, slots)
         own_step = step._replace(adapter_runs=[(index, range(len(slots))) for index in adapters])
-        both = project(own_step, expansion, entries[:, : heads.latent]).view(len(slots), heads.count, -1)
+        both = project(own_step, expansion, entries[:, : heads.latent]).view(len(slots), heads.query_heads, -1)
         # torch copies strided tensors an element at a time, so these views have elements of 16 bytes.
         plain, rotary = (each.view(torch.complex128) for each in (both[..., : heads.plain], entries[:, heads.latent :]))
-        keys = torch.cat([plain, rotary[:, None].expand(-1, heads.count, -1)], dim=2)
+        keys = torch.cat([plain, rotary[:, None].expand(-1, heads.query_heads, -1)], dim=2)
         yield keys.view(both.dtype), both[..., -heads.query_size :]
         del both, plain, keys
