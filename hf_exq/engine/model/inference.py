@@ -104,12 +104,14 @@ def _mixture(
     queue, gate = step.queue, mixture.shared_gate
     plain_gate = None if isinstance(gate, Projection) else gate
     x, scores, gate_logits = routing.score(queue, x, mixture.scorer, plain_gate, norm)
+    chosen = routing.route(queue, scores, mixture.rule, x.dtype, step.slots)
+    queue.is_settling = True  # The chosen experts' weights can then load while the shared expert runs.
     shared = run_feed_forward(mixture.shared, step, x, None, None) if mixture.shared else None
+    are_settled, queue.is_settling = not queue.is_settling, False
     if isinstance(gate, Projection):
         gate_logits = project(step, gate, x)
-    chosen = routing.route(queue, scores, mixture.rule, x.dtype, step.slots)
     experts = mixture.experts.reading(step.copies)
-    return experts.run(queue, x, *chosen, shared, None if gate is None else gate_logits, residual)
+    return experts.run(queue, x, *chosen, shared, None if gate is None else gate_logits, residual, are_settled)
 
 
 @run_feed_forward.register

@@ -45,14 +45,15 @@ class Stacks(NamedTuple):
 class Choices:
     """Each choice's expert, and the batches in which the matmuls take them."""
 
-    def __init__(self, queue: Queue, experts: torch.Tensor, count: int) -> None:
-        """`experts` is contiguous int32 [tokens, k]."""
+    def __init__(self, queue: Queue, experts: torch.Tensor, count: int, are_settled: bool = False) -> None:
+        """`experts` is contiguous int32 [tokens, k]. If they `are_settled`, a matmul may read them before it waits."""
         (self.tokens, self.k), choices = experts.shape, experts.numel()
         rows = expert_batch_rows(queue.library.limits, len(experts), choices, count)
         batches = min(choices, (choices + (rows - 1) * count) // rows)
         self.struct = abi.Choices(experts.data_ptr(), None, None, choices, count, rows, batches)
         self.kernel = expert_kernel(rows)
         self.needs_sorted_rows = self.kernel == "hopper"
+        self.are_settled = are_settled and rows == 1 and not pinned.allocations
         self._tensors = [experts]
         if rows > 1:
             self._tensors += [queue.empty(shape, torch.int32) for shape in ((choices,), (batches, 3))]
@@ -148,7 +149,7 @@ def project(
             gated=gated,
             gates_itself=gating is not None and len(stacks) == 1,
             sorts=upcoming is not None and _passes_sorted(choices, upcoming),
-            follows=follows or bool(terms),
+            follows=follows or bool(terms) or choices.are_settled,
             is_input_ready=bool(terms) and not follows and columns is x,
             blocks=shape.blocks,
             grid=shape.grid,
@@ -188,9 +189,10 @@ class GatedExperts(NamedTuple):
         shared: torch.Tensor | None = None,
         shared_gate: torch.Tensor | None = None,
         residual: torch.Tensor | None = None,
+        are_settled: bool = False,
     ) -> torch.Tensor:
         """Returns residual + each token's experts, weighted by fp32 `weights`, + sigmoid(shared_gate) * shared."""
-        choices = Choices(queue, experts, len(self.down.stacks[0].weight.records))
+        choices = Choices(queue, experts, len(self.down.stacks[0].weight.records), are_settled)
         results = self.products(queue, x, choices)
         return combine(queue, results, choices, weights, shared, shared_gate, residual)
 
