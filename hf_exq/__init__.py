@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import threading
 from typing import TYPE_CHECKING, Any
 
 if not os.path.isdir(os.path.join(__path__[0], "patches")):  # Without symlinks, it is beside the package.
@@ -27,6 +28,7 @@ _HOMES = {
     "release_memory": "engine.runtime.state",
 }
 _PATCHES = {"QuantLinear": _patching.FOR_LAYERS, "QuantizedKVCache": ("generation",)}
+_importing = threading.RLock()  # transformers cannot be imported by two threads at once.
 
 _first_use.wait_for_first_use()
 
@@ -44,13 +46,14 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that the command starts at once and `doctor` runs even if torch is broken."""
     if name not in _HOMES:
         raise AttributeError(f"module 'hf_exq' has no attribute {name!r}")
-    if name == "ExqConfig":
-        _first_use.install_patches()
-    _patching.prepare(*_PATCHES.get(name, ()))
-    try:
-        return getattr(importlib.import_module(f"hf_exq.{_HOMES[name]}"), name)
-    except (AttributeError, ImportError) as error:  # `from hf_exq import` would hide an AttributeError's cause.
-        raise ImportError(f"hf_exq.{name} does not fit the installed {_patching.versions()}: {error}") from error
+    with _importing:
+        if name == "ExqConfig":
+            _first_use.install_patches()
+        _patching.prepare(*_PATCHES.get(name, ()))
+        try:
+            return getattr(importlib.import_module(f"hf_exq.{_HOMES[name]}"), name)
+        except (AttributeError, ImportError) as error:  # `from hf_exq import` would hide an AttributeError's cause.
+            raise ImportError(f"hf_exq.{name} does not fit the installed {_patching.versions()}: {error}") from error
 
 
 def __dir__() -> list[str]:
