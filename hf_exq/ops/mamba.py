@@ -7,14 +7,14 @@ import torch
 
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.queue import Queue
-from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.recurrence import States, StateShape, Window
 from hf_exq.ops.rowwise import Norm
 
 KEY_SIZE, TAPS, HEAD_STEP, GROUP_STEP, MAX_NORM = (
     abi.CONSTANTS[f"MAMBA_{name}"] for name in ("KEY_SIZE", "TAPS", "HEAD_STEP", "GROUP_STEP", "MAX_NORM")
 )
-_RESIDENT_BLOCKS = 4  # the blocks of the scan that fit a multiprocessor
+# The scan's blocks for each multiprocessor. With more, a lone prompt's blocks land unevenly, and take a third longer.
+_RESIDENT_BLOCKS = 2
 
 
 class MambaHeads(NamedTuple):
@@ -74,7 +74,7 @@ def run(
         head_size=heads.size,
         groups=heads.groups,
         dtype=abi.DTYPE_CODES[projected.dtype],
-        segment_blocks=min(rows, ceil_div(resident, heads.values // GROUP_STEP)),
+        segment_blocks=min(rows, max(1, resident * GROUP_STEP // heads.values)),
         norm_size=heads.values // rule.norm_groups,
         norm_eps=rule.norm.eps,
         least_time=rule.least_time,
