@@ -14,7 +14,9 @@ from hf_exq.ops.launch.shapes import NARROW_ROWS
 from hf_exq.ops.linear.op import is_traced
 from hf_exq.placement.budget import PINNED_ACTIVATION_SHARE, USUAL_TOP_K
 
-STREAM_ROWS = 12  # the rows of the hidden size that a step holds for each token, beside its choices' rows
+# The rows of the hidden size that a step holds for each token beside its choices' rows, and more for each residual
+# stream. They include blocks that torch's allocator keeps for other sizes.
+WORK_ROWS, STREAM_ROWS = 12, 6
 EMBEDDED_BYTES = 4  # Some families scale their embeddings, which makes a copy.
 LOGIT_BYTES, TRAINED_LOGIT_BYTES = 6, 14  # A caller usually makes an fp32 copy, and a loss two more.
 
@@ -30,7 +32,8 @@ def _terms(model: Any, mixtures: list[QuantExperts], limit: int) -> lending.Term
     weights = sum(each.nbytes for each in tensors if each.device == device and not pinned.holds(each))
     k = getattr(config, "num_experts_per_tok", None) or USUAL_TOP_K
     choice_width = max(2 * each.form.hidden + each.form.inner for each in mixtures)
-    token_bytes = 2 * (k * choice_width + STREAM_ROWS * config.hidden_size)
+    rows = WORK_ROWS + STREAM_ROWS * getattr(config, "hc_count", 1)
+    token_bytes = 2 * (k * choice_width + rows * config.hidden_size)
     staged = max(sum(stack.qweight.nbytes for stack in each.stacks[:-1]) for each in mixtures)
     return lending.Terms(limit, weights, token_bytes, staged, STAGED_ROWS * mixtures[0].form.experts // k)
 

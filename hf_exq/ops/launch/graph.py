@@ -58,6 +58,7 @@ class Graph(Queue):
         with _allocating():
             index = min((each for each in free if each[0] >= size), default=(0, len(self._arena)))[1]
             if index == len(self._arena):
+                super().make_room(_block_bytes(size))
                 self._arena.append(super().empty((_block_bytes(size),), torch.uint8).untyped_storage())
             # The tensor is not a view, so views of it keep it alive.
             tensor = self._holders[index] = super().empty((0,), dtype).set_(self._arena[index], 0, shape)  # type: ignore[call-overload]
@@ -70,7 +71,7 @@ class Graph(Queue):
         return self._owned[count]
 
     def make_room(self, size: int) -> None:
-        """Does nothing, as the step that builds a graph has made room for it."""
+        """Does nothing, as the arena may have the scratch already, and makes room when it grows."""
 
     def turn_with(self, borrower: lending.Loan, part: int) -> contextlib.AbstractContextManager[None]:
         """Makes each replay take a turn with the borrower."""
