@@ -66,7 +66,6 @@ struct ExqVariant {
   int32_t growth_period;  // queries are multiplied by 1 + query_growth * ln(1 + position / growth_period), unless 0
   float query_growth;
   float soft_cap;                      // the scores' tanh cap; 0 for none
-  int32_t longest_context;             // unless 0, the tile kernel may skip queries that have more keys
   const void* sinks;                   // optional: one more logit for each query head, which has no value
   uint64_t height_pairs, width_pairs;  // a bit for each pair that is rotated by a token's height, or width
   const int32_t* spatial;              // [rows, 2]: heights and widths; null if they equal the token's position

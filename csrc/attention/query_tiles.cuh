@@ -209,7 +209,6 @@ __device__ __forceinline__ void attend_tile(const Queries<General>& queries) {
   constexpr int kKeys = Own::kKeys;
   const ExqAttention& args = queries.args;
   const ExqQueryTile& tile = queries.tile;
-  if (General && args.variant.longest_context && tile.slot - tile.first >= args.variant.longest_context) return;
   const int all_first = queries.first_key(0), all_end = queries.end_key(tile.tokens - 1);
   const int split_keys = ceil_div(max(0, all_end - all_first), kKeys * tile.splits) * kKeys;
   const int first = all_first + tile.split * split_keys, end = min(all_end, first + split_keys);

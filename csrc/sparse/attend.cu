@@ -27,7 +27,7 @@ struct ChosenContext {
   __device__ ExqToken counted(const ExqToken& newest) const {
     const Groups groups(choice, newest);
     const int skipped = max(0, groups.finished - choice.count) * choice.group_tokens;
-    return {newest.table, is_appended() && !skipped ? -1 : groups.tokens - skipped - 1, 0, newest.position};
+    return {newest.table, groups.tokens - skipped - 1, 0, newest.position};
   }
 
   // A look-up waits for two reads in turn, so a warp looks up several key blocks at once, into shared memory.
@@ -96,9 +96,21 @@ struct ChosenContext {
   };
 };
 
+// Padding before a sequence's tokens has no key.
+template <class T>
+__device__ void zero_padding(const ExqAttention& args) {
+  const ExqToken token = args.tokens[blockIdx.y];
+  if (token.slot < 0 || token.slot >= token.first || blockIdx.x + blockIdx.z > 0) return;
+  wait_for_previous_kernel();
+  const int width = args.heads.query_heads * args.heads.head_size;
+  T* const out = static_cast<T*>(args.out) + int64_t(blockIdx.y) * width;
+  for (int at = 8 * threadIdx.x; at < width; at += 8 * blockDim.x) vector_at<8>(out + at) = {};
+}
+
 template <class T, int Width>
 __global__ void __launch_bounds__(32 * kWarps, 2) attend_groups(const __grid_constant__ ExqSparseAttention args) {
   decode::attend_row<T, Width, true>(args.attention, ChosenContext{args.choice});
+  zero_padding<T>(args.attention);
   wait_in_first_block();
 }
 

@@ -38,7 +38,6 @@ class Variant(NamedTuple):
     growth_period: int = 0
     query_growth: float = 0.0
     soft_cap: float = 0.0
-    longest_context: int = 0
     sinks: torch.Tensor | None = None
 
 

@@ -204,7 +204,7 @@ def attend_groups(
     group: int,
     out: torch.Tensor,
 ) -> None:
-    """Attends after `paged.append`, for the rows that have chosen `groups`. It leaves the other rows of `out` alone."""
+    """Does what `decode` does for any rows, after `paged.append`. Padding before a sequence's tokens gets zeros."""
     choice = abi.Choice(groups.data_ptr(), groups.shape[1], group, True)
     with paged.by_rows(queue, qkv, heads, pages, step, out) as attention:
         queue.run("exq_attend_groups", abi.SparseAttention(attention, choice))

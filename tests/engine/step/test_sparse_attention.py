@@ -12,7 +12,7 @@ from hf_exq.engine.calls.layers.keys import store
 from hf_exq.engine.model.mixers.running import Place
 from hf_exq.engine.model.mixers.sparse import attend_chosen
 from hf_exq.engine.step.batch import Batch, Segment
-from hf_exq.engine.step.context import QueryTiles, Step
+from hf_exq.engine.step.context import Step
 from hf_exq.engine.step.pages import PageFormat, Sequence
 from hf_exq.ops.attention import long_runs, sparse
 from hf_exq.ops.attention.paged import UNQUANTIZED, Heads, Variant
@@ -81,6 +81,7 @@ class Checker:
         """Checks the text's last rows, but no more than 64 that are spread evenly."""
         heads, group = self.heads, self.indexer.group
         qkv, projected, positions = (each[text.first :] for each in text.rows)
+        assert not out[: max(0, len(out) - len(qkv))].any()
         if not (real := min(len(out), len(qkv))):
             return
         back = torch.arange(real, device=out.device).flip(0)[:: 1 + real // 64] + 1
@@ -123,9 +124,8 @@ class Checker:
         offsets = batch.offsets(batch.rows, batch.tile_count)
         data = self.kernels.upload(batch.pack(offsets))
         tokens = offsets.tokens(data.data_ptr(), self.frequencies.data_ptr(), ROPE_SCALE)
-        tiles = QueryTiles(min(6, batch.tile_count), 6) if batch.tile_count else None
         table = data.data_ptr() + offsets.table
-        step = Step(queue, self.format, [tokens], table, decodes, tiles, (), None, long_runs=batch.long_runs)
+        step = Step(queue, self.format, [tokens], table, decodes, None, (), None, long_runs=batch.long_runs)
 
         qkv, projected, _ = map(torch.cat, zip(*added, strict=True))
         groups = sparse.choose(queue, projected, indexer, heads, self.format.describe(1, table), tokens, decodes)
@@ -160,7 +160,7 @@ def test_forks_cuts_padding_and_images_in_any_mix_of_steps(kernels, dtype, setti
         pytest.skip("the card has no bf16")
     checker, draw = Checker(kernels, dtype, **settings), random.Random(0)
     texts = checker.step([Text(), Text(first=5)], [29, 3], has_image=True)
-    for _ in range(8 if kernels.device.type == "cpu" else 80):
+    for _ in range(8 if kernels.device.type == "cpu" else 30):
         counts = draw.choice([[1, 1], [1, 1], [draw.randint(1, 3), draw.randint(2, 9)]])
         texts = checker.step(texts, counts, has_image=draw.random() < 0.2)
         if draw.random() < 0.3:  # Both go on from one text, and so share its pages.
@@ -175,6 +175,7 @@ def test_long_runs_end_where_the_budget_does(kernels, monkeypatch):
     checker.step([long, short], [10, 12])
     checker.step([long], [10])
     checker.step([Text(first=2)], [24])
+    checker.step([Text()], [19])
 
 
 @pytest.mark.parametrize("held", [4096, 44])

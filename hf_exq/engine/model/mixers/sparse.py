@@ -8,11 +8,11 @@ from hf_exq.engine.model.mixers.running import Place, normed_once, run_mixer
 from hf_exq.engine.model.parts import Attention, Projection
 from hf_exq.engine.model.projection import project
 from hf_exq.engine.model.reader import Reader
-from hf_exq.engine.step.batch import LongRun
+from hf_exq.engine.step.batch import TOKEN_BYTES, LongRun
 from hf_exq.engine.step.context import Step
 from hf_exq.nn.stock import Unsupported
-from hf_exq.ops.attention import sparse
-from hf_exq.ops.attention.paged import Heads, Variant
+from hf_exq.ops.attention import long_runs, paged, sparse
+from hf_exq.ops.attention.paged import Heads, Tokens, Variant
 from hf_exq.ops.attention.sparse import IndexedShape, Indexer
 from hf_exq.ops.rowwise import Norm
 
@@ -73,22 +73,32 @@ def attend_chosen(
     queue, pages, tokens = step.queue, step.format.describe(place.layer, step.table), step.tokens[heads.rope]
     if step.decodes:
         return sparse.decode(queue, qkv, heads, pages, tokens, groups, indexer.group, place.upcoming)
-    out = _attend_short(step, place.layer, qkv, heads, indexer.dense_tokens)
-    sparse.attend_groups(queue, qkv, heads, pages, tokens, groups, indexer.group, out)
-    return out
+    paged.append(queue, qkv, heads, pages, tokens)
 
+    def tokens_from(row: int) -> Tokens:
+        return tokens._replace(tokens=tokens.tokens + row * TOKEN_BYTES, spatial=0)
 
-def _attend_short(step: Step, layer: int, qkv: torch.Tensor, heads: Heads, longest: int) -> torch.Tensor:
-    """Stores all rows' keys and values, and attends as usual for the rows whose context is at most `longest`."""
+    def attend_long(run: LongRun) -> torch.Tensor:
+        return long_runs.attend(queue, qkv[run.rows], heads, pages, tokens_from(run.rows.start).tokens, run.past)
+
+    # Long runs are plain attention as far as the budget reaches. All other rows go one by one, which for a few rows is
+    # faster than query tiles, and for many about as fast.
     runs = [
-        LongRun(slice(rows.start, min(rows.stop, rows.start + longest - len(past))), past)
+        LongRun(slice(rows.start, min(rows.stop, rows.start + indexer.dense_tokens - len(past))), past)
         for rows, past in step.long_runs
-        if len(past) < longest
+        if len(past) < indexer.dense_tokens
     ]
-    limited = heads._replace(variant=heads.variant._replace(longest_context=longest))
-    out = step._replace(long_runs=runs).attend(layer, qkv, limited, ())
-    if len(out) == len(qkv):
-        return out
-    whole = step.queue.empty((len(qkv), out.shape[1]), out.dtype)  # A step with one run returns only that run's rows.
-    whole[runs[0].rows] = out
-    return whole
+    if runs and runs[0].rows == slice(0, len(qkv)):
+        return attend_long(runs[0])
+    out = queue.empty((len(qkv), heads.query_heads * heads.size), qkv.dtype)
+    for run in runs:
+        out[run.rows] = attend_long(run)
+    for start, stop in zip(
+        [0, *(run.rows.stop for run in runs)], [*(run.rows.start for run in runs), len(qkv)], strict=True
+    ):
+        if start < stop:
+            own = slice(start, stop)
+            sparse.attend_groups(
+                queue, qkv[own], heads, pages, tokens_from(start), groups[own], indexer.group, out[own]
+            )
+    return out
