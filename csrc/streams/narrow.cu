@@ -95,21 +95,6 @@ __device__ inline float* partials_of(const ExqStreamsMix& args, int row, int str
   return args.partials + (row * kStreams + stream) * (args.down.tiles + 1) * kTile;
 }
 
-template <class T>
-__device__ uint4 fma(uint4 a, uint4 b, uint4 c) {
-  return {T::fma(a.x, b.x, c.x), T::fma(a.y, b.y, c.y), T::fma(a.z, b.z, c.z), T::fma(a.w, b.w, c.w)};
-}
-
-template <class T>
-__device__ uint4 repeated(float value) {
-  const uint32_t pair = T::narrow(value, value);
-  return {pair, pair, pair, pair};
-}
-
-__device__ inline uint4 read_words(const void* values, int64_t at) {
-  return *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(values) + at);
-}
-
 // The block's `weights` give `count` outputs, from `first_output` on. A quad of lanes holds a row.
 template <class T, class Weights>
 __device__ __forceinline__ void multiply_stream(const ExqStreamsMix& mix, Weights weights, int first_output, int count,
@@ -142,10 +127,9 @@ __device__ __forceinline__ void multiply_stream(const ExqStreamsMix& mix, Weight
       x[0][i] = read_words(args.values, row * args.values_stride + first + at);
       if (args.branch) branch[i] = read_words(args.branch, row * args.width + at);
     }
-    const uint4 share = repeated<T>(2 * sigmoid(to_float(logit) * (1.0f / kStreams)));
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      uint4 sum = fma<T>(share, branch[i], x[0][i]);
+      uint4 sum = with_branch(x[0][i], branch[i], logit, kStreams);
       const int64_t at = row * args.summed_stride + first + column + i * kChunk + in_chunk;
       if (writes) *reinterpret_cast<uint4*>(static_cast<T*>(args.summed) + at) = sum;
       T::mma(diagonal, {sum.x, 0, sum.y, 0}, sum.x, sum.y);

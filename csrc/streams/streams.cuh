@@ -27,16 +27,36 @@ __device__ void write_eight(void* values, int64_t at, Eight<T> eight) {
   vector_at<8>(static_cast<T*>(values) + at) = eight;
 }
 
+__device__ inline uint4 read_words(const void* values, int64_t at) {
+  return *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(values) + at);
+}
+
+template <class T>
+__device__ uint4 fma(uint4 a, uint4 b, uint4 c) {
+  return {T::fma(a.x, b.x, c.x), T::fma(a.y, b.y, c.y), T::fma(a.z, b.z, c.z), T::fma(a.w, b.w, c.w)};
+}
+
+template <class T>
+__device__ uint4 repeated(float value) {
+  const uint32_t pair = T::narrow(value, value);
+  return {pair, pair, pair, pair};
+}
+
+template <class T>
+__device__ uint4 with_branch(uint4 values, uint4 branch, T logit, int count) {
+  return fma<T>(repeated<T>(2 * sigmoid(to_float(logit) * (1.0f / count))), branch, values);
+}
+
 // Returns a stream's values, with the branch added.
 template <class T>
 __device__ Eight<T> summed(const ExqStreams& args, int64_t row, int stream, int column) {
-  Eight<T> values = read_eight<T>(args.values, row * args.values_stride + stream * args.width + column);
-  if (!args.branch) return values;
-  const Eight<T> branch = read_eight<T>(args.branch, row * args.width + column);
-  const float logit = to_float(static_cast<const T*>(args.logits)[row * args.count + stream]);
-  const float weight = 2 * sigmoid(logit / args.count);
-#pragma unroll
-  for (int i = 0; i < 8; ++i) values.at[i] = from_float<T>(to_float(values.at[i]) + weight * to_float(branch.at[i]));
+  uint4 words = read_words(args.values, row * args.values_stride + stream * args.width + column);
+  if (args.branch) {
+    const T logit = static_cast<const T*>(args.logits)[row * args.count + stream];
+    words = with_branch(words, read_words(args.branch, row * args.width + column), logit, args.count);
+  }
+  Eight<T> values;
+  memcpy(&values, &words, sizeof words);
   return values;
 }
 

@@ -12,7 +12,7 @@ from hf_exq.ops.rowwise import Norm
 
 MAX_STREAMS, MAX_WIDTH = abi.CONSTANTS["MAX_STREAMS"], 8192  # A block keeps a stream in shared memory.
 NARROW_STREAMS, NARROW_RANK = abi.CONSTANTS["NARROW_STREAMS"], 1024
-NARROW_ROWS = 64  # For more, separate matmuls are faster than `mix_narrow`.
+NARROW_ROWS = 128  # For more, separate matmuls are faster than `mix_narrow`.
 
 
 class Sum(NamedTuple):
