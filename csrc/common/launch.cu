@@ -3,25 +3,19 @@
 #include "common/launch.cuh"
 
 #include <utility>
+#include <vector>
 
-#include "common/branch.cuh"
+#include "common/notice.cuh"
 
 struct ExqGraph {
   cudaGraph_t nodes = nullptr;
   cudaGraphNode_t last = nullptr;
-  std::vector<cudaGraphNode_t> joined;  // branches that the next node also waits for
   cudaGraphExec_t executable = nullptr;
+  std::vector<std::pair<void (*)(void*), void*>> notices;
 };
 
 namespace exq {
 namespace {
-
-// Returns the nodes that the next one must wait for to their end. It need not for the last, if it `overlaps` that.
-std::vector<cudaGraphNode_t> take_dependencies(ExqGraph& graph, bool overlaps) {
-  std::vector<cudaGraphNode_t> nodes = std::exchange(graph.joined, {});
-  if (graph.last && !overlaps) nodes.push_back(graph.last);
-  return nodes;
-}
 
 cudaError_t append(ExqGraph& graph, const void* kernel, Grid grid, void** arguments, bool overlap) {
   cudaKernelNodeParams parameters{};
@@ -30,16 +24,12 @@ cudaError_t append(ExqGraph& graph, const void* kernel, Grid grid, void** argume
   parameters.blockDim = dim3(grid.threads);
   parameters.sharedMemBytes = grid.shared_bytes;
   parameters.kernelParams = arguments;
-  const auto add = [&](bool overlaps) {
-    const std::vector<cudaGraphNode_t> before = take_dependencies(graph, overlaps);
-    return cudaGraphAddKernelNode(&graph.last, graph.nodes, before.data(), before.size(), &parameters);
-  };
+  const cudaGraphNode_t previous = graph.last;
 #if CUDART_VERSION >= 12030
   // An edge of another type than the default needs a 12.3 driver, whatever the runtime is.
-  const cudaGraphNode_t previous = graph.last;
   int driver = 0;
   if (overlap && previous && !cudaDriverGetVersion(&driver) && driver >= 12030) {
-    if (cudaError_t error = add(true)) return error;
+    if (cudaError_t error = cudaGraphAddKernelNode(&graph.last, graph.nodes, nullptr, 0, &parameters)) return error;
     cudaGraphEdgeData edge{};
     edge.from_port = cudaGraphKernelNodePortProgrammatic;
     edge.type = cudaGraphDependencyTypeProgrammatic;
@@ -50,7 +40,8 @@ cudaError_t append(ExqGraph& graph, const void* kernel, Grid grid, void** argume
 #endif
   }
 #endif
-  return add(false);
+  return cudaGraphAddKernelNode(&graph.last, graph.nodes, previous ? &previous : nullptr, previous ? 1 : 0,
+                                &parameters);
 }
 
 }  // namespace
@@ -84,47 +75,9 @@ cudaError_t enqueue(const ExqQueue& queue, const void* kernel, Grid grid, const 
   return cudaLaunchKernelExC(&config, kernel, pointers);
 }
 
-cudaError_t enqueue_host_call(const ExqQueue& queue, void (*function)(void*), void* data) {
-  if (!queue.graph) return cudaLaunchHostFunc(static_cast<cudaStream_t>(queue.stream), function, data);
-  const cudaHostNodeParams parameters{function, data};
-  const std::vector<cudaGraphNode_t> before = take_dependencies(*queue.graph, false);
-  return cudaGraphAddHostNode(&queue.graph->last, queue.graph->nodes, before.data(), before.size(), &parameters);
-}
-
-Branch::~Branch() {
-  if (stream_) cudaStreamSynchronize(stream_), cudaStreamDestroy(stream_);
-  for (cudaEvent_t event : {forked_, ended_}) {
-    if (event) cudaEventDestroy(event);
-  }
-}
-
-cudaError_t Branch::enter(const ExqQueue& from, ExqQueue& beside) {
-  if (from.graph) {
-    node_ = from.graph->last, joined_ = from.graph->joined;
-    return beside = {nullptr, from.graph, false}, cudaSuccess;
-  }
-  if (cudaError_t error = stream_ ? cudaSuccess : cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking))
-    return error;
-  for (cudaEvent_t* event : {&forked_, &ended_}) {
-    if (cudaError_t error = *event ? cudaSuccess : cudaEventCreateWithFlags(event, cudaEventDisableTiming))
-      return error;
-  }
-  beside = {stream_, nullptr, false};
-  if (cudaError_t error = cudaEventRecord(forked_, static_cast<cudaStream_t>(from.stream))) return error;
-  return cudaStreamWaitEvent(stream_, forked_);
-}
-
-cudaError_t Branch::leave(const ExqQueue& from) {
-  if (!from.graph) return cudaEventRecord(ended_, stream_);
-  std::swap(node_, from.graph->last);
-  from.graph->joined = joined_;
-  return cudaSuccess;
-}
-
-cudaError_t Branch::join(const ExqQueue& from) {
-  if (!from.graph) return cudaStreamWaitEvent(static_cast<cudaStream_t>(from.stream), ended_);
-  from.graph->joined.push_back(node_);
-  return cudaSuccess;
+void before_launch(const ExqQueue& queue, void (*function)(void*), void* data) {
+  if (queue.graph) queue.graph->notices.emplace_back(function, data);
+  else function(data);
 }
 
 }  // namespace exq
@@ -140,6 +93,7 @@ int exq_graph_launch(ExqGraph* graph, void* stream) {
   if (!graph->executable) {
     if (cudaError_t error = cudaGraphInstantiateWithFlags(&graph->executable, graph->nodes, 0)) return error;
   }
+  for (const auto& [function, data] : graph->notices) function(data);
   return cudaGraphLaunch(graph->executable, static_cast<cudaStream_t>(stream));
 }
 

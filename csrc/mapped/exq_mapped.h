@@ -44,6 +44,6 @@ EXQ_API int exq_mailbox_create(ExqMailbox**, const ExqShard* shards, int shard_c
                                int* failure);
 EXQ_API int exq_mailbox_destroy(ExqMailbox*);  // waits for the device
 
-// A lookup runs beside the queue's later kernels, until it is awaited. That reads only `mailbox`.
-EXQ_API int exq_start_lookup(const ExqQueue*, const ExqLookup*);
-EXQ_API int exq_await_lookup(const ExqQueue*, const ExqLookup*);
+// Other kernels may run between these two, while the host reads. The first needs only `mailbox`, `ids` and `count`.
+EXQ_API int exq_post_ids(const ExqQueue*, const ExqLookup*);
+EXQ_API int exq_take_rows(const ExqQueue*, const ExqLookup*);

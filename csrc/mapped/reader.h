@@ -131,11 +131,10 @@ class Reading {
 // Threads that sleep until a lookup has enough rows to share. The caller never waits for one to wake up.
 class Readers {
  public:
-  static void run(Reading& reading, int rows) {
-    static const int most = std::min(kMostHelpers, int(std::thread::hardware_concurrency()) - 1);
-    static Readers& readers = *new Readers;  // It is never destroyed, as its threads never end.
-    const int helpers = std::min(most, rows / kRowsPerThread - 1);
-    if (helpers > 0) readers.share(reading, helpers);
+  // Only one thread may call this.
+  void run(Reading& reading, int rows) {
+    const int helpers = std::min(most_helpers_, rows / kRowsPerThread - 1);
+    if (helpers > 0) share(reading, helpers);
     else reading.take_part();
   }
 
@@ -143,7 +142,6 @@ class Readers {
   static constexpr int kMostHelpers = 11, kRowsPerThread = 48;
 
   void share(Reading& reading, int helpers) {
-    const std::lock_guard turn(one_at_a_time_);
     std::unique_lock lock(mutex_);
     try {
       for (; threads_ < helpers; ++threads_) std::thread([this] { help(); }).detach();
@@ -170,7 +168,8 @@ class Readers {
     }
   }
 
-  std::mutex one_at_a_time_, mutex_;
+  const int most_helpers_ = std::min(kMostHelpers, int(std::thread::hardware_concurrency()) - 1);
+  std::mutex mutex_;
   std::condition_variable has_work_;
   Reading* reading_ = nullptr;
   int threads_ = 0, wanted_ = 0;

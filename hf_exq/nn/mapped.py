@@ -118,8 +118,7 @@ def _rows(table: MappedTable, ids: torch.Tensor, dtype: torch.dtype) -> torch.Te
     shape = (*ids.shape, table.width)
     if ids.is_meta:
         return ids.new_empty(shape, dtype=dtype)
-    # A captured graph could outlive a lookup's pinned memory. The host's way fails the capture, as any wait does.
-    kernels = library.find(ids.device) if ids.is_cuda and not torch.cuda.is_current_stream_capturing() else None
+    kernels = library.find(ids.device) if ids.is_cuda else None
     if kernels and mapped.can_look_up(table):
         native = dtype if dtype in kernels.dtypes else torch.float32
         return mapped.lookup(Queue(kernels), table, ids.reshape(-1).long().contiguous(), native).view(shape).to(dtype)

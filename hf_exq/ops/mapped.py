@@ -12,7 +12,7 @@ from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.launch.library import Library
 from hf_exq.ops.launch.queue import Queue
 
-STREAM_MAILBOX_BYTES = 8 << 20  # This takes a prompt of 2,048 tokens at once.
+LEAST_STREAM_ROWS = 32768  # This takes a prompt of 2,048 tokens. Pinning memory is slow, so it should be rare.
 _FLOAT_NAMES = {torch.float16: "F16", torch.bfloat16: "BF16", torch.float32: "F32", torch.float8_e4m3fn: "FP8"}
 
 
@@ -31,7 +31,7 @@ class _Mailbox:
     def __init__(self, kernels: Library, table: MappedTable, rows: int) -> None:
         places = ((each.offset, table.files[each.path].descriptor) for each in table.shards)
         shards = (abi.Shard * len(table.shards))(*((end, *at) for end, at in zip(table.ends, places, strict=True)))
-        self.handle, self.rows = ctypes.c_void_p(), rows
+        self.handle = ctypes.c_void_p()
         sizes = len(shards), table.row_bytes, rows
         kernels.call("exq_mailbox_create", ctypes.byref(self.handle), shards, *sizes, ctypes.byref(table.failure))
         weakref.finalize(self, _destroy, kernels, self.handle, shards, table.files, table.failure).atexit = False
@@ -41,53 +41,54 @@ def _destroy(kernels: Library, handle: ctypes.c_void_p, *in_use_until_now: Any) 
     kernels.call("exq_mailbox_destroy", handle)
 
 
-# A table has a mailbox for each stream. A graph may be replayed on any stream, so each of its lookups has its own.
-_of_streams: weakref.WeakKeyDictionary[MappedTable, dict[Any, _Mailbox]] = weakref.WeakKeyDictionary()
+# A table has idle mailboxes for each stream. A graph may be replayed on any stream, so each lookup in it has its own.
+_of_streams: weakref.WeakKeyDictionary[MappedTable, dict[Any, list[_Mailbox]]] = weakref.WeakKeyDictionary()
 _of_graphs: weakref.WeakKeyDictionary[Graph, list[_Mailbox]] = weakref.WeakKeyDictionary()
 
 
-def _mailbox(queue: Queue, table: MappedTable, count: int) -> _Mailbox:
+def _mailbox(queue: Queue, table: MappedTable, count: int) -> tuple[_Mailbox, list[_Mailbox]]:
+    """Returns a mailbox that no other lookup has, and the list to put it in once the rows have been taken."""
     kernels = queue.library
     if isinstance(queue, Graph):
         _of_graphs.setdefault(queue, []).append(mailbox := _Mailbox(kernels, table, count))
-        return mailbox
-    own, key = _of_streams.setdefault(table, {}), (kernels, kernels.stream_handle())
-    return own.get(key) or own.setdefault(key, _Mailbox(kernels, table, STREAM_MAILBOX_BYTES // table.row_bytes))
+        return mailbox, []
+    rows = max(LEAST_STREAM_ROWS, 1 << (count - 1).bit_length())
+    idle = _of_streams.setdefault(table, {}).setdefault((kernels, kernels.stream_handle(), rows), [])
+    try:
+        return idle.pop(), idle
+    except IndexError:
+        return _Mailbox(kernels, table, rows), idle
 
 
 class Lookup:
-    """The rows for contiguous int64 `ids` on the device, which are read beside the queue's next kernels."""
-
-    _mailbox: _Mailbox | None = None  # until the queue has been told to wait
+    """The rows for contiguous int64 `ids` on the device, which the host reads while the queue's next kernels run."""
 
     def __init__(self, queue: Queue, table: MappedTable, ids: torch.Tensor, dtype: torch.dtype) -> None:
         if ids.dtype != torch.int64 or ids.ndim != 1 or not ids.is_contiguous() or not can_look_up(table):
             raise ValueError(f"The kernels cannot look up {ids.dtype} ids of shape {list(ids.shape)} in {table}.")
-        table.check()
-        self._queue, self._ids, self._out = queue, ids, queue.empty((len(ids), table.width), dtype)
-        if not len(ids):
-            return
-        mailbox = _mailbox(queue, table, len(ids))
-        form = table.width, _format_code(table.format), abi.DTYPE_CODES[dtype], table.scale
-        for first in range(0, len(ids), mailbox.rows):
-            addresses, count = (
-                (ids[first:].data_ptr(), self._out[first:].data_ptr()),
-                min(mailbox.rows, len(ids) - first),
+        if ids.is_cuda and torch.cuda.is_current_stream_capturing():  # The host would not know of a replay.
+            raise RuntimeError(
+                "A lookup in an n-gram table cannot be captured. Run the model outside torch.cuda.graph."
             )
-            queue.run("exq_start_lookup", abi.Lookup(mailbox.handle, *addresses, count, *form))
-            self._mailbox = mailbox
+        table.check()
+        self._queue, self._ids, self._dtype = queue, ids, dtype
+        self._mailbox, self._idle = _mailbox(queue, table, len(ids))
+        form = table.width, _format_code(table.format), abi.DTYPE_CODES[dtype], table.scale
+        self._arguments = abi.Lookup(self._mailbox.handle, ids.data_ptr(), None, len(ids), *form)
+        if len(ids):
+            queue.run("exq_post_ids", self._arguments)
 
     def rows(self) -> torch.Tensor:
-        """Returns [len(ids), width], and makes the queue's next kernel wait for it. A negative id gives zeros."""
-        self._await()
-        return self._out
-
-    def _await(self) -> None:
-        mailbox, self._mailbox = self._mailbox, None
-        if mailbox:
-            self._queue.run("exq_await_lookup", abi.Lookup(mailbox.handle))
-
-    __del__ = _await  # If a step fails, its tensors must not be reused while the lookup still runs.
+        """Returns [len(ids), width], with zeros for a negative id. Call it once."""
+        mailbox, out = (
+            vars(self).pop("_mailbox"),
+            self._queue.empty((len(self._ids), self._arguments.width), self._dtype),
+        )
+        if len(out):
+            self._arguments.out = out.data_ptr()
+            self._queue.run("exq_take_rows", self._arguments)
+        self._idle.append(mailbox)
+        return out
 
 
 def lookup(queue: Queue, table: MappedTable, ids: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

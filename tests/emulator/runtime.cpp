@@ -4,7 +4,6 @@
 #include <mutex>
 
 #include "block.h"
-#include "cuda_runtime_api.h"
 
 using namespace emulator;
 
@@ -30,7 +29,7 @@ Launch describe(const void* kernel, dim3 blocks, dim3 threads, int shared_bytes,
 
 }  // namespace
 
-struct EmulatedGraph : std::deque<std::function<cudaError_t()>> {};
+struct EmulatedGraph : std::deque<Launch> {};
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void** arguments) {
   return run(describe(kernel, config->gridDim, config->blockDim, config->dynamicSmemBytes, arguments));
@@ -39,16 +38,12 @@ cudaError_t cudaGraphCreate(cudaGraph_t* graph, int) { return *graph = new Emula
 void cudaGraphDestroy(cudaGraph_t graph) { delete graph; }
 cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* node, cudaGraph_t graph, const void*, int,
                                    const cudaKernelNodeParams* p) {
-  const Launch launch = describe(p->func, p->gridDim, p->blockDim, p->sharedMemBytes, p->kernelParams);
-  return *node = &graph->emplace_back([launch] { return run(launch); }), cudaSuccess;
-}
-cudaError_t cudaGraphAddHostNode(cudaGraphNode_t* node, cudaGraph_t graph, const void*, int,
-                                 const cudaHostNodeParams* p) {
-  return *node = &graph->emplace_back([call = *p] { return call.fn(call.userData), cudaSuccess; }), cudaSuccess;
+  *node = &graph->emplace_back(describe(p->func, p->gridDim, p->blockDim, p->sharedMemBytes, p->kernelParams));
+  return cudaSuccess;
 }
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t) {
-  for (const auto& node : *graph) {
-    if (cudaError_t error = node()) return error;
+  for (const Launch& launch : *graph) {
+    if (cudaError_t error = run(launch)) return error;
   }
   return cudaSuccess;
 }

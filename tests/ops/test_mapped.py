@@ -55,16 +55,18 @@ def test_every_format_gives_its_exact_values_on_the_device_and_on_the_host(kerne
 
 
 def test_many_rows_from_cold_and_deleted_files_with_zeros_for_negative_ids(kernels, tmp_path, monkeypatch):
-    monkeypatch.setattr(mapped, "STREAM_MAILBOX_BYTES", 700 * 32)
+    monkeypatch.setattr(mapped, "LEAST_STREAM_ROWS", 700)
     data, values = stored(torch.float16, 16)
     table, ids = table_of(tmp_path, data, 16, torch.float16), torch.randint(-40, ROWS, (3, 1500))
     for path, file in table.files.items():
         os.fsync(file.descriptor)
         file.advise(0, 0, "DONTNEED")
         path.unlink()
-    found = [mapped.lookup(Queue(kernels), table, each, torch.float32) for each in ids.to(kernels.device)]
+    mapped.Lookup(Queue(kernels), table, ids[2].to(kernels.device), torch.float32)  # as in a step that fails
+    lookups = [mapped.Lookup(Queue(kernels), table, each, torch.float32) for each in ids.to(kernels.device)]
+    found = [each.rows() for each in lookups]
     assert mapped.lookup(Queue(kernels), table, ids[0, :0], torch.float32).shape == (0, 16)
-    del table, file  # The reads may still be queued.
+    del table, file, lookups  # The reads may still be queued.
     assert torch.equal(torch.stack(found).cpu(), values[ids] * (ids >= 0)[..., None])
 
 
@@ -103,3 +105,19 @@ def test_a_row_that_cannot_be_read_is_nan_and_the_next_lookup_says_why(kernels, 
     assert found.isnan().all()
     with pytest.raises(CheckpointError, match="0 was overwritten"):
         mapped.lookup(Queue(kernels), table, first, torch.float32)
+
+
+def test_thousands_of_queued_steps_each_get_their_own_rows(gpu, tmp_path):
+    data, values = stored(torch.float16, 128)
+    table, graph, stream = table_of(tmp_path, data, 128, torch.float16), Graph(gpu), Queue(gpu, overlap=True)
+    ids, values = torch.zeros(512, dtype=torch.int64, device="cuda"), values.cuda()
+    with graph.building():
+        replayed = [mapped.lookup(graph, table, each, torch.float32) for each in (ids[:16], ids)]
+    wrong = torch.zeros((), device="cuda")
+    for step in range(2000):
+        ids.random_(ROWS)
+        graph.replay()
+        many = torch.randint(ROWS, (40000 if step % 100 == 0 else 48,), device="cuda")
+        found = torch.cat([*replayed, mapped.lookup(stream, table, many, torch.float32)])
+        wrong += (found != values[torch.cat([ids[:16], ids, many])]).sum()
+    assert wrong.item() == 0
