@@ -16,6 +16,7 @@ from transformers.utils.logging import tqdm
 
 from hf_exq.calibration.blocks import Blocks, NotSeparable, block_of, run_whole
 from hf_exq.calibration.experts import StackStandIn, solve_stacks
+from hf_exq.calibration.indexers import quick_indexers
 from hf_exq.calibration.inputs import FEW_TOKENS, Recorder
 from hf_exq.calibration.parking import Parking
 from hf_exq.calibration.room import Room
@@ -141,7 +142,7 @@ class _Calibration:
 @contextlib.contextmanager
 def _layer_by_layer(model: Any) -> Iterator[None]:
     """Turns off the engine, which would bypass the modules' forwards and hooks."""
-    with inference(model), on_engine(model, False), unfused_on_purpose():
+    with inference(model), on_engine(model, False), unfused_on_purpose(), quick_indexers(model):
         yield
 
 

@@ -10,7 +10,7 @@ SHARDS, ROWS, WIDTH = 11, 256, 16
 SETTINGS = {
     "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2,
     "linear_key_head_dim": 32, "linear_value_head_dim": 32, "hc_count": 4, "hc_lowrank": 32, "indexer_n_heads": 2,
-    "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 4, "indexer_budget": 16, "num_experts": 2,
+    "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_compress_ratio": 4, "indexer_budget": 64, "num_experts": 2,
     "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "ple_layer_ids": [1],
     "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": SHARDS, "eos_token_id": 89,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [3, 3, 2]},

@@ -12,6 +12,7 @@ from transformers import AutoModelForImageTextToText
 
 from hf_exq import ExqConfig
 from hf_exq.calibration import method
+from hf_exq.calibration.indexers import quick_indexers
 from hf_exq.formats import index
 from hf_exq.formats.errors import CheckpointError
 from hf_exq.formats.table import MappedTable
@@ -149,4 +150,7 @@ def test_calibration_goes_block_by_block_and_reads_only_the_rows_of_its_text(sou
     ids = token_ids(model, 8, 32)
     errors = [relative_error(logits(each, ids), logits(stock, ids)) for each in (model, load(source))]
     assert errors[0] < 0.9 * errors[1]
+    with quick_indexers(stock):
+        skipping = logits(stock, ids)
+    assert torch.equal(skipping, logits(stock, ids))
     assert "plainly rounded" not in caplog.text
