@@ -81,10 +81,7 @@ class Split {
     fetch_step(first, is_early);
 #pragma unroll 1
     for (int ahead = 1; ahead < kStepsAhead; ++ahead) prefetch_step(first + ahead);
-    const auto& args = args_;  // TRACE
-    MARK(1)
     wait_for_previous_kernel();
-    MARK(2)
     fetch_step(first, !is_early);
     commit_copies();
     read_queries();
@@ -94,19 +91,16 @@ class Split {
       if (!is_double && step > first) __syncthreads(), fetch_step(step), commit_copies();
       wait_for_copies(0);
       __syncthreads();
-      if (step == first) MARK(3);  // TRACE
+      score(buffer(step));
       walk.enter(step - first);
       if (is_double) fetch_step(step + 1), commit_copies();
       prefetch_step(step + kStepsAhead);
-      score(buffer(step));
       __syncthreads();
       weigh(step);
       __syncthreads();
       add(buffer(step));
     }
-    MARK(4)
     store();
-    MARK(5)
   }
 
  private:
@@ -279,7 +273,9 @@ class Split {
 template <class T, int Queries, bool Widest, int SharedPercent>
 __global__ void __launch_bounds__(kThreads, 1) attend(const __grid_constant__ ExqLatentAttention args) {
   let_next_kernel_start();
-  MARK(0)
+  // Each layer's weights push the tiles and the page table out of L2. These lines hold all of a small batch's.
+  if (blockIdx.x == 0) prefetch_to_l2(args.pages.table + 4 * threadIdx.x);
+  if (blockIdx.x == 0 && threadIdx.x < gridDim.x) prefetch_to_l2(args.means.tiles + threadIdx.x);
   const int tiles = *args.means.tile_count;
   // The longest tiles come first, so every other round takes them in reverse.
 #pragma unroll 1

@@ -7,16 +7,6 @@
 
 namespace exq::latent {
 
-#ifdef __CUDA_ARCH__  // TRACE
-#define MARK(n)                                                                                      \
-  if (args.heads.trace && threadIdx.x == 0) {                                                        \
-    int64_t t_;                                                                                      \
-    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t_)::"memory");                                 \
-    args.heads.trace[8 * ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x) + n] = t_; \
-  }  // TRACE
-#else            // TRACE
-#define MARK(n)  // TRACE
-#endif           // TRACE
 // Folded queries and means are interleaved. In each 32 values, pair t of eight n is swapped with pair n of eight t. So
 // the four pairs that a lane has of an mma's operand or result are 16 adjacent bytes.
 __device__ inline int interleaved(int at) { return (at & ~30) | (at >> 2 & 6) | (at << 2 & 24); }

@@ -29,24 +29,28 @@ class DenseValues {
   Run runs_[kChunks][4];
 };
 
-// One warp decodes a stage of a tile. Lane 4q + t calls `take(chunk, i, pairs)` for its output 4q + i, with the chunk's
-// columns 8t to 8t + 7.
-template <class T, class Values, class Take>
-__device__ __forceinline__ void decode(const ExqExpansion& expansion, int tile, int stage, Take take) {
-  const Values values(expansion.weights, Tile(expansion.weights, tile, false).codes(expansion.weights), stage);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float scale = expansion.output_scale ? expansion.output_scale[kTile * tile + lane_index() / 4 * 4 + i] : 1;
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const Vector<float2, 4> wide = values.at(chunk, i);
-      Run pairs;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) pairs.at[j] = T::narrow(wide.at[j].x * scale, wide.at[j].y * scale);
-      take(chunk, i, pairs);
-    }
+// One warp's stage of a tile.
+template <class T, class Values>
+class Stage {
+ public:
+  __device__ __forceinline__ Stage(const ExqExpansion& expansion, int tile, int stage)
+      : values_(expansion.weights, Tile(expansion.weights, tile, false).codes(expansion.weights), stage) {
+    if (expansion.output_scale) scales_ = vector_at<4>(expansion.output_scale + kTile * tile + lane_index() / 4 * 4);
   }
-}
+
+  // Lane 4q + t gets its output 4q + i, at the chunk's columns 8t to 8t + 7.
+  __device__ __forceinline__ Run at(int chunk, int i) const {
+    const Vector<float2, 4> wide = values_.at(chunk, i);
+    Run pairs;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) pairs.at[j] = T::narrow(wide.at[j].x * scales_.at[i], wide.at[j].y * scales_.at[i]);
+    return pairs;
+  }
+
+ private:
+  const Values values_;
+  Vector<float, 4> scales_ = {1, 1, 1, 1};
+};
 
 template <class Values>
 struct Decoding {

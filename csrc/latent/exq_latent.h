@@ -13,23 +13,22 @@ enum ExqLatentSize {
   EXQ_MAX_LATENT = 512,
   EXQ_MAX_ROTARY = 64,
   EXQ_MAX_PLAIN = 192,
-  EXQ_LATENT_KEYS = 32,        // keys in a buffer of the attention kernel
-  EXQ_LATENT_STAGES = 8,       // the most stages of a packed expansion
-  EXQ_UNFOLDED_ROWS = 256,     // the most rows of one block that unfolds
-  EXQ_UNFOLDED_OUTPUTS = 128,  // the outputs of such a block
+  EXQ_LATENT_KEYS = 32,       // keys in a buffer of the attention kernel
+  EXQ_LATENT_STAGES = 8,      // the most stages of a packed expansion
+  EXQ_UNFOLDED_ROWS = 256,    // the most rows of one block that unfolds
+  EXQ_UNFOLDED_OUTPUTS = 64,  // the outputs of such a block
 };
 
 // All sizes are multiples of 32. A query has `plain` values, and then `rotary` ones.
 struct ExqLatentHeads {
   int32_t count, latent, plain, rotary, value, dtype;
-  int64_t* trace;  // TRACE
 };
 
 // A dense expansion has 16 bits, and its `span` is the length of a row.
 struct ExqExpansion {
   ExqWeights weights;
   const int32_t* order;       // optional: each column's input, or -1
-  const float* output_scale;  // optional
+  const float* output_scale;  // optional; 16-byte aligned
   int32_t is_float;           // whether the codes are floats
   int32_t is_scratch;         // whether an earlier kernel of this step writes the weights
 };

@@ -1,25 +1,21 @@
 // Multiplies each head's plain query by the expansion's key rows, so that it can score latents directly.
 //
-// A block takes one head, one stage of the columns, and some rows. It decodes those weights into shared memory while
-// the previous kernel runs, and each warp then takes 16 columns. The first blocks do rows.cuh's work instead, to
-// save a launch.
+// A block takes one head, one stage of the columns, and some rows. While the previous kernel runs, each warp decodes a
+// tile, and gets 16 columns of all tiles in return. They pass through shared memory a chunk at a time, as a block with
+// more of it cannot start beside the matmul. The first blocks do rows.cuh's work instead, to save a launch.
 #include "latent/expansion.cuh"
 #include "latent/rows.cuh"
 
 namespace exq::latent {
 namespace {
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
-
-template <class T>
-using WeightRow = Vector<T, kStage + 8>;  // It is padded against bank conflicts.
+constexpr int kWarps = 8, kThreads = 32 * kWarps, kMostTiles = EXQ_MAX_PLAIN / kTile;
 
 __host__ __device__ constexpr int row_warps(int shared_percent) { return shared_percent == kAllShared ? 2 : kWarps; }
 
 template <class T, class Values, int SharedPercent>
 __global__ void __launch_bounds__(kThreads, 2) fold(const __grid_constant__ ExqFold args) {
   let_next_kernel_start();
-  MARK(0)
   constexpr int kRowWarps = row_warps(SharedPercent), kBlockRows = kWarps / kRowWarps;
   const int block = blockIdx.x - (args.rows + kBlockRows - 1) / kBlockRows;
   if (block < 0) {
@@ -36,27 +32,35 @@ __global__ void __launch_bounds__(kThreads, 2) fold(const __grid_constant__ ExqF
   const int warp = uniform_warp_index(), lane = lane_index(), q = lane / 4, t = lane % 4, tiles = heads.plain / kTile;
 
   // The weights' rows are interleaved, so that a lane can load 8 adjacent values of a query.
-  auto* const weights = reinterpret_cast<WeightRow<T>*>(dynamic_shared());
+  __shared__ Vector<T, kChunk> staged[EXQ_MAX_PLAIN];
+  uint32_t weights[2 * kMostTiles][4] = {};
   if (expansion.is_scratch) wait_for_previous_kernel();
-  if (warp < tiles) {
-    decode<T, Values>(expansion, head * (heads.plain + heads.value) / kTile + warp, stage,
-                      [&](int chunk, int i, Run pairs) {
-                        T* const to = weights[kTile * warp + interleaved(4 * q + i)].at + kChunk * chunk + 8 * t;
-                        vector_at<4>(reinterpret_cast<uint32_t*>(to)) = pairs;
-                      });
+  const Stage<T, Values> decoded(expansion, head * (heads.plain + heads.value) / kTile + min(warp, tiles - 1), stage);
+#pragma unroll
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    if (chunk > 0) __syncthreads();
+    if (warp < kMostTiles) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        T* const to = staged[kTile * warp + interleaved(4 * q + i)].at + 8 * t;
+        vector_at<4>(reinterpret_cast<uint32_t*>(to)) = decoded.at(chunk, i);
+      }
+    }
+    __syncthreads();
+    if (warp / 2 != chunk) continue;
+#pragma unroll
+    for (int i = 0; i < 2 * kMostTiles; ++i)
+      load_matrices<true>(weights[i], staged[16 * i + lane % 16].at + 16 * (warp % 2) + lane / 16 * 8);
   }
-  int inputs[4];
+  int places[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int column = stage * kStage + 16 * warp + 8 * (i / 2) + 2 * t + i % 2;
-    inputs[i] = expansion.order ? expansion.order[column] : column < heads.latent ? column : -1;
+    const int input = expansion.order ? expansion.order[column] : column < heads.latent ? column : -1;
+    places[i] = input < 0 ? -1 : interleaved(input);
   }
-  __syncthreads();
-  MARK(1)
   wait_for_previous_kernel();
-  MARK(2)
 
-  constexpr int kMostTiles = EXQ_MAX_PLAIN / kTile;
   const T* const queries = static_cast<const T*>(args.queries) + head * (heads.plain + heads.rotary) + 8 * t;
 #pragma unroll 1
   for (int row = first_row + q; row - q < end_row; row += 16) {
@@ -69,30 +73,26 @@ __global__ void __launch_bounds__(kThreads, 2) fold(const __grid_constant__ ExqF
     float sums[2][4] = {};
 #pragma unroll
     for (int i = 0; i < 2 * kMostTiles; ++i) {
-      if (i / 2 >= tiles) break;
       const uint4 low = halves[i / 2][0], high = halves[i / 2][1];
       const uint32_t left[4] = {i % 2 ? low.z : low.x, i % 2 ? high.z : high.x, i % 2 ? low.w : low.y,
                                 i % 2 ? high.w : high.y};
-      uint32_t right[4];
-      load_matrices<true>(right, weights[16 * i + lane % 16].at + 16 * warp + lane / 16 * 8);
-      T::mma(sums[0], left, right[0], right[1]);
-      T::mma(sums[1], left, right[2], right[3]);
+      T::mma(sums[0], left, weights[i][0], weights[i][1]);
+      T::mma(sums[1], left, weights[i][2], weights[i][3]);
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int own = row + i / 2 * 8, first = inputs[i % 2 * 2], second = inputs[i % 2 * 2 + 1];
-      if (own >= end_row) break;
+    for (int half = 0; half < 2; ++half) {
+      const int own = row + 8 * half;
       T* const to = static_cast<T*>(args.folded) + (int64_t(own) * heads.count + head) * (heads.latent + heads.rotary);
-      const uint32_t pair = T::narrow(sums[i % 2][i / 2 * 2], sums[i % 2][i / 2 * 2 + 1]);
-      if (!expansion.order) {
-        if (first >= 0) *reinterpret_cast<uint32_t*>(to + interleaved(first)) = pair;
-        continue;
+#pragma unroll
+      for (int n = 0; n < 2; ++n) {
+        const uint32_t pair = T::narrow(sums[n][2 * half], sums[n][2 * half + 1]);
+        const bool is_first = own < end_row && places[2 * n] >= 0, is_second = own < end_row && places[2 * n + 1] >= 0;
+        if (is_first && !expansion.order) *reinterpret_cast<uint32_t*>(to + places[2 * n]) = pair;
+        if (is_first && expansion.order) to[places[2 * n]].bits = pair;
+        if (is_second && expansion.order) to[places[2 * n + 1]].bits = pair >> 16;
       }
-      if (first >= 0) to[interleaved(first)].bits = pair;
-      if (second >= 0) to[interleaved(second)].bits = pair >> 16;
     }
   }
-  MARK(5)
 }
 
 }  // namespace
@@ -102,14 +102,13 @@ int exq_latent_fold(const ExqQueue* queue, const ExqFold* args) {
   using namespace exq;
   using namespace exq::latent;
   const ExqLatentHeads& heads = args->heads;
-  const bool folds = args->folded;
-  const int blocks = folds ? args->expansion.weights.stages * heads.count * ceil_div(args->rows, args->block_rows) : 0;
+  const int row_blocks = args->folded ? ceil_div(args->rows, args->block_rows) : 0;
+  const int blocks = args->expansion.weights.stages * heads.count * row_blocks;
   return with_values(heads.dtype, args->expansion, [&](auto type, auto decoding) {
     return with_shared_percent(args->rows, [&](auto percent) {
       using T = decltype(type);
       constexpr int kPercent = decltype(percent)::value;
-      const Grid grid{dim3(ceil_div(args->rows * row_warps(kPercent), kWarps) + blocks), kThreads,
-                      int(folds * heads.plain * sizeof(WeightRow<T>))};
+      const Grid grid{dim3(ceil_div(args->rows * row_warps(kPercent), kWarps) + blocks), kThreads};
       return launch<fold<T, typename decltype(decoding)::Type, kPercent>, kPercent>(*queue, grid, *args);
     });
   });

@@ -30,41 +30,43 @@ __device__ __forceinline__ void store_and_rotate(const ExqFold& args, int row) {
   sincosf(token.position * frequency, &sin, &cos);
   sin *= args.rope_scale, cos *= args.rope_scale;
   auto place = [&](bool adjacent, int which) { return adjacent ? 2 * pair + which : pair + which * pairs; };
-  MARK(1)
-  wait_for_previous_kernel();
-  MARK(2)
-
+  const int from_places[2] = {place(args.reads_adjacent, 0), place(args.reads_adjacent, 1)};
+  const int places[2] = {place(args.writes_adjacent, 0), place(args.writes_adjacent, 1)};
+  auto rotated = [&](const T(&given)[2], int which) {
+    const float low = to_float(given[0]), high = to_float(given[1]);
+    return from_float<T>(which ? high * cos + low * sin : low * cos - high * sin);
+  };
   const T* const compressed = static_cast<const T*>(args.compressed) + row * args.compressed_stride;
   T* const queries = static_cast<T*>(args.queries) + row * args.queries_stride + heads.plain;
+  T* const to =
+      args.folded ? static_cast<T*>(args.folded) + int64_t(row) * heads.count * width + heads.latent : queries;
+  const int query_size = heads.plain + heads.rotary, to_stride = args.folded ? width : query_size;
+  const int to_places[2] = {args.folded ? interleaved(places[0]) : places[0],
+                            args.folded ? interleaved(places[1]) : places[1]};
+  wait_for_previous_kernel();
+
   read(latent, compressed);
-  // The key follows the last head.
-  constexpr int kAtOnce = 4;
+  const T key[2] = {compressed[heads.latent + from_places[0]], compressed[heads.latent + from_places[1]]};
+  constexpr int kAtOnce = RowWarps > 4 ? 3 : 5;
 #pragma unroll 1
-  for (int first = warp; first <= heads.count; first += kAtOnce * RowWarps) {
-    T given[kAtOnce][2];
+  for (int first = warp; first < heads.count; first += kAtOnce * RowWarps) {
+    T given[kAtOnce][2] = {};
 #pragma unroll
     for (int i = 0; i < 2 * kAtOnce; ++i) {
-      const int head = first + i / 2 * RowWarps;
-      const T* from = head < heads.count ? queries + head * (heads.plain + heads.rotary) : compressed + heads.latent;
-      given[i / 2][i % 2] = from[place(args.reads_adjacent, i % 2)];
+      if (const int head = first + i / 2 * RowWarps; head < heads.count)
+        given[i / 2][i % 2] = queries[head * query_size + from_places[i % 2]];
     }
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < 2 * kAtOnce; ++i) {
-      const int head = first + i / 2 * RowWarps, at = place(args.writes_adjacent, i % 2);
-      if (head > heads.count || !has_pair) continue;
-      const float low = to_float(given[i / 2][0]), high = to_float(given[i / 2][1]);
-      const T value = from_float<T>(i % 2 ? high * cos + low * sin : low * cos - high * sin);
-      if (head == heads.count) *entry.at(heads.latent + at) = value;
-      else if (!args.folded) queries[head * (heads.plain + heads.rotary) + at] = value;
-      else
-        static_cast<T*>(args.folded)[(int64_t(row) * heads.count + head) * width + heads.latent + interleaved(at)] =
-            value;
+      if (const int head = first + i / 2 * RowWarps; head < heads.count && has_pair)
+        to[head * to_stride + to_places[i % 2]] = rotated(given[i / 2], i % 2);
     }
   }
 
-  MARK(5)
   if (!has_latent) return;
+  if (has_pair)
+    *entry.at(heads.latent + places[0]) = rotated(key, 0), *entry.at(heads.latent + places[1]) = rotated(key, 1);
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < 8 * kVectors; ++i)

@@ -9,7 +9,7 @@ from hf_exq.ops.attention.paged import FLASH_HEAD_SIZE, FROM_PAGES, Tokens, tran
 from hf_exq.ops.launch import abi
 from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.launch.queue import Queue
-from hf_exq.ops.launch.shapes import RESIDENT_TILE_BLOCKS
+from hf_exq.ops.launch.shapes import NARROW_ROWS, RESIDENT_TILE_BLOCKS
 from hf_exq.ops.layout import TILE, ceil_div
 from hf_exq.ops.linear import lora
 from hf_exq.ops.linear.matmul import DENSE_BITS, Part, dense_columns, dense_weight, describe_weights, point_at
@@ -19,9 +19,8 @@ MAX_LATENT, MAX_ROTARY, MAX_PLAIN, MAX_STAGES, BUFFER_KEYS = (
     abi.CONSTANTS[name] for name in ("MAX_LATENT", "MAX_ROTARY", "MAX_PLAIN", "LATENT_STAGES", "LATENT_KEYS")
 )
 FEW_QUERIES, MANY_QUERIES = 32, 64  # the two sizes of a block that attends
-RESIDENT_FOLDS = 2  # blocks that fold on one multiprocessor
+RESIDENT_BLOCKS = 2  # blocks that fold or unfold on one multiprocessor; but one that unfolds few rows is alone
 STEP_SPLITS = 40  # On an H100, merging this many splits of a token takes as long as attending on one buffer.
-TRACE: Any = None  # TRACE
 _TOKEN_BYTES = len(bytes(abi.Token()))
 
 
@@ -157,8 +156,7 @@ class FoldedAttention:
         """It also stores the rows' entries."""
         arguments, folded = self._rows.described(own), self._folded[own]
         arguments.expansion, arguments.folded = self._expansion, folded.data_ptr()
-        arguments.block_rows = max(16, self._block_rows(len(folded), self._expansion.weights.stages / RESIDENT_FOLDS))
-        arguments.heads.trace = TRACE and TRACE(0)  # TRACE
+        arguments.block_rows = max(16, self._block_rows(len(folded), self._expansion.weights.stages / RESIDENT_BLOCKS))
         self._queue.run("exq_latent_fold", arguments)
         self._adapt(own, self._rows.queries, self._folded, to_outputs=False)
 
@@ -176,13 +174,13 @@ class FoldedAttention:
             shared_bytes=limits.shared_bytes,
             score_scale=heads.score_scale,
         )
-        arguments.heads.trace = TRACE and TRACE(1)  # TRACE
         self._queue.run("exq_latent_attend", arguments)
 
     def unfold(self, own: slice, out: torch.Tensor) -> None:
         """`out` is contiguous, with all of the step's rows."""
         heads, count = self._rows.heads, own.stop - own.start
-        block_rows = self._block_rows(count, ceil_div(heads.value, abi.CONSTANTS["UNFOLDED_OUTPUTS"]))
+        head_blocks = ceil_div(heads.value, abi.CONSTANTS["UNFOLDED_OUTPUTS"])
+        block_rows = self._block_rows(count, head_blocks / (RESIDENT_BLOCKS if count > NARROW_ROWS else 1))
         block_rows = min(abi.CONSTANTS["UNFOLDED_ROWS"], block_rows)
         arguments = abi.Unfold(self._heads, self._expansion, self._means, out[own].data_ptr())
         arguments.first_row, arguments.rows, arguments.block_rows = own.start, count, block_rows
@@ -190,7 +188,6 @@ class FoldedAttention:
         merged = self._folded.view(-1)[: len(out) * heads.query_heads * heads.latent].view(len(out), -1)
         if self._adapters.terms:
             arguments.merged = merged[own].data_ptr()
-        arguments.heads.trace = TRACE and TRACE(2)  # TRACE
         self._queue.run("exq_latent_unfold", arguments)
         self._adapt(own, merged, out, to_outputs=True)
 
