@@ -139,6 +139,12 @@ def test_decoding_across_pages_and_splits(kernels, dtype, pasts):
     assert (batch.tile_count > len(pasts)) == (max(pasts) >= 32)
 
 
+@pytest.mark.parametrize(("places", "splits"), [(1, 1), (400, 25)])
+def test_a_long_context_in_one_block_and_in_many(kernels, places, splits):
+    checker = Checker(kernels, SMALL)
+    assert checker.step(checker.segment(1599, 1, first=17), places=places).tile_count == splits
+
+
 def test_heads_that_take_two_blocks_and_a_card_with_one_buffer(kernels, monkeypatch):
     monkeypatch.setattr(kernels, "limits", kernels.limits._replace(shared_bytes=24 << 10))
     checker = Checker(kernels, LatentHeads(70, 32, 32, 32, 32, 0.3), kind="dense")
