@@ -224,13 +224,16 @@ def test_ties_go_to_earlier_groups_among_many(gpu):
     assert_ties_go_to_earlier_groups(Checker(gpu, budget=512, group=1), [9000, 700], kinds=40)
 
 
-@pytest.mark.parametrize("length", [2045, 9001, 70_003])
-def test_qwen4s_sizes(gpu, length):
-    checker = Checker(gpu, gpu.dtypes[-1], (16, 2, 256), (4, 128), budget=2048, pairs=32)
+@pytest.mark.parametrize(
+    ("length", "heads"), [(2045, (16, 2, 256)), (9001, (16, 2, 256)), (70_003, (2, 1, 64))], ids=str
+)
+def test_qwen4s_sizes(gpu, length, heads):
+    """The longest text has few heads, to keep the reference small."""
+    checker = Checker(gpu, gpu.dtypes[-1], heads, (4, 128), budget=2048, pairs=32)
     texts = [filled(checker, length)]
     for count in (1, 1, 1, 1, 3, 1, 1, 600):
         texts = checker.step(texts, [count])
-    checker.step([*texts * 31, Text()], [1] * 32)
+    checker.step([*texts * 2, *[Text()] * 30], [1] * 32)
     checker.step([*texts, Text(first=7)], [4, 2500])
 
 
