@@ -9,7 +9,7 @@ from hf_exq.scheduler import images
 from hf_exq.scheduler.jobs import End, Sampling
 from hf_exq.scheduler.model import EngineModel
 from tests.engine.model.architectures.models import IMAGE, stock_logits, vision_model, with_images
-from tests.engine.model.architectures.table import VISION_MODELS
+from tests.engine.model.architectures.table import QWEN4_MIXTURE, VISION_MODELS
 from tests.engine.models import worst_row_error
 from tests.models import dense_twin
 from tests.scheduler.running import (
@@ -70,7 +70,7 @@ def test_images_join_the_batch_and_cross_the_edges_of_steps(kernels, steps, capl
     assert_right(twin, [text], results)
 
 
-@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_5", "gemma3"])
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_5", QWEN4_MIXTURE, "gemma3"])
 def test_a_prefix_is_reused_only_with_the_same_pixels_and_then_needs_no_tower(kernels, towers, monkeypatch, model_type):
     monkeypatch.setattr(images, "CACHED_BYTES", 0)
     model = vision_model(kernels, model_type)
@@ -85,7 +85,12 @@ def test_a_prefix_is_reused_only_with_the_same_pixels_and_then_needs_no_tower(ke
             results |= run(running, [each])
             runs.append(len(towers))
     reused = [results[each.id][0].reused for each in jobs]
-    expected = {"qwen2_5_vl": [0, 33, 3, 0], "qwen3_5": [0, 17, 0, 0], "gemma3": [0, 17, 3, 0]}
+    expected = {
+        "qwen2_5_vl": [0, 33, 3, 0],
+        "qwen3_5": [0, 17, 0, 0],
+        QWEN4_MIXTURE: [0, 17, 0, 0],
+        "gemma3": [0, 17, 3, 0],
+    }
     assert reused == expected[model_type] and runs == [1, 1, 2, 1]
     assert max(error_with_images(dense_twin(model), each, results) for each in jobs) < 1.5 * LIMIT
 

@@ -40,7 +40,9 @@ def live_pages_and_jobs():
     return kinds.count(Page), kinds.count(Job)
 
 
-@pytest.mark.parametrize("case", ["llama", "qwen3_5", "lfm2", "gemma4 small", "granite", "qwen3_moe", "vision"])
+@pytest.mark.parametrize(
+    "case", ["llama", "qwen3_5", "lfm2", "gemma4 small", "granite", "qwen3_moe", "qwen4_exp", "vision"]
+)
 def test_jobs_that_arrive_at_any_time_share_steps(kernels, steps, caplog, case):
     model = vision_model(kernels, "qwen2_5_vl") if case == "vision" else text_model(kernels, case)
     jobs = [job(words(length, length), tokens) for length, tokens in [(3, 6), (37, 2), (1, 4), (9, 1)]]
@@ -52,7 +54,7 @@ def test_jobs_that_arrive_at_any_time_share_steps(kernels, steps, caplog, case):
     assert_right(dense_twin(model), jobs, results)
 
 
-@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5", "lfm2", "nemotron_h"])
+@pytest.mark.parametrize("case", ["llama", "mistral", "qwen3_5", "lfm2", "qwen4_exp", "nemotron_h"])
 def test_a_conversations_next_turn_reuses_the_last(kernels, steps, case):
     model, first = text_model(kernels, case), job(words(40))
     with dispatcher(model) as running:

@@ -25,10 +25,11 @@ def plain(model):
 
 
 @pytest.mark.parametrize(
-    "case", ["llama", "mistral", "qwen3_5", "lfm2", "nemotron_h", "qwen3_moe", "gemma4 small", "vision"]
+    "case", ["llama", "mistral", "qwen3_5", "lfm2", "nemotron_h", "qwen4_exp", "qwen3_moe", "gemma4 small", "vision"]
 )
 def test_each_position_has_the_dense_models_logits_in_fewer_steps(kernels, steps, case):
-    model = vision_model(kernels, "qwen2_5_vl") if case == "vision" else text_model(kernels, case)
+    settings = {"num_experts_per_tok": 6} if case == "qwen4_exp" else {}  # with fewer, one token's experts are tied
+    model = vision_model(kernels, "qwen2_5_vl") if case == "vision" else text_model(kernels, case, **settings)
     output = forced(model)
     assert len(steps) < len(ANSWER) - 5 and sum(map(sum, steps)) > len(PROMPT) + len(ANSWER)  # some were wrong
     assert_right(output, dense_twin(model), limit=2 * LIMITS[torch.float16])

@@ -35,6 +35,21 @@ def two_ropes(full):
 
 YARN = rope("yarn", factor=4.0, original_max_position_embeddings=128)
 GROWTH = rope("yarn", factor=64.0, original_max_position_embeddings=8, llama_4_scaling_beta=0.5)
+NEMOTRON = {"layers_block_type": [DELTA, "moe", FULL, "mlp"]}
+NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 24, "n_groups": 2, "mlp_bias": True}
+NEMOTRON |= GLM_MIXTURE | {"num_hidden_layers": 4, "moe_shared_expert_intermediate_size": 72, "chunk_size": 8}
+GRANITE4 = GRANITE | {"layer_types": [DELTA, FULL], "mamba_n_heads": 8, "mamba_d_state": 128, "mamba_chunk_size": 8}
+GRANITE4 |= {"shared_intermediate_size": 96, "num_local_experts": 6, "position_embedding_type": "rope", **rope()}
+LATENT = {"num_attention_heads": 3, "num_key_value_heads": 3, "q_lora_rank": 48, "kv_lora_rank": 96, "head_dim": 32}
+LATENT |= {"qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 32, "attention_bias": True}
+LATENT |= GLM_MIXTURE | {"num_hidden_layers": 2, "first_k_dense_replace": 1}
+LATENT_YARN = rope("yarn", factor=32.0, original_max_position_embeddings=16, mscale=2.0, mscale_all_dim=0.7)
+DEEPSEEK_LITE = {"q_lora_rank": None, "num_attention_heads": 2, "num_key_value_heads": 2}
+STREAMS = DELTA_NET | {"hidden_size": 128, "hc_count": 4, "hc_lowrank": 40, "output_gate_type": "sigmoid"}
+STREAMS |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 64, "indexer_compress_ratio": 4}
+STREAMS |= {"indexer_budget": 64, **rope(partial_rotary_factor=0.25, mrope_section=[3, 3, 2])}
+NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 2}
+NGRAMS |= {"eos_token_id": 89}
 
 # Each case's name maps to its model type and its settings.
 TEXT_MODELS = {
@@ -73,8 +88,15 @@ TEXT_MODELS = {
     "lfm2": ("lfm2", CONVOLUTIONS | {"block_auto_adjust_ff_dim": False}),
     "lfm2_moe": ("lfm2_moe", CONVOLUTIONS | QWEN_MIXTURE | {"num_dense_layers": 1, "routed_scaling_factor": 1.8}),
     "lfm3": ("lfm3", LFM3 | two_ropes(rope())),
+    "nemotron_h": ("nemotron_h", NEMOTRON),
+    "granitemoehybrid": ("granitemoehybrid", GRANITE4),
+    "deepseek_v2": ("deepseek_v2", LATENT | LATENT_YARN | DEEPSEEK_LITE | {"topk_method": "group_limited_greedy"}),
+    "deepseek_v3": ("deepseek_v3", LATENT | LATENT_YARN | {"rope_interleave": False}),
+    "glm4_moe_lite": ("glm4_moe_lite", LATENT | {"v_head_dim": 96}),
+    "qwen4_exp": ("qwen4_exp_text", STREAMS | NGRAMS | SHARED),
+    "qwen4": ("qwen4_text", STREAMS | {"hc_count": 2}),
 }
-TEXT_MODELS = {case: each for case, each in TEXT_MODELS.items() if each[0] in CONFIG_MAPPING}  # 5.17 lacks LFM3.
+TEXT_MODELS = {case: each for case, each in TEXT_MODELS.items() if each[0] in CONFIG_MAPPING}  # 5.17 lacks some.
 
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SQUARES = TOWER | {"image_size": 12, "patch_size": 4}
@@ -88,6 +110,8 @@ QWEN2_TEXT = {
     **rope(theta=10.0, mrope_section=[4, 6, 6]),
 }
 QWEN3_5_TEXT = TEXT_MODELS["qwen3_5"][1] | rope(theta=10.0, partial_rotary_factor=0.25, mrope_section=[11, 11, 10])
+QWEN4_MIXTURE = "qwen4_moe" if "qwen4_moe" in CONFIG_MAPPING else "qwen4_exp"
+QWEN4_TEXT = TEXT_MODELS["qwen4_exp"][1] | rope(theta=10.0, partial_rotary_factor=0.5, mrope_section=[6, 5, 5])
 
 # Each model type maps to its language model, as above, and the settings of its vision tower.
 VISION_MODELS = {
@@ -102,6 +126,7 @@ VISION_MODELS = {
         QWEN3_TOWER | {"deepstack_visual_indexes": [0]},
     ),
     "qwen3_5_moe": (("qwen3_5_moe_text", QWEN3_5_TEXT | SHARED), QWEN3_TOWER),
+    QWEN4_MIXTURE: ((f"{QWEN4_MIXTURE}_text", QWEN4_TEXT), QWEN3_TOWER | {"out_hidden_size": 128}),
     "muse_glimmer": (
         ("muse_glimmer_text", GLIMMER),
         TOWER | {"patch_size": 4, "pos_emb_height": 6, "pos_emb_width": 6},

@@ -29,6 +29,11 @@ NEUTRAL = {
     "Heads.window": lambda heads: heads.window and 1000,  # Gemma 4's layers share keys by their window
     "Variant.pairs": lambda variant: variant.pairs and 2,  # the rotary table has no frequencies for a whole head
     "Rule.kept_groups": lambda rule: rule.groups,
+    "PlainMlp.activation": lambda mlp: mlp.activation._replace(linear=1.0),
+    "LatentHeads.score_scale": lambda heads: heads.query_size**-0.5,
+    "Indexer.budget": lambda indexer: 64 * indexer.group,
+    "Indexer.query_norm": lambda indexer: None,
+    "Indexer.key_norm": lambda indexer: None,
 }
 # These fields cannot be switched off. The parts that they hold are still searched.
 FIXED = {
@@ -36,7 +41,11 @@ FIXED = {
     "Projection.parts", "Projection.first_linear", "Projection.together", "Stacks.stacks", "Norm.weight",
     "Scorer.weight", "DeltaRule.taps", "DeltaRule.decay_log", "DeltaRule.decay_bias", "Rule.k", "Rule.groups",
     "Heads.query_heads", "Heads.kv_heads", "Heads.size", "DeltaHeads.key_heads", "DeltaHeads.value_heads",
-    "ShortConvolution.taps", "Activation.linear", "Activation.cubic",
+    "ShortConvolution.taps", "Activation.linear", "Activation.cubic", "MambaHeads.heads", "MambaHeads.size",
+    "MambaHeads.groups", "MambaRule.taps", "MambaRule.decay_log", "MambaRule.time_bias", "MambaRule.skip",
+    "LatentHeads.count", "LatentHeads.latent", "LatentHeads.plain", "LatentHeads.rotary", "LatentHeads.value",
+    "Indexer.heads", "Indexer.size", "Indexer.group", "StreamMix.streams", "Hashes.multipliers", "Hashes.moduli",
+    "Hashes.firsts", "NgramLayer.table", "NgramGate.filters", "NgramGate.dilation",
     # The weights' shapes depend on these.
     "Variant.gated", "Attention.gate_order", "Variant.shares_kv", "Attention.is_shared", "Stacks.gating",
     # Its fields are switched off one at a time.
@@ -44,9 +53,11 @@ FIXED = {
     # These say how to read the model.
     "Family.name", "Family.describe", "Family.classes", "Family.arguments", "Family.members", "Family.has_backward",
     # These are too small to show in logits. The kernels' tests use large ones.
-    "Norm.eps", "Heads.norm_eps",
+    "Norm.eps", "Heads.norm_eps", "Indexer.norm_eps",
     # These need special prompts, which test_vision.py and test_text.py have.
     "Family.placeholders", "Family.padding_token", "Family.restart_length",
+    # These need special calls, which test_mamba.py, test_latents.py and test_streams.py make.
+    "MambaRule.least_time", "MambaRule.most_time", "LatentHeads.writes_adjacent", "Hashes.end_token",
 }  # fmt: skip
 # These change nothing for a prompt without images.
 IMAGE_FEATURES = {"Family.images", "Heads.axes", "Variant.sees_images"}
@@ -103,6 +114,8 @@ def assert_features_matter(monkeypatch, model, inputs, is_tested):
     features = features_in(family)
     if name.startswith("gemma4") and not getattr(config, "hidden_size_per_layer_input", 0):
         features.remove("Family.first_input")  # it only adds the per-layer embeddings, which this model lacks
+    if name.startswith("qwen4"):
+        features.remove("Family.first_input")  # it makes the streams, so nothing runs without it
 
     def generate_without(feature):
         def describe(layer, read):
@@ -122,14 +135,25 @@ def assert_features_matter(monkeypatch, model, inputs, is_tested):
     output = generate_without(None)
     expected = stock_logits(dense_twin(model), inputs, output)
     assert worst_error(output, expected) <= LIMITS[model.dtype]
+    if name.startswith("qwen4"):
+        features.remove("Norm.offset")  # the streams' kernels always add 1
     errors = {each: worst_error(generate_without(each), expected) for each in sorted(filter(is_tested, features))}
     assert {feature: error for feature, error in errors.items() if error < 2 * LIMITS[model.dtype]} == {}
 
 
 @pytest.mark.parametrize("case", TEXT_MODELS)
 def test_switching_any_feature_off_is_noticed(kernels, monkeypatch, case):
-    model = text_model(kernels, case)
-    assert_features_matter(monkeypatch, model, prompts(model, [10]), lambda feature: feature not in IMAGE_FEATURES)
+    is_sparse = "indexer_budget" in TEXT_MODELS[case][1]  # An indexer shows only past its budget.
+    model = text_model(kernels, case, **({"indexer_budget": 12} if is_sparse else {}))
+    for name, weight in model.named_parameters():
+        if "indexer" in name and "norm" in name:
+            weight.data *= 4  # so that they decide the choices
+    assert_features_matter(
+        monkeypatch,
+        model,
+        prompts(model, [32] * 3 if is_sparse else [10]),
+        lambda feature: feature not in IMAGE_FEATURES,
+    )
 
 
 @pytest.mark.parametrize("case", VISION_MODELS)

@@ -82,6 +82,7 @@ LONG_TEXTS = {
     "lfm2": {},
     "nemotron_h": {"num_experts_per_tok": 8, "topk_group": 4, "chunk_size": 64},
     "granitemoehybrid": {"num_local_experts": 0, "mamba_chunk_size": 64},
+    "qwen4_exp": {"num_experts_per_tok": 6, "indexer_budget": 2048},
 }
 
 

@@ -12,7 +12,7 @@ from tests.engine.model.architectures.models import LIMITS, assert_near, stock_e
 from tests.engine.model.architectures.table import TEXT_MODELS, VISION_MODELS, rope
 from tests.engine.models import prompts, slow_path_lines, stock_path, teacher_forced, traced, worst_error
 from tests.kernels import error, on_hopper
-from tests.models import dense_twin, quant_layers
+from tests.models import dense_twin, mixtures, quant_layers
 
 OLDER = ("llama", "mistral", "qwen2", "qwen3")  # the other engine tests cover these in depth
 NEWER = [case for case in TEXT_MODELS if case not in OLDER]
@@ -25,6 +25,8 @@ VARIED = [
     "olmo2",
     "glm4",
     "qwen3_5_moe",
+    "granitemoehybrid",
+    "qwen4_exp",
 ]  # together these have every kind of part
 
 
@@ -92,7 +94,7 @@ def test_adapters_on_all_linears(kernels, case):
     base = text_model(kernels, case)
     twin, model = (add(each, target_modules="all-linear", strength=0.05) for each in (dense_twin(base), base))
     check(model, twin, [19], 2)
-    if "moe" in case:  # PEFT cannot choose adapters by row where a block flattens its input
+    if mixtures(model):  # PEFT cannot choose adapters by row where a block flattens its input
         return
     for each in (twin, model):
         add(each, "other", target_modules="all-linear", r=4, strength=0.05)
