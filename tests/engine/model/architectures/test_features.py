@@ -43,7 +43,7 @@ FIXED = {
     "Heads.query_heads", "Heads.kv_heads", "Heads.size", "DeltaHeads.key_heads", "DeltaHeads.value_heads",
     "ShortConvolution.taps", "Activation.linear", "Activation.cubic", "MambaHeads.heads", "MambaHeads.size",
     "MambaHeads.groups", "MambaRule.taps", "MambaRule.decay_log", "MambaRule.time_bias", "MambaRule.skip",
-    "LatentHeads.count", "LatentHeads.latent", "LatentHeads.plain", "LatentHeads.rotary", "LatentHeads.value",
+    "LatentHeads.query_heads", "LatentHeads.latent", "LatentHeads.plain", "LatentHeads.rotary", "LatentHeads.value",
     "Indexer.heads", "Indexer.size", "Indexer.group", "StreamMix.streams", "Hashes.multipliers", "Hashes.moduli",
     "Hashes.firsts", "NgramLayer.table", "NgramGate.filters", "NgramGate.dilation",
     # The weights' shapes depend on these.
