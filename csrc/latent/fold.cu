@@ -1,8 +1,8 @@
 // Multiplies each head's plain query by the expansion's key rows, so that it can score latents directly.
 //
-// A block takes one head, one stage of the columns, and some rows. While the previous kernel runs, each warp decodes a
-// tile, and gets 16 columns of all tiles in return. They pass through shared memory a chunk at a time, as a block with
-// more of it cannot start beside the matmul. The first blocks do rows.cuh's work instead, to save a launch.
+// A block takes one head, one stage of the columns, and some rows. Before it waits for the previous kernel, each warp
+// decodes a tile into shared memory, and takes 16 columns of all tiles from there. The first blocks do rows.cuh's work
+// instead, to save a launch.
 #include "latent/expansion.cuh"
 #include "latent/rows.cuh"
 
@@ -10,6 +10,9 @@ namespace exq::latent {
 namespace {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps, kMostTiles = EXQ_MAX_PLAIN / kTile;
+
+template <class T>
+using WeightRow = Vector<T, kStage + 8>;  // It is padded against bank conflicts.
 
 __host__ __device__ constexpr int row_warps(int shared_percent) { return shared_percent == kAllShared ? 2 : kWarps; }
 
@@ -32,26 +35,21 @@ __global__ void __launch_bounds__(kThreads, 2) fold(const __grid_constant__ ExqF
   const int warp = uniform_warp_index(), lane = lane_index(), q = lane / 4, t = lane % 4, tiles = heads.plain / kTile;
 
   // The weights' rows are interleaved, so that a lane can load 8 adjacent values of a query.
-  __shared__ Vector<T, kChunk> staged[EXQ_MAX_PLAIN];
-  uint32_t weights[2 * kMostTiles][4] = {};
+  auto* const staged = reinterpret_cast<WeightRow<T>*>(dynamic_shared());
   if (expansion.is_scratch) wait_for_previous_kernel();
-  const Stage<T, Values> decoded(expansion, head * (heads.plain + heads.value) / kTile + min(warp, tiles - 1), stage);
+  if (warp < tiles) {
+    const Stage<T, Values> decoded(expansion, head * (heads.plain + heads.value) / kTile + warp, stage);
 #pragma unroll
-  for (int chunk = 0; chunk < kChunks; ++chunk) {
-    if (chunk > 0) __syncthreads();
-    if (warp < kMostTiles) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        T* const to = staged[kTile * warp + interleaved(4 * q + i)].at + 8 * t;
-        vector_at<4>(reinterpret_cast<uint32_t*>(to)) = decoded.at(chunk, i);
-      }
+    for (int i = 0; i < 4 * kChunks; ++i) {
+      T* const to = staged[kTile * warp + interleaved(4 * q + i % 4)].at + i / 4 * kChunk + 8 * t;
+      vector_at<4>(reinterpret_cast<uint32_t*>(to)) = decoded.at(i / 4, i % 4);
     }
-    __syncthreads();
-    if (warp / 2 != chunk) continue;
-#pragma unroll
-    for (int i = 0; i < 2 * kMostTiles; ++i)
-      load_matrices<true>(weights[i], staged[16 * i + lane % 16].at + 16 * (warp % 2) + lane / 16 * 8);
   }
+  __syncthreads();
+  uint32_t weights[2 * kMostTiles][4];  // Those of tiles that do not exist meet queries of zero.
+#pragma unroll
+  for (int i = 0; i < 2 * kMostTiles; ++i)
+    load_matrices<true>(weights[i], staged[16 * min(i, 2 * tiles - 1) + lane % 16].at + 16 * warp + lane / 16 * 8);
   int places[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
@@ -108,7 +106,8 @@ int exq_latent_fold(const ExqQueue* queue, const ExqFold* args) {
     return with_shared_percent(args->rows, [&](auto percent) {
       using T = decltype(type);
       constexpr int kPercent = decltype(percent)::value;
-      const Grid grid{dim3(ceil_div(args->rows * row_warps(kPercent), kWarps) + blocks), kThreads};
+      const Grid grid{dim3(ceil_div(args->rows * row_warps(kPercent), kWarps) + blocks), kThreads,
+                      blocks ? heads.plain * int(sizeof(WeightRow<T>)) : 0};
       return launch<fold<T, typename decltype(decoding)::Type, kPercent>, kPercent>(*queue, grid, *args);
     });
   });
