@@ -11,7 +11,7 @@ import torch
 from benchmarks import models, routing
 from benchmarks.options import Options, Table, figure
 from benchmarks.timing import GREEDY, HAS_GPU, first_token_seconds, prompt, rate, reset_memory
-from hf_exq import expert_cache_statistics
+from hf_exq import expert_cache_statistics, release_memory
 from hf_exq.nn.experts.stack import ExpertStack
 from hf_exq.ops.launch import pinned
 from hf_exq.placement import pinning
@@ -31,6 +31,7 @@ def _uncached_bytes(model: Any) -> float:
 def figures(options: Options, model: Any, share: float | None) -> Iterator[str]:
     """Yields a row's cells. The share is measured on a text that the model has generated."""
     routing.set_routing(model, prompt(options, 1, 512), share)
+    release_memory(model)  # This drops the graph that the routers' text has left.
     reset_memory()
     tokens = rate(options, model, prompt(options), **AT_RANDOM)
     before, steps, first = expert_cache_statistics(model), options.size(256), prompt(options, 1, 1)

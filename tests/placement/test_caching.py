@@ -10,8 +10,10 @@ import torch
 from hf_exq import ExqConfig, expert_cache_statistics, release_memory
 from hf_exq.cli.commands import model_report
 from hf_exq.engine.runtime.state import engine_of
+from hf_exq.engine.step.pages import _Pool
 from hf_exq.ops.experts.cache import caches_of
 from hf_exq.ops.launch import lending, pinned
+from hf_exq.ops.launch.queue import Queue
 from hf_exq.placement import budget, pinning
 from tests.adapters.cases import add
 from tests.engine.models import prompts, slow_path_lines
@@ -22,13 +24,14 @@ from tests.placement.test_placement import planned
 
 
 @pytest.fixture
-def pair(small_gpu):  # noqa: F811
+def pair(small_gpu, monkeypatch):  # noqa: F811
     """The cached model, with half of its experts' bytes for the cache on any device, and the whole one."""
     model, whole = small_gpu("qwen3_moe")
     (cache,) = caches_of(model.parameters())
     half = sum(each.nbytes for name, each in model.named_parameters() if "_stack" in name) // 2
     cache.room = lambda: half + cache.terms.margin
     cache.terms = cache.terms._replace(wide_bytes=0, token_bytes=0)
+    monkeypatch.setattr(Queue, "make_room", lambda queue, size: None)  # A graph's scratch is larger than this model.
     return model, whole
 
 
@@ -38,7 +41,7 @@ def new_hits(model, whole):
     return expert_cache_statistics(model).hits - before
 
 
-def test_it_yields_to_a_long_step_and_grows_back(pair, monkeypatch):
+def test_it_yields_to_a_long_step_and_to_pages_and_grows_back(pair, monkeypatch):
     monkeypatch.setattr(lending, "SMALL_STEPS", 1)
     (model, whole), (cache,) = pair, caches_of(pair[0].parameters())
     assert expert_cache_statistics(model) == expert_cache_statistics(whole) == (0, 0, 0, 0)
@@ -50,6 +53,8 @@ def test_it_yields_to_a_long_step_and_grows_back(pair, monkeypatch):
     assert 0 < cache.held < 0.6 * full
     cache.terms = cache.terms._replace(token_bytes=0)
     assert new_hits(model, whole) and new_hits(model, whole) and cache.held == full
+    _Pool(cache.kernels.device, full // 2).take(0)
+    assert 0 < cache.held <= cache.room() - full // 2 < full
     release_memory(model)
     assert expert_cache_statistics(model).held_bytes == 0
 

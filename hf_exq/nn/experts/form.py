@@ -50,7 +50,7 @@ class Form(NamedTuple):
         return "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
 
     def weight_of(self, role: str) -> str:
-        return self.weights[role == DOWN]
+        return self.weights[1 if role == DOWN else 0]  # torch 2.11 cannot compile an index that is a bool.
 
     def roles_in(self, weight: str) -> tuple[str, ...]:
         return tuple(role for role in self.roles if self.weight_of(role) == weight)

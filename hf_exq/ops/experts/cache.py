@@ -174,7 +174,7 @@ class ExpertCache(lending.Loan):
         self._fit(size)
 
     def _slab_bytes(self, slots: list[tuple[int, int, int]]) -> int:
-        return slots[-1][2] + self._slot_bytes[slots[-1][0]]
+        return memory.with_padding(slots[-1][2] + self._slot_bytes[slots[-1][0]])
 
     def _fit(self, size: int) -> None:
         def has_room() -> bool:

@@ -76,8 +76,9 @@ class Loan:
 
     def start_step(self, need: int) -> None:
         self._skipped += 1
-        if 2 * need > self.terms.margin or self._skipped >= SMALL_STEPS:
-            self._skipped = 0
+        if (is_large := 2 * need > self.terms.margin) or self._skipped >= SMALL_STEPS:
+            self._skipped = SMALL_STEPS if is_large else 0  # A large step may leave the driver no memory.
+            memory.keep_driver_room(self.kernels.device, self.terms.margin // 4)
             self._ceilings.append(self._ceiling(need))
             self.resize(min(self._ceilings))
 

@@ -3,6 +3,8 @@
 import psutil
 import torch
 
+_OWN_SEGMENT_BYTES, _SEGMENT_STEP = 10 << 20, 2 << 20  # torch gives a tensor this large a segment of its own.
+
 
 def shares_host_memory(device: torch.device | int) -> bool:
     """True for a GPU that has no memory of its own, as in a DGX Spark or a Jetson."""
@@ -37,6 +39,17 @@ def allowed_bytes(device: torch.device) -> int:
     """Returns the bytes that torch may still allocate under `set_per_process_memory_fraction`."""
     limit = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.get_device_properties(device).total_memory
     return int(limit) - held_bytes(device)[1]
+
+
+def with_padding(size: int) -> int:
+    """Returns the bytes that a large tensor takes from the driver."""
+    return size if size < _OWN_SEGMENT_BYTES else -(-size // _SEGMENT_STEP) * _SEGMENT_STEP
+
+
+def keep_driver_room(device: torch.device, size: int) -> None:
+    """Frees torch's unused blocks if the driver has fewer bytes left. cuBLAS and graphs cannot use those blocks."""
+    if _is_gpu(device) and torch.cuda.mem_get_info(device)[0] < size:
+        return_unused(device)
 
 
 def return_unused(device: torch.device) -> None:
