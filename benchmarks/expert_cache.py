@@ -11,10 +11,11 @@ import torch
 from benchmarks import models, routing
 from benchmarks.options import Options, Table, figure
 from benchmarks.timing import GREEDY, HAS_GPU, first_token_seconds, prompt, rate, reset_memory
-from hf_exq import expert_cache_statistics, release_memory
+from hf_exq import release_memory
 from hf_exq.nn.experts.stack import ExpertStack
 from hf_exq.ops.launch import pinned
 from hf_exq.placement import pinning
+from hf_exq.placement.caching import expert_cache_statistics
 
 LIMIT = 8 << 30
 RECENT_SHARE = 0.75

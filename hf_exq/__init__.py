@@ -16,15 +16,13 @@ if TYPE_CHECKING:
     from hf_exq.engine.runtime.state import release_memory
     from hf_exq.nn.kv_cache import QuantizedKVCache
     from hf_exq.nn.linear import QuantLinear
-    from hf_exq.placement.caching import expert_cache_statistics
 
-__all__ = ["ExqConfig", "QuantLinear", "QuantizedKVCache", "enable", "expert_cache_statistics", "release_memory"]
+__all__ = ["ExqConfig", "QuantLinear", "QuantizedKVCache", "enable", "release_memory"]
 
 _HOMES = {
     "ExqConfig": "config",
     "QuantLinear": "nn.linear",
     "QuantizedKVCache": "nn.kv_cache",
-    "expert_cache_statistics": "placement.caching",
     "release_memory": "engine.runtime.state",
 }
 _PATCHES = {"QuantLinear": _patching.FOR_LAYERS, "QuantizedKVCache": ("generation",)}

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 
-from hf_exq import ExqConfig, expert_cache_statistics, release_memory
+from hf_exq import ExqConfig, release_memory
 from hf_exq.cli.commands import model_report
 from hf_exq.engine.runtime.state import engine_of
 from hf_exq.engine.step.pages import _Pool
@@ -15,6 +15,7 @@ from hf_exq.ops.experts.cache import caches_of
 from hf_exq.ops.launch import lending, pinned
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.placement import budget, pinning
+from hf_exq.placement.caching import expert_cache_statistics
 from tests.adapters.cases import add
 from tests.engine.models import prompts, slow_path_lines
 from tests.kernels import gpu, kernels, on_both_matmuls  # noqa: F401
