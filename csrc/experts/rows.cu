@@ -24,8 +24,9 @@ __global__ void __launch_bounds__(kThreads) gather(const __grid_constant__ ExqEx
   }
 }
 
-// A thread writes 8 adjacent values. It adds in the order of the choices, so that results repeat.
-template <class T>
+// A thread writes 8 adjacent values. It adds in the order of the choices, so that results repeat. `AtOnce` loads
+// are in flight, including rows that turn out to have no expert.
+template <class T, int AtOnce>
 __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ ExqCombine args) {
   let_next_kernel_start();
   wait_for_previous_kernel();
@@ -44,21 +45,20 @@ __global__ void __launch_bounds__(kThreads) combine(const __grid_constant__ ExqC
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] += weight * to_float(values.at[i]);
   };
-  constexpr int kAtOnce = 8;  // loads in flight, including rows that turn out to have no expert
 #pragma unroll 1
-  for (int done = 0; done < args.k; done += kAtOnce) {
-    Vector<T, 8> results[kAtOnce];
-    float weights[kAtOnce];
-    unsigned experts[kAtOnce];
+  for (int done = 0; done < args.k; done += AtOnce) {
+    Vector<T, 8> results[AtOnce];
+    float weights[AtOnce];
+    unsigned experts[AtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
+    for (int i = 0; i < AtOnce; ++i) {
       const int choice = token * args.k + min(done + i, args.k - 1);
       const int row = args.places ? args.places[choice] : choice;
       results[i] = vector_at<8>(static_cast<const T*>(args.results) + row * args.results_stride + column);
       weights[i] = args.weights ? read_early(args.weights + choice) : 1, experts[i] = args.choices.experts[choice];
     }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
+    for (int i = 0; i < AtOnce; ++i) {
       const bool counts = done + i < args.k && experts[i] < unsigned(args.choices.expert_count);
       add(counts ? weights[i] : 0, counts ? results[i] : Vector<T, 8>{});
     }
@@ -83,5 +83,8 @@ int exq_expert_gather(const ExqQueue* queue, const ExqExpertGather* args) {
 int exq_combine(const ExqQueue* queue, const ExqCombine* args) {
   const int threads = args->choices.count <= kFewChoices ? kFewestThreads : kThreads;
   const Grid grid{dim3(args->choices.count / args->k, ceil_div(args->width, 8 * threads)), threads};
-  return with_dtype(args->dtype, [&](auto dtype) { return launch<combine<decltype(dtype)>>(*queue, grid, *args); });
+  return with_dtype(args->dtype, [&](auto dtype) {
+    using T = decltype(dtype);
+    return args->k <= 4 ? launch<combine<T, 4>>(*queue, grid, *args) : launch<combine<T, 8>>(*queue, grid, *args);
+  });
 }

@@ -9,12 +9,27 @@
 namespace exq::latent {
 namespace {
 
+constexpr int kFewBlocks = 128;  // With more, a few blocks would take too long to prefetch for all.
 constexpr int kWarps = 8, kThreads = 32 * kWarps, kMostTiles = EXQ_MAX_PLAIN / kTile;
 
 template <class T>
 using WeightRow = Vector<T, kStage + 8>;  // It is padded against bank conflicts.
 
 __host__ __device__ constexpr int row_warps(int shared_percent) { return shared_percent == kAllShared ? 2 : kWarps; }
+
+// After a narrow matmul, few blocks start early. The first ones bring all heads' key rows into L2 for the others.
+__device__ inline void prefetch_keys(const ExqFold& args, int block) {
+  constexpr int kBlocks = 4;
+  const ExqWeights& weights = args.expansion.weights;
+  if (block >= kBlocks || args.expansion.is_scratch) return;
+#pragma unroll 1
+  for (int head = block; head < args.heads.count; head += kBlocks) {
+    const char* const first = Tile(weights, head * (args.heads.plain + args.heads.value) / kTile, false).codes(weights);
+#pragma unroll 1
+    for (int at = 128 * threadIdx.x; at < args.heads.plain / kTile * weights.tile_bytes; at += 128 * kThreads)
+      prefetch_to_l2(first + at);
+  }
+}
 
 template <class T, class Values, int SharedPercent>
 __global__ void __launch_bounds__(kThreads, 2) fold(const __grid_constant__ ExqFold args) {
@@ -33,6 +48,8 @@ __global__ void __launch_bounds__(kThreads, 2) fold(const __grid_constant__ ExqF
   const int first_row = block / stages / heads.count * args.block_rows;
   const int end_row = min(args.rows, first_row + args.block_rows);
   const int warp = uniform_warp_index(), lane = lane_index(), q = lane / 4, t = lane % 4, tiles = heads.plain / kTile;
+
+  if (SharedPercent != kAllShared && args.heads.count * stages <= kFewBlocks) prefetch_keys(args, block);
 
   // The weights' rows are interleaved, so that a lane can load 8 adjacent values of a query.
   auto* const staged = reinterpret_cast<WeightRow<T>*>(dynamic_shared());
