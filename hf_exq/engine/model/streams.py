@@ -85,6 +85,7 @@ def read_ngrams(read: Reader, module: Any) -> NgramLayer:
 def mix_streams(step: Step, mix: StreamMix, given: Sum, into: torch.Tensor | None = None) -> tuple[torch.Tensor, Sum]:
     """Returns a part's input, and the streams that await its output. `into` can take the input and then the streams."""
     queue, (rows, size), dtype = step.queue, given.values.shape, given.values.dtype
+    summed: torch.Tensor | None
     if into is not None:
         out, summed = into.tensor_split([size // mix.streams], dim=1)
     else:

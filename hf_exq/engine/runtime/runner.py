@@ -23,7 +23,7 @@ from hf_exq.ops.launch.graph import Graph
 from hf_exq.ops.launch.library import Library
 from hf_exq.ops.launch.queue import Queue, SideStream
 from hf_exq.ops.linear import lora
-from hf_exq.ops.rowwise import rms_norm
+from hf_exq.ops.rowwise import Norm, rms_norm
 
 # A graph's step is padded to one of these token counts. Larger steps need no graph, as the host keeps ahead of them.
 DECODE_BUCKETS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -121,6 +121,7 @@ class Runner:
                 model, partition, segments, given, last_only and partition == len(self._later), layer_inputs
             )
         if decoder.norm_is_apart:
+            assert isinstance(decoder.norm, Norm)
             hidden = rms_norm(Queue(decoder.norm_kernels), hidden.to(decoder.norm_kernels.device), decoder.norm)
         return hidden.to(self.kernels.device)
 

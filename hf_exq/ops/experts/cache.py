@@ -191,7 +191,9 @@ class ExpertCache(lending.Loan):
         try:
             with contextlib.suppress(torch.OutOfMemoryError), torch.inference_mode(False):
                 while has_room():
-                    slab = torch.empty(self._slab_bytes(self._undealt[-1]), dtype=torch.uint8, device=self._ages.device)
+                    before = memory.held_bytes(device := self.kernels.device)[1]
+                    slab = torch.empty(self._slab_bytes(self._undealt[-1]), dtype=torch.uint8, device=device)
+                    size -= max(0, memory.held_bytes(device)[1] - before - len(slab))  # torch may give a larger block.
                     self._slabs.append(_Slab(slab, self._undealt.pop()))
                     self.held += len(slab)
         finally:
