@@ -90,6 +90,7 @@ class LoadCalibration:
             return []
 
     def run(self, model: Any, loader: Loader, measure: Measure) -> None:
+        measure = functools.cache(measure)
         is_thorough = self._is_thorough(model, loader.plan, measure)
         budget = Budget(self.tokens, 1) if self._batches else self._budget(is_thorough, _is_on_gpu(model, loader.plan))
         memory = None if is_sharded(model) else measure(budget.tokens)  # Ranks must divide the work alike.

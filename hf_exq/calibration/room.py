@@ -45,9 +45,8 @@ class Room(NamedTuple):
         rows = memory.free // 2 // (4 * layers * keys * budget.length)
         batch_tokens = memory.spare // 2 // (ACTIVATION_BYTES * WIDEST_MLP * hidden)
         fitted = _doubled(1, min(rows, MOST_ROWS)), _doubled(BATCH_TOKENS, min(batch_tokens, MOST_BATCH_TOKENS))
-        state_bytes = (
-            4 * budget.tokens * hidden * getattr(config, "hc_count", 1)
-        )  # Qwen4's residual is that much wider.
+        streams = getattr(config, "hc_count", 1)  # Qwen4's residual is that much wider.
+        state_bytes = 4 * budget.tokens * hidden * streams
         return cls(*fitted, memory.spare // 2 > 2 * state_bytes, memory.to_park)
 
 

@@ -167,10 +167,8 @@ class MappedTable(TableShape):
 
     def _read_runs(self, places: list[tuple[_OpenFile, int]], rows: int) -> torch.Tensor:
         """Reads `rows` rows from each place."""
-        data, size = (
-            torch.empty((len(places) * rows, self.row_bytes), dtype=torch.uint8, device="cpu"),
-            rows * self.row_bytes,
-        )
+        data = torch.empty((len(places) * rows, self.row_bytes), dtype=torch.uint8, device="cpu")
+        size = rows * self.row_bytes
         memory = data.view(-1).numpy().data
         for at, (file, offset) in enumerate(places):
             file.read_into(memory[at * size : (at + 1) * size], offset)

@@ -80,12 +80,10 @@ def _inside_trl(module: Any) -> Any:
 
 
 def _is_idle(hook: Any) -> bool:
-    """Whether the hook is known to change no value. Gradient checkpointing adds the last of these."""
+    """Whether the hook is known to change no value."""
     origin = origin_of(hook.func if type(hook) is functools.partial else hook)
-    return origin.module in (_HIDDEN_STATE_RECORDER, _MAKES_ROOM) or origin == (
-        "transformers.modeling_utils",
-        _INPUT_GRADIENTS,
-    )
+    is_checkpointing = origin == ("transformers.modeling_utils", _INPUT_GRADIENTS)
+    return is_checkpointing or origin.module in (_HIDDEN_STATE_RECORDER, _MAKES_ROOM)
 
 
 def is_hooked(module: Any, understood_hooks: Container[Any] = ()) -> bool:

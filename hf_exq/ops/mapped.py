@@ -80,10 +80,8 @@ class Lookup:
 
     def rows(self) -> torch.Tensor:
         """Returns [len(ids), width], with zeros for a negative id. Call it once."""
-        mailbox, out = (
-            vars(self).pop("_mailbox"),
-            self._queue.empty((len(self._ids), self._arguments.width), self._dtype),
-        )
+        mailbox = vars(self).pop("_mailbox")
+        out = self._queue.empty((len(self._ids), self._arguments.width), self._dtype)
         if len(out):
             self._arguments.out = out.data_ptr()
             self._queue.run("exq_take_rows", self._arguments)

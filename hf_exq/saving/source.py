@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,15 +27,14 @@ class SourceCheckpoint:
     standalone: frozenset[str]  # the unloaded tensors that lie outside every block and module of the model
     prediction_tensors: Mapping[str, torch.Tensor]  # the unloaded prediction layer, which every save writes
     unbiased: frozenset[str]  # the linear layers that the config builds without a bias
-    # These have defaults, for models that were pickled without them.
-    name: str = ""
-    location: Mapping[str, str] = field(default_factory=dict)  # the Hub options that find its files, but never a token
-    gguf: GgufFile | None = None  # with an absolute path
-    gguf_config: Any = None  # the file's own config, which may take tensors to read and so cannot wait for a save
+    name: str
+    location: Mapping[str, str]  # the Hub options that find its files, but never a token
+    gguf: GgufFile | None  # with an absolute path
+    gguf_config: Any  # the file's own config, which may take tensors to read and so cannot wait for a save
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         patching.prepare("saving")  # Nothing else would install these for an unpickled, dequantized model.
-        vars(self).update({"location": {}} | state)
+        vars(self).update(state)
 
 
 def _owner(key: str) -> str:

@@ -116,10 +116,11 @@ def _run(
     """Returns each block's input if `every_layer`, then the last norm's output; and the routers' outputs."""
     queue, memory, blocks = Queue(description.kernels), description.memory, description.blocks
     overlapping = Queue(description.kernels, overlap=True)
-    width = len(description.norm_weight)
+    width, streams = len(description.norm_weight), getattr(description.norm.part, "streams", 1)
     # The backward reads this copy, whatever the caller does to its embeddings.
-    hidden = first[:, :width].to(description.dtype, memory_format=torch.contiguous_format, copy=True)
-    extras = _by_block(description, batch, first[:, width:])
+    hidden = first[:, : width // streams].to(description.dtype, memory_format=torch.contiguous_format, copy=True)
+    hidden = hidden.repeat(1, streams) if streams > 1 else hidden
+    extras = _by_block(description, batch, first[:, width // streams :])
     plan = memory.plan(batch.tokens, width, is_checkpointed, reserve)
     states, routers, below = [], [], None
     shared: dict[int | None, torch.Tensor] = {}  # for each window, the keys and values that later blocks reuse

@@ -1,5 +1,6 @@
 """Describes and runs a model's layers and last norm. The embedding and the head stay ordinary modules."""
 
+import functools
 import itertools
 import sys
 import weakref
@@ -106,6 +107,13 @@ def _partitions(layers: list[Any]) -> tuple[Partition, ...]:
     return tuple(Partition(kernels, range((own := list(run))[0], own[-1] + 1)) for kernels, run in runs)
 
 
+@functools.cache
+def _repeating(size: int, width: int, device: torch.device) -> torch.Tensor | None:
+    """Returns the order of columns that repeats a row. Graphs hold its address, so it lives for good."""
+    with torch.inference_mode(False):
+        return (torch.arange(width, dtype=torch.int32, device="cpu") % size).to(device) if width > size else None
+
+
 class Decoder:
     """The description of a model's body. It refers to the tensors weakly, and is valid only while its watch holds."""
 
@@ -134,6 +142,7 @@ class Decoder:
         read.device = self.norm_kernels.device
         (self.blocks, self.norm), self.signature = detach((blocks, read_last_norm(read, norm)))
         self.residual_size = self.hidden_size * getattr(self.norm, "streams", 1)
+        self._to_streams = _repeating(self.hidden_size, self.residual_size, self.kernels.device)
         self.norm_is_apart = self.norm_kernels != self.partition_kernels[-1]
         if self.norm_is_apart and isinstance(self.norm, StreamMix):
             raise Unsupported("the streams' last mix is on another device than the last layer")
@@ -159,6 +168,11 @@ class Decoder:
     def can_decode(self, format: PageFormat) -> bool:
         return self._formats[format.bits][1]
 
+    def split_input(self, given: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """Splits a step's input into its embedding or its streams, and the family's extra columns or None."""
+        size = self.residual_size if given.shape[1] >= self.residual_size else self.hidden_size
+        return (given, None) if given.shape[1] == size else (given[:, :size], given[:, size:])
+
     def run(
         self,
         step: Step,
@@ -168,15 +182,15 @@ class Decoder:
     ) -> torch.Tensor:
         """Runs the layers of the step's partition, and then the last norm unless that is on another device.
 
-        `given` may end in a family's extra columns. Each layer's input is appended to `inputs`. If only some rows are
+        `given` is as `split_input` takes it. Each layer's input is appended to `inputs`. If only some rows are
         `wanted`, the others skip the last feed-forward. Several streams follow their last mix in the result, as a
         prediction layer reads them.
         """
-        size = self.residual_size
-        extras: Any = None
-        if given.shape[1] > size:
-            given, extras = given[:, :size], given[:, size:]
-            given = given if isinstance(self.norm, StreamMix) else gather(step.queue, given, size, None, None)
+        size, (given, extras) = self.residual_size, self.split_input(given)
+        if given.shape[1] < size:  # Each stream starts from the embedding.
+            given = gather(step.queue, given, size, self._to_streams, None)
+        elif extras is not None and not isinstance(self.norm, StreamMix):
+            given = gather(step.queue, given, size, None, None)
         hidden, layers = streams.Sum(given), self.partitions[step.partition].layers
         shared: SharedQkv = {}
         lookups = {at: start_ngrams(step, part, at, extras) for at in layers if (part := self.blocks[at].ngrams)}

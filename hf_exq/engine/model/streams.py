@@ -18,15 +18,14 @@ ID_BYTES = 16  # A row's extra columns have these bytes, which start with its to
 
 
 def first_input(body: Any, embedded: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
-    """Starts each stream from the embedding. The n-gram layer gets the tokens' ids in extra columns."""
-    columns = [embedded] * body.config.hc_count
-    if getattr(body.config, "ple_layer_ids", None):
-        ids = next((each for name in ("ple_input_ids", "input_ids") if (each := arguments.get(name)) is not None), None)
-        if ids is None or ids.shape != embedded.shape[:2]:
-            raise Unsupported("the n-gram layer was given no tokens; pass input_ids or ple_input_ids")
-        as_bits = ids.to(embedded.device, torch.int64).flatten().contiguous()[:, None].view(embedded.dtype)
-        columns += [as_bits.unflatten(0, ids.shape)] * (ID_BYTES // 8)
-    return torch.cat(columns, dim=2)
+    """Appends the tokens' ids as extra columns, if the model has an n-gram layer."""
+    if not body.config.ple_layer_ids:
+        return embedded
+    ids = next((each for name in ("ple_input_ids", "input_ids") if (each := arguments.get(name)) is not None), None)
+    if ids is None or ids.shape != embedded.shape[:2]:
+        raise Unsupported("the n-gram layer was given no tokens; pass input_ids or ple_input_ids")
+    as_bits = ids.to(embedded.device, torch.int64).flatten().contiguous()[:, None].view(embedded.dtype)
+    return torch.cat([embedded, *[as_bits.unflatten(0, ids.shape)] * (ID_BYTES // 8)], dim=2)
 
 
 def _norm_of_streams(read: Reader, module: Any) -> Norm:

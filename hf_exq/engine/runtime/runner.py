@@ -114,9 +114,9 @@ class Runner:
         decoder = model.decoder
         if not decoder.is_spread:
             return self._run(model, 0, segments, embedded, last_only, layer_inputs, aside)
-        hidden, extras = embedded.tensor_split([decoder.residual_size], dim=1)
+        hidden, extras = decoder.split_input(embedded)
         for partition, runner in enumerate((self, *self._later)):  # torch's copies order the devices' streams.
-            given = torch.cat([each.to(runner.kernels.device) for each in (hidden, extras)], dim=1)
+            given = torch.cat([each.to(runner.kernels.device) for each in (hidden, extras) if each is not None], dim=1)
             hidden = runner._run(
                 model, partition, segments, given, last_only and partition == len(self._later), layer_inputs
             )

@@ -74,9 +74,7 @@ class PredictionLayer(NamedTuple):
     def join(self, embedded: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """Returns the layer's input, from the rows of `embed` and of a step. Each stream is joined alike."""
         (streams, size), eps = self.hidden_norm.shape, self.body.config.rms_norm_eps
-        tokens = torch.rms_norm(
-            embedded[:, : streams * size].unflatten(1, (-1, size)), [size], self.embedding_norm, eps
-        )
+        tokens = torch.rms_norm(embedded[:, None, :size], [size], self.embedding_norm, eps).expand(-1, streams, -1)
         states = torch.rms_norm(hidden[:, -streams * size :].unflatten(1, (-1, size)), [size], None, eps)
         return torch.nn.functional.linear(
             torch.cat([tokens, states * self.hidden_norm], dim=2), self.projection

@@ -26,6 +26,6 @@ def qwen4(layer: Any, read: Reader) -> Block:
     return Block(mixes[0], mixer, mixes[1], feed_forward, ngrams=ngrams)
 
 
-_QWEN4 = Family("Qwen4", qwen4, norm_offset=1, first_input=first_input, members={"norm": "hyper_connection_mixer"})
-_MIXTURE = _QWEN4._replace(name="Qwen4Moe", arguments=frozenset({"ple_input_ids"}))
+_QWEN4 = Family("Qwen4", qwen4, norm_offset=1, members={"norm": "hyper_connection_mixer"})
+_MIXTURE = _QWEN4._replace(name="Qwen4Moe", first_input=first_input, arguments=frozenset({"ple_input_ids"}))
 FAMILIES = {"qwen4": _QWEN4, "qwen4_moe": _MIXTURE, "qwen4_exp": _MIXTURE._replace(name="Qwen4Exp")}

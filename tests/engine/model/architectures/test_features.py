@@ -114,8 +114,8 @@ def assert_features_matter(monkeypatch, model, inputs, is_tested):
     features = features_in(family)
     if name.startswith("gemma4") and not getattr(config, "hidden_size_per_layer_input", 0):
         features.remove("Family.first_input")  # it only adds the per-layer embeddings, which this model lacks
-    if name.startswith("qwen4"):
-        features.remove("Family.first_input")  # it makes the streams, so nothing runs without it
+    if name.startswith("qwen4_"):
+        features.remove("Family.first_input")  # it gives the n-gram layer its tokens, so nothing runs without it
 
     def generate_without(feature):
         def describe(layer, read):
