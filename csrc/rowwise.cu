@@ -72,30 +72,59 @@ __global__ void __launch_bounds__(kMaxThreads) gather_staged(const __grid_consta
   }
 }
 
-// A block takes a whole row, so that it can work in place.
+// A block takes a whole row, so that it can work in place. Most rows fit the registers, and are read only once.
 template <class T, int SharedPercent>
 __global__ void __launch_bounds__(kMaxThreads) blend(const __grid_constant__ ExqBlend args) {
+  constexpr int kHeld = 2;
   let_next_kernel_start();
-  const T *norm = static_cast<const T*>(args.norm), *residual = static_cast<const T*>(args.residual);
-  const int first = 8 * threadIdx.x, step = 8 * blockDim.x;
-#pragma unroll 1
-  for (int column = first; norm && column < args.width; column += step) prefetch_to_l2(norm + column);
+  const int step = 8 * blockDim.x;
+  int first = 8 * threadIdx.x;
+  auto fetch = [&](Vector<T, 8>(&to)[kHeld], const void* rows, int64_t stride, int from) {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      const int column = from + i * step;
+      to[i] = {};
+      if (rows && column < args.width) to[i] = vector_at<8>(static_cast<const T*>(rows) + blockIdx.x * stride + column);
+    }
+  };
+  Vector<T, 8> weights[kHeld], values[kHeld], stream[kHeld];
+  fetch(weights, args.norm, 0, first);
   const float stream_scale = args.stream_scale ? read_float<T>(args.stream_scale, args.stream_scale_dtype, 0) : 1;
   wait_for_previous_kernel();
-  const T* x = static_cast<const T*>(args.x) + blockIdx.x * args.x_stride;
-  const float scale = args.scale * (norm ? inverse_rms<2>(x, args.width, args.norm_eps) : 1);
-#pragma unroll 2
-  for (int column = first; column < args.width; column += step) {
-    const int64_t at = blockIdx.x * args.out_stride + column;
-    const Vector<T, 8> weights = norm ? vector_at<8>(norm + column) : Vector<T, 8>{};
-    const Vector<T, 8> stream = residual ? vector_at<8>(residual + at) : Vector<T, 8>{};
-    Vector<T, 8> values = vector_at<8>(x + column);
+  fetch(values, args.x, args.x_stride, first), fetch(stream, args.residual, args.out_stride, first);
+  float scale = args.scale;
+  if (args.norm) {
+    float squares = 0;
+    auto add_squares = [&](const Vector<T, 8>(&held)[kHeld]) {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float gain = norm ? to_float(weights.at[i]) + args.norm_offset : 1;
-      values.at[i] = from_float<T>((to_float(stream.at[i]) + to_float(values.at[i]) * scale * gain) * stream_scale);
+      for (int i = 0; i < 8 * kHeld; ++i) squares += to_float(held[i / 8].at[i % 8]) * to_float(held[i / 8].at[i % 8]);
+    };
+    add_squares(values);
+#pragma unroll 1
+    for (int later = first + kHeld * step; later < args.width; later += kHeld * step) {
+      Vector<T, 8> more[kHeld];
+      fetch(more, args.x, args.x_stride, later);
+      add_squares(more);
     }
-    vector_at<8>(static_cast<T*>(args.out) + at) = values;
+    scale *= rsqrtf(block_reduce(squares, Add()) / args.width + args.norm_eps);
+  }
+#pragma unroll 1
+  for (;;) {
+#pragma unroll
+    for (int held = 0; held < kHeld; ++held) {
+      Vector<T, 8> result;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const float gain = args.norm ? to_float(weights[held].at[i]) + args.norm_offset : 1;
+        result.at[i] =
+            from_float<T>((to_float(stream[held].at[i]) + to_float(values[held].at[i]) * scale * gain) * stream_scale);
+      }
+      if (const int column = first + held * step; column < args.width)
+        vector_at<8>(static_cast<T*>(args.out) + blockIdx.x * args.out_stride + column) = result;
+    }
+    if ((first += kHeld * step) >= args.width) return;
+    fetch(weights, args.norm, 0, first);
+    fetch(values, args.x, args.x_stride, first), fetch(stream, args.residual, args.out_stride, first);
   }
 }
 
