@@ -48,15 +48,19 @@ __device__ Threshold find_threshold(const uint32_t* scores, int count, int wante
   while (threshold.shift > 0 && !threshold.takes_all_ties) {
     const int shift = max(0, threshold.shift - kDigitBits);
     const uint32_t lowest = threshold.prefix << (threshold.shift - shift);
+    int bin = 0, run = 0;  // Atomics on one bin take turns, so a thread adds a run of alike scores at once.
 #pragma unroll 4
     for (int first = 4 * threadIdx.x; first < count; first += 128 * Warps) {
       const Vector<uint32_t, 4> four = vector_at<4>(scores + first);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (first + i < count && four.at[i] >> threshold.shift == threshold.prefix)
-          atomicAdd(&bins[(four.at[i] >> shift) - lowest], 1);
+        if (first + i >= count || four.at[i] >> threshold.shift != threshold.prefix) continue;
+        const int own = (four.at[i] >> shift) - lowest;
+        if (run && own != bin) atomicAdd(&bins[bin], run), run = 0;
+        bin = own, ++run;
       }
     }
+    if (run) atomicAdd(&bins[bin], run);
     __syncthreads();
 
     const Vector<int, kEach> own = own_bins;
