@@ -51,14 +51,14 @@ def tensor_ranges(file: BinaryIO) -> dict[str, range]:
         return {}
 
 
-def open_safetensors(path: Any, framework: str = "pt", *args: Any, **options: Any) -> Any:
+def open_safetensors(path: Any, framework: str = "pt", *args: Any, opener: Any = safe_open, **options: Any) -> Any:
     """As `safe_open`, but also for a file larger than the host's memory, which Linux refuses to map for torch."""
     try:
-        return safe_open(path, framework, *args, **options)
+        return opener(path, framework, *args, **options)
     except RuntimeError as error:
         if "unable to mmap" not in str(error):
             raise
-        return safe_open(path, framework, *args, **options | {"backend": "pread"})
+        return opener(path, framework, *args, **options | {"backend": "pread"})
 
 
 def _first_cut_tensor(path: Path) -> str | None:

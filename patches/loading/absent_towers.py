@@ -19,10 +19,10 @@ def install(patch: Patcher) -> None:
     stock = PreTrainedModel.post_init
 
     @functools.wraps(stock)
-    def post_init(self: Any) -> None:
+    def post_init(self: Any, *args: Any, **kwargs: Any) -> Any:
         for name in getattr(self.config, ABSENT_MODULES, ()):
             if hasattr(self, name):
                 setattr(self, name, AbsentTower())
-        stock(self)
+        return stock(self, *args, **kwargs)
 
     patch(PreTrainedModel, "post_init", post_init)

@@ -55,4 +55,4 @@ def install(patch: Patcher) -> None:
 
     patch(modeling_utils, "_get_resolved_checkpoint_files", resolve, reads=_READS)
     patch.needs(modeling_utils, "safe_open")
-    patch(modeling_utils, "safe_open", open_safetensors)
+    patch(modeling_utils, "safe_open", functools.partial(open_safetensors, opener=modeling_utils.safe_open))
