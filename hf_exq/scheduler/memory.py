@@ -3,6 +3,7 @@
 import bisect
 import weakref
 
+from hf_exq.engine.model.decoder import Decoder
 from hf_exq.engine.step.pages import Page, PageFormat, Sequence
 from hf_exq.ops.launch import lending
 from hf_exq.ops.layout import ceil_div
@@ -12,15 +13,15 @@ SPARE_BYTES = 1 << 30
 MOST_TOKENS = 1 << 30
 
 
-def free_bytes(format: PageFormat) -> int:
+def free_bytes(decoder: Decoder) -> int:
     """Returns the free memory of the fullest device, as if it had to hold every page. Lent memory is free."""
-    rooms = [(kernels, lending.room(kernels.device)) for kernels in format.partitions]
+    rooms = [(kernels, lending.room(kernels.device, decoder.expert_caches)) for kernels in decoder.partition_kernels]
     return min(kernels.free_bytes() if room is None else room for kernels, room in rooms)
 
 
-def default_budget(format: PageFormat) -> int:
-    free = free_bytes(format)
-    if any(lending.room(kernels.device) is not None for kernels in format.partitions):
+def default_budget(decoder: Decoder) -> int:
+    free = free_bytes(decoder)
+    if decoder.expert_caches:
         return free // 2  # Finished sequences fill any budget, and would leave no room for the experts' cache.
     return int(max(free * FREE_SHARE - SPARE_BYTES, free / 2))
 

@@ -23,9 +23,9 @@ from hf_exq.scheduler.settings import other_setting, sampling_of, token_set
 def _limits(model: EngineModel, sizes: Any) -> SchedulerLimits:
     """`sizes` is a ContinuousBatchingConfig, whose fields differ between releases, or None."""
     given = {name: value for name, value in (vars(sizes) if sizes else {}).items() if value is not None}
-    budget = default_budget(model.format)
+    budget = default_budget(model.decoder)
     if "max_memory_percent" in given:
-        budget = int(free_bytes(model.format) * given["max_memory_percent"])
+        budget = int(free_bytes(model.decoder) * given["max_memory_percent"])
     if "num_blocks" in given:
         tokens = given["num_blocks"] * given.get("block_size", given.get("page_size"))
         budget = (tokens // model.format.page_tokens + 1) * sum(model.format.page_bytes)

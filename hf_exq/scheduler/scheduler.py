@@ -53,7 +53,7 @@ class Scheduler:
         self._model, self._runner, self._limits, self._drafting = model, runner, limits, drafting
         self._kv, self._tower = KvBudget(model.format, limits.step_tokens), Tower(model)
         self.prefixes = PrefixCache(model.format, limits.reuse_step)
-        self._budget = self._ceiling = limits.kv_bytes or default_budget(model.format)
+        self._budget = self._ceiling = limits.kv_bytes or default_budget(model.decoder)
         self._longest = self._kv.longest(self._budget)  # the limit on prompt and answer together
         self.adapters: ResidentAdapters | None = None
         if model.slots:

@@ -15,6 +15,7 @@ from hf_exq.engine.model.watch import Watch
 from hf_exq.nn import lora
 from hf_exq.nn.linear import PackedLayer
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_unsharded
+from hf_exq.ops.experts.cache import caches_of
 from hf_exq.ops.launch import library
 from hf_exq.training.layers import TrainingReader
 from hf_exq.training.memory import Memory
@@ -53,7 +54,7 @@ class Description:
         self.blocks = [read.layer(block) for block in read.blocks(body.layers)]
         self.norm = read.layer(last := read_last_norm(read, read.family.member(body, "norm")))
         self.norm_weight = (last.norm if isinstance(last, StreamMix) else last).weight  # as wide as all the streams
-        self.memory = Memory(self.kernels, self.blocks)
+        self.memory = Memory(self.kernels, self.blocks, caches_of(body.layers.parameters()))
 
 
 class _Known:

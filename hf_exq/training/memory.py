@@ -1,7 +1,7 @@
 """Decides what a step keeps, recomputes and moves to the host, and gives up more whenever memory runs out."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
@@ -82,7 +82,8 @@ class Held:
 
 
 class Memory:
-    def __init__(self, kernels: Library, blocks: Sequence[Layer]) -> None:
+    def __init__(self, kernels: Library, blocks: Sequence[Layer], caches: Iterable[lending.Loan]) -> None:
+        self._caches = weakref.WeakSet(caches)  # those of the model's experts
         self._kernels, self._stream, self._count = kernels, kernels.new_stream(), len(blocks)
         self._sizes = _Sizes(*map(max, zip(*(_Sizes.of(block.part) for block in blocks), strict=True)))
         self._gradient_bytes = sum(each.nbytes for block in blocks for each in block.trained)
@@ -111,7 +112,7 @@ class Memory:
     def _fitted(self, tokens: int, each: int, reserve: int) -> Plan:
         """`each` is the size of one block's input."""
         sizes, device = self._sizes, self._kernels.device
-        free = room = lending.room(device)
+        free = room = lending.room(device, self._caches)
         if free is None:
             free = self._kernels.free_bytes()
             free = min(free, allowed_bytes(device)) if device.type == "cuda" else free

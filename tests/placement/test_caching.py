@@ -16,6 +16,7 @@ from hf_exq.ops.launch import lending, pinned
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.placement import budget, pinning
 from hf_exq.placement.caching import expert_cache_statistics
+from hf_exq.scheduler.memory import default_budget
 from tests.adapters.cases import add
 from tests.engine.models import prompts, slow_path_lines
 from tests.kernels import gpu, kernels, on_both_matmuls  # noqa: F401
@@ -81,6 +82,14 @@ def test_it_follows_the_weights_and_dies_with_them(pair):
     for each in (model, whole):
         each._apply(torch.clone)  # as a move to another device does
     assert new_hits(model, whole) == 0 and gc.collect() >= 0 and cache() is None
+
+
+def test_its_limit_is_not_another_models(pair):
+    model, whole = pair
+    assert new_hits(model, whole)
+    (cache,) = caches_of(model.parameters())
+    own, other = (default_budget(engine_of(each).describe(each.model)[0]) for each in pair)
+    assert 0 < own <= cache.room() // 2 and other > 100 * cache.room()
 
 
 @on_both_matmuls

@@ -78,7 +78,7 @@ def test_with_checkpointing_it_keeps_what_fits(kernels, monkeypatch, trainee):
 def test_beside_cached_experts_it_keeps_nothing_and_avoids_chunks(monkeypatch, trainee):
     model, batch, expected, peak = trainee
     model.gradient_checkpointing_enable()
-    monkeypatch.setattr(memory.lending, "room", lambda _: int(0.55 * peak))
+    monkeypatch.setattr(memory.lending, "room", lambda *_: int(0.55 * peak))
     plans = plans_of(monkeypatch)
     with Card(model, 0.55 * peak) as card:
         assert_close(gradients(model, batch), expected, 0.004)

@@ -28,6 +28,7 @@ from hf_exq.nn.mapped import MappedEmbedding
 from hf_exq.nn.provenance import code_of_function
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, is_only_placed, require_stock
 from hf_exq.ops import streams
+from hf_exq.ops.experts.cache import caches_of
 from hf_exq.ops.experts.lora import CopyPlan
 from hf_exq.ops.launch import library
 from hf_exq.ops.launch.shapes import split_places, tile_blocks
@@ -149,6 +150,7 @@ class Decoder:
         self.family, self.rotary, self.lora_layers = family, read.rotary, LoraLayers(read.lora_layers)
         self.linears = [weakref.ref(each) for each in read.linears]
         self.tables = [block.ngrams.table for block in self.blocks if block.ngrams]
+        self.expert_caches = weakref.WeakSet(caches_of(body.layers.parameters()))
         self.copy_plans = [CopyPlan(expert_terms(self.blocks[own.start : own.stop])) for _, own in self.partitions]
         self._cached = [block.cached for block in self.blocks]
         self.attention_heads = [heads for block in self.blocks if (heads := block.heads)]

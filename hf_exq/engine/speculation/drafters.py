@@ -15,7 +15,6 @@ import torch
 
 from hf_exq.engine.runtime.runner import StepModel
 from hf_exq.engine.step.pages import PageFormat, Sequence
-from hf_exq.ops.launch import lending
 from hf_exq.ops.launch.library import Library
 
 MAX_DRAFTS = 7  # With the token before them, they fill the narrowest matmul.
@@ -36,7 +35,7 @@ class Costs(NamedTuple):
         costs = cls(most=most)
         if any(hasattr(block.feed_forward, "experts") for block in model.decoder.blocks):
             # Each token reads its own experts, and some of those may have to cross the bus.
-            costs = costs._replace(draft=0.6 if lending.is_lent(model.decoder.kernels.device) else 0.25)
+            costs = costs._replace(draft=0.6 if model.decoder.expert_caches else 0.25)
         if state_bytes := model.format.state_bytes:
             costs = costs._replace(draft=costs.draft + 0.02, most=min(most, max(1, STATES_BYTES // state_bytes)))
         return costs

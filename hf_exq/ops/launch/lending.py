@@ -7,7 +7,7 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -162,10 +162,7 @@ def recall(device: torch.device) -> bool:
     return found
 
 
-def room(device: torch.device) -> int | None:
-    """Returns the bytes that work can have if it takes back all that is lent, or None if there is no borrower."""
-    return max((max(0, loan.room() - loan.terms.margin // 2) for loan in _on(device)), default=None)
-
-
-def is_lent(device: torch.device) -> bool:
-    return bool(list(_on(device)))
+def room(device: torch.device, loans: Container[Loan]) -> int | None:
+    """Returns the bytes that a model can have if it takes back its `loans`, or None if it has none on the device."""
+    own = (loan for loan in _on(device) if loan in loans)
+    return max((max(0, loan.room() - loan.terms.margin // 2) for loan in own), default=None)
