@@ -12,11 +12,11 @@ import torch
 from hf_exq.engine.model.adapters import AdapterTable
 from hf_exq.engine.model.decoder import Decoder
 from hf_exq.engine.model.rotary import MAX_TABLES
-from hf_exq.engine.step.batch import TOKEN_BYTES, Batch, Offsets, Segment
+from hf_exq.engine.step.batch import Batch, Offsets, Segment
 from hf_exq.engine.step.context import QueryTiles, Step
 from hf_exq.engine.step.pages import PageFormat
 from hf_exq.ops.attention import long_runs
-from hf_exq.ops.attention.paged import MAX_HEAD_SIZE
+from hf_exq.ops.attention.paged import MAX_HEAD_SIZE, TOKEN_BYTES
 from hf_exq.ops.experts.lora import Copies
 from hf_exq.ops.launch import abi, lending
 from hf_exq.ops.launch.graph import Graph

@@ -3,18 +3,18 @@
 import functools
 import itertools
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from collections.abc import Sequence as Items
 from typing import NamedTuple
 
 from hf_exq.engine.step.pages import LayerPlace, PageFormat, Sequence
-from hf_exq.ops.attention.paged import Tokens
+from hf_exq.ops.attention.paged import TOKEN_BYTES, Tokens
 from hf_exq.ops.launch.shapes import MOST_SPLITS
 from hf_exq.ops.linear import lora
 from hf_exq.ops.recurrence import States
 
 FEWEST_SPLIT_KEYS = 128
-TOKEN_BYTES, TILE_BYTES, STATE_BYTES = 16, 48, 24  # the sizes of abi.Token, abi.QueryTile and abi.StateToken
+TILE_BYTES, STATE_BYTES = 48, 24  # the sizes of abi.QueryTile and abi.StateToken
 _HEADER_BYTES = 16  # The header holds the number of query tiles.
 _FILLER = array("i", (0, -1, 0, 0))
 _PADDING, _NO_INDEX = 1 << 32, (1 << 32) - 1  # flags in the last word of an abi.StateToken
@@ -45,6 +45,12 @@ class LongRun(NamedTuple):
 
     rows: slice
     past: range  # the slots before them that are not padding
+
+
+def rows_outside(runs: Iterable[LongRun], count: int) -> list[slice]:
+    """Returns the stretches of a step's `count` rows that lie before, between and after the runs."""
+    edges = [0, *(edge for run in runs for edge in (run.rows.start, run.rows.stop)), count]
+    return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
 
 
 class Offsets(NamedTuple):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from hf_exq.engine.step.batch import TOKEN_BYTES, LongRun
+from hf_exq.engine.step.batch import LongRun
 from hf_exq.engine.step.pages import PageFormat
 from hf_exq.ops.attention import long_runs, paged
 from hf_exq.ops.attention.paged import Heads, Tokens
@@ -48,8 +48,7 @@ class Step(NamedTuple):
         paged.append(queue, qkv, heads, pages, tokens)
 
         def attend_long(run: LongRun) -> torch.Tensor:
-            token = tokens.tokens + run.rows.start * TOKEN_BYTES
-            return long_runs.attend(queue, qkv[run.rows], heads, pages, token, run.past)
+            return long_runs.attend(queue, qkv[run.rows], heads, pages, tokens.address_of(run.rows.start), run.past)
 
         if self.tiles is None and len(self.long_runs) == 1:
             return attend_long(self.long_runs[0])

@@ -21,7 +21,6 @@ MAX_LATENT, MAX_ROTARY, MAX_PLAIN, MAX_STAGES, BUFFER_KEYS = (
 FEW_QUERIES, MANY_QUERIES = 32, 64  # the two sizes of a block that attends
 RESIDENT_BLOCKS = 2  # blocks that fold or unfold on one multiprocessor; but one that unfolds few rows is alone
 STEP_SPLITS = 40  # On an H100, merging this many splits of a token takes as long as attending on one buffer.
-_TOKEN_BYTES = len(bytes(abi.Token()))
 
 
 class LatentHeads(NamedTuple):
@@ -89,15 +88,12 @@ class Rows(NamedTuple):
     pages: Any
     tokens: Tokens
 
-    def token_at(self, row: int) -> int:
-        return self.tokens.tokens + row * _TOKEN_BYTES
-
     def described(self, own: slice) -> Any:
         heads, queries, compressed = self.heads, self.queries[own], self.compressed[own]
         return abi.Fold(
             heads=heads.described(queries.dtype),
             pages=self.pages,
-            tokens=self.token_at(own.start),
+            tokens=self.tokens.address_of(own.start),
             frequencies=self.tokens.frequencies,
             queries=queries.data_ptr(),
             compressed=compressed.data_ptr(),
@@ -120,7 +116,7 @@ def append(queue: Queue, rows: Rows, own: slice) -> None:
 def read_entries(queue: Queue, rows: Rows, row: int, slots: range) -> torch.Tensor:
     """Returns the entries at some slots of that row's sequence."""
     entries = queue.empty((1, 1, len(slots), rows.heads.entry_size), rows.queries.dtype)
-    transfer(queue, FROM_PAGES, rows.pages, rows.token_at(row), slots.start, *entries.chunk(2, dim=3))
+    transfer(queue, FROM_PAGES, rows.pages, rows.tokens.address_of(row), slots.start, *entries.chunk(2, dim=3))
     return entries[0, 0]
 
 

@@ -16,6 +16,7 @@ UNQUANTIZED = 16
 MAX_HEAD_SIZE = abi.CONSTANTS["MAX_HEAD_SIZE"]
 PLAIN_HEAD_SIZE = abi.CONSTANTS["PLAIN_HEAD_SIZE"]
 QUERY_TILE = abi.CONSTANTS["QUERY_TILE"]
+TOKEN_BYTES = 16  # the size of abi.Token
 FLASH_HEAD_SIZE = 256  # the widest head that torch's FlashAttention takes
 SPATIAL_PAIRS = 64  # the most that `Heads.axes` has bits for
 TO_PAGES, FROM_PAGES, UNPACKED_FROM_PAGES = (
@@ -151,6 +152,10 @@ class Tokens(NamedTuple):
     tile_count: int = 0
     tiles: int = 0  # abi.QueryTile
     spatial: int = 0  # each row's height and width, if any differs from its position
+
+    def address_of(self, row: int) -> int:
+        """Returns the address of a row's abi.Token."""
+        return self.tokens + row * TOKEN_BYTES
 
 
 def entry_bytes(size: int, bits: int) -> int:

@@ -9,6 +9,7 @@ import pytest
 
 from hf_exq.build.cuda_build import SOURCES
 from hf_exq.engine.step import batch
+from hf_exq.ops.attention import paged
 from hf_exq.ops.launch import abi
 from hf_exq.ops.linear import lora
 from tests.weights import BLOCKS
@@ -48,6 +49,6 @@ def test_every_kernel_is_bound():
 
 
 def test_what_is_packed_by_hand():
-    assert (ctypes.sizeof(abi.Token), ctypes.sizeof(abi.QueryTile)) == (batch.TOKEN_BYTES, batch.TILE_BYTES)
+    assert (ctypes.sizeof(abi.Token), ctypes.sizeof(abi.QueryTile)) == (paged.TOKEN_BYTES, batch.TILE_BYTES)
     expected = abi.BandList(1, 0), abi.Band(1, -1, 0xFFFE), abi.BandList(1, 1), abi.Band(1, -1, 1)
     assert lora.pack_mix([(1, range(1, 17))], [[], [-1]], 17, 1) == b"".join(map(bytes, expected))

@@ -12,7 +12,7 @@ from transformers import cache_utils
 
 from hf_exq.engine.calls.history import History
 from hf_exq.engine.calls.layers.keys import PagedKeys
-from hf_exq.engine.calls.layers.paged import OTHER_TENSORS, serves, stock_attribute
+from hf_exq.engine.calls.layers.paged import require_tensor, serves, stock_attribute
 from hf_exq.engine.step.pages import PageFormat
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops.attention import paged, sparse
@@ -73,12 +73,6 @@ def _counts(history: History, layer: int, lengths: range) -> tuple[torch.Tensor,
     return firsts, (torch.arange(lengths.start, lengths.stop, device=device).minimum(ends) - firsts).clamp(min=0)
 
 
-def _require(tensor: torch.Tensor | None, shape: tuple[int, ...], format: PageFormat, layer: int) -> None:
-    expected = shape, format.dtype, format.home_of(layer).device
-    if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != expected:
-        raise Unsupported(OTHER_TENSORS)
-
-
 def _stock(name: str) -> list[type]:
     return [getattr(cache_utils, name)] if hasattr(cache_utils, name) else []
 
@@ -95,10 +89,10 @@ class PagedGroups(PagedKeys):
         columns, shape = super().check(layer, format, index, rows, length), format.layers[index].shape
         if any(layer.compression_history.values()):
             raise Unsupported("the cache has recorded tokens that have not been cropped yet")
-        _require(
+        require_tensor(
             layer.compressed_states.get(STREAM), (rows, ceil_div(length, shape.group), shape.index_size), format, index
         )
-        _require(
+        require_tensor(
             layer.compression_tails.get(STREAM), (rows, shape.group, shape.index_size + 4 * shape.pairs), format, index
         )
         return columns
@@ -155,7 +149,7 @@ class PagedIndexKeys(PagedKeys):
     @classmethod
     def check(cls, layer: Any, format: PageFormat, index: int, rows: int, length: int) -> int:
         columns = super().check(layer, format, index, rows, length)
-        _require(layer.indexer_keys, (rows, length, format.layers[index].shape.index_size), format, index)
+        require_tensor(layer.indexer_keys, (rows, length, format.layers[index].shape.index_size), format, index)
         return columns
 
     @classmethod

@@ -10,7 +10,7 @@ from transformers.cache_utils import DynamicLayer
 
 from hf_exq.engine.calls.history import History
 from hf_exq.engine.calls.layers.keys import PagedKeys, keys_and_values, store
-from hf_exq.engine.calls.layers.paged import OTHER_LENGTHS, OTHER_TENSORS, serves
+from hf_exq.engine.calls.layers.paged import OTHER_LENGTHS, require_tensor, serves
 from hf_exq.engine.model.mixers.latent import LatentShape
 from hf_exq.engine.step.pages import PageFormat
 from hf_exq.nn.stock import Unsupported
@@ -22,10 +22,8 @@ class PagedLatents(PagedKeys):
     def check(cls, layer: Any, format: PageFormat, index: int, rows: int, length: int) -> int:
         if not layer.is_initialized or layer.get_seq_length() != length:
             raise Unsupported(OTHER_LENGTHS)
-        device = format.home_of(index).device
         for tensor, size in zip((layer.keys, layer.values), format.layers[index].shape, strict=True):
-            if (tensor.shape, tensor.dtype, tensor.device) != ((rows, 1, length, size), format.dtype, device):
-                raise Unsupported(OTHER_TENSORS)
+            require_tensor(tensor, (rows, 1, length, size), format, index)
         return length
 
     @classmethod

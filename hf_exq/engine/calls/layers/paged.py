@@ -31,6 +31,13 @@ def stock_attribute(name: str) -> property:
     )
 
 
+def require_tensor(tensor: torch.Tensor | None, shape: tuple[int, ...], format: PageFormat, layer: int) -> None:
+    """Raises `Unsupported` unless a cache's tensor has this shape, the model's dtype and the layer's device."""
+    expected = shape, format.dtype, format.home_of(layer).device
+    if tensor is None or (tensor.shape, tensor.dtype, tensor.device) != expected:
+        raise Unsupported(OTHER_TENSORS)
+
+
 class Paged(ABC):
     """Each subclass is for one kind of thing that mixers keep. `serves` registers it."""
 

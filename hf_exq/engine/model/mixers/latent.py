@@ -13,7 +13,7 @@ from hf_exq.engine.model.mixers.running import Place, run_mixer
 from hf_exq.engine.model.parts import Projection
 from hf_exq.engine.model.projection import project
 from hf_exq.engine.model.reader import Reader
-from hf_exq.engine.step.batch import LongRun
+from hf_exq.engine.step.batch import LongRun, rows_outside
 from hf_exq.engine.step.context import Step
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops.attention import latent, long_runs
@@ -133,8 +133,7 @@ def attend(step: Step, rows: latent.Rows, expansion: Projection) -> torch.Tensor
         (part,) = expansion.parts
         part = part._replace(adapters=step.adapters[expansion.first_linear]) if step.adapters else part
         folded = latent.FoldedAttention(queue, rows, part, step.tiles.places, step.mix, step.adapter_runs)
-        edges = [0, *(edge for run in step.long_runs for edge in (run.rows.start, run.rows.stop)), count]
-        gaps = [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True) if start < stop]
+        gaps = rows_outside(step.long_runs, count)
         for gap in gaps:
             folded.fold(gap)
         folded.attend(step.tiles.blocks, step.decodes)

@@ -8,11 +8,11 @@ from hf_exq.engine.model.mixers.running import Place, normed_once, run_mixer
 from hf_exq.engine.model.parts import Attention, Projection
 from hf_exq.engine.model.projection import project
 from hf_exq.engine.model.reader import Reader
-from hf_exq.engine.step.batch import TOKEN_BYTES, LongRun
+from hf_exq.engine.step.batch import LongRun, rows_outside
 from hf_exq.engine.step.context import Step
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops.attention import long_runs, paged, sparse
-from hf_exq.ops.attention.paged import Heads, Tokens, Variant
+from hf_exq.ops.attention.paged import Heads, Variant
 from hf_exq.ops.attention.sparse import IndexedShape, Indexer
 from hf_exq.ops.rowwise import Norm
 
@@ -75,11 +75,8 @@ def attend_chosen(
         return sparse.decode(queue, qkv, heads, pages, tokens, groups, indexer.group, place.upcoming)
     paged.append(queue, qkv, heads, pages, tokens)
 
-    def tokens_from(row: int) -> Tokens:
-        return tokens._replace(tokens=tokens.tokens + row * TOKEN_BYTES, spatial=0)
-
     def attend_long(run: LongRun) -> torch.Tensor:
-        return long_runs.attend(queue, qkv[run.rows], heads, pages, tokens_from(run.rows.start).tokens, run.past)
+        return long_runs.attend(queue, qkv[run.rows], heads, pages, tokens.address_of(run.rows.start), run.past)
 
     # Long runs are plain attention as far as the budget reaches. All other rows go one by one, which for a few rows is
     # faster than query tiles, and for many about as fast.
@@ -93,12 +90,7 @@ def attend_chosen(
     out = queue.empty((len(qkv), heads.query_heads * heads.size), qkv.dtype)
     for run in runs:
         out[run.rows] = attend_long(run)
-    for start, stop in zip(
-        [0, *(run.rows.stop for run in runs)], [*(run.rows.start for run in runs), len(qkv)], strict=True
-    ):
-        if start < stop:
-            own = slice(start, stop)
-            sparse.attend_groups(
-                queue, qkv[own], heads, pages, tokens_from(start), groups[own], indexer.group, out[own]
-            )
+    for rows in rows_outside(runs, len(qkv)):
+        own = tokens._replace(tokens=tokens.address_of(rows.start), spatial=0)
+        sparse.attend_groups(queue, qkv[rows], heads, pages, own, groups[rows], indexer.group, out[rows])
     return out

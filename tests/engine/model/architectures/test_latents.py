@@ -8,8 +8,8 @@ from hf_exq import ExqConfig, QuantizedKVCache
 from hf_exq.engine.calls.forward import CACHE
 from tests.adapters.cases import add
 from tests.engine.model.architectures.models import LIMITS, stock_logits, text_model
-from tests.engine.model.architectures.test_text import check
-from tests.engine.models import prompts, slow_path_lines, stock_path, traced, worst_error
+from tests.engine.model.architectures.test_text import check, in_turns
+from tests.engine.models import prompts, slow_path_lines, traced, worst_error
 from tests.engine.speculation import forcing
 from tests.kernels import error
 from tests.models import dense_twin
@@ -24,16 +24,11 @@ DENSE_MLPS = {"first_k_dense_replace": 2}  # PEFT cannot choose adapters by row 
 @torch.no_grad()
 def test_forwards_take_turns_with_the_stock_code_on_one_cache(kernels, steps, case):
     model = text_model(kernels, case)
-    ids, logits = prompts(model, [26, 26])["input_ids"], []
+    ids = prompts(model, [26, 26])["input_ids"]
     cache, expected = (DynamicCache(config=model.config) for _ in range(2))
-    for turn, chunk in enumerate(ids.split([2, 3, 1, 1, 13, 5, 1], dim=1)):
-        if turn % 2:
-            with stock_path(model):
-                logits.append(model(chunk, **{CACHE: cache}).logits)
-        else:
-            logits.append(model(chunk, **{CACHE: cache}).logits)
+    logits = in_turns(model, ids, cache)
     assert steps == [[2, 2], [1, 1], [13, 13], [1, 1]]
-    assert error(torch.cat(logits, dim=1), dense_twin(model)(ids, **{CACHE: expected}).logits) <= LIMITS[model.dtype]
+    assert error(logits, dense_twin(model)(ids, **{CACHE: expected}).logits) <= LIMITS[model.dtype]
     cache.crop(-3)
     for own, stock in zip(cache.layers, expected.layers, strict=True):
         assert error(own.keys, stock.keys[:, :, :-3]) <= LIMITS[model.dtype]

@@ -30,6 +30,18 @@ VARIED = [
 ]  # together these have every kind of part
 
 
+def in_turns(model, ids, cache):
+    """Returns the logits of 26 tokens, whose chunks the engine and the stock code take in turn."""
+    logits = []
+    for turn, chunk in enumerate(ids.split([2, 3, 1, 1, 13, 5, 1], dim=1)):
+        if turn % 2:
+            with stock_path(model):
+                logits.append(model(chunk, **{CACHE: cache}).logits)
+        else:
+            logits.append(model(chunk, **{CACHE: cache}).logits)
+    return torch.cat(logits, dim=1)
+
+
 def check(model, twin, lengths, tokens, **options):
     inputs = prompts(model, lengths)
     output = traced(model, inputs, tokens, **options)
@@ -65,15 +77,10 @@ def test_in_bf16(kernels, case):
 @torch.no_grad()
 def test_forwards_take_turns_with_the_stock_code_on_one_cache(kernels, steps, case):
     model = text_model(kernels, case)
-    ids, cache, logits = prompts(model, [26, 26])["input_ids"], DynamicCache(config=model.config), []
-    for turn, chunk in enumerate(ids.split([2, 3, 1, 1, 13, 5, 1], dim=1)):
-        if turn % 2:
-            with stock_path(model):
-                logits.append(model(chunk, **{CACHE: cache}).logits)
-        else:
-            logits.append(model(chunk, **{CACHE: cache}).logits)
+    ids, cache = prompts(model, [26, 26])["input_ids"], DynamicCache(config=model.config)
+    logits = in_turns(model, ids, cache)
     assert steps == [[2, 2], [1, 1], [13, 13], [1, 1]]
-    assert error(torch.cat(logits, dim=1), dense_twin(model)(ids).logits) <= LIMITS[model.dtype]
+    assert error(logits, dense_twin(model)(ids).logits) <= LIMITS[model.dtype]
 
 
 @pytest.mark.parametrize("case", [*VARIED, "granite"])
