@@ -11,9 +11,10 @@ import torch
 import hf_exq
 from hf_exq.disk.cache import LIMIT_VARIABLE
 from hf_exq.log import warn_once
-from hf_exq.ops.launch.library import Library
-from hf_exq.ops.linear import cpu
+from hf_exq.ops.launch import cpu
+from hf_exq.ops.launch.backend import Library
 from hf_exq.patches.loading import routing
+from tests.backends import has_its_backend
 from tests.models import dense_model, load, logits, save_tokenizer
 from tests.quick import mark_slow
 
@@ -97,6 +98,7 @@ def launches(monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
+    items[:] = filter(has_its_backend, items)
     mark_slow(items)
 
 

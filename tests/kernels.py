@@ -1,4 +1,4 @@
-"""Fixtures that run a test on the kernels: emulated on the CPU, and on a GPU where there is one."""
+"""Fixtures that run a test on a backend: the CPU's, CUDA's in the emulator, and a GPU where there is one."""
 
 import pytest
 import torch
@@ -17,11 +17,13 @@ on_both_matmuls = pytest.mark.parametrize("kernels", ["emulated", "emulated_hopp
 on_hopper = pytest.mark.parametrize("kernels", ["emulated_hopper", CUDA], indirect=True)
 
 
-@pytest.fixture(params=["emulated", CUDA])
+@pytest.fixture(params=["cpu", "emulated", CUDA])
 def kernels(request, monkeypatch):
+    """tests/backends.py says which of the first two a test gets."""
     if request.param == "cuda":
         return library.load(torch.device("cuda"))
-    emulator.install(monkeypatch, hopper=request.param == "emulated_hopper")
+    if request.param != "cpu":
+        emulator.install(monkeypatch, hopper=request.param == "emulated_hopper")
     return library.find(torch.device("cpu"))
 
 

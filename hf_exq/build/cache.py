@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,8 +36,12 @@ class Recipe(NamedTuple):
 
 
 def read_sources(folder: Path) -> Sources:
-    """Reads the sources in this folder and its subfolders, except cpu/, which is a library of its own."""
+    """Reads the CUDA sources and the ABI's headers, which are all in this folder but cpu/."""
     found = [*folder.glob("[!.]*"), *(path for path in folder.glob("[!.]*/[!.]*") if path.parent.name != "cpu")]
+    return read_files(folder, found)
+
+
+def read_files(folder: Path, found: Iterable[Path]) -> Sources:
     paths = sorted(path for path in found if path.suffix in (".cu", ".cuh", ".cpp", ".h", ".toml"))
     if not paths:
         raise BuildError(f"The kernels' sources are missing from {folder}. Reinstall from a complete clone.")

@@ -38,11 +38,15 @@ class Manifest:
     def function_homes(self) -> dict[str, str]:
         """Maps each exported function to the first library that defines it."""
         return {
-            function.decode(): name
+            function: name
             for name, units in reversed(self.libraries.items())
             for unit in units
-            for function in re.findall(rb"^\w.*? (exq_\w+)\(", unit.text, re.MULTILINE)
+            for function in exported_functions(unit.text)
         }
+
+
+def exported_functions(unit: bytes) -> list[str]:
+    return re.findall(r"^\w.*? (exq_\w+)\(", unit.decode(), re.MULTILINE)
 
 
 def _filled(text: str, kind: str) -> str:

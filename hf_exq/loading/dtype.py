@@ -25,7 +25,7 @@ def _card_without_bf16(device_map: Any, max_memory: Mapping[Any, Any] | None) ->
     else:
         places = set((device_map or {}).values()) - {"disk"}
     for place in places or {"cpu"}:
-        kernels = library.find(torch.device("cuda", place) if isinstance(place, int) else torch.device(place))
+        kernels = library.find_cuda(torch.device("cuda", place) if isinstance(place, int) else torch.device(place))
         if kernels and torch.bfloat16 not in kernels.dtypes:
             return kernels.device
     return None

@@ -54,7 +54,7 @@ def check_room(layers: Iterable[PackedLayer], bits: int) -> None:
             growth[device] += layer.weight_count * (bits - present) // 8
             scratch[device] = max(scratch[device], _SCRATCH_BYTES * layer.in_features * layer.out_features)
     for device, needed in (growth + scratch).items():
-        if (kernels := library.find(device)) and needed > (free := kernels.free_bytes()):
+        if (kernels := library.find_cuda(device)) and needed > (free := kernels.free_bytes()):
             raise NeedsHostMemory(
                 f"A merge in {bits} bits needs {needed:,} more bytes on {device}, which has {free:,} free. "
                 f"{_ON_THE_CPU}, or accept more noise with merge_and_unload(bits=4)."

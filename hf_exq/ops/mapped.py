@@ -8,8 +8,8 @@ import torch
 
 from hf_exq.formats.table import MappedTable, RowFormat, TableShape
 from hf_exq.ops.launch import abi
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.graph import Graph
-from hf_exq.ops.launch.library import Library
 from hf_exq.ops.launch.queue import Queue
 
 LEAST_STREAM_ROWS = 32768  # This takes a prompt of 2,048 tokens. Pinning memory is slow, so it should be rare.

@@ -82,7 +82,7 @@ def start_cache(model: Any, limit: int | None) -> None:
     """Caches the mixtures that are pinned. `limit` is the model's on its GPU, or None if it is to have no cache."""
     mixtures = [each for each in model.modules() if isinstance(each, QuantExperts)] if limit else []
     mixtures = [each for each in mixtures if all(pinned.holds(stack.qweight) for stack in each.stacks)]
-    if limit and mixtures and (kernels := library.find(mixtures[0].stacks[0].qweight.device)):
+    if limit and mixtures and (kernels := library.find_cuda(mixtures[0].stacks[0].qweight.device)):
         terms = _terms(model, mixtures, limit)
         layers = [functools.partial(_records, list(map(weakref.ref, each.stacks))) for each in mixtures]
         ExpertCache(kernels, terms, layers)  # The stacks keep it alive.

@@ -96,7 +96,7 @@ class ExqQuantizer(HfQuantizer):
         if isinstance(device_map, str) or "disk" in places:
             patching.require("loading.device_maps")
         for place in places - {"disk"}:
-            library.find(torch.device(place))  # Report a missing compiler before the weights are read.
+            library.find_cuda(torch.device(place))  # Report a missing compiler before the weights are read.
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         if dtype == torch.bfloat16 and self.keywords.leaves_dtype_open:

@@ -156,7 +156,7 @@ def _choose_codes(
     codes = torch.empty_like(errors, dtype=torch.uint8)
     group_of = _in_bands(like.group_map, order.shape[1]).flatten()[order]
     scales, zeros = scales.T.float().contiguous(), zeros.T.float().contiguous()
-    choose = _on_kernel if library.find(rows.device) else _on_torch
+    choose = _on_kernel if library.find_cuda(rows.device) else _on_torch
     choose(errors, codes, upper, scales, zeros, group_of.int().contiguous(), (1 << like.bits) - 1)
     return factors.unsorted(codes, rows.shape[1]).T.contiguous()
 
@@ -165,7 +165,7 @@ def _on_kernel(
     errors: torch.Tensor, codes: torch.Tensor, upper: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor,
     group_of: torch.Tensor, top_code: int,
 ) -> None:  # fmt: skip
-    queue, band = Queue(library.find(errors.device)), errors.shape[1]  # type: ignore[arg-type]
+    queue, band = Queue(library.find_cuda(errors.device)), errors.shape[1]  # type: ignore[arg-type]
     for start in range(0, band, _BLOCK):
         earlier = torch.bmm(upper[:, :start, start : start + _BLOCK].mT, errors[:, :start])
         addresses = [each.data_ptr() for each in (errors, codes, earlier, upper, scales, zeros, group_of)]

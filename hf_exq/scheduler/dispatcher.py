@@ -102,7 +102,7 @@ class Dispatcher:
     def _on_engine(self) -> EngineModel:
         model = self._model
         if library.find(model.device) is None:
-            raise Unsupported("the model is not on a GPU")
+            raise Unsupported(f"the engine's kernels do not run on {model.device}")
         if hasattr(model, "get_base_model"):
             if any(config.is_prompt_learning for config in model.peft_config.values()):
                 raise Unsupported("the adapter adds virtual tokens")

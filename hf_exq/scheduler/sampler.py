@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from hf_exq.ops.launch import abi
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.sample import sample_rows

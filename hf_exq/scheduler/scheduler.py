@@ -11,10 +11,11 @@ from collections.abc import Iterable
 
 import torch
 
-from hf_exq.engine.runtime.runner import PROMPT_BUCKETS, Runner
+from hf_exq.engine.runtime.runner import Runner
 from hf_exq.engine.step.pages import Sequence
 from hf_exq.log import logger, warn_once
 from hf_exq.ops.launch import lending
+from hf_exq.ops.launch.cuda import CudaLibrary
 from hf_exq.scheduler import steps
 from hf_exq.scheduler.adapters.resident import ResidentAdapters
 from hf_exq.scheduler.drafting import MOST_DRAFTING, Check, Drafting
@@ -37,6 +38,7 @@ from hf_exq.scheduler.steps import ScheduledTokens, Task
 
 # At this context length, attention costs about as much as the rest. Prompt chunks shrink to keep steps equally long.
 ATTENTION_PARITY = 8192
+GRAPH_TOKENS = CudaLibrary.prompt_buckets[-1]  # the most in a step that a GPU replays
 # A chat's next turn may lack the last few tokens of this one's prompt, such as an opening <think>.
 TURN_MARGIN = 16
 WORTH_SHARING = 64  # Sharing this many tokens is worth waiting a step.
@@ -205,7 +207,7 @@ class Scheduler:
         alone = self._suspects.pop(0) if self._suspects else None
         scheduled, room, preemptions = [], self._limits.step_tokens - len(self._running), self._preemptions
         index, last_prompt, self._has_images = 0, None, False
-        beyond_graphs = max(0, self._limits.step_tokens - PROMPT_BUCKETS[-1]) if self._model.slots else 0
+        beyond_graphs = max(0, self._limits.step_tokens - GRAPH_TOKENS) if self._model.slots else 0
         while index < len(self._running) or (
             room > 0 and alone is None and preemptions == self._preemptions and self._admit(last_prompt)
         ):
@@ -235,7 +237,7 @@ class Scheduler:
         """Returns how many of its prompt's tokens a task puts into this step."""
         length, most = task.sequence.length, int(room / weight)
         if len(self._running) == 1 and not self._waiting:  # Shorter steps would only read the weights more often.
-            most = max(most, min(room, PROMPT_BUCKETS[-1]))
+            most = max(most, min(room, GRAPH_TOKENS))
         stop = next((each for each in task.snapshots if each > length), len(task.tokens))
         end = max(length + 1, min(stop, length + most))
         if task.images:

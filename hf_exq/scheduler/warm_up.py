@@ -36,7 +36,7 @@ def warm_up_adapters(model: EngineModel, runner: runners.Runner, limits: Schedul
     rounds = [[(2, 2)]]  # Each lists the lengths of its jobs' prompts and answers.
     if has_stored:
         model.slots.fill(BLANK, _blank_terms(model.linears, model.decoder.dtype))
-        rounds = [[(length, 1)] for length in runners.PROMPT_BUCKETS]
+        rounds = [[(length, 1)] for length in runner.kernels.prompt_buckets]
         rounds.append([(1, tokens) for tokens in range(1, LARGEST_BATCH + 1)])  # One ends at each step.
     adapter = BLANK if has_stored else next(iter(model.slots.ids))
     scheduler = Scheduler(model, runner, limits._replace(reuses_prefixes=False), None)

@@ -14,7 +14,7 @@ from hf_exq.log import warn_once
 from hf_exq.nn.stock import Unsupported
 from hf_exq.ops.attention import long_runs, sparse
 from hf_exq.ops.attention.paged import Heads
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.training.attention import Blocks, Choice, Flash
 from hf_exq.ops.training.delta import Segments

@@ -17,6 +17,7 @@ from hf_exq.nn.linear import PackedLayer
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_unsharded
 from hf_exq.ops.experts.cache import caches_of
 from hf_exq.ops.launch import library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.training.layers import TrainingReader
 from hf_exq.training.memory import Memory
 
@@ -29,12 +30,12 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
-def reader_of(body: Any, autocast: torch.dtype | None) -> tuple[TrainingReader, library.Library, torch.dtype]:
+def reader_of(body: Any, autocast: torch.dtype | None) -> tuple[TrainingReader, Library, torch.dtype]:
     """Returns a reader, the kernels of the model's device, and the dtype in which a step computes."""
     packed = next((each for each in body.layers.modules() if isinstance(each, PackedLayer)), None)
     if packed is None:
         raise Unsupported("the model has no quantized layer")
-    if (kernels := library.find(packed.qweight.device)) is None:
+    if (kernels := library.find_cuda(packed.qweight.device)) is None:
         raise Unsupported(NOT_ON_ONE_DEVICE)
     model_dtype = packed.compute_dtype
     dtype = autocast or model_dtype

@@ -13,7 +13,7 @@ from hf_exq.engine.model.parts import Projection
 from hf_exq.log import warn_once
 from hf_exq.ops.experts.matmul import GatedExperts
 from hf_exq.ops.launch import lending
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.memory import allowed_bytes
 from hf_exq.ops.linear.matmul import DENSE_SLICE_BYTES
 from hf_exq.ops.training.attention import BLOCK_SCORES

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 
 PIECE_BYTES = 16 << 20  # Pinning is slow. With pieces of one size, torch's cache serves every length.
 

@@ -39,7 +39,8 @@ class _Declined(Exception):
 
 def _may_fuse(arguments: dict[str, Any]) -> bool:
     given = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
-    return isinstance(given, torch.Tensor) and not is_traced(given) and library.find(given.device) is not None
+    find = library.find_cuda if torch.is_grad_enabled() else library.find  # The CPU trains on transformers' own code.
+    return isinstance(given, torch.Tensor) and not is_traced(given) and find(given.device) is not None
 
 
 def _fused(body: Any, arguments: dict[str, Any], stock: Callable[..., Any], current: Scoring | None) -> Any:

@@ -16,9 +16,10 @@ from transformers import PreTrainedModel
 
 from hf_exq.engine.model.architectures import FAMILIES, family_of
 from hf_exq.engine.model.outer import VISION_MODELS
-from hf_exq.engine.runtime.state import can_use_engine
+from hf_exq.engine.runtime.state import uses_engine
 from hf_exq.nn.provenance import origin_of
 from hf_exq.nn.stock import Unsupported
+from hf_exq.ops.launch import library
 from hf_exq.ops.linear.op import is_traced
 from hf_exq.patching import Patcher
 from hf_exq.training.loss import Loss, Scoring, scoring
@@ -53,6 +54,10 @@ def _with_loss(model: Any, stock: Callable[..., Any], loss: Loss, arguments: dic
     return output if returns_dict else output.to_tuple()
 
 
+def _can_fuse(model: Any) -> bool:
+    return uses_engine(model) and library.find_cuda(model.device) is not None
+
+
 def _wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
     names = list(inspect.signature(stock).parameters)[1:]
 
@@ -62,7 +67,7 @@ def _wrap(stock: Callable[..., Any]) -> Callable[..., Any]:
         if arguments.get("labels") is None or torch.compiler.is_compiling():
             return stock(self, *args, **kwargs)
         given = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
-        if not isinstance(given, torch.Tensor) or is_traced(given) or not can_use_engine(self):
+        if not isinstance(given, torch.Tensor) or is_traced(given) or not _can_fuse(self):
             return stock(self, *args, **kwargs)
         try:
             _require_stock_loss(self, stock, arguments)
@@ -82,7 +87,7 @@ def _wrap_train(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = stock(self, *args, **kwargs)
-        if self.training and can_use_engine(self):
+        if self.training and _can_fuse(self):
             try:
                 family_of(self.config.get_text_config())
             except Unsupported as reason:

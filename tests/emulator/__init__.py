@@ -10,27 +10,14 @@ import torch
 from hf_exq.capture import cuda
 from hf_exq.ops.attention import long_runs
 from hf_exq.ops.launch import library
+from hf_exq.ops.launch.cpu import FinishedStream
+from hf_exq.ops.launch.cuda import CudaLibrary
 from hf_exq.ops.training import attention as training_attention
 from tests.emulator import attention, recorder
 from tests.emulator.build import compiled
 
 
-class ImmediateStream:
-    """A stream whose work is always finished. It also serves as an event."""
-
-    cuda_stream = None
-
-    def wait(self, stream):
-        pass
-
-    record = wait
-
-    def synchronize(self):
-        pass
-
-    def query(self):
-        return True
-
+class EmulatedStream(FinishedStream):
     def __enter__(self):
         pass
 
@@ -38,7 +25,7 @@ class ImmediateStream:
         pass
 
 
-class EmulatedLibrary(library.Library):
+class EmulatedLibrary(CudaLibrary):
     def _on_device(self, function, arguments):
         return function(*arguments)
 
@@ -53,7 +40,7 @@ class EmulatedLibrary(library.Library):
         return None
 
     def current_stream(self):
-        return ImmediateStream()
+        return EmulatedStream()
 
     new_stream = new_event = current_stream
 

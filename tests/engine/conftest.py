@@ -5,6 +5,7 @@ from hf_exq.engine.generation import loop
 from hf_exq.engine.runtime import runner
 from hf_exq.engine.step import pages
 from hf_exq.ops.attention import long_runs
+from hf_exq.ops.launch.cuda import CudaLibrary
 from tests.kernels import dtype, gpu, kernels  # noqa: F401
 
 
@@ -47,7 +48,7 @@ def built(monkeypatch):
 def small_steps(monkeypatch):
     """Shrinks pages, graphs and chunks, so that short prompts cross their edges and reach torch's attention."""
     monkeypatch.setattr(pages, "PAGE_TOKENS", 16)
-    monkeypatch.setattr(runner, "PROMPT_BUCKETS", (8, 16))
+    monkeypatch.setattr(CudaLibrary, "prompt_buckets", (8, 16))
     monkeypatch.setattr(long_runs, "CHUNK_TOKENS", 32)
     monkeypatch.setattr(long_runs, "PAST_BLOCKS", (128, 32))
     monkeypatch.setattr(long_runs, "FEWEST_TOKENS", 12)

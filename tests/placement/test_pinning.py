@@ -10,7 +10,7 @@ import torch
 from hf_exq import ExqConfig
 from hf_exq.engine.generation import loop
 from hf_exq.ops.launch import pinned
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.patches.loading import device_maps
 from hf_exq.placement import pinning
 from hf_exq.plugin.quantizer import ExqQuantizer

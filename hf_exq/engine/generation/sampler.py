@@ -14,7 +14,7 @@ from transformers import (
 
 from hf_exq.engine.generation.request import Request
 from hf_exq.nn.provenance import is_own_method
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.sample import MAX_TOP_K, Filters, argmax, sample
 

@@ -31,6 +31,7 @@ from hf_exq.ops import streams
 from hf_exq.ops.experts.cache import caches_of
 from hf_exq.ops.experts.lora import CopyPlan
 from hf_exq.ops.launch import library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.shapes import split_places, tile_blocks
 from hf_exq.ops.rowwise import gather, rms_norm
 
@@ -93,11 +94,11 @@ def watch_body(body: Any, watch: Watch) -> None:
 class Partition(NamedTuple):
     """Consecutive layers on one device."""
 
-    kernels: library.Library
+    kernels: Library
     layers: range
 
 
-def _kernels_of(module: Any) -> library.Library:
+def _kernels_of(module: Any) -> Library:
     if (kernels := library.find(next(module.parameters()).device)) is None:
         raise Unsupported(NOT_ON_ONE_DEVICE)
     return kernels

@@ -19,15 +19,12 @@ from hf_exq.ops.attention import long_runs
 from hf_exq.ops.attention.paged import MAX_HEAD_SIZE, TOKEN_BYTES
 from hf_exq.ops.experts.lora import Copies
 from hf_exq.ops.launch import abi, lending
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.graph import Graph
-from hf_exq.ops.launch.library import Library
 from hf_exq.ops.launch.queue import Queue, SideStream
 from hf_exq.ops.linear import lora
 from hf_exq.ops.rowwise import Norm, rms_norm
 
-# A graph's step is padded to one of these token counts. Larger steps need no graph, as the host keeps ahead of them.
-DECODE_BUCKETS = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-PROMPT_BUCKETS = (8, 16, 32, 64, 128, 192, 256, 384, 512)
 MAX_GRAPHS = 48
 FIRST_BATCH_BYTES = 256 << 10
 
@@ -53,7 +50,7 @@ def _past_copy_bytes(model: StepModel, segments: Sequence[Segment]) -> int:
 
 
 class Runner:
-    """Holds the CUDA graphs of steps, and the memory that they share. Only one call uses a runner at a time."""
+    """Holds the graphs of steps, and the memory that they share. Only one call uses a runner at a time."""
 
     def __init__(self, kernels: Library, *later: Library) -> None:
         """`kernels` are the first partition's. Each `later` partition gets a runner of its own."""
@@ -137,7 +134,7 @@ class Runner:
     ) -> torch.Tensor:
         batch = Batch(segments, model.format, partition)
         decodes = all(segment.decodes for segment in segments)
-        buckets = DECODE_BUCKETS if decodes else PROMPT_BUCKETS
+        buckets = self.kernels.decode_buckets if decodes else self.kernels.prompt_buckets
         blocks = model.decoder.tile_blocks
         lending.start_step(self.kernels.device, 0 if decodes else _past_copy_bytes(model, segments), batch.rows)
         if batch.rows > buckets[-1] or layer_inputs is not None:

@@ -15,7 +15,7 @@ import torch
 
 from hf_exq.engine.runtime.runner import StepModel
 from hf_exq.engine.step.pages import PageFormat, Sequence
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 
 MAX_DRAFTS = 7  # With the token before them, they fill the narrowest matmul.
 MOST_ROWS = 32  # Several sequences share these with their drafts. A step of 32 rows takes a tenth longer than of 16.

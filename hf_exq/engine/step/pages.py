@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops.launch import abi, lending
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.layout import ceil_div
 from hf_exq.ops.recurrence import StateShape
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops.launch import abi, lending, memory, pinned
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.launch.shapes import NARROW_ROWS
 from hf_exq.ops.layout import KernelWeight

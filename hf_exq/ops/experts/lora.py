@@ -13,7 +13,7 @@ import torch
 
 from hf_exq.log import warn_once
 from hf_exq.ops.launch import abi
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import ceil_div
 

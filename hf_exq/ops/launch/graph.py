@@ -1,4 +1,4 @@
-"""A queue that collects kernels, each overlapping the last, to replay them as one CUDA graph."""
+"""A queue that collects kernels, each overlapping the last, to replay them in one call."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from hf_exq.ops.launch import abi, lending
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.queue import Queue, SideStream
 
 ROUNDED_BYTES = 16 << 20
@@ -97,7 +97,7 @@ class Graph(Queue):
             torch._foreach_zero_(list(self._tagged.values()))
         if side is not None:
             side.wait_for_caller()
-        handle = self.library.stream_handle() if side is None else side.stream.cuda_stream
+        handle = self.library.launch_handle(side and side.stream)
         with lending.taking_turns(self._borrowers, side and side.stream) if self._borrowers else _AT_ONCE:
             self.library.call("exq_graph_launch", self._handle, handle)
 

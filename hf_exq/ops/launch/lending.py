@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops.launch import memory
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 
 MARGIN_SHARE, MARGIN_BYTES = 1 / 16, 384 << 20  # The lesser of these stays free for work that is not announced.
 SMALL_STEPS = 8  # Steps that fit the margin look at the memory only this often.

@@ -10,6 +10,7 @@ import weakref
 import torch
 
 from hf_exq.ops.launch import abi, library
+from hf_exq.ops.launch.cuda import CudaLibrary
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import KernelWeight
 
@@ -17,13 +18,13 @@ _MARK = "_exq_pinned"
 allocations: "set[int | None]" = set()  # the addresses. Without any, no weight needs to be fetched.
 
 
-def _release(kernels: library.Library, address: ctypes.c_void_p) -> None:
+def _release(kernels: CudaLibrary, address: ctypes.c_void_p) -> None:
     allocations.discard(address.value)
     kernels.call("exq_unpin", address)
 
 
 class _Allocation:
-    def __init__(self, kernels: library.Library, size: int) -> None:
+    def __init__(self, kernels: CudaLibrary, size: int) -> None:
         address = ctypes.c_void_p()
         kernels.call("exq_pin", ctypes.byref(address), ctypes.c_int64(size))
         allocations.add(address.value)
@@ -38,7 +39,7 @@ class _Allocation:
 
 def reserve(device: torch.device, size: int) -> torch.Tensor:
     """Returns `size` bytes of pinned memory as a tensor of `device`. Raises a RuntimeError if that fails."""
-    if (kernels := library.find(device)) is None:
+    if (kernels := library.find_cuda(device)) is None:
         raise RuntimeError(f"the kernels do not run on {device}")
     allocation = _Allocation(kernels, size)
     with torch.inference_mode(False):  # Inference tensors do not count writes, which the experts' cache must see.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hf_exq.ops.launch import abi, lending
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 
 
 class Queue:
@@ -23,7 +23,7 @@ class Queue:
         # Set it to ask that later kernels start only once all earlier ones are complete. A narrow matmul can see to
         # that at no cost, and then clears it.
         self.is_settling = False
-        self._target = abi.Queue(library.stream_handle(), None, overlap)
+        self._target = abi.Queue(library.launch_handle(), None, overlap)
 
     def run(self, kernel: str, arguments: Any) -> None:
         self.library.call(kernel, self._target, arguments)

@@ -32,9 +32,17 @@ class DeviceLimits(NamedTuple):
     shared_bytes: int  # the most shared memory that one block may have
     architecture: int
     hopper: bool  # whether the library has the wgmma matmul
+    is_cpu: bool = False  # The CPU's kernels cut their own work, and ignore launch shapes.
+
+    @classmethod
+    def of_cpu(cls) -> "DeviceLimits":
+        """No job is split for one multiprocessor, so results cannot depend on the number of threads."""
+        return cls(1, 1 << 30, 0, False, True)
 
     def cublas_rows(self, layout: Layout) -> int:
         """Returns the row count from which dequantizing and calling cuBLAS is faster than our own matmul."""
+        if self.is_cpu:
+            return 1 << 31
         if self.hopper:
             return 1280 if layout.traits.has_table else 1 << 31  # Each row block decodes a table again.
         return 225 if self.architecture >= 90 else 769

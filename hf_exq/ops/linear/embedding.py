@@ -5,7 +5,7 @@ import torch
 from hf_exq.ops.launch import library
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import DTYPES, KernelWeight, Layout
-from hf_exq.ops.linear import cpu, matmul, reference
+from hf_exq.ops.linear import matmul, reference
 from hf_exq.ops.linear.checks import check_weight
 from hf_exq.ops.linear.op import is_traced
 
@@ -41,8 +41,6 @@ def _embedding(ids: torch.Tensor, weight: KernelWeight, dtype: torch.dtype) -> t
     native = dtype if dtype in DTYPES else torch.float32
     if kernels := library.find(ids.device):
         rows = matmul.embed(Queue(kernels), weight, flat, native)
-    elif ids.is_cpu and (on_cpu := cpu.find()):
-        rows = on_cpu.embed(weight, flat, native)
     else:
         rows = reference.embed(weight, flat, native)
     return rows.view(shape).to(dtype).detach()  # Autograd would refuse to change a view of a leaf in place.

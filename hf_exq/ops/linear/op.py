@@ -6,10 +6,11 @@ import torch
 
 from hf_exq.log import warn_once
 from hf_exq.ops.launch import library, pinned
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.launch.shapes import NARROW_ROWS
-from hf_exq.ops.layout import DTYPES, KernelWeight, Layout
-from hf_exq.ops.linear import cpu, matmul, reference
+from hf_exq.ops.layout import KernelWeight, Layout
+from hf_exq.ops.linear import matmul, reference
 from hf_exq.ops.linear.checks import check_arguments, check_weight
 from hf_exq.ops.linear.repeat import LaunchLog
 
@@ -57,11 +58,16 @@ def is_traced(x: torch.Tensor) -> bool:
 
 def _linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> torch.Tensor:
     kernels = library.find(x.device)
-    return _linear_without_cuda(x, weight, bias) if kernels is None else _linear_on_cuda(kernels, x, weight, bias)
+    if kernels is not None:
+        return _linear_on_kernels(kernels, x, weight, bias)
+    check_arguments(x, weight, bias)
+    if not x.is_cpu:  # The CPU backend has said why it is missing.
+        warn_once(f"layers on the {x.device.type} device run on a slow PyTorch path. Use an NVIDIA GPU or the CPU.")
+    return reference.linear(x, weight, bias).contiguous()
 
 
-def _linear_on_cuda(
-    kernels: library.Library, x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None
+def _linear_on_kernels(
+    kernels: Library, x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None
 ) -> torch.Tensor:
     records, order, layout = weight
     device = x.device
@@ -79,7 +85,7 @@ def _linear_on_cuda(
     if x.dtype not in kernels.dtypes:
         warn_once(
             f"{x.dtype} inputs dequantize the weights on every call, which is slow. "
-            f"The kernels on this GPU take {' or '.join(map(str, kernels.dtypes))}."
+            f"The kernels on this device take {' or '.join(map(str, kernels.dtypes))}."
         )
         return torch.nn.functional.linear(x, matmul.dequantize(Queue(kernels), weight, x.dtype), bias)
 
@@ -97,23 +103,10 @@ def _linear_on_cuda(
     return out
 
 
-def _linear_without_cuda(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None) -> torch.Tensor:
-    check_arguments(x, weight, bias)
-    if not x.is_cpu:
-        warn_once(f"layers on the {x.device.type} device run on a slow PyTorch path. Use an NVIDIA GPU or the CPU.")
-    elif x.dtype not in DTYPES:
-        warn_once(f"{x.dtype} inputs run on a slow PyTorch path. The CPU kernels take float32, bfloat16 or float16.")
-    elif kernels := cpu.find():
-        return kernels.linear(x, weight, None if bias is None else bias.to(x.dtype).contiguous())
-    return reference.linear(x, weight, bias).contiguous()
-
-
 def _dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
     check_weight(weight)
     if kernels := library.find(weight.records.device):
         return matmul.dequantize(Queue(kernels), weight, dtype)
-    if weight.records.is_cpu and dtype in DTYPES and (on_cpu := cpu.find()):
-        return on_cpu.embed(weight, None, dtype)
     return reference.dequantize(weight, dtype)
 
 

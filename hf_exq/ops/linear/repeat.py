@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_exq.ops.launch import abi
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.queue import Queue
 
 _MOVING_FIELDS = ("x", "out", "partials")

@@ -13,7 +13,7 @@ import torch
 
 from hf_exq.ops.attention.paged import Heads
 from hf_exq.ops.launch import abi
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.queue import Queue
 
 BLOCK_SCORES = 1 << 26  # the most scores in a block

@@ -9,7 +9,7 @@ import torch
 from hf_exq.ops import delta
 from hf_exq.ops.delta import HEAD_SIZE, DeltaRule
 from hf_exq.ops.launch import abi
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.recurrence import States
 

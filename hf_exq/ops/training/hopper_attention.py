@@ -7,7 +7,7 @@ import torch
 
 from hf_exq.ops.attention.paged import Heads
 from hf_exq.ops.launch import abi
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.training.attention import Triple
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hf_exq.ops.attention.paged import UNQUANTIZED, Variant
-from hf_exq.ops.launch.library import TURING_SHARED_BYTES
+from hf_exq.ops.launch.cuda import TURING_SHARED_BYTES
 from tests.engine.step.attending import AttentionChecker, make_heads
 from tests.kernels import on_hopper, randn
 

@@ -1,0 +1,24 @@
+// A graph is a list of kernels, which one call runs in turn.
+#include <new>
+
+#include "cpu/runtime/launch.h"
+
+using namespace exq;
+
+int exq_graph_create(ExqGraph** graph) { return (*graph = new (std::nothrow) ExqGraph) ? kNoError : kOutOfMemory; }
+
+int exq_graph_launch(ExqGraph* graph, void* stream) {
+  Team team(*static_cast<const ExqThreads*>(stream));
+  int error = kNoError;
+  team.gathered([&] {
+    for (const Node* node = graph->first; node && !error; node = node->next) error = node->run(team, node + 1);
+  });
+  return error;
+}
+
+void exq_graph_destroy(ExqGraph* graph) {
+  while (Node* const node = graph->first) graph->first = node->next, free(node);
+  delete graph;
+}
+
+const char* exq_error_text(int error) { return error == kOutOfMemory ? "out of memory" : "no error"; }

@@ -1,0 +1,129 @@
+// Shares a kernel's tasks among threads.
+//
+// The threads are those of torch's OpenMP runtime. A pool of our own would compete with them, as they spin for a while
+// after each of torch's operators. They join once for a whole graph, and then go back to that runtime, and to sleep.
+//
+// The caller leads. It waits for tasks to end, and never for a thread to arrive, so a thread that has lost its core
+// holds up only the task that it is in.
+#pragma once
+
+#include <fenv.h>
+#include <pthread.h>
+#include <sched.h>
+
+#include <atomic>
+
+#include "cpu/vector/values.h"
+
+// On the CPU, an ExqQueue's `stream` points to this. hf_exq/ops/launch/cpu.py mirrors it.
+struct ExqThreads {
+  // GOMP_parallel, which every OpenMP runtime has: runs `body(data)` on up to `count` threads, the caller among them.
+  void (*parallel)(void (*body)(void*), void* data, unsigned count, unsigned flags);
+  int32_t count;
+};
+
+namespace exq {
+
+class Team {
+ public:
+  static constexpr int kMaxThreads = 128;
+
+  explicit Team(const ExqThreads& threads) : parallel_(threads.parallel), size_(least<int>(threads.count, kMaxThreads)) {}
+
+  // For scratch, and for the size of tasks. No result may depend on it.
+  int size() const { return size_; }
+
+  // Calls `run(task, thread)` for each of `tasks`, and returns once all have ended. A thread starts with a run of
+  // adjacent tasks. `operations` is about how many values all of them touch: little work stays on this thread.
+  template <class Run>
+  void share(int64_t tasks, int64_t operations, Run run) {
+    if (size_ == 1 || tasks <= 1 || operations < (is_gathered_ ? kFewWhenGathered : kFewWhenApart)) {
+      for (int64_t task = 0; task < tasks; ++task) run(task, 0);
+      return;
+    }
+    run_ = [](void* data, int64_t task, int thread) { (*static_cast<Run*>(data))(task, thread); }, data_ = &run;
+    gathered([&] { lead(tasks); });
+  }
+
+  // Runs `body` on this thread, while the others stand by for its calls of `share`.
+  template <class Body>
+  void gathered(Body body) {
+    if (is_gathered_ || size_ == 1) return body();
+    gather([](void* data) { (*static_cast<Body*>(data))(); }, &body);
+  }
+
+ private:
+  static constexpr int64_t kFewWhenGathered = 1 << 14, kFewWhenApart = 1 << 16;
+  static constexpr int kSpins = 512;  // A thread that has waited for longer lets others have its core.
+
+  // The tasks that are left of one thread's share. The next is in the low half of the word, and the end in the high.
+  struct alignas(128) Share {
+    std::atomic<uint64_t> tasks;
+  };
+
+  static bool has_task(uint64_t tasks) { return uint32_t(tasks) != tasks >> 32; }
+
+  template <class Condition>
+  static void wait_until(Condition holds) {
+    for (int spins = 0; !holds();) spins < kSpins ? (++spins, relax()) : void(sched_yield());
+  }
+
+  __attribute__((noinline)) void gather(void (*body)(void*), void* data) {
+    fenv_t float_mode;  // torch.set_flush_denormal reaches only the thread that calls it.
+    fegetenv(&float_mode);
+    const pthread_t leader = pthread_self();
+    std::atomic<int> arrivals{0};
+    for (int thread = 0; thread < size_; ++thread) shares_[thread].tasks.store(0, std::memory_order_relaxed);
+    auto take_part = [&] {
+      if (!pthread_equal(pthread_self(), leader)) return follow(++arrivals, float_mode);
+      body(data);
+      is_gathered_ = false;
+    };
+    is_gathered_ = true;
+    parallel_([](void* part) { (*static_cast<decltype(take_part)*>(part))(); }, &take_part, size_, 0);
+  }
+
+  __attribute__((noinline)) void lead(int64_t tasks) {
+    ended_.store(0, std::memory_order_relaxed);
+    for (int thread = size_ - 1; thread >= 0; --thread) {
+      const uint64_t first = ceil_div(tasks * thread, size_), end = ceil_div(tasks * (thread + 1), size_);
+      shares_[thread].tasks.store(first | end << 32, std::memory_order_release);
+    }
+    work(0);
+    wait_until([&] { return ended_.load(std::memory_order_acquire) == tasks; });
+  }
+
+  void follow(int thread, const fenv_t& float_mode) {
+    fenv_t own_mode;
+    fegetenv(&own_mode), fesetenv(&float_mode);
+    while (is_gathered_) {
+      wait_until([&] { return has_task(shares_[thread].tasks.load(std::memory_order_relaxed)) || !is_gathered_; });
+      work(thread);
+    }
+    fesetenv(&own_mode);
+  }
+
+  // Does the thread's own share, and then what is left of the others'.
+  void work(int thread) {
+    int64_t ended = 0;
+    for (int step = 0; step < size_; ++step) {
+      std::atomic<uint64_t>& share = shares_[(thread + step) % size_].tasks;
+      for (uint64_t tasks = share.load(std::memory_order_relaxed); has_task(tasks);) {
+        if (!share.compare_exchange_weak(tasks, tasks + 1, std::memory_order_acquire)) continue;
+        run_(data_, uint32_t(tasks), thread);  // Holding a task keeps these two fields from changing.
+        ++ended, ++tasks;
+      }
+    }
+    if (ended) ended_.fetch_add(ended, std::memory_order_release);
+  }
+
+  const decltype(ExqThreads::parallel) parallel_;
+  const int size_;
+  std::atomic<bool> is_gathered_{false};
+  alignas(128) void (*run_)(void* data, int64_t task, int thread);
+  void* data_;
+  alignas(128) std::atomic<int64_t> ended_;
+  Share shares_[kMaxThreads];
+};
+
+}  // namespace exq
