@@ -1,11 +1,17 @@
 """Processes in one gloo group on loopback, which run a test's functions side by side."""
 
+import contextlib
+import faulthandler
 import functools
 import multiprocessing
 import os
 import pickle
 import tempfile
 import traceback
+from collections.abc import Iterator
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -52,22 +58,35 @@ class Ranks:
             self.folder.cleanup()
         self.processes = []
 
+    @contextlib.contextmanager
+    def _reporting_crash(self, rank: int) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError):
+            (process := self.processes[rank]).join(TIMEOUT)
+            file = _stacks_file(self.folder.name, rank)
+            stacks = file.read_text() if file.exists() else ""
+            pytest.fail(f"rank {rank} died with exit code {process.exitcode}\n{stacks}")
+
     def outcomes(self, function, *args, **kwargs):
         """Each rank's result, or its Failure."""
         if not self.processes:
             self._start()
         try:
-            for pipe in self.pipes:
-                pipe.send_bytes(pickle.dumps((function, args, kwargs)))
-            results = []
             for rank, pipe in enumerate(self.pipes):
-                if not pipe.poll(TIMEOUT):
-                    pytest.fail(f"rank {rank} hangs; those before it gave {results}")
-                results.append(pickle.loads(pipe.recv_bytes()))
+                with self._reporting_crash(rank):
+                    pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+            results, waiting = {}, {pipe: rank for rank, pipe in enumerate(self.pipes)}
+            while waiting:  # All are watched at once, since a rank may wait for one that has crashed.
+                if not (ready := wait(list(waiting), TIMEOUT)):
+                    pytest.fail(f"ranks {list(waiting.values())} hang; the others gave {results}")
+                for pipe in ready:
+                    with self._reporting_crash(rank := waiting.pop(pipe)):
+                        results[rank] = pickle.loads(pipe.recv_bytes())
         except BaseException:
             self.stop()
             raise
-        return results
+        return [results[rank] for rank in range(self.size)]
 
     def run(self, function, *args, **kwargs):
         results = self.outcomes(function, *args, **kwargs)
@@ -94,8 +113,32 @@ def _gather_through_host(piece, size, group_name):
     return torch.cat(pieces).to(piece.device)
 
 
+def _give_gloo_one_worker() -> None:
+    """Avoids a race in torch that frees memory twice.
+
+    A gloo group has two workers. After a collective, each assigns its name to one shared string without a lock
+    (`lastCompletedWorkName` in `ProcessGroupGloo::runLoop`). The name of DTensor's all-gather is long enough to be on
+    the heap. torch ignores `pg_options` for gloo, so the constructor is wrapped.
+    """
+    gloo = dist.ProcessGroupGloo
+    stock = gloo.__init__
+
+    def init(self: dist.ProcessGroupGloo, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        options = gloo._Options()
+        options._devices, options._threads, options._timeout = [gloo.create_device(interface="lo")], 1, timeout
+        stock(self, store, rank, size, options)
+
+    gloo.__init__ = init
+
+
+def _stacks_file(folder: str, rank: int) -> Path:
+    return Path(folder, f"stacks-{rank}")
+
+
 def _serve(rank, size, device, folder, pipe):
-    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
+    faulthandler.enable(_stacks_file(folder, rank).open("w"))
+    os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(size))
+    _give_gloo_one_worker()
     torch.set_num_threads(1)
     if device == "cpu":
         stay_on_the_cpu()
