@@ -5,22 +5,29 @@
 // give each lane its own two, so that an activation is a scalar and no sum crosses lanes.
 #pragma once
 
-#include "strip.h"
+#include "cpu/formats/format.h"
 
 namespace exq {
 
-constexpr int kTile = 32;
-constexpr int kStage = 128;
 constexpr int kChunk = 32;
-constexpr int kStrips = kTile / kStrip;
+constexpr int kTrailerBytes = 128;
 constexpr int kQuadBytes = 64;
+constexpr int kStripBytes = kStrip / 4 * kQuadBytes;  // of a strip in a run
 constexpr int kRunBytes = 512;
 constexpr int kPrefetchBytes = 4096;  // the processor's own prefetching stops at the end of a page
+
+template <int Lines>
+EXQ_INLINE void prefetch_lines(const char* first) {
+#pragma GCC unroll 4
+  for (int line = 0; line < Lines; ++line) __builtin_prefetch(first + 64 * line);
+}
 
 // Prefetches a quarter of the strip's codes in a chunk.
 template <int Bits>
 EXQ_INLINE void prefetch(const char* codes, int quarter) {
+#pragma GCC unroll 2
   for (int run = 0; run < Bits / 4; ++run)
+#pragma GCC unroll 2
     for (int quad = 0; quad < kStrip / 4; quad += 4)
       __builtin_prefetch(codes + run * kRunBytes + (quad + quarter) * kQuadBytes);
 }
@@ -42,6 +49,25 @@ EXQ_INLINE void read_words(const char* codes, Words (&words)[Bits / 2]) {
     words[1] = alternate<0>(c, d);
     words[2] = alternate<1>(a, b);
     words[3] = alternate<1>(c, d);
+  }
+}
+
+// Calls `use(column, words)` for `count` runs of eight columns, from run `first` on. `column` counts from that one.
+// `Together` runs are unrolled, and both `first` and `count` are multiples of it.
+template <int Bits, int Together, class Use>
+EXQ_INLINE void for_each_eight(const char* codes, unsigned first, unsigned count, Use use) {
+#pragma GCC unroll 1
+  for (unsigned eight = 0; eight < count; eight += Together) {
+    const unsigned place = first + eight;
+    const char* chunk = codes + size_t(place / 4) * (kTile * kChunk * Bits / 8);
+#pragma GCC unroll 4
+    for (unsigned i = 0; i < Together; ++i) {
+      const unsigned quarter = Together == 4 ? i : place % 4 + i;
+      prefetch<Bits>(chunk + kPrefetchBytes, quarter);
+      Words words[Bits / 2];
+      read_words<Bits>(chunk + 16 * quarter, words);
+      use(8 * (eight + i), words);
+    }
   }
 }
 
@@ -72,55 +98,24 @@ class FieldSteps {
   Floats zeros_[kFields];
 };
 
-// One strip of a tile, over one span of columns, which share their scales and zero points.
-template <int Bits>
-class Span {
-  static constexpr int kFields = FieldSteps<Bits>::kFields;  // They belong to the even and the odd output in turn.
-  static constexpr int kChunkBytes = kTile * kChunk * Bits / 8;
+// A table of levels that are multiples of 1 / Steps, as integers.
+template <int Steps>
+EXQ_INLINE ShortTable in_steps(const void* levels) {
+  int16_t steps[16];
+#pragma GCC unroll 4
+  for (int i = 0; i < 16; i += kLanes)
+    store_shorts(steps + i, Words(to_nearest(load_floats(at(levels, EXQ_F32, i), EXQ_F32) * float(Steps))) & 0xffff);
+  return ShortTable(steps);
+}
 
- public:
-  static constexpr bool kMayHaveOffsets = false;
-
-  EXQ_INLINE Span(const ExqCpuLayout& layout, const char* tile, int strip, int64_t index)
-      : codes_(tile + index * layout.span * (kChunkBytes / kChunk) + strip * (kStrip / 4 * kQuadBytes)),
-        row_(tile + layout.code_bytes + index * layout.scale_row_bytes),
-        scales_(row_ + strip * kStrip * size_of(layout.scale_dtype)),
-        chunks_(layout.span / kChunk),
-        scale_dtype_(layout.scale_dtype),
-        steps_(layout.has_zeros ? load_shorts(row_ + layout.scale_row_bytes - kTile + strip * kStrip)
-                                : Words{} + (0x0101 << (Bits - 1))) {
-    __builtin_prefetch(row_ + layout.tile_bytes + 64 * strip);  // the next tile's scale row
+// Does the work of `for_each_pair` for eight columns of 4-bit codes that index a table.
+template <class Use>
+EXQ_INLINE void look_up_pairs(const ShortTable& table, const Words* words, int first, Use use) {
+#pragma GCC unroll 4
+  for (int pair = 0; pair < 4; ++pair) {
+    const Words codes = words[pair / 2] >> pair % 2 * 8;
+    use(first, 2 * pair, PairStrip{table[codes], table[codes >> 4]});
   }
-
-  EXQ_INLINE Strip scales() const { return load_strip(scales_, scale_dtype_); }
-
-  // Calls `use(first, offset, steps)` for each column first + offset of the span, where `steps` is code - zero,
-  // exactly. `first` is a multiple of 8, and `offset` is a constant once this is inlined.
-  template <class Use>
-  EXQ_INLINE void for_each_column(Use use) const {
-    for (int chunk = 0; chunk < chunks_; ++chunk) {
-#pragma GCC unroll 1
-      for (int t = 0; t < 4; ++t) {
-        const char* codes = codes_ + chunk * kChunkBytes + 16 * t;
-        prefetch<Bits>(codes_ + chunk * kChunkBytes + kPrefetchBytes, t);
-        Words words[Bits / 2];
-        read_words<Bits>(codes, words);
-#pragma GCC unroll 8
-        for (int i = 0; i < Bits; ++i) {
-          const Words half_word = i % 2 ? words[i / 2] >> 16 : words[i / 2];
-#pragma GCC unroll 2
-          for (int field = 0; field < kFields; field += 2)
-            use(chunk * kChunk + 8 * t, i / 2 * kFields + field + i % 2,
-                Strip{steps_(half_word, field), steps_(half_word, field + 1)});
-        }
-      }
-    }
-  }
-
- private:
-  const char *codes_, *row_, *scales_;
-  int chunks_, scale_dtype_;
-  FieldSteps<Bits> steps_;
-};
+}
 
 }  // namespace exq

@@ -18,6 +18,12 @@ struct Format;
 // as a third argument.
 using FormatOf = const Format* (*)(const ExqWeights*);
 
+template <class Arguments>
+struct WithFormat {
+  Arguments args;
+  const Format* format;
+};
+
 // One row's outputs for one tile, in their order.
 struct alignas(64) TileSums {
   float at[kTile];

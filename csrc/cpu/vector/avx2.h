@@ -33,6 +33,11 @@ EXQ_INLINE Words alternate(Words a, Words b) {
   return Words(_mm256_shuffle_ps(__m256(a), __m256(b), First ? 0xdd : 0x88));
 }
 
+template <int Half>
+EXQ_INLINE Floats interleave(Floats a, Floats b) {
+  return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), Half ? 0x31 : 0x20);
+}
+
 EXQ_INLINE __m128i packed(Words values) {
   return _mm_packus_epi32(_mm256_castsi256_si128(__m256i(values)), _mm256_extracti128_si256(__m256i(values), 1));
 }

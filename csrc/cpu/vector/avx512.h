@@ -25,6 +25,12 @@ EXQ_INLINE Words alternate(Words a, Words b) {
   return Words(_mm512_shuffle_ps(__m512(a), __m512(b), First ? 0xdd : 0x88));
 }
 
+template <int Half>
+EXQ_INLINE Floats interleave(Floats a, Floats b) {
+  const Ints places = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  return _mm512_permutex2var_ps(a, __m512i(places + 8 * Half), b);
+}
+
 EXQ_INLINE Words load_bytes(const void* from) { return Words(_mm512_cvtepu8_epi32(load<__m128i>(from))); }
 EXQ_INLINE Words load_shorts(const void* from) { return Words(_mm512_cvtepu16_epi32(load<__m256i>(from))); }
 EXQ_INLINE void store_shorts(void* to, Words values) { store(to, _mm512_cvtepi32_epi16(__m512i(values))); }

@@ -23,6 +23,11 @@ EXQ_INLINE Words alternate(Words a, Words b) {
   return Words(First ? vuzp2q_u32(uint32x4_t(a), uint32x4_t(b)) : vuzp1q_u32(uint32x4_t(a), uint32x4_t(b)));
 }
 
+template <int Half>
+EXQ_INLINE Floats interleave(Floats a, Floats b) {
+  return Floats(Half ? vzip2q_f32(float32x4_t(a), float32x4_t(b)) : vzip1q_f32(float32x4_t(a), float32x4_t(b)));
+}
+
 EXQ_INLINE Words load_bytes(const void* from) {
   return Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(load<uint32_t>(from))))));
 }

@@ -13,7 +13,7 @@ constexpr int kLanes = EXQ_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
-using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 EXQ_INLINE T load(const void* from) {
@@ -40,6 +40,7 @@ EXQ_INLINE Floats to_floats(Words values) { return to_floats(Ints(values)); }
 //   to_nearest            rounds to integers, ties to even
 //   load_pieces           fills a vector with pieces that lie `stride` bytes apart
 //   alternate<i>          in each piece: a[i], a[i + 2], b[i], b[i + 2]
+//   interleave<i>         half i of a[0], b[0], a[1], b[1], ...
 //   load_bytes, load_shorts, store_shorts    move the low 8 or 16 bits of each lane, whose other bits are zero
 //   load_fp16, store_fp16    move kLanes adjacent fp16 values
 //   from_fp16, to_fp16    the fp16 value is a lane's low 16 bits, and the others are zero

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 
 from hf_exq.engine.model.architectures import family_of
+from hf_exq.nn.provenance import is_own_method
 from hf_exq.nn.stock import Replaced, is_hooked, is_only_placed, require_stock
+from hf_exq.ops.linear.op import dense_linear
 from hf_exq.ops.training.loss import LogitRule
 
 # These vision models do nothing to a new text token or its logits, and may hold a text model of any family.
@@ -15,6 +17,14 @@ VISION_MODELS = {"llava": "Llava", "mistral3": "Mistral3"}
 def body_of(model: Any) -> Any:
     children = model.base_model._modules
     return children.get("language_model") or children.get("text_model") or model.base_model
+
+
+def _apply_head(head: Any, hidden: torch.Tensor) -> torch.Tensor:
+    """On the CPU, a plain dense head runs on our own matmul, which is faster than torch's for a few 16-bit rows."""
+    if hidden.is_cpu and type(head) is torch.nn.Linear and is_own_method(torch.nn.Linear, "forward"):
+        is_seen = "forward" in vars(head) or is_hooked(head) or torch.nn.modules.module._has_any_global_hook()
+        return head(hidden) if is_seen else dense_linear(hidden, head.weight, head.bias)
+    return head(hidden)
 
 
 class OuterLayers:
@@ -83,4 +93,4 @@ class OuterLayers:
         """`hidden` is a step's result, which may end in residual streams."""
         if hidden.shape[-1] > self._hidden_size:
             hidden = hidden[..., : self._hidden_size]
-        return self.logit_rule.apply(self.head(hidden).to(hidden.device))
+        return self.logit_rule.apply(_apply_head(self.head, hidden).to(hidden.device))

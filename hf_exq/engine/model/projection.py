@@ -47,7 +47,7 @@ def project(
         multiplied = tuple(Part(part.weight) for part in parts)
     runs = alike_runs(multiplied, projection.together)
     places = product.split([sum(run.widths) for run in runs], dim=1)
-    if is_pair(x, runs):
+    if not queue.library.limits.is_cpu and is_pair(x, runs):
         matmul_pair(queue, x, runs, places, norm)
     else:
         for run, own_columns in zip(runs, places, strict=True):

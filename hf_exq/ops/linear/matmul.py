@@ -126,9 +126,11 @@ def matmul(
     """
     rows, inputs = x.shape
     _, order, layout = parts[0].weight
-    is_dense, low_rank = layout.bits == DENSE_BITS, None
-    is_narrow = rows <= NARROW_ROWS and not is_dense
-    through_cublas = (is_dense or rows >= queue.library.limits.cublas_rows(layout)) and not isinstance(queue, Graph)
+    limits, low_rank = queue.library.limits, None
+    is_whole = limits.is_cpu  # One kernel then does everything, for any weight and any number of rows.
+    is_dense = layout.bits == DENSE_BITS and not is_whole
+    is_narrow = rows <= NARROW_ROWS and not (is_dense or is_whole)
+    through_cublas = (is_dense or rows >= limits.cublas_rows(layout)) and not isinstance(queue, Graph)
     in_matmul = is_narrow and rows <= IN_MATMUL_ROWS and order is None  # A needs the inputs in their own order
     if pinned.allocations and not (is_narrow or is_dense or through_cublas):
         parts = [part._replace(weight=pinned.fetched(queue, part.weight)) for part in parts]
@@ -142,7 +144,7 @@ def matmul(
         or (inputs | stride) % 8
         or x.data_ptr() % 16
         or (rows > NARROW_ROWS and stride < inputs)  # TMA cannot copy rows that overlap.
-        or (norm is not None and (through_cublas or not can_stage_norm(x)))
+        or (norm is not None and (through_cublas or not (is_whole or can_stage_norm(x))))
     ):
         columns = layout.columns if order is not None else ceil_div(inputs, 8) * 8
         x, norm = rowwise.gather(queue, x, columns, order, norm), None
@@ -154,7 +156,7 @@ def matmul(
 
     parts = Parts(parts)
     options = gated, norm is not None, low_rank is not None
-    kernel, template = _prepare(queue.library.limits, parts.layouts, *x.shape, x.dtype, *options)
+    kernel, template = _prepare(limits, parts.layouts, *x.shape, x.dtype, *options)
     arguments = abi.Matmul.from_buffer_copy(template)
     point_at(arguments.weights, parts)
     arguments.x, arguments.x_stride = x.data_ptr(), x.stride()[0]
@@ -173,7 +175,7 @@ def matmul(
         arguments.settles, queue.is_settling = True, False
     if low_rank is not None:
         low_rank.add_to(arguments)
-    expands = low_rank is not None and not is_narrow
+    expands = low_rank is not None and not (is_narrow or is_whole)
     if arguments.splits > 1 or expands or (is_dense and gated):
         shape = (arguments.splits, rows, TILE * arguments.weights.tiles)
         partials = queue.empty(shape, torch.float32)
@@ -196,7 +198,9 @@ def _prepare(
 ) -> tuple[str, bytes]:
     """Chooses the kernel, and returns it with its arguments as bytes, without the pointers."""
     tiles, first, spare = sum(layout.tiles for layout in layouts), layouts[0], 0
-    if first.bits == DENSE_BITS:
+    if limits.is_cpu:
+        kernel, launch_shape = "exq_matmul_general", MatmulShape(0, 0, 1, 1, 1, 0)
+    elif first.bits == DENSE_BITS:
         outputs, warps = dense_shape(limits, rows, TILE * tiles, first.stages)
         kernel, launch_shape = "exq_matmul_dense", MatmulShape(0, TILE * tiles // outputs, warps, 1, 1, 0)
     elif rows <= NARROW_ROWS:

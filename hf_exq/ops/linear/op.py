@@ -15,6 +15,7 @@ from hf_exq.ops.linear.checks import check_arguments, check_weight
 from hf_exq.ops.linear.repeat import LaunchLog
 
 _LAST_CALL = "_exq_last_call"
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def dequantize(weight: KernelWeight, dtype: torch.dtype) -> torch.Tensor:
@@ -33,6 +34,22 @@ def linear(x: torch.Tensor, weight: KernelWeight, bias: torch.Tensor | None = No
     if torch.is_grad_enabled():
         return _Linear.apply(x, weight.records, weight.order, weight.layout, bias)
     return _linear(x, weight, bias)
+
+
+def dense_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """x @ weight.T + bias for an unquantized weight, on the kernels if they take these tensors as they are."""
+    kernels, (outputs, inputs) = library.find(x.device), weight.shape
+    are_plain = all(
+        each is None
+        or (type(each) in _PLAIN and (each.device, each.dtype) == (x.device, x.dtype) and each.is_contiguous())
+        for each in (weight, bias)
+    )
+    fits = x.shape[-1] == inputs and inputs % 8 == 0 and x.numel() and not torch.is_autocast_enabled(x.device.type)
+    if kernels is None or x.dtype not in kernels.dtypes or not (fits and are_plain and is_plain_inference(x)):
+        return torch.nn.functional.linear(x, weight, bias)
+    out, rows = x.new_empty((*x.shape[:-1], outputs)), x.reshape(-1, inputs).contiguous()
+    matmul.matmul(Queue(kernels), rows, (matmul.Part(matmul.dense_weight(weight), bias),), out.view(-1, outputs))
+    return out
 
 
 def forget_last_call(records: torch.Tensor) -> None:

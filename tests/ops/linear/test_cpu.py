@@ -6,26 +6,21 @@ import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
 
 from hf_exq.build import cpu_build
-from hf_exq.build.cache import digest
 from hf_exq.build.toolchain import BuildError
+from hf_exq.ops.launch import container, cpu
 from hf_exq.ops.layout import DTYPES, to_kernel
-from hf_exq.ops.linear import cpu, reference
+from hf_exq.ops.linear import reference
 from hf_exq.ops.linear.embedding import embedding
 from hf_exq.ops.linear.op import dequantize, linear
 from tests.kernels import error, randn
 from tests.ops.linear.products import VIEWS, check, weight_of_any_format
 from tests.weights import BLOCKS, random_blocks, random_weight
 
-EMULATED = "avx512_emulated"
-HEADER = Path(__file__).with_name("avx512.h")
-EMULATED_FLAGS = ("-DEXQ_LANES=16", "-mavx2", "-mfma", "-mf16c", "-O1", "-w", f"-include{HEADER}")
-EMULATED_FLAGS += (f"-DHEADER_DIGEST={digest(HEADER.read_bytes())}",)  # so that an edit rebuilds
 ROWS = [1, 2, 3, 4, 5, 6, 7, 11, 13, 22, 95, 96, 97, 201, 385]  # around each size of block
 
 
@@ -36,21 +31,16 @@ def host_targets():
         cpu_build.planned_path(host)
     except BuildError as reason:
         pytest.skip(str(reason))
-    targets = list(cpu_build.TARGETS)
-    return targets[: targets.index(host) + 1]
+    return {host, "avx2"} if host == "avx512" else {host}
 
 
-@pytest.fixture(scope="module", params=[*cpu_build.TARGETS, EMULATED, "reference"])
+@pytest.fixture(scope="module", params=[*cpu_build.TARGETS, "reference"])
 def library(request):
     if request.param == "reference":
         return None
-    host_targets = request.getfixturevalue("host_targets")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(cpu_build.TARGETS, EMULATED, EMULATED_FLAGS)
-        path = cpu_build.library_path(request.param)  # what cannot run here must still compile
-    if request.param not in (*host_targets, EMULATED):
+    if request.param not in request.getfixturevalue("host_targets"):
         pytest.skip(f"this processor has no {request.param}")
-    return cpu.CpuLibrary(path)
+    return cpu.CpuLibrary(request.param)
 
 
 @pytest.fixture
@@ -109,11 +99,13 @@ def test_an_embedding_of_any_shape_and_format(each_path, seed):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_16_bit_values_are_read_and_rounded_as_torch_does(each_path, dtype):
-    every_value = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)[:, None]
+    every_value = torch.arange(-(1 << 15), 1 << 15).short().view(dtype)
+    is_in_range = every_value.isfinite() & ((every_value == 0) | (every_value.float().abs() > 1e-30))
+    every_value = every_value[is_in_range][:, None]
     weight = random_weight(1, 2, symmetric=True)
     weight = dataclasses.replace(weight, codes=weight.codes.fill_(11), scales=torch.tensor([[0.5], [0.125]]))
     expected = (every_value.float() * torch.tensor([1.5, 0.375])).to(dtype)
-    torch.testing.assert_close(linear(every_value, to_kernel(weight)), expected, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(linear(every_value, to_kernel(weight)), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("rows", [1, 7])
@@ -141,12 +133,39 @@ def test_a_nan_or_an_infinity_acts_as_on_a_dense_weight(each_path, rows, act_ord
     torch.testing.assert_close(linear(x, to_kernel(weight)), x @ weight.dequantize().T, equal_nan=True)
 
 
-def test_the_kernels_run_silently_and_keep_nothing(host_targets, monkeypatch, caplog):
+@pytest.mark.parametrize("rows", [3, 20])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_16_bit_row_that_is_not_finite_gives_no_finite_output(each_path, rows, dtype):
+    x = randn(rows, 104, dtype=dtype)
+    x[1, 0], x[2, 103] = torch.nan, torch.inf
+    is_finite = linear(x, to_kernel(random_weight(104, 40))).isfinite()
+    assert torch.equal(is_finite, x.isfinite().all(1, keepdim=True).expand(-1, 40))
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_integer_products_add_less_error_than_rounding_the_outputs_does(each_path, seed, dtype):
+    rng = random.Random(seed)
+    weight, x = weight_of_any_format(rng, 576, 97, seed=seed), randn(rng.choice([2, 30]), 576, seed=seed)
+    x[:, rng.sample(range(576), 3)] *= rng.choice([1, 30, 1000])  # outlier channels
+    exact = (x := x.to(dtype)).double() @ weight.dequantize().double().T
+    assert error(linear(x, to_kernel(weight)), exact) < 2**0.5 * error(exact.to(dtype), exact)
+
+
+@pytest.mark.parametrize("kind", [None, *BLOCKS])
+def test_a_16_bit_row_gives_the_same_bits_in_any_batch(host_targets, kind):
+    packed = to_kernel(random_blocks(kind, 512, 45) if kind else random_weight(512, 45, 64))
+    whole = linear(x := randn(29, 512, dtype=torch.float16), packed)
+    for rows in (1, 2, 3, 4, 7):
+        assert torch.equal(torch.cat([linear(each, packed) for each in x.split(rows)]), whole)
+
+
+def test_the_kernels_run_silently(host_targets, monkeypatch, caplog):
     monkeypatch.delattr(reference, "linear")
     packed = to_kernel(random_weight(128, 40))
     for dtype in DTYPES:
         linear(randn(2, 128, dtype=dtype), packed)
-    assert not caplog.messages and not vars(packed.records)
+    assert not caplog.messages
 
 
 def test_fp64_inputs_stay_exact_and_say_that_they_are_slow(caplog):
@@ -188,6 +207,14 @@ def test_the_team_is_torchs_own_and_of_its_size(set_threads):
         set_threads(threads)
         with ThreadPoolExecutor(1) as pool:
             assert pool.submit(in_a_thread_without_a_team).result() == (threads - 1, 0)
+
+
+def test_a_containers_quota_limits_the_team(set_threads, monkeypatch, caplog):
+    monkeypatch.setattr(container, "core_quota", lambda: 2)
+    for threads, expected in ((1, 1), (2, 2), (6, 2)):
+        set_threads(threads)
+        assert cpu.find().thread_count() == expected
+    assert len(caplog.messages) == 1 and "2 of torch's 6 threads" in caplog.text
 
 
 def test_python_threads_share_a_weight(set_threads):

@@ -1,0 +1,63 @@
+// What the matmul needs of a weight format. spans.h makes one from a class that reads the format's records.
+#pragma once
+
+#include "cpu/formats/strip.h"
+#include "cpu/matmul/product.h"
+
+namespace exq {
+
+constexpr int kStrips = kTile / kStrip;
+constexpr int kNarrowRows = 4;  // Up to this many rows, weights go from memory through registers.
+constexpr int kMostSpans = 8;   // in a stage
+
+using StripSums = Strip[kStrips];  // of one row and one tile
+
+// How one span of one row was staged.
+struct SpanFactors {
+  float scale;  // the value of one step of its integers
+  int32_t sum;  // of its integers
+  float total;  // of its values, times the format's `offset_sign`
+};
+
+// A block's memory is its values, [stage][row][kStage] in int16 or fp32, and then its factors, [span][row].
+template <class T>
+EXQ_INLINE T* values_at(const Block& block, int column, int row = 0) {
+  return reinterpret_cast<T*>(block.memory) + (column / kStage * block.rows + row) * kStage + column % kStage;
+}
+
+EXQ_INLINE int64_t value_bytes(const Block& block) {
+  return block.weights.stages * kStage * (block.is_integer ? 2 : 4);
+}
+
+EXQ_INLINE SpanFactors* factors_at(const Block& block, int span) {
+  return reinterpret_cast<SpanFactors*>(block.memory + block.rows * value_bytes(block)) + span * block.rows;
+}
+
+// One tile of a weight.
+struct Record {
+  const Format& format;
+  const ExqWeights& weights;
+  const char* bytes;
+};
+
+// One strip of one stage, unpacked into the first-level cache.
+struct Panel {
+  PairStrip pairs[kStage / 2];  // code - zero
+  Strip scales[kMostSpans], offsets[kMostSpans];
+};
+
+struct Format {
+  // With fp32 activations. `unpack_floats` dequantizes a strip of `count` spans.
+  void (*add_floats)(const Record&, const Block&, StripSums*);
+  void (*unpack_floats)(const Record&, int strip, int first_span, int count, Strip* weights);
+  // With int16 activations. They are null if the format's levels are not small integers.
+  void (*add_pairs)(const Record&, const Block&, StripSums*);
+  void (*unpack_pairs)(const Record&, int strip, int first_span, int count, Panel&);
+  int zero, offset_sign;  // as hf_exq/formats/encodings.py defines them
+};
+
+// Unquantized weights have no spans, and dense.cpp multiplies them.
+constexpr int kDenseBits = 16;
+void multiply_dense(const Block& block, const char* weights, int outputs, TileSums* sums);
+
+}  // namespace exq
