@@ -67,13 +67,14 @@ class PageFormat(NamedTuple):
             if shape is None:
                 places.append(None)
             elif isinstance(shape, StateShape):
+                shape = shape.holding(dtype)
                 places.append(StatePlace(states[partition], shape, partition))
                 states[partition] += shape.nbytes
             else:
                 group = groups.index((partition, shape.window))
                 if not shape.is_shared:
                     last[group] = sizes[group]
-                    sizes[group] += shape.page_bytes(PAGE_TOKENS, bits)
+                    sizes[group] += shape.page_bytes(PAGE_TOKENS, bits, dtype)
                 places.append(LayerPlace(group, last[group], shape, partition))
         kernels = tuple(own for own, _ in partitions)
         by_group = (

@@ -12,7 +12,7 @@ from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.launch.shapes import decode_splits, query_tile_buffers
 from hf_exq.ops.layout import ceil_div
 
-UNQUANTIZED = 16
+UNQUANTIZED = 16  # Such a cache holds the model's dtype, even if that is fp32.
 MAX_HEAD_SIZE = abi.CONSTANTS["MAX_HEAD_SIZE"]
 PLAIN_HEAD_SIZE = abi.CONSTANTS["PLAIN_HEAD_SIZE"]
 QUERY_TILE = abi.CONSTANTS["QUERY_TILE"]
@@ -55,7 +55,7 @@ class TokenShape(Protocol):
     def is_shared(self) -> bool:
         """Whether it reads what the last layer with its window keeps, and keeps nothing itself."""
 
-    def page_bytes(self, tokens: int, bits: int) -> int: ...
+    def page_bytes(self, tokens: int, bits: int, dtype: torch.dtype) -> int: ...
 
 
 class KvShape(NamedTuple):
@@ -64,8 +64,8 @@ class KvShape(NamedTuple):
     window: int | None = None
     is_shared: bool = False
 
-    def page_bytes(self, tokens: int, bits: int) -> int:
-        return 2 * self.kv_heads * tokens * entry_bytes(self.size, bits)
+    def page_bytes(self, tokens: int, bits: int, dtype: torch.dtype) -> int:
+        return 2 * self.kv_heads * tokens * entry_bytes(self.size, bits, dtype)
 
 
 class TiledHeads(Protocol):
@@ -158,9 +158,9 @@ class Tokens(NamedTuple):
         return self.tokens + row * TOKEN_BYTES
 
 
-def entry_bytes(size: int, bits: int) -> int:
+def entry_bytes(size: int, bits: int, dtype: torch.dtype) -> int:
     """Returns the bytes that one head of one token takes in the cache."""
-    return size * bits // 8 + (0 if bits == UNQUANTIZED else kv_entry.RANGE_BYTES)
+    return size * dtype.itemsize if bits == UNQUANTIZED else size * bits // 8 + kv_entry.RANGE_BYTES
 
 
 def describe(qkv: torch.Tensor, heads: Heads, pages: Any, step: Tokens, **more: Any) -> Any:

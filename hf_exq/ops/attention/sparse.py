@@ -43,16 +43,17 @@ class IndexedShape(NamedTuple):
     window: None = None
     is_shared: bool = False
 
-    def places(self, tokens: int) -> IndexPlaces:
-        groups, first = ceil_div(tokens, self.group), KvShape(self.kv_heads, self.size).page_bytes(tokens, UNQUANTIZED)
-        sizes = 2 * groups * self.index_size, 2 * tokens * self.index_size, 4 * tokens * AXES
-        *starts, end = itertools.accumulate((first, *sizes, 4 * groups * self.pairs))
+    def places(self, tokens: int, dtype: torch.dtype) -> IndexPlaces:
+        groups, key_bytes = ceil_div(tokens, self.group), self.index_size * dtype.itemsize
+        first = KvShape(self.kv_heads, self.size).page_bytes(tokens, UNQUANTIZED, dtype)
+        sizes = groups * key_bytes, tokens * key_bytes, 4 * tokens * AXES, 2 * groups * self.pairs * dtype.itemsize
+        *starts, end = itertools.accumulate((first, *sizes))
         return IndexPlaces._make([*starts, 128 * ceil_div(end, 128)])
 
-    def page_bytes(self, tokens: int, bits: int) -> int:
+    def page_bytes(self, tokens: int, bits: int, dtype: torch.dtype) -> int:
         if bits != UNQUANTIZED:
             raise ValueError(f"Sparse attention cannot read a KV cache of {bits} bits. Use the default of 16.")
-        return self.places(tokens).end
+        return self.places(tokens, dtype).end
 
 
 class Indexer(NamedTuple):
@@ -92,7 +93,7 @@ def _describe(projected: torch.Tensor, indexer: Indexer, heads: Heads, pages: An
         norm_eps=indexer.norm_eps,
         variant=Variant(shape.pairs, norm_offset=heads.variant.norm_offset),
     )
-    places = abi.IndexPlaces(*shape.places(1 << pages.page_shift)[:-1])
+    places = abi.IndexPlaces(*shape.places(1 << pages.page_shift, projected.dtype)[:-1])
     return abi.Index(
         paged.describe(projected, own, pages, step), places, abi.Choice(None, indexer.chosen, indexer.group)
     )
@@ -159,7 +160,7 @@ def choose_without_cache(
     """Returns what `choose` does, for whole sequences that follow each other in the rows. See `Rope` for the rest."""
     queue = Queue(queue.library)  # The kernels read their tokens early, so they must not overlap what writes those.
     heads, page_tokens = heads._replace(kv_heads=0), 1 << _TEMPORARY_PAGE_SHIFT
-    page_bytes = indexer.cached_with(heads).page_bytes(page_tokens, UNQUANTIZED)
+    page_bytes = indexer.cached_with(heads).page_bytes(page_tokens, UNQUANTIZED, projected.dtype)
     memory = queue.empty((sum(ceil_div(length, page_tokens) for length in lengths), page_bytes), torch.uint8)
     table = torch.arange(len(memory), device=memory.device) * page_bytes + memory.data_ptr()
     pages, rope = abi.Pages(table.data_ptr(), 0, 1, _TEMPORARY_PAGE_SHIFT), Rope(positions, frequencies, rope_scale)

@@ -28,7 +28,7 @@ class _Part:
     def __init__(self, history: History, layer: int, name: str) -> None:
         format, self._history, self._layer = history.format, history, layer
         shape, self._tokens = format.layers[layer].shape, format.page_tokens
-        places = shape.places(self._tokens)
+        places = shape.places(self._tokens, format.dtype)
         self._offset, end = places[places._fields.index(name) :][:2]
         self._group = shape.group if name in ("pooled", "angles") else 1
         dtype = torch.int32 if name == "positions" else format.dtype

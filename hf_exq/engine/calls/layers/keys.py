@@ -37,7 +37,7 @@ def store(history: History, layer: int, keys: torch.Tensor, values: torch.Tensor
 
 def _shape(format: PageFormat, layer: int, rows: int, columns: int) -> tuple[tuple[int, ...], torch.dtype]:
     own, dtype = format.layers[layer].shape, format.dtype if format.bits == UNQUANTIZED else torch.uint8
-    return (rows, own.kv_heads, columns, entry_bytes(own.size, format.bits) // dtype.itemsize), dtype
+    return (rows, own.kv_heads, columns, entry_bytes(own.size, format.bits, dtype) // dtype.itemsize), dtype
 
 
 def _held(layer: Any, length: int) -> tuple[torch.Tensor, torch.Tensor]:

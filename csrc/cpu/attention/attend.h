@@ -1,0 +1,149 @@
+// Attention of query tiles on keys and values in pages. A decoded token is a tile too.
+//
+// With a quantized cache everything is computed on spread heads, so entries need only be dequantized: the queries and
+// this step's keys and values are spread, and the result is spread back.
+#pragma once
+
+#include "cpu/attention/heads.h"
+#include "cpu/attention/splits.h"
+
+namespace exq::attention {
+
+// Slots that follow one another.
+struct Run {
+  int slot, count;
+};
+
+// A job for `attend_in_splits`. A `Context` has these members:
+//   ExqQueryTile tile(int unit)     Its slots number the keys. A tile without tokens is skipped.
+//   Run run(int unit, int key)      Where a key and those after it are stored.
+//   bool is_appended()              If not, a tile is one token, which this job rotates and stores.
+template <class Context>
+class PagedAttention {
+ public:
+  PagedAttention(const ExqAttention& args, const Context& context)
+      : args_(args),
+        context_(context),
+        entry_{args.pages.bits, args.heads.head_size, args.heads.dtype},
+        group_(args.heads.query_heads / args.heads.kv_heads) {}
+
+  void run(Team& team, int units) const {
+    const HeadShape shape = {entry_.size, entry_.size, args_.score_scale, args_.variant.soft_cap};
+    const int heads_in_scratch = 2 + (entry_.is_quantized() ? 2 * kBlockKeys : 0);
+    attend_in_splits(team, *this, units, args_.heads.kv_heads, shape, heads_in_scratch * entry_.size);
+  }
+
+  Reach reach(int unit) const {
+    const ExqQueryTile tile = context_.tile(unit);
+    return tile.tokens ? Reach{tile.tokens * group_, first_key(tile, 0), end_key(tile, tile.tokens - 1)} : Reach{};
+  }
+
+  void add(const Task& task, RunningSoftmax& softmax) const {
+    const ExqQueryTile tile = context_.tile(task.unit);
+    const PagedHead paged = {args_.pages, tile.table, task.head, entry_.bytes()};
+    if (!context_.is_appended()) take_new_token(task, tile, paged, softmax);
+    for (int token = 0, query = 0; token < tile.tokens; ++token) {
+      for (int head = task.head * group_; head < (task.head + 1) * group_; ++head, ++query) {
+        float* const own = softmax.query(query);
+        if (context_.is_appended())
+          convert(own, EXQ_F32, head_of(args_, tile.row + token, kQuery, head), entry_.dtype, entry_.size);
+        if (entry_.is_quantized()) spread(own, entry_.size);
+        softmax.sees(query, first_key(tile, token), end_key(tile, token));
+      }
+    }
+    softmax.start();
+    for_each_block(
+        task.first, task.end, [&](KeyBlock& block) { locate(block, task.unit, paged); },
+        [&](const KeyBlock& block, const KeyBlock& next) {
+          if (!entry_.is_quantized()) return softmax.add(block, next);
+          const KeyBlock floats = unpacked(block, next, task, tile);
+          softmax.add(floats, floats);
+        });
+  }
+
+  void write(const Task& task, int query, WeightedSum sum) const {
+    const int size = entry_.size, dtype = entry_.dtype, head = task.head * group_ + query % group_;
+    const int64_t row = context_.tile(task.unit).row + query / group_;
+    if (entry_.is_quantized()) spread(sum.values, size);
+    const void* const sinks = args_.variant.sinks;
+    const float sink = sinks ? expf(read_one(sinks, dtype, head) - sum.top / kLog2e) : 0;
+    const float inverse = sum.weight == 0 ? 0 : 1 / (sum.weight + sink);
+    const char* const gates = args_.variant.gated ? at(head_of(args_, row, kQuery, head), dtype, size) : nullptr;
+    char* const out = at(args_.out, dtype, (row * args_.heads.query_heads + head) * size);
+    for (int i = 0; i < size; i += kLanes) {
+      Floats values = load<Floats>(sum.values + i) * inverse;
+      if (gates) values *= sigmoid(load_floats(at(gates, dtype, i), dtype));
+      store_floats(at(out, dtype, i), dtype, values);
+    }
+  }
+
+ private:
+  // The tile's `token` attends to the keys from `first_key` up to `end_key`.
+  int first_key(const ExqQueryTile& tile, int token) const {
+    return args_.window ? most(tile.first, tile.slot + token + 1 - args_.window) : tile.first;
+  }
+
+  int end_key(const ExqQueryTile& tile, int token) const {
+    return least(tile.end, most(tile.slot + token + 1, args_.variant.sees_images ? tile.image_end : 0));
+  }
+
+  // Prepares the queries. The last split also stores the key and the value, and leaves them in its scratch.
+  void take_new_token(const Task& task, const ExqQueryTile& tile, const PagedHead& paged,
+                      RunningSoftmax& softmax) const {
+    const Rotation rotation = Rotation::of_row(args_, tile.row);
+    if (task.end == tile.end && !args_.variant.shares_kv) {
+      char* const entry = paged.key(args_.tokens[tile.row].slot);
+      for (int is_value = 0; is_value < 2; ++is_value) {
+        float* const head = task.scratch + is_value * entry_.size;
+        prepare_head(head, args_, tile.row, is_value ? kValue : kKey, task.head, rotation);
+        entry_.write(entry + is_value * paged.to_values(), head);
+      }
+    }
+    for (int i = 0; i < group_; ++i)
+      prepare_head(softmax.query(i), args_, tile.row, kQuery, task.head * group_ + i, rotation);
+  }
+
+  void locate(KeyBlock& block, int unit, const PagedHead& paged) const {
+    block.to_values = paged.to_values(), block.dtype = entry_.dtype;
+    for (int i = 0; i < block.count;) {
+      const Run run = context_.run(unit, block.first + i);
+      const char* key = paged.key(run.slot);
+      const int end = i + least(block.count - i, least(run.count, paged.adjacent(run.slot)));
+      for (; i < end; ++i, key += paged.entry_bytes) block.keys[i] = key;
+    }
+  }
+
+  // Returns a block of a quantized cache as spread floats. This step's tokens are read as they were before rounding.
+  KeyBlock unpacked(const KeyBlock& block, const KeyBlock& next, const Task& task, const ExqQueryTile& tile) const {
+    const Entry entry = entry_;
+    const int size = entry.size;
+    KeyBlock floats;
+    floats.to_values = sizeof(float) * size, floats.first = block.first, floats.count = block.count;
+    floats.dtype = EXQ_F32;
+    for (int i = 0; i < block.count; ++i) {
+      const int slot = block.first + i;
+      const bool is_taken = slot >= tile.past && !context_.is_appended();
+      float* const key = task.scratch + (is_taken ? 0 : 2 * (i + 1) * size);
+      floats.keys[i] = reinterpret_cast<const char*>(key);
+      for (int is_value = 0; is_value < 2 && !is_taken; ++is_value) {
+        float* const head = key + is_value * size;
+        if (slot < tile.past) {
+          prefetch(next.keys[i] + is_value * block.to_values, entry.bytes());
+          entry.dequantize(head, block.keys[i] + is_value * block.to_values);
+        } else {
+          const char* const own = head_of(args_, tile.row + slot - tile.slot, is_value ? kValue : kKey, task.head);
+          convert(head, EXQ_F32, own, entry.dtype, size), spread(head, size);
+        }
+      }
+    }
+    floats.pad();
+    return floats;
+  }
+
+  const ExqAttention& args_;
+  const Context context_;
+  const Entry entry_;
+  const int group_;
+};
+
+}  // namespace exq::attention
