@@ -19,9 +19,8 @@ class Window(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return (self.channels, self.taps) if self.channels else (self.taps,)
 
-    @property
-    def nbytes(self) -> int:
-        return 16 * ceil_div((2 * self.channels or 8) * self.taps, 16)
+    def nbytes(self, input_bytes: int) -> int:
+        return 16 * ceil_div((input_bytes * self.channels or 8) * self.taps, 16)
 
 
 class StateShape(NamedTuple):
@@ -30,6 +29,11 @@ class StateShape(NamedTuple):
     windows: tuple[Window, ...]
     matrices: tuple[int, ...] = ()  # their shape in transformers' cache
     transposed: bool = False  # whether the kernels keep each matrix transposed
+    input_bytes: int = 2  # the size of a value in a window
+
+    def holding(self, dtype: torch.dtype) -> "StateShape":
+        """Returns the shape for a model whose activations have that dtype."""
+        return self._replace(input_bytes=dtype.itemsize)
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -40,7 +44,8 @@ class StateShape(NamedTuple):
     def starts(self) -> list[int]:
         """The byte at which each window starts, and then the state's size."""
         matrix_bytes = 4 * math.prod(self.matrices) if self.matrices else 0
-        return list(itertools.accumulate((window.nbytes for window in self.windows), initial=matrix_bytes))
+        sizes = (window.nbytes(self.input_bytes) for window in self.windows)
+        return list(itertools.accumulate(sizes, initial=matrix_bytes))
 
     @property
     def nbytes(self) -> int:

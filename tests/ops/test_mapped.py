@@ -47,7 +47,7 @@ def test_every_format_gives_its_exact_values_on_the_device_and_on_the_host(kerne
         data, values = stored(format, width)
         table, values = table_of(folder, data, width, format, scale), values * scale
         ids = torch.cat([torch.tensor([0, 99, 100, 101, 250, 251, 300, 100]), torch.randint(ROWS, (29,))])
-        for dtype in (torch.float32, *kernels.dtypes):
+        for dtype in {torch.float32, *kernels.dtypes}:
             found = mapped.lookup(Queue(kernels), table, ids.to(kernels.device), dtype)
             assert torch.equal(found.cpu(), values[ids].to(dtype)), (format, dtype)
             assert torch.equal(table.decode(table.read(ids), dtype), values[ids].to(dtype)), (format, dtype)

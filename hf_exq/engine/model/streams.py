@@ -92,7 +92,8 @@ def mix_streams(step: Step, mix: StreamMix, given: Sum, into: torch.Tensor | Non
         summed = None if given.branch is None else queue.empty((rows, size), dtype)
     parts = mix.down.parts[0], mix.up.parts[0], mix.inject.parts[0] if mix.inject else None
     adapters = step.adapters[mix.down.first_linear : (mix.inject or mix.up).first_linear + 1]
-    if streams.takes_narrow(rows, mix.streams, *parts) and not any(each.terms for each in adapters):
+    saves_launches = not queue.library.limits.is_cpu and streams.takes_narrow(rows, mix.streams, *parts)
+    if saves_launches and not any(each.terms for each in adapters):
         logits = streams.mix_narrow(queue, given, mix.norm, parts, summed, out)
     else:
         normed = streams.add_and_norm(queue, given, mix.streams, mix.norm, summed)

@@ -3,18 +3,22 @@
 import copy
 import tempfile
 
+import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from hf_exq.ops.layout import DTYPES
 from tests.engine.model.architectures.table import TEXT_MODELS, VISION_MODELS
 from tests.engine.models import prompts, worst_error, worst_row_error
 from tests.models import SIZES, apply_swiglu_limit, dense_model, load
 
 # The relative error allowed in logits, against the dense fp32 twin.
-LIMITS = {torch.float16: 0.008, torch.bfloat16: 0.07}
+LIMITS = {torch.float16: 0.008, torch.bfloat16: 0.07, torch.float32: 1e-4}
 STOCK_MARGIN = 1.25
 IMAGE, VIDEO, AUDIO, IMAGE_START = 91, 92, 93, 94  # random prompts use only tokens below 90
 IMAGE_TOKENS = 9
+
+in_every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp16", "bf16", "fp32"], indirect=True)
 
 
 @torch.no_grad()

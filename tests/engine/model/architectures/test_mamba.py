@@ -62,14 +62,20 @@ def run_step(kernels, format, rule, segments, projected):
     data = kernels.upload(batch.pack(offsets := batch.offsets(batch.rows + 2, 0)))
     states, decodes = offsets.states_at(data.data_ptr()), batch.rows == len(segments)
     padded = functional.pad(projected, (0, 0, 0, 2), value=math.nan)
-    return mamba.run(Queue(kernels), padded, rule, states, rule.heads.state.nbytes, decodes)[:-2]
+    return mamba.run(Queue(kernels), padded, rule, states, format.layers[1].offset, decodes)[:-2]
 
 
 def format_of(kernels, dtype, heads):
     return PageFormat.of(dtype, UNQUANTIZED, (kernels, [heads.state, heads.state, KvShape(1, 16)]))
 
 
-@pytest.mark.parametrize("counts", [[1] * 2000, [1000, 1, 999]], ids=["2000 steps", "long prompts"])
+@pytest.mark.parametrize(
+    "counts",
+    [
+        pytest.param([1] * 2000, id="2000 steps"),
+        pytest.param([1000, 1, 999], id="long prompts", marks=pytest.mark.both_backends),
+    ],
+)
 def test_the_kernels_do_not_drift_from_the_definition(kernels, counts):
     heads, dtype = mamba.MambaHeads(4, 8, 1), kernels.dtypes[-1]
     like, format = {"dtype": dtype, "device": kernels.device}, format_of(kernels, dtype, heads)
@@ -86,15 +92,20 @@ def test_the_kernels_do_not_drift_from_the_definition(kernels, counts):
 
 
 @pytest.mark.parametrize(
-    ("sizes", "norm_groups"),
-    [((8, 24, 2), 2), ((4, 80, 2), 1), ((12, 88, 1), 1), ((64, 64, 8), 8), ((128, 64, 1), 1)],
-    ids=["heads across blocks", "one norm", "a wide norm", "Nemotron 3 Nano", "Granite 4 Small"],
+    ("sizes", "norm_groups", "dtype"),
+    [
+        pytest.param((8, 24, 2), 2, torch.bfloat16, id="heads across blocks", marks=pytest.mark.both_backends),
+        pytest.param((4, 80, 2), 1, torch.float16, id="one norm", marks=pytest.mark.both_backends),
+        pytest.param((12, 88, 1), 1, torch.float16, id="a wide norm", marks=pytest.mark.both_backends),
+        pytest.param((8, 24, 2), 16, torch.float32, id="norms of 12 values"),
+        pytest.param((64, 64, 8), 8, torch.bfloat16, id="Nemotron 3 Nano"),
+        pytest.param((128, 64, 1), 1, torch.float16, id="Granite 4 Small"),
+    ],
+    indirect=["dtype"],
 )
-def test_padded_sequences_keep_the_state_after_any_token(kernels, sizes, norm_groups):
+def test_padded_sequences_keep_the_state_after_any_token(kernels, sizes, norm_groups, dtype):
     heads, rng = mamba.MambaHeads(*sizes), random.Random(sum(sizes))
-    if kernels.device.type == "cpu" and heads.values > 2000:
-        pytest.skip("real sizes are too slow on the emulator")
-    dtype, length = rng.choice(kernels.dtypes), 12 if kernels.device.type == "cpu" and heads.values > 500 else 70
+    length = 12 if kernels.device.type == "cpu" and heads.values > 500 else 70
     like, format = {"dtype": dtype, "device": kernels.device}, format_of(kernels, dtype, heads)
     rule, projected = random_rule(heads, norm_groups, like), randn(3, length, heads.projected, seed=3, **like)
     reals = [slice(0, length), slice(5, length), slice(0, length - 3)]
@@ -118,6 +129,7 @@ def test_padded_sequences_keep_the_state_after_any_token(kernels, sizes, norm_gr
                 assert (matrices - states[at]).norm() <= 1e-5 * states[at].norm()
 
 
+@pytest.mark.both_backends
 @pytest.mark.usefixtures("fused_throughout")
 def test_the_time_is_limited_in_prompts_alone_as_in_transformers(kernels):
     model = text_model(kernels, "granitemoehybrid", time_step_limit=(0.5, 0.7), num_local_experts=0)

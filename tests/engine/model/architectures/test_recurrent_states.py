@@ -18,7 +18,7 @@ from hf_exq.ops.attention.paged import UNQUANTIZED, KvShape
 from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.recurrence import StateShape, Window
 from hf_exq.ops.rowwise import Norm
-from tests.engine.model.architectures.models import LIMITS, text_model
+from tests.engine.model.architectures.models import LIMITS, in_every_dtype, text_model
 from tests.engine.models import prompts, slow_path_lines, stock_path, teacher_forced, traced, worst_error
 from tests.kernels import LIMITS as KERNEL_LIMITS
 from tests.kernels import error, randn
@@ -50,8 +50,13 @@ def reference_delta_rule(projected, rates, rule):
     return normed.flatten(1) * functional.silu(gates), state
 
 
+@in_every_dtype
 @pytest.mark.parametrize(
-    "counts", [pytest.param([1] * 2000, id="2000 steps"), pytest.param([1, 2, 17, 1, 1, 3, 33, 16], id="mixed")]
+    "counts",
+    [
+        pytest.param([1] * 2000, id="2000 steps"),
+        pytest.param([1, 2, 17, 1, 1, 3, 33, 16], id="mixed", marks=pytest.mark.both_backends),
+    ],
 )
 def test_the_kernels_do_not_drift_from_the_definition(kernels, dtype, counts):
     heads, tokens, like = delta.DeltaHeads(1, 2), sum(counts), {"dtype": dtype, "device": kernels.device}
@@ -68,7 +73,7 @@ def test_the_kernels_do_not_drift_from_the_definition(kernels, dtype, counts):
         offsets = batch.offsets(len(own), 0)
         data = kernels.upload(batch.pack(offsets))
         states = offsets.states_at(data.data_ptr())
-        outputs.append(delta.run(Queue(kernels), own, own_rates, rule, states, heads.state.nbytes, len(own) == 1))
+        outputs.append(delta.run(Queue(kernels), own, own_rates, rule, states, format.layers[1].offset, len(own) == 1))
     expected, matrices = reference_delta_rule(projected, rates, rule)
     assert max(map(error, torch.cat(outputs).split(50), expected.split(50))) <= KERNEL_LIMITS[dtype]
     last_inputs, actual = states_after(History(format, [sequence]), 1, tokens)
@@ -190,6 +195,8 @@ def test_other_convolutions_are_left_to_transformers(kernels, caplog, settings):
     assert "a short convolution has a bias, or more than 4 taps" in caplog.text
 
 
+@in_every_dtype
+@pytest.mark.both_backends
 @pytest.mark.parametrize("count", [1, 3, 4])
 def test_the_short_convolution_in_steps_of_any_length(kernels, dtype, count):
     counts, like = [1, 2, 1, 1, 40, 3, 1], {"dtype": dtype, "device": kernels.device}
@@ -204,7 +211,8 @@ def test_the_short_convolution_in_steps_of_any_length(kernels, dtype, count):
         sequence = sequence.trimmed(format, (0,)).grown(format, len(own))
         batch = Batch([Segment(sequence, range(len(own)), 0, sequence.length)], format)
         data = kernels.upload(batch.pack(offsets := batch.offsets(len(own) + 2, 0)))
-        outputs.append(convolution.run(Queue(kernels), own, taps, offsets.states_at(data.data_ptr()), shape.nbytes))
+        states = offsets.states_at(data.data_ptr())
+        outputs.append(convolution.run(Queue(kernels), own, taps, states, format.layers[1].offset))
     gates, output_gates, values = projected.chunk(3, dim=1)
     padded = torch.nn.functional.pad((gates * values).T.double(), (count - 1, 0))
     expected = output_gates * torch.nn.functional.conv1d(padded, taps.double(), groups=520).T

@@ -11,7 +11,7 @@ from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import to_kernel
 from hf_exq.ops.linear.matmul import Part, dense_weight
 from hf_exq.ops.rowwise import Norm
-from tests.engine.model.architectures.models import LIMITS, text_model
+from tests.engine.model.architectures.models import LIMITS, in_every_dtype, text_model
 from tests.engine.models import prompts, slow_path_lines, stock_path, worst_row_error
 from tests.kernels import LIMITS as KERNEL_LIMITS
 from tests.kernels import error, randn
@@ -19,6 +19,35 @@ from tests.models import dense_twin
 from tests.weights import random_weight
 
 
+def defined_sum(given, count, norm):
+    """Returns the streams with their branch added, and then with each normalised, in fp64."""
+    added = given.branch.double()[:, None] * 2 * (given.logits.double() / count).sigmoid()[..., None]
+    summed = given.values.double().unflatten(1, (count, -1)) + added
+    return summed.flatten(1), rms_norm(summed, summed.shape[2:], eps=norm.eps).flatten(1) * (1 + norm.weight.double())
+
+
+@in_every_dtype
+@pytest.mark.both_backends
+def test_the_separate_passes_follow_their_formulas(kernels, dtype):
+    like, queue, rows, count, width = {"dtype": dtype, "device": kernels.device}, Queue(kernels), 7, 3, 264
+    values, gates = randn(rows, count * width + 8, **like)[:, :-8], 2 * randn(rows, count * width, seed=1, **like)
+    given = streams.Sum(values, randn(rows, width, seed=4, **like), 4 * randn(rows, count, seed=5, **like))
+    norm = Norm(randn(count * width, seed=6, **like) / 3, 0.5, 1)
+    out, kept = torch.empty(rows, (1 + count) * width, **like).tensor_split([width], dim=1)
+    summed, normed = defined_sum(given, count, norm)
+    pairs = [
+        (streams.add(queue, given), summed),
+        (streams.add_and_norm(queue, given, count, norm, None), normed),
+        (streams.add_and_norm(queue, given, count, norm, kept), normed),
+        (kept, summed),
+        (own := streams.add_and_norm(queue, streams.Sum(kept), count, norm, None), normed),
+        (streams.activate(queue, gates, count, torch.empty_like(gates)), silu(gates.double() / count)),
+        (streams.gated_mean(queue, gates, own, out), (gates.double().sigmoid() * own).view(rows, count, -1).mean(1)),
+    ]
+    assert max(error(*each) for each in pairs) <= KERNEL_LIMITS[dtype]
+
+
+@pytest.mark.cuda_sources
 @pytest.mark.parametrize(
     ("rows", "width", "rank", "bits", "group"),
     [(1, 256, 256, 4, 128), (11, 128, 320, 8, 64), (9, 128, 40, 16, 0), (7, 2176, 128, 4, 32), (2, 2176, 264, 16, 0)],
@@ -43,20 +72,26 @@ def test_the_fused_mix_follows_its_formula(kernels, dtype, rows, width, rank, bi
     assert streams.takes_narrow(rows, count, *parts)
     logits = streams.mix_narrow(Queue(kernels), given, norm, parts, summed, out)
 
-    added = given.branch.double()[:, None] * 2 * (given.logits.double() / count).sigmoid()[..., None]
-    expected = values.double().unflatten(1, (count, width)) + added
-    normed = rms_norm(expected, [width], eps=norm.eps).flatten(1) * (1 + norm.weight.double())
+    expected, normed = defined_sum(given, count, norm)
     mixed = ((silu(normed @ down.T / count) @ up.T).sigmoid() * normed).unflatten(1, (count, width)).mean(1)
-    pairs = (summed, expected.flatten(1)), (out, mixed), (logits, normed @ inject.T)
+    pairs = (summed, expected), (out, mixed), (logits, normed @ inject.T)
     assert max(error(*each) for each in pairs) <= 3 * KERNEL_LIMITS[dtype]
 
 
-@pytest.mark.parametrize("narrow_rows", [0, 64])
+@pytest.mark.parametrize(
+    ("narrow_rows", "dtype"),
+    [
+        pytest.param(0, torch.float16, id="separate", marks=pytest.mark.both_backends),
+        pytest.param(64, torch.float16, id="fused", marks=pytest.mark.cuda_sources),
+        pytest.param(0, torch.float32, id="fp32"),
+    ],
+    indirect=["dtype"],
+)
 @pytest.mark.usefixtures("fused_throughout")
 @torch.no_grad()
-def test_ngrams_across_end_tokens_steps_and_turns_with_the_stock_code(kernels, monkeypatch, narrow_rows):
+def test_ngrams_across_end_tokens_steps_and_turns_with_the_stock_code(kernels, monkeypatch, narrow_rows, dtype):
     monkeypatch.setattr(streams, "NARROW_ROWS", narrow_rows)
-    model = text_model(kernels, "qwen4_exp")
+    model = text_model(kernels, "qwen4_exp", dtype)
     ids, cache, logits = prompts(model, [20, 20])["input_ids"], DynamicCache(config=model.config), []
     ids[0, [0, 4, 5, 9, 13]] = ids[1, [2, 6, 11, 14, 17]] = model.config.eos_token_id
     for turn, chunk in enumerate(ids.split([1, 1, 3, 1, 1, 11, 2], dim=1)):
