@@ -19,7 +19,7 @@ from hf_exq.ops.layout import ceil_div
 
 MAX_TERMS = abi.CONSTANTS["EXPERT_TERMS"]
 FREE_SHARE = 0.25  # the share of the free memory that the copies may take
-_ALIGNMENT = 128
+_ALIGNMENT = 64  # in values
 _ADDRESS = struct.Struct("Q")
 
 
@@ -35,7 +35,7 @@ class ExpertTerm(NamedTuple):
     rank: int
     scale: float
     copies: int | None = None
-    copy_offset: int = 0
+    copy_offset: int = 0  # in values of the activations' dtype
 
     @property
     def is_interleaved(self) -> bool:
@@ -54,7 +54,8 @@ def describe_terms(
     lows = tuple([queue.empty((rows, 8 * ceil_div(term.rank, 8)), dtype) for term in terms])
     described = [
         abi.ExpertTerm(
-            **term._asdict() | {"a": term.a.data_ptr(), "b": term.b.data_ptr()},
+            **term._asdict()
+            | {"a": term.a.data_ptr(), "b": term.b.data_ptr(), "copy_offset": term.copy_offset * dtype.itemsize},
             low=low.data_ptr(),
             dtype=abi.DTYPE_CODES[term.a.dtype],
         )
@@ -80,27 +81,27 @@ class CopyPlan:
     def __init__(self, terms: Iterable[ExpertTerm]) -> None:
         self._terms = {term.key: term for term in terms if term.is_interleaved}
         self.offsets: dict[Any, int] = {}
-        self._bytes = 0
+        self._values = 0
         for key, term in self._terms.items():
-            self.offsets[key] = self._bytes
-            self._bytes += _ALIGNMENT * ceil_div(2 * term.experts * term.outputs * term.rank, _ALIGNMENT)
+            self.offsets[key] = self._values
+            self._values += _ALIGNMENT * ceil_div(term.experts * term.outputs * term.rank, _ALIGNMENT)
 
     @contextlib.contextmanager
     def carried_out(self, kernels: Library, address_at: torch.Tensor, dtype: torch.dtype) -> Iterator[None]:
         """Holds the copies within the context. By its end, the current stream must wait for all their readers."""
-        queue, memory = Queue(kernels), None
+        queue, memory, size = Queue(kernels), None, self._values * dtype.itemsize
         with contextlib.suppress(torch.OutOfMemoryError):
-            if self._bytes <= FREE_SHARE * kernels.free_bytes():
-                memory = queue.empty((self._bytes,), torch.uint8)
+            if size <= FREE_SHARE * kernels.free_bytes():
+                memory = queue.empty((size,), torch.uint8)
         if memory is None:
             warn_once(
                 f"the adapters on the experts are read in place, which is slower, as {kernels.device} has too little "
-                f"free memory for a copy of {self._bytes:,} bytes."
+                f"free memory for a copy of {size:,} bytes."
             )
             yield
             return
         for key, term in self._terms.items():
-            pointers = term.b.data_ptr(), memory.data_ptr() + self.offsets[key]
+            pointers = term.b.data_ptr(), memory.data_ptr() + self.offsets[key] * dtype.itemsize
             dtypes = abi.DTYPE_CODES[dtype], abi.DTYPE_CODES[term.b.dtype]
             queue.run("exq_copy_factor", abi.FactorCopy(*pointers, term.outputs * term.rank, term.experts, *dtypes))
         kernels.upload(_ADDRESS.pack(memory.data_ptr()), address_at)

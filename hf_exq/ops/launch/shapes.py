@@ -11,6 +11,7 @@ from hf_exq.ops.layout import STAGE, TILE, Layout, ceil_div
 NARROW_ROWS = CONSTANTS["NARROW_ROWS"]
 NARROW_BATCH = CONSTANTS["NARROW_BATCH"]
 HOPPER_BATCH = CONSTANTS["HOPPER_BATCH"]
+CPU_BATCH_ROWS = 96  # the most rows that share one reading of an expert on the CPU
 MOST_EXPERT_STEPS = 8  # The most steps of a warp. With more, the last blocks would run alone for long.
 FEWEST_BLOCK_WARPS = 8  # Smaller blocks land unevenly on the multiprocessors.
 WAVE_BLOCK_WARPS = 16  # Where blocks would be smaller, blocks of this size run in waves.
@@ -107,6 +108,8 @@ def dense_shape(limits: DeviceLimits, rows: int, outputs: int, stages: int) -> t
 
 def expert_batch_rows(limits: DeviceLimits, tokens: int, choices: int, experts: int) -> int:
     """Returns the rows in a batch. It is 1 if few experts are chosen twice, as sorting costs more than rereading."""
+    if limits.is_cpu and tokens > 1:
+        return CPU_BATCH_ROWS
     if tokens == 1 or 4 * choices <= experts:
         return 1
     if choices <= NARROW_BATCH * experts:

@@ -18,11 +18,12 @@ from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import DTYPES, to_kernel
 from hf_exq.ops.rowwise import SILU, Activation, Norm
 from tests import emulator
-from tests.kernels import LIMITS, error, on_both_matmuls, randn
+from tests.kernels import CUDA, LIMITS, error, randn
 from tests.weights import FLOATS, random_blocks, random_floats, random_weight
 
 # Tokens, each with two choices among 4 experts, for: no sorting, and batches of 8 rows and of more.
 TOKENS = [1, 11, 40, 150]
+on_every_matmul = pytest.mark.parametrize("kernels", ["cpu", "emulated", "emulated_hopper", CUDA], indirect=True)
 
 
 def stack_of(weights):
@@ -53,7 +54,7 @@ def check_product(kernels, dtype, stack, dense, experts):
     assert torch.equal(*out)
 
 
-@on_both_matmuls
+@on_every_matmul
 @pytest.mark.parametrize("seed", range(16))
 def test_any_format_and_size(kernels, seed):
     rng = random.Random(seed)
@@ -65,7 +66,7 @@ def test_any_format_and_size(kernels, seed):
     check_product(kernels, rng.choice(kernels.dtypes), stack, dense, chosen(kernels, TOKENS[seed % 4], 4))
 
 
-@on_both_matmuls
+@on_every_matmul
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("kind", FLOATS)
 def test_floats(kernels, kind, tokens):
@@ -79,14 +80,14 @@ def test_tables_that_differ_are_not_stacked():
         stack_of([random_floats("nf4", 64, 32, seed=seed) for seed in range(2)])
 
 
-@on_both_matmuls
+@on_every_matmul
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_all_tokens_choose_one_expert_of_many(kernels, tokens):
     stack, dense = integers(kernels, 6, 64, 32, 32)
     check_product(kernels, torch.float16, stack, dense, torch.full((tokens, 1), 4, device=kernels.device).int())
 
 
-@on_both_matmuls
+@on_every_matmul
 def test_batches_of_every_height_over_several_blocks(kernels):
     heights = torch.tensor([1, 32, 33, 0, 64, 65, 96, 97, 128, 129])
     experts = torch.arange(10).repeat_interleave(heights)[randn(int(heights.sum())).argsort(), None]
@@ -113,11 +114,11 @@ def random_term(count, inputs, outputs, rank, **options):
     return ExpertTerm(a, b, a.stride(), b.stride(), *b.shape, 0.5), 0.5 * b.double() @ a.double()
 
 
-@on_both_matmuls
+@on_every_matmul
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("is_adapted", [False, True])
 def test_blocks(kernels, gguf_type, tokens, is_adapted):
-    if kernels.device.type == "cpu" and gguf_type not in ("q4_k", "q6_k")[is_adapted:]:
+    if kernels.device.type == "cpu" and not kernels.limits.is_cpu and gguf_type not in ("q4_k", "q6_k")[is_adapted:]:
         pytest.skip("the emulator builds the experts' kernels for two types")
     weights = [random_blocks(gguf_type, 256, 40, seed=seed, device=kernels.device) for seed in range(4)]
     stack, dense = stack_of([dataclasses.replace(each, table=weights[0].table) for each in weights])
@@ -129,7 +130,7 @@ def test_blocks(kernels, gguf_type, tokens, is_adapted):
         assert error(out, each_product(x, dense + update * is_adapted, experts)) <= (1 + is_adapted) * LIMITS[dtype]
 
 
-@on_both_matmuls
+@on_every_matmul
 @pytest.mark.parametrize("seed", range(24))
 def test_any_adapters_give_the_same_bits_in_place_and_from_copies(kernels, seed):
     rng, device = random.Random(seed), kernels.device
@@ -167,11 +168,16 @@ def test_any_adapters_give_the_same_bits_in_place_and_from_copies(kernels, seed)
     assert torch.equal(out, project(Queue(kernels), x, Stacks((Stack(stack),)), choices))
 
 
-@on_both_matmuls
+@on_every_matmul
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("case", ["plain", "gpt-oss", "act-order", "two adapters"])
 def test_whole_experts_in_a_graph(kernels, case, tokens):
-    dtype, count, hidden, inner = torch.float16, 4, 72, 44
+    for dtype in {torch.float16, torch.float32}.intersection(kernels.dtypes):
+        check_whole_experts(kernels, case, tokens, dtype)
+
+
+def check_whole_experts(kernels, case, tokens, dtype):
+    count, hidden, inner = 4, 72, 44
     options, is_oss = {"dtype": dtype, "device": kernels.device}, case != "plain"
     (gates, dense_gates), (ups, dense_ups), (downs, dense_downs) = (
         integers(kernels, count, *sizes, 32, seed=10 * at, act_order=case == "act-order")
@@ -206,7 +212,7 @@ def test_whole_experts_in_a_graph(kernels, case, tokens):
     assert error(out, residual + routed + gate.sigmoid() * shared) <= 2 * LIMITS[dtype]
 
 
-@on_both_matmuls
+@on_every_matmul
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_experts_without_a_gate(kernels, tokens):
     dtype, queue, picked = kernels.dtypes[-1], Queue(kernels), chosen(kernels, tokens, 4)
@@ -221,6 +227,16 @@ def test_experts_without_a_gate(kernels, tokens):
 @pytest.mark.parametrize("is_wide", [False, True])
 @pytest.mark.parametrize("ranks", [(), (5,), (16, 37)])
 def test_scores(kernels, dtype, tokens, count, inputs, is_wide, ranks):
+    check_scores(kernels, dtype, tokens, count, inputs, is_wide, ranks)
+
+
+@pytest.mark.parametrize("kernels", ["cpu"], indirect=True)
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_scores_in_fp32(kernels, tokens):
+    check_scores(kernels, torch.float32, tokens, 36, 328, True, (16, 37))
+
+
+def check_scores(kernels, dtype, tokens, count, inputs, is_wide, ranks):
     options = {"dtype": torch.float32 if is_wide else dtype, "device": kernels.device}
     x, (gate, gains) = (randn(rows, inputs, seed=rows, dtype=dtype, device=kernels.device) for rows in (tokens, 2))
     weight, bias = randn(count, inputs, seed=9, **options), randn(count, **options)
@@ -273,3 +289,24 @@ def test_rows_of_nans_choose_real_experts_and_fillers_none(kernels):
         Queue(kernels), RouterLogits(logits), Rule(3), torch.float16, (slots.data_ptr(), 1)
     )
     assert experts.tolist() == [[0, 1, 2], [-1] * 3] and weights.isnan().all()
+
+
+@pytest.mark.parametrize("kernels", ["cpu"], indirect=True)
+@pytest.mark.parametrize("tokens", [1, 400])
+def test_no_bit_depends_on_the_number_of_threads(kernels, tokens, monkeypatch):
+    gates, ups, downs = (Stack(integers(kernels, 6, 512, 512, 64, seed=seed)[0]) for seed in (0, 10, 20))
+    terms = [(random_term(*sizes, 16)[0],) for sizes in [(1, 512, 6), (6, 512, 1024), (6, 512, 512)]]
+    experts = GatedExperts(
+        Stacks((gates, ups._replace(first=512)), None, terms[1], Gating(SILU)), Stacks((downs,), None, terms[2])
+    )
+    x, scorer, results = (
+        randn(tokens, 512, dtype=torch.bfloat16),
+        Scorer(randn(6, 512, seed=1) / 20, None, terms[0]),
+        [],
+    )
+    for threads in (1, 2, 5):
+        monkeypatch.setattr(kernels, "thread_count", lambda threads=threads: threads)
+        queue = Queue(kernels)
+        routed = routing.route(queue, routing.score(queue, x, scorer, None)[1], Rule(3), x.dtype)
+        results.append(experts.run(queue, x, *routed, residual=x))
+    assert results[0].isfinite().all() and all(torch.equal(each, results[0]) for each in results)
