@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hf_exq.nn.linear import QuantLinear, change_stamp
 from hf_exq.nn.stock import Unsupported, require_stock
+from hf_exq.ops.launch import library
 from hf_exq.ops.layout import DTYPES
 from hf_exq.ops.linear import lora
 from hf_exq.ops.linear.lora import Adapters, Term
@@ -147,7 +148,7 @@ def term_of(layer: Any, name: str) -> Term:
             raise Unsupported(f"a tensor of the adapter {name!r} differs from its layer in shape, dtype or device")
     # Weighted and SVD merges of adapters leave views, which PEFT computes with just as well once they are dense.
     for tensor, _ in expected:
-        if not tensor.is_contiguous() or (tensor is a and a.data_ptr() % 16):
+        if not tensor.is_contiguous() or (tensor is a and not library.is_aligned(a)):
             with torch.inference_mode(False):
                 tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
     return Term(a, b, bias, scale)

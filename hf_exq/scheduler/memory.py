@@ -21,6 +21,8 @@ def free_bytes(decoder: Decoder) -> int:
 
 def default_budget(decoder: Decoder) -> int:
     free = free_bytes(decoder)
+    if decoder.kernels.limits.is_cpu:
+        return free // 4  # Finished sequences fill any budget, and other programs need the host's memory too.
     if decoder.expert_caches:
         return free // 2  # Finished sequences fill any budget, and would leave no room for the experts' cache.
     return int(max(free * FREE_SHARE - SPARE_BYTES, free / 2))

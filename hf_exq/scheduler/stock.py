@@ -1,4 +1,4 @@
-"""Runs one job through `generate()`: on the CPU, for models off the engine, and for what the scheduler cannot do."""
+"""Runs one job through `generate()`: for models off the engine, and for what the scheduler cannot do."""
 
 from collections.abc import Callable
 from typing import Any

@@ -14,6 +14,7 @@ from hf_exq.nn.linear import QuantLinear, change_stamp
 from hf_exq.nn.lora import base_of, in_use, is_lora_layer
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE, Unsupported, require_stock, runs_liger
 from hf_exq.ops.attention.paged import MAX_HEAD_SIZE, PLAIN, Heads, Variant
+from hf_exq.ops.launch import library
 from hf_exq.ops.layout import TILE
 from hf_exq.ops.linear.checks import check_weight
 from hf_exq.ops.linear.matmul import Part, dense_weight, shared_format
@@ -71,7 +72,7 @@ class Reader:
         if type(tensor) is not torch.nn.Parameter:
             raise Unsupported(f"a {what} is a {type(tensor).__name__}, not a Parameter")
         self.require_dtype(tensor, what, may_be_fp32)
-        if tensor.shape != shape or not tensor.is_contiguous() or tensor.data_ptr() % 16:
+        if tensor.shape != shape or not tensor.is_contiguous() or not library.is_aligned(tensor):
             raise Unsupported(f"a {what} is not an aligned tensor of shape {shape}")
         return tensor
 

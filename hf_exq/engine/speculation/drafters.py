@@ -23,7 +23,7 @@ STATES_BYTES = 1 << 30  # A delta net keeps one state for each draft, up to this
 
 
 class Costs(NamedTuple):
-    """The extra cost of speculating, in units of one plain step, as measured on an H100."""
+    """The extra cost of speculating, in units of one plain step, as measured on an H100 or on two cores."""
 
     check: float = 0.35  # Verifying needs other attention kernels, and makes the device wait for the host.
     draft: float = 0.01  # for each row of a step
@@ -32,10 +32,11 @@ class Costs(NamedTuple):
 
     @classmethod
     def of(cls, model: StepModel, most: int = MAX_DRAFTS) -> "Costs":
-        costs = cls(most=most)
+        is_cpu = model.decoder.kernels.limits.is_cpu  # Its arithmetic soon takes longer than reading the weights.
+        costs = cls(0.05, 0.2, most) if is_cpu else cls(most=most)
         if any(hasattr(block.feed_forward, "experts") for block in model.decoder.blocks):
             # Each token reads its own experts, and some of those may have to cross the bus.
-            costs = costs._replace(draft=0.6 if model.decoder.expert_caches else 0.25)
+            costs = costs._replace(draft=0.6 if is_cpu or model.decoder.expert_caches else 0.25)
         if state_bytes := model.format.state_bytes:
             costs = costs._replace(draft=costs.draft + 0.02, most=min(most, max(1, STATES_BYTES // state_bytes)))
         return costs

@@ -17,6 +17,7 @@ class Library(abc.ABC):
 
     limits: DeviceLimits
     dtypes: tuple[torch.dtype, ...]  # those that activations may have
+    alignment: int  # what a weight's address must be a multiple of
     # The row counts that graphs are built for. A step is padded to the next one, and a larger step has no graph.
     decode_buckets: tuple[int, ...]
     prompt_buckets: tuple[int, ...]

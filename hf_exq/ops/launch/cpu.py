@@ -44,6 +44,7 @@ class CpuLibrary(Library):
     # A padding row would cost as much as a real one, and a larger step takes far longer than its launches.
     decode_buckets = tuple(range(1, 33))
     prompt_buckets = tuple(range(1, 9))
+    alignment = 1  # Tensors lie anywhere in a mapped checkpoint.
     dtypes = DTYPES
     limits = DeviceLimits.of_cpu()
 

@@ -26,6 +26,7 @@ class CudaLibrary(Library):
     graphs, streams and the current device belong to the driver.
     """
 
+    alignment = 16
     # The host keeps ahead of larger steps.
     decode_buckets = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
     prompt_buckets = (8, 16, 32, 64, 128, 192, 256, 384, 512)

@@ -22,6 +22,10 @@ def find_cuda(device: torch.device) -> CudaLibrary | None:
     return _opened.get(device) or (load(device) if device.type == "cuda" and not torch.version.hip else None)
 
 
+def is_aligned(tensor: torch.Tensor) -> bool:
+    return tensor.data_ptr() % getattr(find(tensor.device), "alignment", 1) == 0
+
+
 def find(device: torch.device) -> Library | None:
     """The device's backend, or None if it has none."""
     return find_cuda(device) or (cpu.find() if device.type == "cpu" else None)
