@@ -14,6 +14,14 @@ struct Run {
   int slot, count;
 };
 
+// Returns the tile of a row alone, which sees the keys [first, end). The last of them is its own.
+inline ExqQueryTile one_token(int row, const ExqToken& token, int first, int end) {
+  ExqQueryTile tile = {};
+  tile.row = row, tile.tokens = token.slot >= 0, tile.table = token.table;
+  tile.first = first, tile.end = end, tile.slot = tile.past = end - 1;
+  return tile;
+}
+
 // A job for `attend_in_splits`. A `Context` has these members:
 //   ExqQueryTile tile(int unit)     Its slots number the keys. A tile without tokens is skipped.
 //   Run run(int unit, int key)      Where a key and those after it are stored.
@@ -90,17 +98,18 @@ class PagedAttention {
   // Prepares the queries. The last split also stores the key and the value, and leaves them in its scratch.
   void take_new_token(const Task& task, const ExqQueryTile& tile, const PagedHead& paged,
                       RunningSoftmax& softmax) const {
-    const Rotation rotation = Rotation::of_row(args_, tile.row);
+    const Rotation rotation(args_, tile.row);
     if (task.end == tile.end && !args_.variant.shares_kv) {
       char* const entry = paged.key(args_.tokens[tile.row].slot);
       for (int is_value = 0; is_value < 2; ++is_value) {
         float* const head = task.scratch + is_value * entry_.size;
-        prepare_head(head, args_, tile.row, is_value ? kValue : kKey, task.head, rotation);
+        const Role role = is_value ? kValue : kKey;
+        prepare_head(head, head_of(args_, tile.row, role, task.head), args_, role, rotation);
         entry_.write(entry + is_value * paged.to_values(), head);
       }
     }
     for (int i = 0; i < group_; ++i)
-      prepare_head(softmax.query(i), args_, tile.row, kQuery, task.head * group_ + i, rotation);
+      prepare_head(softmax.query(i), head_of(args_, tile.row, kQuery, task.head * group_ + i), args_, kQuery, rotation);
   }
 
   void locate(KeyBlock& block, int unit, const PagedHead& paged) const {

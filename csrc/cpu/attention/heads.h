@@ -30,19 +30,17 @@ EXQ_INLINE void cos_and_sin(Floats angles, Floats& cos, Floats& sin) {
   sin = Floats(Words(select(swaps, even, odd)) ^ (Words(quarters) & 2) << 30);
 }
 
-// One token's rotary embedding. It rounds where transformers does.
+// What a token's position does to its heads. It rounds where transformers does.
 class Rotation {
  public:
-  // `spatial` is the token's height and width, or null if both equal its position.
-  __attribute__((noinline)) Rotation(const ExqAttention& args, int position, const int32_t* spatial)
-      : pairs_(args.variant.pairs ? args.variant.pairs : args.heads.head_size / 2),
-        dtype_(args.heads.dtype),
-        is_adjacent_(args.variant.adjacent) {
+  __attribute__((noinline)) Rotation(const ExqAttention& args, int64_t row) : Rotation(args) {
+    const ExqVariant& variant = args.variant;
+    const int position = args.tokens[row].position;
     for (int i = 0; i < pairs_; i += kLanes) {
       Floats positions = splat(position), cos, sin;
-      for (int lane = 0; spatial && i < 64 && lane < kLanes; ++lane) {
-        if (args.variant.height_pairs >> (i + lane) & 1) positions[lane] = spatial[0];
-        else if (args.variant.width_pairs >> (i + lane) & 1) positions[lane] = spatial[1];
+      for (int lane = 0; variant.spatial && i < 64 && lane < kLanes; ++lane) {
+        if (variant.height_pairs >> (i + lane) & 1) positions[lane] = variant.spatial[2 * row];
+        else if (variant.width_pairs >> (i + lane) & 1) positions[lane] = variant.spatial[2 * row + 1];
       }
       cos_and_sin(positions * read(args.frequencies, EXQ_F32, i, pairs_), cos, sin);
       store(cos_ + i, rounded(cos * args.rope_scale, dtype_)), store(sin_ + i, rounded(sin * args.rope_scale, dtype_));
@@ -51,11 +49,24 @@ class Rotation {
       const float cos = cos_[i], sin = sin_[i];
       cos_[2 * i] = cos_[2 * i + 1] = cos, sin_[2 * i] = -sin, sin_[2 * i + 1] = sin;
     }
+    if (variant.growth_period)
+      growth_ = rounded(1 + variant.query_growth * logf(1 + most(position, 0) / variant.growth_period), dtype_);
   }
 
-  static Rotation of_row(const ExqAttention& args, int64_t row) {
-    return {args, args.tokens[row].position, args.variant.spatial ? args.variant.spatial + 2 * row : nullptr};
+  // These two move the cosines and then the sines of pairs that are not adjacent, in the heads' dtype.
+  void save(void* to) const {
+    convert(to, dtype_, cos_, EXQ_F32, pairs_), convert(at(to, dtype_, pairs_), dtype_, sin_, EXQ_F32, pairs_);
   }
+
+  static Rotation saved(const ExqAttention& args, const void* from) {
+    Rotation own(args);
+    convert(own.cos_, EXQ_F32, from, own.dtype_, own.pairs_);
+    convert(own.sin_, EXQ_F32, at(from, own.dtype_, own.pairs_), own.dtype_, own.pairs_);
+    return own;
+  }
+
+  // What queries are multiplied by.
+  float growth() const { return growth_; }
 
   __attribute__((noinline)) void apply(float* head) const {
     const int dtype = dtype_, count = pairs_ << is_adjacent_;
@@ -72,28 +83,29 @@ class Rotation {
   }
 
  private:
+  explicit Rotation(const ExqAttention& args)
+      : pairs_(args.variant.pairs ? args.variant.pairs : args.heads.head_size / 2),
+        dtype_(args.heads.dtype),
+        is_adjacent_(args.variant.adjacent) {}
+
   const int pairs_, dtype_;
   const bool is_adjacent_;
+  float growth_ = 1;
   // One for each pair. For adjacent pairs there is one for each value, and the first sine of a pair is negated.
   alignas(64) float cos_[EXQ_MAX_HEAD_SIZE], sin_[EXQ_MAX_HEAD_SIZE];
 };
 
 // Normalises, rotates and scales a head, into floats that the dtype can hold.
-__attribute__((noinline)) inline void prepare_head(float* to, const ExqAttention& args, int64_t row, Role role,
-                                                   int head, const Rotation& rotation) {
+__attribute__((noinline)) inline void prepare_head(float* to, const void* from, const ExqAttention& args, Role role,
+                                                   const Rotation& rotation) {
   const ExqHeads& heads = args.heads;
-  const ExqVariant& variant = args.variant;
   const int size = heads.head_size, dtype = heads.dtype;
   const void* const gains = role == kQuery ? heads.query_norm : role == kKey ? heads.key_norm : nullptr;
-  Norm{gains, heads.norm_eps, variant.norm_offset}.apply(to, EXQ_F32, head_of(args, row, role, head), dtype, size);
+  Norm{gains, heads.norm_eps, args.variant.norm_offset}.apply(to, EXQ_F32, from, dtype, size);
   if (role != kValue) rotation.apply(to);
-
-  float factor;
-  if (role == kValue && variant.normalises_values) factor = inverse_rms(to, EXQ_F32, size, heads.norm_eps);
-  else if (role == kQuery && variant.growth_period) {
-    const int periods = most(args.tokens[row].position, 0) / variant.growth_period;
-    factor = rounded(1 + variant.query_growth * logf(1 + periods), dtype);
-  } else return;
+  float factor = role == kQuery ? rotation.growth() : 1;
+  if (role == kValue && args.variant.normalises_values) factor = inverse_rms(to, EXQ_F32, size, heads.norm_eps);
+  if (factor == 1) return;
   for (int i = 0; i < size; i += kLanes) store(to + i, rounded(load<Floats>(to + i) * factor, dtype));
 }
 

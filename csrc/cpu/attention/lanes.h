@@ -30,6 +30,13 @@ EXQ_INLINE Floats pair_sums(Floats a, Floats b) {
   return Floats(alternate<0>(Words(a), Words(b))) + Floats(alternate<1>(Words(a), Words(b)));
 }
 
+// Adds up the pieces, into the first.
+EXQ_INLINE Floats piece_sums(Floats values) {
+  if constexpr (kLanes >= 16) values += exchanged<8 % kLanes>(values, EachLane());
+  if constexpr (kLanes >= 8) values += exchanged<4 % kLanes>(values, EachLane());
+  return values;
+}
+
 // Transposes a matrix whose rows are a multiple of kLanes in number, and whose columns a multiple of 4.
 inline void transpose(float* to, const float* from, int rows, int columns) {
   for (int row = 0; row < rows; row += kLanes) {

@@ -12,10 +12,7 @@ struct WholeContext {
   ExqQueryTile tile(int unit) const {
     if (has_tiles) return args.tiles[unit].split ? ExqQueryTile{} : args.tiles[unit];  // The host's splits are ignored.
     const ExqToken& token = args.tokens[unit];
-    ExqQueryTile own = {};
-    own.row = unit, own.tokens = token.slot >= 0, own.slot = own.past = token.slot;
-    own.table = token.table, own.first = token.first, own.end = token.slot + 1;
-    return own;
+    return one_token(unit, token, token.first, token.slot + 1);
   }
 
   Run run(int, int key) const { return {key, kBlockKeys}; }
@@ -34,12 +31,13 @@ void append(Team& team, const ExqAttention& args) {
   team.share(heads.rows, 4 * heads.rows * (heads.query_heads + 2 * kv_heads) * entry.size, [&](int64_t row, int) {
     const ExqToken token = args.tokens[row];
     if (token.slot < 0) return;
-    const Rotation rotation = Rotation::of_row(args, row);
+    const Rotation rotation(args, row);
     alignas(64) float values[EXQ_MAX_HEAD_SIZE];
     for (const Role role : {kQuery, kKey, kValue}) {
       for (int head = 0; head < (role == kQuery ? heads.query_heads : kv_heads); ++head) {
-        prepare_head(values, args, row, role, head, rotation);
-        convert(head_of(args, row, role, head), entry.dtype, values, EXQ_F32, entry.size);
+        char* const own = head_of(args, row, role, head);
+        prepare_head(values, own, args, role, rotation);
+        convert(own, entry.dtype, values, EXQ_F32, entry.size);
         const PagedHead paged = {args.pages, token.table, head, entry.bytes()};
         if (role != kQuery) entry.write(paged.key(token.slot) + (role == kValue) * paged.to_values(), values);
       }

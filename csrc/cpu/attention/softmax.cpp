@@ -9,9 +9,11 @@ namespace {
 // The registers hold the sums of this many queries, or vectors of queries, times four.
 constexpr int kAtOnce = kRegisters >= 32 ? 4 : 3;
 
+constexpr float kSlack = 8;  // how far a score may be above its query's top
+
 constexpr int whole_vectors(int count) { return ceil_div(count, kLanes) * kLanes; }
 
-// 2^x for x <= 0, to about two units in the last place. It is 0 well before subnormals, which are slow.
+// 2^x for x <= kSlack, to about two units in the last place. It is 0 well before subnormals, which are slow.
 EXQ_INLINE Floats weight_of(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // Adding it leaves the biased exponent in the low bits.
   const Floats shifted = x + kRounder, rest = x - (shifted - kRounder);
@@ -59,6 +61,7 @@ EXQ_INLINE void score_along(float (&scores)[Queries][kBlockKeys], const float* q
       for (int q = 0; q < Queries; ++q)
         pieces[q][four] = pair_sums(pair_sums(sums[q][0], sums[q][1]), pair_sums(sums[q][2], sums[q][3]));
     }
+#pragma GCC unroll 4
     for (int q = 0; q < Queries; ++q) {
       Floats total = {};
 #pragma GCC unroll 4
@@ -95,22 +98,27 @@ EXQ_INLINE void sum_along(float* sums, int size, int first, const float (&weight
 }
 
 // Turns one query's scores into weights, and returns the factor for its earlier sums. It sees keys [first, end).
-EXQ_INLINE float weigh_along(float* scores, int count, int first, int end, float& top, float* weight) {
-  Floats tops = splat(top);
-  for (int i = 0; i < count; i += kLanes) {
-    const Ints keys = kLaneNumbers + i;
-    const Floats seen = select((keys >= first) & (keys < end), load<Floats>(scores + i), splat(-INFINITY));
-    store(scores + i, seen), tops = max(tops, seen);
+EXQ_INLINE float weigh_along(float* scores, int first, int end, float& top, float* weight) {
+  constexpr int kVectors = kBlockKeys / kLanes;
+  Floats own[kVectors], total = load<Floats>(weight), tops = splat(kNoScore);
+#pragma GCC unroll 8
+  for (int i = 0; i < kVectors; ++i) {
+    const Ints keys = kLaneNumbers + i * kLanes;
+    own[i] = load<Floats>(scores + i * kLanes);
+    if (first > 0 || end < kBlockKeys) own[i] = select((keys >= first) & (keys < end), own[i], splat(-INFINITY));
+    tops = max(tops, own[i]);
   }
-  const float new_top = largest(tops);
-  const Floats kept = weight_of(splat(top - new_top));
-  Floats total = load<Floats>(weight) * kept;
-  for (int i = 0; i < count; i += kLanes) {
-    const Floats weights = weight_of(load<Floats>(scores + i) - new_top);
-    store(scores + i, weights), total += weights;
+  // The top moves only if a score is far above it. That is rare, so the weights need not wait for the reduction.
+  float kept = 1;
+  if (const float highest = largest(tops); __builtin_expect(highest > top + kSlack, false))
+    kept = weight_of(splat(top - highest))[0], total *= kept, top = highest;
+#pragma GCC unroll 8
+  for (int i = 0; i < kVectors; ++i) {
+    const Floats weights = weight_of(own[i] - top);
+    store(scores + i * kLanes, weights), total += weights;
   }
-  store(weight, total), top = new_top;
-  return kept[0];
+  store(weight, total);
+  return kept;
 }
 
 // out[row] = kept * out[row] + the sum over i of scalars[row, i] * vectors[i]. Queries lie across the lanes.
@@ -212,7 +220,7 @@ void RunningSoftmax::add_along(const KeyBlock& block, const KeyBlock& next, int 
   for (int i = 0, q = first_query; i < Queries; ++i, ++q) {
     if (shape_.soft_cap) cap(scores[i], ceil_div(block.count, kLanes), kLanes, shape_.soft_cap * kLog2e);
     const int first = firsts_[q] - block.first, end = least(ends_[q] - block.first, block.count);
-    kept[i] = weigh_along(scores[i], block.count, first, end, tops_[q], weights_ + q * kLanes);
+    kept[i] = weigh_along(scores[i], first, end, tops_[q], weights_ + q * kLanes);
   }
   const int size = shape_.value_size;
   float* const sums = sums_ + first_query * size;

@@ -40,7 +40,7 @@ class AttentionChecker:
         self.pairs = layers[0].variant.pairs or layers[0].size // 2
         frequencies = (1e4 ** -torch.linspace(0, 1, self.pairs)).to(kernels.device)
         self.frequencies = torch.nn.functional.pad(frequencies, (0, layers[0].size // 2 - self.pairs), value=torch.nan)
-        self.seed = 0
+        self.seed, self.outputs = 0, []
 
     def random(self, *shape):
         self.seed += 1
@@ -134,6 +134,7 @@ class AttentionChecker:
             qkv = 2 * self.random(batch.rows, heads.query_width + 2 * heads.kv_heads * heads.size)
             upcoming = [qkv.new_empty(size) for size in (2056, 50000)]
             out = step.attend(layer, qkv.clone(), heads, ())
+            self.outputs.append(out)
             if decodes:
                 assert torch.equal(out, step.attend(layer, qkv.clone(), heads, upcoming))
             for index, (segment, own, own_out) in enumerate(

@@ -37,6 +37,16 @@ def test_the_tiles_fit_the_shared_memory_of_turing(kernels, monkeypatch, size):
 @pytest.mark.usefixtures("small_steps")
 @pytest.mark.parametrize("seed", range(24))
 def test_random_variants(kernels, seed):
+    check_random_variant(kernels, seed)
+
+
+@pytest.mark.parametrize("kernels", ["cpu"], indirect=True)
+@pytest.mark.parametrize("seed", range(48))
+def test_random_variants_on_the_cpu(kernels, seed):
+    check_random_variant(kernels, seed)
+
+
+def check_random_variant(kernels, seed):
     draw = random.Random(seed)
     size, kv_heads = draw.choice([64, 96, 128, 256, 512]), draw.choice([1, 2])
     flags = ("adjacent", "norm_offset", "normalises_values", "gated", "sees_images", "has_sinks")

@@ -33,7 +33,7 @@ class Text(NamedTuple):
 
 class Checker:
     def __init__(self, kernels, dtype=torch.float16, heads=(2, 1, 32), index=(4, 32), budget=16, group=4, pairs=8):
-        self.kernels, self.dtype, self.seed = kernels, dtype, 0
+        self.kernels, self.dtype, self.seed, self.outputs = kernels, dtype, 0, []
         norms = [self.random(size) / 4 for size in (heads[2], heads[2], index[1], index[1])]
         self.axis_of_pair = torch.arange(pairs, device=kernels.device) % 3
         axes = tuple(sum(1 << pair for pair in range(axis, pairs, 3)) for axis in (1, 2))
@@ -131,6 +131,7 @@ class Checker:
         groups = sparse.choose(queue, projected, indexer, heads, self.format.describe(1, table), tokens, decodes)
         out = attend_chosen(step, Place(1, {}, ()), qkv, heads, indexer, groups)
         assert out.isfinite().all()
+        self.outputs.append(out)
         grown = []
         for text, segment, rows, *own in zip(
             texts, segments, added, out.split(counts), groups.split(counts), strict=True
@@ -152,12 +153,13 @@ class Checker:
         (torch.float16, {}),
         (torch.float16, {"heads": (9, 1, 48), "index": (1, 24), "budget": 15, "group": 3, "pairs": 5}),
         (torch.bfloat16, {"heads": (2, 2, 256), "index": (8, 128), "budget": 6, "group": 1, "pairs": 64}),
+        (torch.float32, {"heads": (4, 2, 32), "index": (5, 40), "budget": 10, "group": 5, "pairs": 9}),
     ],
-    ids=["small", "odd", "wide"],
+    ids=["small", "odd", "wide", "fp32"],
 )
 def test_forks_cuts_padding_and_images_in_any_mix_of_steps(kernels, dtype, settings):
     if dtype not in kernels.dtypes:
-        pytest.skip("the card has no bf16")
+        pytest.skip("these kernels lack the dtype")
     checker, draw = Checker(kernels, dtype, **settings), random.Random(0)
     texts = checker.step([Text(), Text(first=5)], [29, 3], has_image=True)
     for _ in range(8 if kernels.device.type == "cpu" else 30):
