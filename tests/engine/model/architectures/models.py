@@ -21,6 +21,11 @@ IMAGE_TOKENS = 9
 in_every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=["fp16", "bf16", "fp32"], indirect=True)
 
 
+def also_emulated(cases, *chosen):
+    """Returns a test's cases. Those that are chosen also run on the emulator, as the CUDA kernels need no others."""
+    return [pytest.param(case, marks=[pytest.mark.both_backends] * (case in chosen)) for case in cases]
+
+
 @torch.no_grad()
 def _randomize(model):
     for name, weight in model.named_parameters():

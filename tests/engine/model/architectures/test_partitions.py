@@ -9,9 +9,9 @@ from transformers import GenerationConfig
 
 from hf_exq import QuantizedKVCache
 from hf_exq.engine.calls.forward import CACHE
-from hf_exq.engine.model import decoder
+from hf_exq.engine.model import decoder, outer
 from tests.adapters.cases import add
-from tests.engine.model.architectures.models import text_model
+from tests.engine.model.architectures.models import also_emulated, text_model
 from tests.engine.model.architectures.test_mixtures import STACKS
 from tests.engine.models import prompts, slow_path_lines, stock_path, traced
 from tests.models import relative_error
@@ -24,6 +24,8 @@ def spread(kernels, monkeypatch):
     """Returns a function that spreads a model: layers from a given one on, and the last norm, seem to be elsewhere."""
     homes, real = {}, decoder._kernels_of
     monkeypatch.setattr(decoder, "_kernels_of", lambda module: homes.get(module) or real(module))
+    # A head with a hook runs on torch's matmul, so the whole model's must too.
+    monkeypatch.setattr(outer, "_apply_head", lambda head, hidden: head(hidden))
 
     def split(model, start=1):
         model, other = copy.deepcopy(model), copy.copy(kernels)
@@ -48,7 +50,7 @@ def logits_of(output):
     return torch.stack(output.logits)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", also_emulated(CASES, "qwen3_5"))
 @pytest.mark.usefixtures("small_steps", "fused_throughout")
 def test_it_gives_the_same_bits_with_a_graph_for_each_partition(kernels, spread, built, case):
     whole = text_model(kernels, case)

@@ -8,10 +8,18 @@ from hf_exq import ExqConfig, QuantizedKVCache
 from hf_exq.engine.calls.forward import CACHE
 from hf_exq.engine.model.architectures import FAMILIES
 from tests.adapters.cases import add
-from tests.engine.model.architectures.models import LIMITS, assert_near, stock_error, stock_logits, text_model
+from tests.conftest import needs_gpu
+from tests.engine.model.architectures.models import (
+    LIMITS,
+    also_emulated,
+    assert_near,
+    stock_error,
+    stock_logits,
+    text_model,
+)
 from tests.engine.model.architectures.table import TEXT_MODELS, VISION_MODELS, rope
 from tests.engine.models import prompts, slow_path_lines, stock_path, teacher_forced, traced, worst_error
-from tests.kernels import error, on_hopper
+from tests.kernels import error
 from tests.models import dense_twin, mixtures, quant_layers
 
 OLDER = ("llama", "mistral", "qwen2", "qwen3")  # the other engine tests cover these in depth
@@ -28,6 +36,8 @@ VARIED = [
     "granitemoehybrid",
     "qwen4_exp",
 ]  # together these have every kind of part
+# Together these have every option of the CUDA kernels. The others differ only in their descriptions.
+EMULATED = [*VARIED, "gemma2", "ministral3", "phi4 mini", "gpt_oss", "glm4_moe", "lfm2", "nemotron_h", "deepseek_v2"]
 
 
 def in_turns(model, ids, cache):
@@ -53,8 +63,15 @@ def test_the_table_has_every_family():
     assert {kind.removesuffix("_text") for kind in types} == set(FAMILIES)
 
 
-@on_hopper
-@pytest.mark.parametrize("case", NEWER)
+@pytest.mark.parametrize(
+    ("kernels", "case"),
+    [
+        *(("cpu", case) for case in NEWER),
+        *(("emulated_hopper", case) for case in EMULATED if case in TEXT_MODELS),
+        *(pytest.param("cuda", case, marks=needs_gpu) for case in NEWER),
+    ],
+    indirect=["kernels"],
+)
 @pytest.mark.usefixtures("small_steps", "fused_throughout")
 def test_a_padded_batch_across_the_edges_of_chunks_pages_and_windows(kernels, fused_calls, case):
     model = text_model(kernels, case)
@@ -63,7 +80,31 @@ def test_a_padded_batch_across_the_edges_of_chunks_pages_and_windows(kernels, fu
     assert len(fused_calls) == 2
 
 
-@pytest.mark.parametrize("case", VARIED)
+@pytest.mark.parametrize("kernels", ["cpu"], indirect=True)
+@pytest.mark.parametrize("case", TEXT_MODELS)
+@pytest.mark.usefixtures("small_steps", "fused_throughout")
+def test_in_fp32(kernels, fused_calls, case):
+    model = text_model(kernels, case, torch.float32)
+    inputs = prompts(model, [45, 2, 14])
+    output = traced(model, inputs, 4)
+    assert worst_error(output, teacher_forced(dense_twin(model), inputs, output)) <= LIMITS[torch.float32]
+    assert fused_calls
+
+
+@pytest.mark.parametrize("kernels", ["cpu"], indirect=True)
+@pytest.mark.parametrize("case", ["qwen4_exp", "nemotron_h", "lfm2"])
+@pytest.mark.usefixtures("fused_throughout")
+@torch.no_grad()
+def test_the_number_of_threads_changes_no_bit(kernels, monkeypatch, case):
+    """The prompts are long enough for every pass of the mixers and the streams to be shared."""
+    model, logits = text_model(kernels, case, torch.float32), []
+    for count in (1, 2, 5):
+        monkeypatch.setattr(kernels, "thread_count", lambda count=count: count)
+        logits.append(torch.stack(traced(model, prompts(model, [400, 350, 9]), 3).logits))
+    assert torch.equal(logits[0], logits[1]) and torch.equal(logits[0], logits[2])
+
+
+@pytest.mark.parametrize("case", also_emulated(VARIED, "gemma4", "qwen4_exp", "granitemoehybrid"))
 @pytest.mark.usefixtures("fused_throughout")
 def test_in_bf16(kernels, case):
     if torch.bfloat16 not in kernels.dtypes:
@@ -72,18 +113,21 @@ def test_in_bf16(kernels, case):
     check(model, dense_twin(model), [9, 3], 3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["fp16", "fp32"], indirect=True)
 @pytest.mark.parametrize("case", VARIED)
 @pytest.mark.usefixtures("small_steps", "fused_throughout")
 @torch.no_grad()
-def test_forwards_take_turns_with_the_stock_code_on_one_cache(kernels, steps, case):
-    model = text_model(kernels, case)
+def test_forwards_take_turns_with_the_stock_code_on_one_cache(kernels, steps, case, dtype):
+    # In 16 bits, rounding would decide between two of one token's experts. So this model chooses all.
+    chooses_all = (case, dtype) == ("qwen3_5_moe", torch.float16)
+    model = text_model(kernels, case, dtype, **({"num_experts_per_tok": 6} if chooses_all else {}))
     ids, cache = prompts(model, [26, 26])["input_ids"], DynamicCache(config=model.config)
     logits = in_turns(model, ids, cache)
     assert steps == [[2, 2], [1, 1], [13, 13], [1, 1]]
     assert error(logits, dense_twin(model)(ids).logits) <= LIMITS[model.dtype]
 
 
-@pytest.mark.parametrize("case", [*VARIED, "granite"])
+@pytest.mark.parametrize("case", also_emulated([*VARIED, "granite"], "qwen4_exp"))
 @pytest.mark.usefixtures("fused_throughout")
 @torch.no_grad()
 def test_hidden_states_of_a_batch_that_is_padded_on_both_sides(kernels, case):
@@ -95,7 +139,7 @@ def test_hidden_states_of_a_batch_that_is_padded_on_both_sides(kernels, case):
     assert max(error(a[real], b[real]) for a, b in zip(actual, expected, strict=True)) <= LIMITS[model.dtype]
 
 
-@pytest.mark.parametrize("case", VARIED)
+@pytest.mark.parametrize("case", also_emulated(VARIED, "phi3", "qwen3_5"))
 @pytest.mark.usefixtures("small_steps", "fused_throughout")
 def test_adapters_on_all_linears(kernels, case):
     base = text_model(kernels, case)
@@ -118,7 +162,7 @@ def test_dora_and_dense_linears(kernels, case):
     check(model, twin, [5], 3)
 
 
-@pytest.mark.parametrize("case", VARIED[:5])
+@pytest.mark.parametrize("case", also_emulated(VARIED[:5], "qwen3_5", "gemma4"))
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.usefixtures("fused_throughout")
 def test_quantized_caches(kernels, fused_calls, case, bits):

@@ -6,8 +6,15 @@ from transformers import DynamicCache
 
 from hf_exq.engine.calls.forward import CACHE
 from tests.adapters.cases import add
-from tests.engine.model.architectures.models import IMAGE, LIMITS, stock_logits, vision_model, with_images
-from tests.engine.model.architectures.table import VISION_MODELS
+from tests.engine.model.architectures.models import (
+    IMAGE,
+    LIMITS,
+    also_emulated,
+    stock_logits,
+    vision_model,
+    with_images,
+)
+from tests.engine.model.architectures.table import QWEN4_MIXTURE, VISION_MODELS
 from tests.engine.models import prompts, slow_path_lines, traced, worst_error
 from tests.kernels import error
 from tests.models import dense_twin
@@ -24,7 +31,7 @@ def in_fp32(inputs):
     return {name: each.float() if each.is_floating_point() else each for name, each in inputs.items()}
 
 
-@pytest.mark.parametrize("model_type", VISION_MODELS)
+@pytest.mark.parametrize("model_type", also_emulated(VISION_MODELS, "qwen2_5_vl", "qwen3_5", "gemma4", QWEN4_MIXTURE))
 @pytest.mark.usefixtures("small_steps", "fused_throughout")
 def test_images_in_a_graph_and_across_the_edge_of_a_chunk(kernels, fused_calls, steps, model_type):
     model = vision_model(kernels, model_type)
@@ -34,6 +41,15 @@ def test_images_in_a_graph_and_across_the_edge_of_a_chunk(kernels, fused_calls, 
     assert steps[:3] == [[13], [1], [1]] and steps[-2:] == [[1, 1]] * 2
     assert generation_error(model, twin, prompts(model, [4, 6])) <= LIMITS[model.dtype]
     assert len(fused_calls) == 3
+
+
+@pytest.mark.parametrize("kernels", ["cpu"], indirect=True)
+@pytest.mark.parametrize("model_type", ["qwen3_vl", "qwen3_5", "gemma4"])
+@pytest.mark.usefixtures("small_steps", "fused_throughout")
+def test_images_in_fp32(kernels, model_type):
+    model = vision_model(kernels, model_type, torch.float32)
+    inputs = with_images(model, [41, 14], [[-38, -13], [-12]])
+    assert generation_error(model, dense_twin(model), inputs) <= LIMITS[torch.float32]
 
 
 @pytest.mark.parametrize("model_type", VISION_MODELS)
