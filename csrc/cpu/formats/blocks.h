@@ -30,9 +30,10 @@ class BlockSpan {
     const char* rows = record.bytes + weights.code_bytes + index / kSpans * factor_bytes;
     row_ = rows + index % kSpans * weights.scale_row_bytes;
     supers_ = rows + rows_bytes + 2 * output_, has_supers_ = Width == 16 || factor_bytes > rows_bytes;
+    ahead_ = record.codes_ahead(codes_);
     if (strip) return;
-    prefetch_lines<Width / 16>(row_ + weights.tile_bytes);  // the next tile's scale row
-    if (index % kSpans == 0) prefetch_lines<2>(supers_ + weights.tile_bytes);
+    prefetch_lines<Width / 16>(row_ + record.rows_ahead);
+    if (index % kSpans == 0) prefetch_lines<2>(supers_ + record.rows_ahead), prefetch_page_after(codes_);
   }
 
   EXQ_INLINE Strip scales() const { return factors(0); }
@@ -89,35 +90,33 @@ class BlockSpan {
   template <int Together, class Use>
   EXQ_INLINE void for_each_eight(Use use) const {
     constexpr uint32_t kLow = 0x0f0f0f0f;
+    constexpr int kLowSharing = 4 / kLowBits, kHighSharing = 4 / most(kHighBits, 1);  // chunks that share a nibble
+    const unsigned chunk = first_eight_ / 4;
+    const Run<Together == 4> low_run(codes_ + chunk / kLowSharing * kRunBytes, ahead_);
+    const Run<Together == 4 && kHighBits> high_run(codes_ + (kLowBits + chunk / kHighSharing) * kRunBytes, ahead_);
 #pragma GCC unroll 1
     for (int first = 0; first < Width / 8; first += Together) {
 #pragma GCC unroll 4
-      for (int eight = first; eight < first + Together; ++eight) {
-        const unsigned chunk = first_eight_ / 4, quarter = (Width == 32 ? 0 : first_eight_ % 4) + eight;
+      for (int i = 0; i < Together; ++i) {
+        const unsigned eight = first + i, quarter = Together == 4 ? i : first_eight_ % 4 + eight;
         Words low[2], high[2] = {}, even[2], odd[2];
-        read_plane<kLowBits>(codes_, chunk, quarter, low);
-        if constexpr (kHighBits > 0) read_plane<kHighBits>(codes_ + kLowBits * kRunBytes, chunk, quarter, high);
+        low_run.read_words(quarter, low);
+        if constexpr (kHighBits > 0) high_run.read_words(quarter, high);
 #pragma GCC unroll 2
-        for (int i = 0; i < 2; ++i) {
-          even[i] = Bits > 4 ? (low[i] & kLow) | (high[i] << 4 & ~kLow) : low[i] | high[i] << kLowBits;
-          odd[i] = (low[i] >> 4 & kLow) | (high[i] & ~kLow);
+        for (int word = 0; word < 2; ++word) {
+          const Words lows = plane<kLowBits>(low[word], chunk), highs = plane<most(kHighBits, 1)>(high[word], chunk);
+          even[word] = Bits > 4 ? (lows & kLow) | (highs << 4 & ~kLow) : lows | highs << kLowBits;
+          odd[word] = (lows >> 4 & kLow) | (highs & ~kLow);
         }
         use(8 * eight, even, odd);
       }
     }
   }
 
-  // Reads eight columns of a plane, into the low bits of each nibble.
+  // Moves a chunk's bits of a plane into the low bits of each nibble.
   template <int PlaneBits>
-  static EXQ_INLINE void read_plane(const char* plane, unsigned chunk, unsigned quarter, Words (&words)[2]) {
-    constexpr unsigned kSharing = 4 / PlaneBits;
-    const char* run = plane + chunk / kSharing * kRunBytes;
-    prefetch<4>(run + kPrefetchBytes, quarter);
-    read_words<4>(run + 16 * quarter, words);
-    if constexpr (PlaneBits < 4) {
-#pragma GCC unroll 2
-      for (Words& word : words) word = word >> chunk % kSharing * PlaneBits & 0x11111111 * ((1 << PlaneBits) - 1);
-    }
+  static EXQ_INLINE Words plane(Words word, unsigned chunk) {
+    return PlaneBits == 4 ? word : word >> chunk % (4 / PlaneBits) * PlaneBits & 0x11111111u * ((1 << PlaneBits) - 1);
   }
 
   // Returns the scales (0) or the offsets (1).
@@ -136,6 +135,7 @@ class BlockSpan {
   }
 
   const char *codes_, *table_, *row_, *supers_;
+  int64_t ahead_;
   unsigned first_eight_, output_, zero_;
   bool has_supers_;
 };

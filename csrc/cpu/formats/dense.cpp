@@ -9,7 +9,7 @@ constexpr int kOutputs = kRegisters / 8, kRows = 6;  // Their sums fill three qu
 template <int Dtype, int Rows = kRows>
 void multiply_rows(const Block& block, const char* weights, int outputs, int row, TileSums* sums) {
   const int inputs = block.inputs, stage_step = (block.rows - 1) * kStage;
-  const int64_t stride = int64_t(inputs) * size_of(Dtype), ahead = kOutputs * stride * (stride < 1024 ? 4 : 1);
+  const int64_t stride = int64_t(inputs) * size_of(Dtype), ahead = kOutputs * stride + kPrefetchBytes / 4;
   for (; row + Rows <= block.rows; row += Rows) {
     for (int first = 0; first < outputs; first += kOutputs) {
       const char* own[kOutputs];
@@ -33,10 +33,12 @@ void multiply_rows(const Block& block, const char* weights, int outputs, int row
         constexpr int kBytes = kOutputs * kLanes * size_of(Dtype);
 #pragma GCC unroll 4
         for (int line = 0; line < kBytes; line += 64) __builtin_prefetch(upcoming + line);
+        if (column % kStage == 0) prefetch_page_after(upcoming);
         add([&](const char* from) EXQ_INLINED { return load_floats(at(from, Dtype, column), Dtype); });
         column += kLanes, upcoming += kBytes, x += column % kStage ? kLanes : kLanes + stage_step;
       }
-      if (column < inputs) add([&](const char* from) { return read_few(at(from, Dtype, column), Dtype, inputs - column); });
+      if (column < inputs)
+        add([&](const char* from) { return read_few(at(from, Dtype, column), Dtype, inputs - column); });
 #pragma GCC unroll 8
       for (int r = 0; r < Rows; ++r)
 #pragma GCC unroll 4

@@ -29,7 +29,9 @@ class FloatSpan {
         first_eight_(index * eights_),
         output_(strip * kStrip),
         scale_dtype_(record.weights.scale_dtype) {
-    if (!strip) prefetch_lines<IsE2m1 ? 1 : 2>(row_ + record.weights.tile_bytes);  // the next tile's scale row
+    const char* own_codes = codes_ + first_eight_ * (kTile * Bits);
+    ahead_ = record.codes_ahead(own_codes);
+    if (!strip) prefetch_lines<IsE2m1 ? 1 : 2>(row_ + record.rows_ahead), prefetch_page_after(own_codes);
   }
 
   EXQ_INLINE Strip scales() const {
@@ -47,7 +49,7 @@ class FloatSpan {
   EXQ_INLINE void for_each_column(Use use) const {
     Floats table[16 / kLanes];
     memcpy(table, IsE2m1 ? static_cast<const void*>(kE2m1) : trailer_, sizeof table);
-    for_each_eight<Bits, 1>(codes_, first_eight_, eights_, [&](int first, const Words* words) EXQ_INLINED {
+    for_each_eight<Bits, 1>(codes_, ahead_, first_eight_, eights_, [&](int first, const Words* words) EXQ_INLINED {
 #pragma GCC unroll 8
       for (int i = 0; i < 8; ++i) {
         if constexpr (Bits == 4) {
@@ -63,13 +65,13 @@ class FloatSpan {
   template <class Use>
   EXQ_INLINE void for_each_pair(Use use) const {
     const ShortTable table = in_steps<2>(kE2m1);
-    for_each_eight<4, 2>(codes_, first_eight_, eights_, [&](int first, const Words* words) EXQ_INLINED {
-      look_up_pairs(table, words, first, use);
-    });
+    for_each_eight<4, 2>(codes_, ahead_, first_eight_, eights_,
+                         [&](int first, const Words* words) EXQ_INLINED { look_up_pairs(table, words, first, use); });
   }
 
  private:
   const char *codes_, *row_, *trailer_;
+  int64_t ahead_;
   int eights_, first_eight_, output_, scale_dtype_;
 };
 

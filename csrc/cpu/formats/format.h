@@ -33,11 +33,34 @@ EXQ_INLINE SpanFactors* factors_at(const Block& block, int span) {
   return reinterpret_cast<SpanFactors*>(block.memory + block.rows * value_bytes(block)) + span * block.rows;
 }
 
+// How far ahead weights are prefetched. The processor's own prefetching stops at the end of a page.
+constexpr int kPrefetchBytes = 8192;
+
+// Makes the processor look up a later page's address. In a virtual machine that takes longer than reading the page.
+EXQ_INLINE void prefetch_page_after(const char* weights) { __builtin_prefetch(weights + 32768); }
+
 // One tile of a weight.
-struct Record {
+class Record {
+ public:
+  Record(const Format& format, const ExqWeights& weights, const void* records, int64_t tile, int inputs)
+      : format(format), weights(weights), bytes(static_cast<const char*>(records) + tile * weights.tile_bytes) {
+    const int unit = weights.bits % 4 ? kStage : 32;  // Planes mix the columns of a stage.
+    const int used = ceil_div(inputs, unit) * unit * (kTile / 8) * weights.bits, rest = kPrefetchBytes % used;
+    rows_ahead = (kPrefetchBytes / used + 1) * weights.tile_bytes;
+    near_ = rows_ahead - weights.tile_bytes + rest, far_ = rows_ahead + rest - used, turn_ = bytes + used - rest;
+  }
+
+  // Returns the distance to the codes that are read kPrefetchBytes later. It skips scale rows and padding.
+  EXQ_INLINE int64_t codes_ahead(const char* codes) const { return codes < turn_ ? near_ : far_; }
+
   const Format& format;
   const ExqWeights& weights;
-  const char* bytes;
+  const char* const bytes;
+  int rows_ahead;  // the same for a scale row
+
+ private:
+  int near_, far_;
+  const char* turn_;
 };
 
 // One strip of one stage, unpacked into the first-level cache.

@@ -14,6 +14,7 @@ class IntegerSpan {
 
   EXQ_INLINE IntegerSpan(const Record& record, int strip, int64_t index)
       : codes_(record.bytes + index * record.weights.span * (kTile * Bits / 8) + strip * kStripBytes),
+        ahead_(record.codes_ahead(codes_)),
         chunks_(unsigned(record.weights.span) / kChunk),
         scale_dtype_(record.weights.scale_dtype) {
     const ExqWeights& weights = record.weights;
@@ -21,7 +22,7 @@ class IntegerSpan {
     scales_ = row + strip * kStrip * size_of(scale_dtype_);
     zeros_ = weights.has_zeros ? load_shorts(row + weights.scale_row_bytes - kTile + strip * kStrip)
                                : Words{} + (0x0101 << (Bits - 1));
-    if (!strip) prefetch_lines<2>(row + weights.tile_bytes);  // the next tile's scale row
+    if (!strip) prefetch_lines<2>(row + record.rows_ahead), prefetch_page_after(codes_);
   }
 
   EXQ_INLINE Strip scales() const { return load_strip(scales_, scale_dtype_); }
@@ -30,7 +31,7 @@ class IntegerSpan {
   template <class Use>
   EXQ_INLINE void for_each_column(Use use) const {
     const FieldSteps<Bits> steps(zeros_);
-    for_each_eight<Bits, 1>(codes_, 0, 4 * chunks_, [&](int first, const Words* words) EXQ_INLINED {
+    for_each_eight<Bits, 1>(codes_, ahead_, 0, 4 * chunks_, [&](int first, const Words* words) EXQ_INLINED {
 #pragma GCC unroll 8
       for (int i = 0; i < Bits; ++i) {
         const Words half_word = i % 2 ? words[i / 2] >> 16 : words[i / 2];
@@ -43,7 +44,7 @@ class IntegerSpan {
 
   template <class Use>
   EXQ_INLINE void for_each_pair(Use use) const {
-    for_each_eight<Bits, 4>(codes_, 0, 4 * chunks_, [&](int first, const Words* words) EXQ_INLINED {
+    for_each_eight<Bits, 4>(codes_, ahead_, 0, 4 * chunks_, [&](size_t first, const Words* words) EXQ_INLINED {
 #pragma GCC unroll 4
       for (int i = 0; i < Bits / 2; ++i) {
         const Shorts codes = Shorts(words[i]);
@@ -59,6 +60,7 @@ class IntegerSpan {
 
  private:
   const char *codes_, *scales_;
+  int64_t ahead_;
   int chunks_, scale_dtype_;
   Words zeros_;
 };

@@ -14,7 +14,6 @@ constexpr int kTrailerBytes = 128;
 constexpr int kQuadBytes = 64;
 constexpr int kStripBytes = kStrip / 4 * kQuadBytes;  // of a strip in a run
 constexpr int kRunBytes = 512;
-constexpr int kPrefetchBytes = 4096;  // the processor's own prefetching stops at the end of a page
 
 template <int Lines>
 EXQ_INLINE void prefetch_lines(const char* first) {
@@ -22,50 +21,60 @@ EXQ_INLINE void prefetch_lines(const char* first) {
   for (int line = 0; line < Lines; ++line) __builtin_prefetch(first + 64 * line);
 }
 
-// Prefetches a quarter of the strip's codes in a chunk.
-template <int Bits>
-EXQ_INLINE void prefetch(const char* codes, int quarter) {
-#pragma GCC unroll 2
-  for (int run = 0; run < Bits / 4; ++run)
-#pragma GCC unroll 2
-    for (int quad = 0; quad < kStrip / 4; quad += 4)
-      __builtin_prefetch(codes + run * kRunBytes + (quad + quarter) * kQuadBytes);
-}
-
-// Reads the codes of eight columns, in the columns' order.
-template <int Bits>
-EXQ_INLINE void read_words(const char* codes, Words (&words)[Bits / 2]) {
-  const Words even_quads = load_pieces(codes, 2 * kQuadBytes);
-  const Words odd_quads = load_pieces(codes + kQuadBytes, 2 * kQuadBytes);
-  if constexpr (Bits == 4) {
-    words[0] = alternate<0>(even_quads, odd_quads);
-    words[1] = alternate<1>(even_quads, odd_quads);
-  } else {
-    const Words even_rest = load_pieces(codes + kRunBytes, 2 * kQuadBytes);
-    const Words odd_rest = load_pieces(codes + kRunBytes + kQuadBytes, 2 * kQuadBytes);
-    const Words a = alternate<0>(even_quads, even_rest), b = alternate<0>(odd_quads, odd_rest);
-    const Words c = alternate<1>(even_quads, even_rest), d = alternate<1>(odd_quads, odd_rest);
-    words[0] = alternate<0>(a, b);
-    words[1] = alternate<0>(c, d);
-    words[2] = alternate<1>(a, b);
-    words[3] = alternate<1>(c, d);
+// A strip's codes in one run. With `IsWhole` all four quarters will be read, which takes fewer instructions.
+template <bool IsWhole>
+class Run {
+ public:
+  EXQ_INLINE Run(const char* codes, int64_t ahead) : codes_(codes), ahead_(ahead) {
+    if constexpr (IsWhole)
+      load_quarters(codes, 2 * kQuadBytes, even_), load_quarters(codes + kQuadBytes, 2 * kQuadBytes, odd_);
   }
-}
+
+  // Reads the pieces of the even quads and of the odd ones, for eight columns.
+  EXQ_INLINE void read(unsigned quarter, Words& even, Words& odd) const {
+    if (kStripBytes >= 256 || quarter % 2 == 0)
+      prefetch_lines<most(1, kStripBytes / 256)>(codes_ + ahead_ + kStripBytes / 4 * quarter);
+    even = IsWhole ? even_[quarter] : load_pieces(codes_ + 16 * quarter, 2 * kQuadBytes);
+    odd = IsWhole ? odd_[quarter] : load_pieces(codes_ + 16 * quarter + kQuadBytes, 2 * kQuadBytes);
+  }
+
+  // Reads eight columns of 4-bit codes, in the columns' order.
+  EXQ_INLINE void read_words(unsigned quarter, Words* words) const {
+    Words even, odd;
+    read(quarter, even, odd);
+    words[0] = alternate<0>(even, odd), words[1] = alternate<1>(even, odd);
+  }
+
+ private:
+  const char* codes_;
+  int64_t ahead_;
+  Words even_[4], odd_[4];
+};
 
 // Calls `use(column, words)` for `count` runs of eight columns, from run `first` on. `column` counts from that one.
 // `Together` runs are unrolled, and both `first` and `count` are multiples of it.
 template <int Bits, int Together, class Use>
-EXQ_INLINE void for_each_eight(const char* codes, unsigned first, unsigned count, Use use) {
+EXQ_INLINE void for_each_eight(const char* codes, int64_t ahead, unsigned first, unsigned count, Use use) {
 #pragma GCC unroll 1
-  for (unsigned eight = 0; eight < count; eight += Together) {
-    const unsigned place = first + eight;
-    const char* chunk = codes + size_t(place / 4) * (kTile * kChunk * Bits / 8);
+  for (size_t eight = 0; eight < count; eight += Together) {
+    const size_t place = first + eight;
+    const char* chunk = codes + place / 4 * (kTile * kChunk * Bits / 8);
+    const Run<Together == 4> run(chunk, ahead);
+    const Run<Together == 4 && Bits == 8> rest(chunk + kRunBytes, ahead);
 #pragma GCC unroll 4
     for (unsigned i = 0; i < Together; ++i) {
       const unsigned quarter = Together == 4 ? i : place % 4 + i;
-      prefetch<Bits>(chunk + kPrefetchBytes, quarter);
       Words words[Bits / 2];
-      read_words<Bits>(chunk + 16 * quarter, words);
+      if constexpr (Bits == 4) {
+        run.read_words(quarter, words);
+      } else {
+        Words even, odd, even_rest, odd_rest;
+        run.read(quarter, even, odd), rest.read(quarter, even_rest, odd_rest);
+        const Words a = alternate<0>(even, even_rest), b = alternate<0>(odd, odd_rest);
+        const Words c = alternate<1>(even, even_rest), d = alternate<1>(odd, odd_rest);
+        words[0] = alternate<0>(a, b), words[1] = alternate<0>(c, d);
+        words[2] = alternate<1>(a, b), words[3] = alternate<1>(c, d);
+      }
       use(8 * (eight + i), words);
     }
   }

@@ -68,10 +68,10 @@ EXQ_INLINE Strip pair_scales(const Span& span) {
 
 // It adds the very terms that product.cpp adds for more rows, so a row's result does not depend on their number.
 template <class Span, int Rows = kNarrowRows>
-void add_pairs(const Record& record, const Block& block, StripSums* sums) {
+__attribute__((noinline)) void add_pairs(const Record& record, const Block& block, StripSums* sums) {
   if constexpr (Rows > 1)
     if (block.rows < Rows) return add_pairs<Span, Rows - 1>(record, block, sums);
-  constexpr int kChains = Rows == 1 ? 2 : 1;
+  constexpr int kChains = Rows > 1 ? 1 : kLanes == 16 ? 4 : 2;
   const SpanFactors* factors = factors_at(block, 0);
   const int16_t* const values = values_at<int16_t>(block, 0);
   const Record own = record;  // The compiler then knows that no store changes it.
@@ -81,7 +81,7 @@ void add_pairs(const Record& record, const Block& block, StripSums* sums) {
     for (int strip = 0; strip < kStrips; ++strip) {
       const Span span(own, strip, index);
       PairSums even[Rows][kChains], odd[Rows][kChains];
-      span.for_each_pair([&](int first, int offset, const PairStrip& levels) EXQ_INLINED {
+      span.for_each_pair([&](size_t first, int offset, const PairStrip& levels) EXQ_INLINED {
 #pragma GCC unroll 16
         for (int row = 0; row < Rows; ++row) {
           const Words pair = Words{} + load<uint32_t>(x + first + row * kStage + offset);
@@ -92,7 +92,8 @@ void add_pairs(const Record& record, const Block& block, StripSums* sums) {
 #pragma GCC unroll 16
       for (int row = 0; row < Rows; ++row) {
         Ints evens = even[row][0].total(), odds = odd[row][0].total();
-        if constexpr (kChains > 1) evens += even[row][1].total(), odds += odd[row][1].total();
+#pragma GCC unroll 4
+        for (int i = 1; i < kChains; ++i) evens += even[row][i].total(), odds += odd[row][i].total();
         if constexpr (Span::kHasZeros) {
           const PairStrip zeros = span.zeros();
           evens -= Ints(zeros.even) * factors[row].sum, odds -= Ints(zeros.odd) * factors[row].sum;

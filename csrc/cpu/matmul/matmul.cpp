@@ -2,7 +2,7 @@
 //
 // A unit is the tiles that make 32 outputs: two if gated, else one. A task is one unit for one block of rows.
 #include "cpu/matmul/lora.h"
-#include "cpu/matmul/product.h"
+#include "cpu/formats/format.h"
 
 namespace exq {
 namespace {
@@ -58,9 +58,27 @@ void linear(const ExqMatmul& args, const Block& block, int64_t first_row, int pa
   }
 }
 
+int part_of(const ExqMatmul& args, int unit) {
+  return args.gated ? 0 : (unit >= args.weights.parts[1].first_tile) + (unit >= args.weights.parts[2].first_tile);
+}
+
+// A thread starts with the units of its own share. The first piece of each weight is its first tile's scale rows.
+void prefetch_piece(const void* arguments, int thread, int threads, int piece) {
+  constexpr int kPieceBytes = 4096;
+  const ExqMatmul& args = static_cast<const WithFormat<ExqMatmul>*>(arguments)->args;
+  const ExqWeights& weights = args.weights;
+  const int units = weights.tiles >> args.gated, unit = ceil_div(units * thread, threads), part = part_of(args, unit);
+  const ExqWeight& weight = weights.parts[args.gated ? piece % 2 : part];
+  const int64_t tile = unit - weights.parts[part].first_tile, place = piece >> args.gated;
+  const int64_t first = place ? (place - 1) * kPieceBytes : weights.code_bytes;
+  const int64_t end = least(first + kPieceBytes, (place ? units / threads : 1) * int64_t(weights.tile_bytes));
+  const char* const record = static_cast<const char*>(weight.records) + tile * weights.tile_bytes;
+  for (int64_t byte = first; byte < end; byte += 64) __builtin_prefetch(record + byte);
+}
+
 void multiply_unit(const ExqMatmul& args, const Block& block, int64_t first_row, int unit) {
   const ExqWeight* parts = args.weights.parts;
-  const int part = args.gated ? 0 : (unit >= parts[1].first_tile) + (unit >= parts[2].first_tile);
+  const int part = part_of(args, unit);
   const int tile = unit - parts[part].first_tile, dtype = args.dtype, outputs = parts[part].outputs;
   const int64_t start = first_row * args.out_stride + parts[part].first_output;
   for (int row = 0; row < block.rows; ++row)
@@ -96,12 +114,14 @@ void matmul(Team& team, const WithFormat<ExqMatmul>& given) {
     };
     team.share(rows, 4 * rows * columns, [&](int64_t row, int thread) {
       float* const own = values + thread * columns;
-      Norm::of(args).apply(own, EXQ_F32, at(args.x, args.dtype, (first + row) * args.x_stride), args.dtype, args.inputs);
+      Norm::of(args).apply(own, EXQ_F32, at(args.x, args.dtype, (first + row) * args.x_stride), args.dtype,
+                           args.inputs);
       block(row / block_rows).stage(row % block_rows, own);
     });
-    team.share(ceil_div(rows, block_rows) * units, rows * columns * args.weights.tiles * kTile / 4, [&](int64_t task, int) {
-      multiply_unit(args, block(task / units), first + task / units * block_rows, task % units);
-    });
+    team.share(ceil_div(rows, block_rows) * units, rows * columns * args.weights.tiles * kTile / 4,
+               [&](int64_t task, int) {
+                 multiply_unit(args, block(task / units), first + task / units * block_rows, task % units);
+               });
   }
 }
 
@@ -112,9 +132,11 @@ void dequantize(Team& team, const WithFormat<ExqDequantize>& given) {
   const Scratch<float> scratch(team.size() * task_rows * columns);
   team.share(ceil_div(args.count, task_rows), args.count * columns, [&](int64_t task, int thread) {
     float* const values = scratch + thread * task_rows * columns;
-    for (int64_t row = task * task_rows, end = least<int64_t>(row + task_rows, args.count), count; row < end; row += count) {
+    for (int64_t row = task * task_rows, end = least<int64_t>(row + task_rows, args.count), count; row < end;
+         row += count) {
       const int64_t output = args.ids ? args.ids[row] : args.first + row;
-      const ExqWeight& part = parts[args.ids ? 0 : (output >= parts[1].first_output) + (output >= parts[2].first_output)];
+      const ExqWeight& part =
+          parts[args.ids ? 0 : (output >= parts[1].first_output) + (output >= parts[2].first_output)];
       const int64_t first = output - part.first_output;
       if (first < 0 || first >= part.outputs) {
         count = 1, memset(values, 0xff, columns * sizeof(float));  // NaN
@@ -133,7 +155,8 @@ void dequantize(Team& team, const WithFormat<ExqDequantize>& given) {
 using namespace exq;
 
 EXQ_API int exq_matmul_general(const ExqQueue* queue, const ExqMatmul* args, FormatOf format_of) {
-  return launch<matmul>(*queue, WithFormat<ExqMatmul>{*args, format_of(&args->weights)});
+  return launch<matmul>(*queue, WithFormat<ExqMatmul>{*args, format_of(&args->weights)},
+                        args->weights.bits == kDenseBits ? nullptr : prefetch_piece);
 }
 
 EXQ_API int exq_dequantize_any(const ExqQueue* queue, const ExqDequantize* args, FormatOf format_of) {

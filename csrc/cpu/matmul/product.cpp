@@ -131,7 +131,8 @@ void Block::stage(int row, float* values) const {
     } else {
       Floats total = {};
       float* const to = values_at<float>(*this, span * width, row);
-      for (int i = 0; i < width; i += kLanes) store(to + i, load<Floats>(values + i)), total += load<Floats>(values + i);
+      for (int i = 0; i < width; i += kLanes)
+        store(to + i, load<Floats>(values + i)), total += load<Floats>(values + i);
       factors = {1, 0, sum(total)};
     }
     factors.total *= format.offset_sign;
@@ -143,7 +144,7 @@ void Block::multiply(const void* records, int tile, int outputs, TileSums* sums)
     return multiply_dense(*this, at(records, dtype, int64_t(tile) * kTile * inputs), outputs - tile * kTile, sums);
   StripSums strips[kBlockRows];
   memset(strips, 0, rows * sizeof *strips);
-  const Record record{format, weights, static_cast<const char*>(records) + int64_t(tile) * weights.tile_bytes};
+  const Record record(format, weights, records, tile, inputs);
   if (rows > kNarrowRows) add_wide(record, *this, strips);
   else (is_integer ? format.add_pairs : format.add_floats)(record, *this, strips);
   for (int row = 0; row < rows; ++row)
@@ -152,8 +153,8 @@ void Block::multiply(const void* records, int tile, int outputs, TileSums* sums)
 
 void dequantize_outputs(const Format& format, const ExqWeights& weights, const void* records, int first, int count,
                         float* out) {
-  const Record record{format, weights, static_cast<const char*>(records) + int64_t(first / kTile) * weights.tile_bytes};
   const int columns = weights.stages * kStage, stage_spans = kStage / weights.span;
+  const Record record(format, weights, records, first / kTile, columns);
   for (int start = first, end; start < first + count; start = end) {
     end = least(first + count, (start / kStrip + 1) * kStrip);
     for (int stage = 0; stage < weights.stages; ++stage) {

@@ -11,7 +11,14 @@ int exq_graph_launch(ExqGraph* graph, void* stream) {
   Team team(*static_cast<const ExqThreads*>(stream));
   int error = kNoError;
   team.gathered([&] {
-    for (const Node* node = graph->first; node && !error; node = node->next) error = node->run(team, node + 1);
+    for (const Node *node = graph->first, *upcoming = node; node && !error; node = node->next) {
+      if (upcoming == node) {
+        do upcoming = upcoming->next;
+        while (upcoming && !upcoming->prefetch);
+        team.expect(upcoming);
+      }
+      error = node->run(team, node + 1);
+    }
   });
   return error;
 }

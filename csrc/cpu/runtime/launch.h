@@ -25,12 +25,6 @@ class Scratch {
   T* const values_;
 };
 
-// A kernel in a graph. Its arguments follow it in memory.
-struct Node {
-  int (*run)(Team&, const void* arguments);
-  Node* next;
-};
-
 template <auto Kernel, class Arguments>
 int run_kernel(Team& team, const void* arguments) {
   try {
@@ -50,14 +44,14 @@ struct ExqGraph {
 namespace exq {
 
 template <auto Kernel, class Arguments>
-int launch(const ExqQueue& queue, const Arguments& args) {
+int launch(const ExqQueue& queue, const Arguments& args, decltype(Node::prefetch) prefetch = nullptr) {
   if (!queue.graph) {
     Team team(*static_cast<const ExqThreads*>(queue.stream));
     return run_kernel<Kernel, Arguments>(team, &args);
   }
   Node* const node = static_cast<Node*>(malloc(sizeof(Node) + sizeof args));
   if (!node) return kOutOfMemory;
-  *node = {run_kernel<Kernel, Arguments>, nullptr};
+  *node = {run_kernel<Kernel, Arguments>, prefetch, nullptr};
   memcpy(static_cast<void*>(node + 1), &args, sizeof args);
   *queue.graph->end = node, queue.graph->end = &node->next;
   return kNoError;

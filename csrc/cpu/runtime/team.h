@@ -24,11 +24,20 @@ struct ExqThreads {
 
 namespace exq {
 
+// A kernel in a graph. Its arguments follow it in memory.
+struct alignas(16) Node {
+  int (*run)(class Team&, const void* arguments);
+  // Optional. It prefetches one more piece of the weights that a thread will start with.
+  void (*prefetch)(const void* arguments, int thread, int threads, int piece);
+  Node* next;
+};
+
 class Team {
  public:
   static constexpr int kMaxThreads = 128;
 
-  explicit Team(const ExqThreads& threads) : parallel_(threads.parallel), size_(least<int>(threads.count, kMaxThreads)) {}
+  explicit Team(const ExqThreads& threads)
+      : parallel_(threads.parallel), size_(least<int>(threads.count, kMaxThreads)) {}
 
   // For scratch, and for the size of tasks. No result may depend on it.
   int size() const { return size_; }
@@ -45,6 +54,9 @@ class Team {
     gathered([&] { lead(tasks); });
   }
 
+  // Threads that wait will prefetch for this kernel, so that the memory is busy while they are not.
+  void expect(const Node* upcoming) { upcoming_.store(upcoming, std::memory_order_release); }
+
   // Runs `body` on this thread, while the others stand by for its calls of `share`.
   template <class Body>
   void gathered(Body body) {
@@ -54,6 +66,7 @@ class Team {
 
  private:
   static constexpr int64_t kFewWhenGathered = 1 << 14, kFewWhenApart = 1 << 16;
+  static constexpr int kFewestPieces = 3, kMostPieces = 64;
   static constexpr int kSpins = 512;  // A thread that has waited for longer lets others have its core.
 
   // The tasks that are left of one thread's share. The next is in the low half of the word, and the end in the high.
@@ -63,8 +76,18 @@ class Team {
 
   static bool has_task(uint64_t tasks) { return uint32_t(tasks) != tasks >> 32; }
 
+  // How far a thread has prefetched.
+  struct Progress {
+    const Node* node = nullptr;
+    int pieces = 0;
+  };
+
   template <class Condition>
-  static void wait_until(Condition holds) {
+  void wait_until(int thread, Progress& progress, Condition holds) {
+    const Node* const node = upcoming_.load(std::memory_order_acquire);
+    if (node != progress.node) progress = {node, 0};
+    while (node && progress.pieces < kMostPieces && (progress.pieces < kFewestPieces || !holds()))
+      node->prefetch(node + 1, thread, size_, progress.pieces++);
     for (int spins = 0; !holds();) spins < kSpins ? (++spins, relax()) : void(sched_yield());
   }
 
@@ -90,14 +113,15 @@ class Team {
       shares_[thread].tasks.store(first | end << 32, std::memory_order_release);
     }
     work(0);
-    wait_until([&] { return ended_.load(std::memory_order_acquire) == tasks; });
+    wait_until(0, leaders_progress_, [&] { return ended_.load(std::memory_order_acquire) == tasks; });
   }
 
   void follow(int thread, const fenv_t& float_mode) {
     fenv_t own_mode;
     fegetenv(&own_mode), fesetenv(&float_mode);
-    while (is_gathered_) {
-      wait_until([&] { return has_task(shares_[thread].tasks.load(std::memory_order_relaxed)) || !is_gathered_; });
+    for (Progress progress; is_gathered_;) {
+      wait_until(thread, progress,
+                 [&] { return has_task(shares_[thread].tasks.load(std::memory_order_relaxed)) || !is_gathered_; });
       work(thread);
     }
     fesetenv(&own_mode);
@@ -122,6 +146,8 @@ class Team {
   std::atomic<bool> is_gathered_{false};
   alignas(128) void (*run_)(void* data, int64_t task, int thread);
   void* data_;
+  std::atomic<const Node*> upcoming_{nullptr};
+  alignas(128) Progress leaders_progress_;
   alignas(128) std::atomic<int64_t> ended_;
   Share shares_[kMaxThreads];
 };

@@ -28,6 +28,11 @@ EXQ_INLINE Words load_pieces(const char* from, int stride) {
   return Words(_mm256_insertf128_ps(_mm256_castps128_ps256(load<__m128>(from)), load<__m128>(from + stride), 1));
 }
 
+EXQ_INLINE void load_quarters(const char* from, int stride, Words (&quarters)[4]) {
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) quarters[i] = load_pieces(from + 16 * i, stride);
+}
+
 template <int First>
 EXQ_INLINE Words alternate(Words a, Words b) {
   return Words(_mm256_shuffle_ps(__m256(a), __m256(b), First ? 0xdd : 0x88));

@@ -20,6 +20,17 @@ EXQ_INLINE Words load_pieces(const char* from, int stride) {
   return Words(_mm512_insertf32x4(pieces, load<__m128>(from + 3 * stride), 3));
 }
 
+EXQ_INLINE void load_quarters(const char* from, int stride, Words (&quarters)[4]) {
+  const __m512 a = load<__m512>(from), b = load<__m512>(from + stride);
+  const __m512 c = load<__m512>(from + 2 * stride), d = load<__m512>(from + 3 * stride);
+  const __m512 front[] = {_mm512_shuffle_f32x4(a, b, 0x44), _mm512_shuffle_f32x4(c, d, 0x44)};
+  const __m512 back[] = {_mm512_shuffle_f32x4(a, b, 0xee), _mm512_shuffle_f32x4(c, d, 0xee)};
+  quarters[0] = Words(_mm512_shuffle_f32x4(front[0], front[1], 0x88));
+  quarters[1] = Words(_mm512_shuffle_f32x4(front[0], front[1], 0xdd));
+  quarters[2] = Words(_mm512_shuffle_f32x4(back[0], back[1], 0x88));
+  quarters[3] = Words(_mm512_shuffle_f32x4(back[0], back[1], 0xdd));
+}
+
 template <int First>
 EXQ_INLINE Words alternate(Words a, Words b) {
   return Words(_mm512_shuffle_ps(__m512(a), __m512(b), First ? 0xdd : 0x88));

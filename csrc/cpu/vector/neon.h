@@ -18,6 +18,11 @@ EXQ_INLINE Ints to_nearest(Floats values) { return Ints(vcvtnq_s32_f32(float32x4
 
 EXQ_INLINE Words load_pieces(const char* from, int) { return load<Words>(from); }
 
+EXQ_INLINE void load_quarters(const char* from, int stride, Words (&quarters)[4]) {
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) quarters[i] = load_pieces(from + 16 * i, stride);
+}
+
 template <int First>
 EXQ_INLINE Words alternate(Words a, Words b) {
   return Words(First ? vuzp2q_u32(uint32x4_t(a), uint32x4_t(b)) : vuzp1q_u32(uint32x4_t(a), uint32x4_t(b)));

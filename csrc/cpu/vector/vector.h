@@ -39,6 +39,7 @@ EXQ_INLINE Floats to_floats(Words values) { return to_floats(Ints(values)); }
 //   sum, largest          reduce over the lanes, in a fixed order
 //   to_nearest            rounds to integers, ties to even
 //   load_pieces           fills a vector with pieces that lie `stride` bytes apart
+//   load_quarters         does that four times, from 0, 16, 32 and 48 bytes on
 //   alternate<i>          in each piece: a[i], a[i + 2], b[i], b[i + 2]
 //   interleave<i>         half i of a[0], b[0], a[1], b[1], ...
 //   load_bytes, load_shorts, store_shorts    move the low 8 or 16 bits of each lane, whose other bits are zero
