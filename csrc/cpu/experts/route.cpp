@@ -1,29 +1,44 @@
 // Routing. `score` computes the router's logits, which stay in fp32, and `route` turns a token's logits into its
 // experts and their weights. `batch_choices` sorts all tokens' choices by expert and cuts them into batches.
 #include "cpu/experts/terms.h"
+#include "cpu/formats/format.h"
 
 namespace exq::experts {
 namespace {
 
 constexpr int kMost = EXQ_MAX_EXPERTS;
 
+// A task is one tile of the router's weight, for some rows. The last tile's also computes the gate's logits.
 void score(Team& team, const ExqScore& args) {
-  constexpr int kTaskLogits = 16, kTaskRows = 32;
-  const int dtype = args.dtype, inputs = args.inputs, logits = args.experts + (args.gate != nullptr);
+  constexpr int kTaskRows = 24;
+  const int dtype = args.dtype, inputs = args.inputs;
   if (args.norm) Norm::of(args).apply(args.normed, dtype, args.x, dtype, inputs);
   const auto row_at = [&](int64_t row) { return at(args.norm ? args.normed : args.x, dtype, row * args.x_stride); };
 
-  const int64_t row_tasks = ceil_div(logits, kTaskLogits);
-  const Scratch<float> scratch(int64_t(team.size()) * inputs);
-  team.share(args.rows * row_tasks, int64_t(args.rows) * logits * inputs, [&](int64_t task, int thread) {
-    const int64_t row = task / row_tasks, first = task % row_tasks * kTaskLogits;
-    float *const x = scratch + int64_t(thread) * inputs, *const out = args.out + row * (args.experts + 1);
-    convert(x, EXQ_F32, row_at(row), dtype, inputs);
-    for (int64_t expert = first; expert < least<int64_t>(first + kTaskLogits, logits); ++expert) {
-      out[expert] = expert == args.experts
-                        ? dot(args.gate, dtype, x, inputs)
-                        : dot(at(args.weight, args.weight_dtype, expert * inputs), args.weight_dtype, x, inputs) +
-                              (args.bias ? read_one(args.bias, args.bias_dtype, expert) : 0);
+  const Format dense = {};
+  ExqWeights weights = {};
+  weights.stages = ceil_div(inputs, kStage), weights.bits = kDenseBits, weights.span = kStage;
+  const int64_t tiles = ceil_div(args.experts, kTile), columns = weights.stages * kStage;
+  const int64_t room = least(kTaskRows, args.rows) * Block(dense, weights, inputs, dtype, 0).row_bytes();
+  const Scratch<char> staged(team.size() * room);
+  const Scratch<float> values(team.size() * columns);
+  const int64_t operations = int64_t(args.rows) * args.experts * inputs;
+  team.share(ceil_div(args.rows, kTaskRows) * tiles, operations, [&](int64_t task, int thread) {
+    const int tile = task % tiles, first_row = task / tiles * kTaskRows, rows = least(kTaskRows, args.rows - first_row);
+    const Block block(dense, weights, inputs, args.weight_dtype, rows, staged + thread * room);
+    float* const x = values + thread * columns;
+    const auto out = [&](int64_t row) { return args.out + (first_row + row) * (args.experts + 1); };
+    for (int row = 0; row < rows; ++row) {
+      convert(x, EXQ_F32, row_at(first_row + row), dtype, inputs);
+      if (args.gate && tile == tiles - 1) out(row)[args.experts] = dot(args.gate, dtype, x, inputs);
+      block.stage(row, x);
+    }
+    TileSums sums[kTaskRows];
+    block.multiply(args.weight, tile, args.experts, sums);
+    for (int i = 0, expert = tile * kTile; i < kTile; i += kLanes, expert += kLanes) {
+      const Floats biases = args.bias ? read(args.bias, args.bias_dtype, expert, args.experts) : Floats{};
+      for (int row = 0; row < rows; ++row)
+        write(out(row), EXQ_F32, expert, args.experts, load<Floats>(sums[row].at + i) + biases);
     }
   });
 

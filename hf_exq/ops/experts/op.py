@@ -70,7 +70,8 @@ def _product(x: torch.Tensor, stack: KernelWeight, groups: Groups) -> torch.Tens
         out = x.new_zeros(len(x), TILE * stack.layout.tiles)
         return project(Queue(kernels), x.contiguous(), Stacks((Stack(stack),)), groups.batches, out).contiguous()
     if kernels:
-        warn_once(f"experts run one by one, which is slow. The kernels take up to {MAX_EXPERTS}, in 16-bit dtypes.")
+        dtypes = "16-bit dtypes or fp32" if torch.float32 in kernels.dtypes else "16-bit dtypes"
+        warn_once(f"experts run one by one, which is slow. The kernels take up to {MAX_EXPERTS}, in {dtypes}.")
     out = x.new_zeros(len(x), stack.layout.out_features)
     for expert, rows in groups.slices():
         out[rows] = linear(x[rows], expert_of(stack, expert))

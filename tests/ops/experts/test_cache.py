@@ -19,6 +19,7 @@ from tests.ops.experts.test_experts import chosen, integers, stack_of
 from tests.weights import random_blocks, random_floats, random_weight
 
 HIDDEN, INNER = 256, 32
+pytestmark = pytest.mark.cuda_sources  # Only a GPU keeps experts on the host, behind a cache.
 
 
 class Layer:

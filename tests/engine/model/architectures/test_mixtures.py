@@ -36,6 +36,16 @@ def test_adapters_on_experts_and_routers(kernels, fused_calls, case):
     assert fused_calls
 
 
+@pytest.mark.parametrize("kernels", ["cpu"], indirect=True)
+@pytest.mark.parametrize("case", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.usefixtures("fused_throughout")
+def test_adapters_in_fp32(kernels, fused_calls, case):
+    routers = ["router.weight" if case == "gpt_oss" else "gate.weight"]
+    twin, model = adapted(text_model(kernels, case, torch.float32), parameters=STACKS + routers, r=3, strength=0.04)
+    check(model, twin, [19, 4], 3)
+    assert fused_calls
+
+
 @pytest.mark.parametrize("change", ["set_adapter", "several active", "disable", "write through .data", "set_scale"])
 @pytest.mark.usefixtures("fused_throughout")
 def test_a_change_of_adapters_shows_in_the_next_call(kernels, change):
@@ -111,7 +121,7 @@ def test_a_changed_router_shows_in_the_next_call(kernels):
 @torch.no_grad()
 def test_router_logits_come_from_transformers(kernels, caplog):
     model = text_model(kernels, "qwen3_moe")
-    inputs = prompts(model, [6])
+    inputs = prompts(model, [6], seed=3)  # No choice of an expert is then close to a tie.
     actual, expected = (each(**inputs, output_router_logits=True) for each in (model, dense_twin(model)))
     assert error(torch.cat(actual.router_logits), torch.cat(expected.router_logits)) <= LIMITS[model.dtype]
     assert "output_router_logits" in slow_path_lines(caplog)[0]
@@ -129,16 +139,17 @@ def test_the_stock_layers_call_the_same_kernels(kernels, case):
 
 @pytest.mark.parametrize("case", ["qwen3_moe", "gpt_oss"])
 @pytest.mark.parametrize("tokens", [1, 70])
-def test_gradients_where_some_indices_are_no_experts(kernels, case, tokens):
-    model, results = text_model(kernels, case), []
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["fp16", "fp32"], indirect=True)
+def test_gradients_where_some_indices_are_no_experts(kernels, case, tokens, dtype):
+    model, results = text_model(kernels, case, dtype), []
     ours, stock = (each.model.layers[-1].mlp.experts for each in (model, dense_twin(model)))
     x, direction = (randn(tokens, ours.form.hidden, seed=seed, device=kernels.device) for seed in range(2))
     weights = randn(tokens, 3, device=kernels.device)
     choices = randn(tokens, ours.form.experts, device=kernels.device).topk(3).indices
     is_none = (torch.arange(3 * tokens, device=kernels.device) % 4 == 1).view(-1, 3)
     others = choices.new_tensor([ours.form.experts, -7, 1 << 20]).where(is_none, choices)
-    for experts, indices, kept, dtype in ((ours, others, 1, model.dtype), (stock, choices, ~is_none, torch.float32)):
-        inputs = x.to(model.dtype).to(dtype).requires_grad_(), weights.clone().requires_grad_()
+    for experts, indices, kept, own in ((ours, others, 1, dtype), (stock, choices, ~is_none, torch.float32)):
+        inputs = x.to(dtype).to(own, copy=True).requires_grad_(), weights.clone().requires_grad_()
         out = experts(inputs[0], indices, inputs[1] * kept)
         results.append([out, *torch.autograd.grad((out * direction).sum(), inputs)])
     assert max(map(error, *results)) <= 2 * LIMITS[model.dtype]  # a rounding can cross the edge of a clamp
