@@ -35,7 +35,7 @@ def gpu():
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def dtype(request, kernels):
     if request.param not in kernels.dtypes:
-        pytest.skip("the kernels for this architecture have no bf16")
+        pytest.skip(f"these kernels have no {request.param}")
     return request.param
 
 
