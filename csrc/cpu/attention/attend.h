@@ -37,7 +37,8 @@ class PagedAttention {
 
   void run(Team& team, int units) const {
     const HeadShape shape = {entry_.size, entry_.size, args_.score_scale, args_.variant.soft_cap};
-    const int heads_in_scratch = 2 + (entry_.is_quantized() ? 2 * kBlockKeys : 0);
+    // The scratch holds the new key and value of each head, and then a block that has been unpacked.
+    const int heads_in_scratch = 2 * (kMostTaskHeads + (entry_.is_quantized() ? kBlockKeys : 0));
     attend_in_splits(team, *this, units, args_.heads.kv_heads, shape, heads_in_scratch * entry_.size);
   }
 
@@ -48,25 +49,15 @@ class PagedAttention {
 
   void add(const Task& task, RunningSoftmax& softmax) const {
     const ExqQueryTile tile = context_.tile(task.unit);
-    const PagedHead paged = {args_.pages, tile.table, task.head, entry_.bytes()};
-    if (!context_.is_appended()) take_new_token(task, tile, paged, softmax);
-    for (int token = 0, query = 0; token < tile.tokens; ++token) {
-      for (int head = task.head * group_; head < (task.head + 1) * group_; ++head, ++query) {
-        float* const own = softmax.query(query);
-        if (context_.is_appended())
-          convert(own, EXQ_F32, head_of(args_, tile.row + token, kQuery, head), entry_.dtype, entry_.size);
-        if (entry_.is_quantized()) spread(own, entry_.size);
-        softmax.sees(query, first_key(tile, token), end_key(tile, token));
-      }
-    }
-    softmax.start();
-    for_each_block(
-        task.first, task.end, [&](KeyBlock& block) { locate(block, task.unit, paged); },
-        [&](const KeyBlock& block, const KeyBlock& next) {
-          if (!entry_.is_quantized()) return softmax.add(block, next);
-          const KeyBlock floats = unpacked(block, next, task, tile);
-          softmax.add(floats, floats);
-        });
+    if (!context_.is_appended()) take_new_token(task, tile, softmax);
+    for (int i = 0; i < task.heads; ++i) start(softmax.following(i), tile, task.head + i);
+    const auto add_block = [&](const KeyBlock& block, const KeyBlock& next) {
+      RunningSoftmax own = softmax.following(block.head);
+      if (!entry_.is_quantized()) return own.add(block, next);
+      const KeyBlock floats = unpacked(block, next, task, tile);
+      own.add(floats, floats);
+    };
+    for_each_block(task.first, task.end, [&](KeyBlock& block) { locate(block, task, tile); }, add_block, task.heads);
   }
 
   void write(const Task& task, int query, WeightedSum sum) const {
@@ -95,27 +86,43 @@ class PagedAttention {
     return least(tile.end, most(tile.slot + token + 1, args_.variant.sees_images ? tile.image_end : 0));
   }
 
-  // Prepares the queries. The last split also stores the key and the value, and leaves them in its scratch.
-  void take_new_token(const Task& task, const ExqQueryTile& tile, const PagedHead& paged,
-                      RunningSoftmax& softmax) const {
+  // Prepares the queries. The last split also stores the keys and the values, and leaves them in its scratch.
+  void take_new_token(const Task& task, const ExqQueryTile& tile, const RunningSoftmax& softmax) const {
     const Rotation rotation(args_, tile.row);
-    if (task.end == tile.end && !args_.variant.shares_kv) {
-      char* const entry = paged.key(args_.tokens[tile.row].slot);
-      for (int is_value = 0; is_value < 2; ++is_value) {
-        float* const head = task.scratch + is_value * entry_.size;
-        const Role role = is_value ? kValue : kKey;
-        prepare_head(head, head_of(args_, tile.row, role, task.head), args_, role, rotation);
-        entry_.write(entry + is_value * paged.to_values(), head);
+    const auto prepare = [&](float* to, Role role, int head) {
+      prepare_head(to, head_of(args_, tile.row, role, head), args_, role, rotation);
+    };
+    const bool stores = task.end == tile.end && !args_.variant.shares_kv;
+    for (int i = 0; i < task.heads; ++i) {
+      const PagedHead paged = {args_.pages, tile.table, task.head + i, entry_.bytes()};
+      for (int is_value = 0; stores && is_value < 2; ++is_value) {
+        float* const head = task.scratch + (2 * i + is_value) * entry_.size;
+        prepare(head, is_value ? kValue : kKey, paged.head);
+        entry_.write(paged.key(args_.tokens[tile.row].slot) + is_value * paged.to_values(), head);
       }
+      for (int query = 0; query < group_; ++query)
+        prepare(softmax.following(i).query(query), kQuery, paged.head * group_ + query);
     }
-    for (int i = 0; i < group_; ++i)
-      prepare_head(softmax.query(i), head_of(args_, tile.row, kQuery, task.head * group_ + i), args_, kQuery, rotation);
   }
 
-  void locate(KeyBlock& block, int unit, const PagedHead& paged) const {
+  void start(RunningSoftmax softmax, const ExqQueryTile& tile, int kv_head) const {
+    for (int token = 0, query = 0; token < tile.tokens; ++token) {
+      for (int head = kv_head * group_; head < (kv_head + 1) * group_; ++head, ++query) {
+        float* const own = softmax.query(query);
+        if (context_.is_appended())
+          convert(own, EXQ_F32, head_of(args_, tile.row + token, kQuery, head), entry_.dtype, entry_.size);
+        if (entry_.is_quantized()) spread(own, entry_.size);
+        softmax.sees(query, first_key(tile, token), end_key(tile, token));
+      }
+    }
+    softmax.start();
+  }
+
+  void locate(KeyBlock& block, const Task& task, const ExqQueryTile& tile) const {
+    const PagedHead paged = {args_.pages, tile.table, task.head + block.head, entry_.bytes()};
     block.to_values = paged.to_values(), block.dtype = entry_.dtype;
     for (int i = 0; i < block.count;) {
-      const Run run = context_.run(unit, block.first + i);
+      const Run run = context_.run(task.unit, block.first + i);
       const char* key = paged.key(run.slot);
       const int end = i + least(block.count - i, least(run.count, paged.adjacent(run.slot)));
       for (; i < end; ++i, key += paged.entry_bytes) block.keys[i] = key;
@@ -132,7 +139,7 @@ class PagedAttention {
     for (int i = 0; i < block.count; ++i) {
       const int slot = block.first + i;
       const bool is_taken = slot >= tile.past && !context_.is_appended();
-      float* const key = task.scratch + (is_taken ? 0 : 2 * (i + 1) * size);
+      float* const key = task.scratch + 2 * (is_taken ? block.head : kMostTaskHeads + i) * size;
       floats.keys[i] = reinterpret_cast<const char*>(key);
       for (int is_value = 0; is_value < 2 && !is_taken; ++is_value) {
         float* const head = key + is_value * size;
@@ -140,7 +147,8 @@ class PagedAttention {
           prefetch(next.keys[i] + is_value * block.to_values, entry.bytes());
           entry.dequantize(head, block.keys[i] + is_value * block.to_values);
         } else {
-          const char* const own = head_of(args_, tile.row + slot - tile.slot, is_value ? kValue : kKey, task.head);
+          const int row = tile.row + slot - tile.slot;
+          const char* const own = head_of(args_, row, is_value ? kValue : kKey, task.head + block.head);
           convert(head, EXQ_F32, own, entry.dtype, size), spread(head, size);
         }
       }

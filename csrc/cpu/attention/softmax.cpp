@@ -11,8 +11,6 @@ constexpr int kAtOnce = kRegisters >= 32 ? 4 : 3;
 
 constexpr float kSlack = 8;  // how far a score may be above its query's top
 
-constexpr int whole_vectors(int count) { return ceil_div(count, kLanes) * kLanes; }
-
 // 2^x for x <= kSlack, to about two units in the last place. It is 0 well before subnormals, which are slow.
 EXQ_INLINE Floats weight_of(Floats x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // Adding it leaves the biased exponent in the low bits.
@@ -179,19 +177,6 @@ void widen(float* to, const KeyBlock& block, const KeyBlock& next, int64_t offse
 }
 
 }  // namespace
-
-int64_t RunningSoftmax::scratch_floats(const HeadShape& shape, int queries) {
-  const int64_t for_each_query = 2 * shape.key_size + shape.value_size + kBlockKeys + kLanes + 4;
-  return whole_vectors(queries) * for_each_query + kBlockKeys * shape.key_size;
-}
-
-RunningSoftmax::RunningSoftmax(float* scratch, const HeadShape& shape, int queries)
-    : shape_(shape), queries_(queries), padded_(whole_vectors(queries)), is_across_(4 * queries > 3 * padded_) {
-  const auto take = [&](int each) { return (scratch += padded_ * each) - padded_ * each; };
-  rows_ = take(shape.key_size), sums_ = take(shape.value_size), tops_ = take(1), weights_ = take(kLanes);
-  firsts_ = reinterpret_cast<int32_t*>(take(1)), ends_ = reinterpret_cast<int32_t*>(take(1));
-  columns_ = take(shape.key_size), scores_ = take(kBlockKeys), kept_ = take(1), copies_ = scratch;
-}
 
 void RunningSoftmax::start() {
   const int count = is_across_ ? padded_ : queries_;

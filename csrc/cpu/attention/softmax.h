@@ -14,11 +14,14 @@ struct KeyBlock {
   const char* keys[kBlockKeys];  // Those from `count` on repeat the last.
   int64_t to_values;             // the bytes from a key to its value; 0 if the value is the key's start
   int first, count, dtype;
+  int head;  // among those of a task
 
   void pad() {
     for (int i = count; i < kBlockKeys; ++i) keys[i] = keys[count - 1];
   }
 };
+
+constexpr int whole_vectors(int count) { return ceil_div(count, kLanes) * kLanes; }
 
 // Brings bytes towards the cache.
 EXQ_INLINE void prefetch(const char* from, int bytes) {
@@ -45,6 +48,11 @@ class RunningSoftmax {
   static int64_t scratch_floats(const HeadShape& shape, int queries);
 
   RunningSoftmax(float* scratch, const HeadShape& shape, int queries);
+
+  // Returns the one for another head, whose scratch is `heads` further on. All state is in the scratch.
+  RunningSoftmax following(int heads) const {
+    return {rows_ + heads * scratch_floats(shape_, queries_), shape_, queries_};
+  }
 
   float* query(int number) const { return rows_ + number * shape_.key_size; }
 
@@ -78,5 +86,18 @@ class RunningSoftmax {
   int32_t *firsts_, *ends_;
   float *columns_, *scores_, *kept_, *copies_;  // These four are only for queries across the lanes.
 };
+
+inline int64_t RunningSoftmax::scratch_floats(const HeadShape& shape, int queries) {
+  const int64_t for_each_query = 2 * shape.key_size + shape.value_size + kBlockKeys + kLanes + 4;
+  return whole_vectors(queries) * for_each_query + kBlockKeys * shape.key_size;
+}
+
+inline RunningSoftmax::RunningSoftmax(float* scratch, const HeadShape& shape, int queries)
+    : shape_(shape), queries_(queries), padded_(whole_vectors(queries)), is_across_(4 * queries > 3 * padded_) {
+  const auto take = [&](int each) { return (scratch += padded_ * each) - padded_ * each; };
+  rows_ = take(shape.key_size), sums_ = take(shape.value_size), tops_ = take(1), weights_ = take(kLanes);
+  firsts_ = reinterpret_cast<int32_t*>(take(1)), ends_ = reinterpret_cast<int32_t*>(take(1));
+  columns_ = take(shape.key_size), scores_ = take(kBlockKeys), kept_ = take(1), copies_ = scratch;
+}
 
 }  // namespace exq::attention
