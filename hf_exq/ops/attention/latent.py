@@ -137,6 +137,8 @@ class FoldedAttention:
         heads, tokens, count, dtype = rows.heads, rows.tokens, len(rows.queries), rows.queries.dtype
         self._heads = heads.described(dtype)
         self._expansion, self._weights = _described(queue, expansion, dtype)
+        # The CPU's kernels are given the expansion's format, by the suffix of their names.
+        self._suffix = expansion.weight.layout.traits.kernels if queue.library.limits.is_cpu else ""
         self._folded = queue.empty((count, heads.query_heads * heads.entry_size), dtype)
         shape = (count + places * heads.tile_tokens, heads.query_heads)
         self._scratch = queue.empty((*shape, heads.latent), dtype), queue.empty(shape, torch.float32)
@@ -153,7 +155,7 @@ class FoldedAttention:
         arguments, folded = self._rows.described(own), self._folded[own]
         arguments.expansion, arguments.folded = self._expansion, folded.data_ptr()
         arguments.block_rows = max(16, self._block_rows(len(folded), self._expansion.weights.stages / RESIDENT_BLOCKS))
-        self._queue.run("exq_latent_fold", arguments)
+        self._queue.run(f"exq_latent_fold{self._suffix}", arguments)
         self._adapt(own, self._rows.queries, self._folded, to_outputs=False)
 
     def attend(self, blocks: int, decodes: bool) -> None:
@@ -184,7 +186,7 @@ class FoldedAttention:
         merged = self._folded.view(-1)[: len(out) * heads.query_heads * heads.latent].view(len(out), -1)
         if self._adapters.terms:
             arguments.merged = merged[own].data_ptr()
-        self._queue.run("exq_latent_unfold", arguments)
+        self._queue.run(f"exq_latent_unfold{self._suffix}", arguments)
         self._adapt(own, merged, out, to_outputs=True)
 
     def _adapt(self, own: slice, given: torch.Tensor, out: torch.Tensor, to_outputs: bool) -> None:
@@ -213,9 +215,9 @@ class FoldedAttention:
 
 
 def _described(queue: Queue, part: Part, dtype: torch.dtype) -> tuple[Any, torch.Tensor]:
-    """Returns an `abi.Expansion`, and the tensor that it points to. GGUF's blocks are dequantized for this step."""
+    """Returns an `abi.Expansion`, and the tensor that it points to. A GPU dequantizes GGUF's blocks for this step."""
     _, order, layout = part.weight
-    if is_scratch := layout.traits.is_block:
+    if is_scratch := layout.traits.is_block and not queue.library.limits.is_cpu:
         part = part._replace(weight=dense_weight(dense_columns(queue, [part], 0, layout.out_features, dtype)))
         layout = part.weight.layout
     options = abi.address(order), abi.address(part.adapters.output_scale), bool(layout.encoding), is_scratch

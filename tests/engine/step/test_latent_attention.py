@@ -115,7 +115,7 @@ class Checker:
         step = step._replace(adapter_runs=batch.adapter_runs(), long_runs=batch.long_runs)
         parts = given.tensor_split([-heads.entry_size], dim=1)
         rows = Rows(heads, *parts, self.norm, self.format.describe(1, step.table), tokens)
-        out = attend(step, rows, Projection((self.part,), 0, True))
+        out = self.last_output = attend(step, rows, Projection((self.part,), 0, True))
 
         counts = [len(segment.positions) for segment in segments]
         for (segment, past), own, own_out in zip(pairs, projected.split(counts), out.split(counts), strict=True):
@@ -163,6 +163,25 @@ def test_padding_long_runs_and_adapters_in_one_step(kernels, seed):
     rng.shuffle(shapes)
     chosen = [(0,), (1, 2), (0, 1), (), (1,)]
     checker.step(*(checker.segment(*shape, own) for shape, own in zip(shapes, chosen, strict=True)))
+
+
+@pytest.mark.parametrize("kernels", ["cpu"], indirect=True)
+@pytest.mark.parametrize("kind", ["4 bits", "dense", "act-order", "q5_0"])
+def test_fp32(kernels, kind):
+    checker = Checker(kernels, WIDE, torch.float32, kind)
+    checker.step(checker.segment(70, 1), checker.segment(5, 60, 3))
+
+
+@pytest.mark.parametrize("kernels", ["cpu"], indirect=True)
+@pytest.mark.parametrize("heads", [GLM, DEEPSEEK._replace(latent=64, plain=32, value=32)], ids=["GLM", "many"])
+def test_no_bit_depends_on_the_number_of_threads(kernels, heads, monkeypatch):
+    checker, results = Checker(kernels, heads, torch.bfloat16), []
+    for threads in (1, 2, 5):
+        monkeypatch.setattr(kernels, "thread_count", lambda threads=threads: threads)
+        checker.seed = 0
+        checker.step(checker.segment(600, 1), checker.segment(0, 3))
+        results.append(checker.last_output)
+    assert all(torch.equal(each, results[0]) for each in results)
 
 
 @pytest.mark.parametrize("heads", [GLM, DEEPSEEK, DEEPSEEK._replace(query_heads=16)], ids=["GLM", "V3", "V2-Lite"])

@@ -48,10 +48,10 @@ class LatentShape(NamedTuple):
     def split_count(self, keys: int, tokens: int, share: float, places: int) -> int:
         return latent.split_count(keys, tokens, share, places)
 
-    def page_bytes(self, tokens: int, bits: int) -> int:
+    def page_bytes(self, tokens: int, bits: int, dtype: torch.dtype) -> int:
         if bits != UNQUANTIZED:
             raise Unsupported("latent attention is fused only on a cache that is not quantized")
-        return 2 * tokens * (self.latent + self.rotary)
+        return dtype.itemsize * tokens * (self.latent + self.rotary)
 
 
 class LatentAttention(NamedTuple):

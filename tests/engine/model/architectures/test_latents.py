@@ -35,9 +35,11 @@ def test_forwards_take_turns_with_the_stock_code_on_one_cache(kernels, steps, ca
         assert error(own.values, stock.values[:, :, :-3]) <= LIMITS[model.dtype]
 
 
+@pytest.mark.both_backends  # Only a whole model has a mix of adapters on the expansion.
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["fp16", "fp32"], indirect=True)
 @pytest.mark.usefixtures("small_steps", "fused_throughout")
-def test_adapters_on_all_linears(kernels):
-    base = text_model(kernels, "deepseek_v3", **DENSE_MLPS)
+def test_adapters_on_all_linears(kernels, dtype):
+    base = text_model(kernels, "deepseek_v3", dtype, **DENSE_MLPS)
     twin, model = (add(each, target_modules="all-linear", r=20, strength=0.05) for each in (dense_twin(base), base))
     check(model, twin, [19], 2)
     for each in (twin, model):
