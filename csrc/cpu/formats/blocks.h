@@ -17,6 +17,7 @@ class BlockSpan {
  public:
   static constexpr bool kMayHaveOffsets = !TableSteps && Bits != 3 && Bits != 6, kHasPairs = true;
   static constexpr bool kHasZeros = Bits % 3 == 0 || Bits == 5;
+  static constexpr int kQuadBits = TableSteps ? 0 : Bits > 4 ? 8 : 4, kUnrolledSpans = kSpans;
   static constexpr float kPairUnit = 1.f / most(TableSteps, 1);
 
   EXQ_INLINE BlockSpan(const Record& record, int strip, size_t index)
@@ -41,7 +42,7 @@ class BlockSpan {
   // What is added to each weight of the span, before `offset_sign` applies.
   EXQ_INLINE Strip offsets() const { return factors(1); }
 
-  EXQ_INLINE PairStrip zeros() const { return {Words{} + zero_, Words{} + zero_}; }
+  EXQ_INLINE Zeros<int> zeros() const { return {int(zero_), int(zero_)}; }
 
   template <class Use>
   EXQ_INLINE void for_each_column(Use use) const {
@@ -84,16 +85,23 @@ class BlockSpan {
     }
   }
 
+  template <bool IsUnrolled, class Use>
+  EXQ_INLINE void for_each_quad(Use use) const {
+    for_each_eight<Width / 8, IsUnrolled || Width == 32>(
+        [&](int first, const Words* even, const Words* odd)
+            EXQ_INLINED { use(first, 0, even[0], odd[0]), use(first, 4, even[1], odd[1]); });
+  }
+
  private:
   // Calls `use(column, even, odd)` with the planes joined. Up to 4 bits, `even` has both outputs' codes in nibbles.
   // Wider codes take a byte each.
-  template <int Together, class Use>
+  template <int Together, bool IsWhole = Together == 4, class Use>
   EXQ_INLINE void for_each_eight(Use use) const {
     constexpr uint32_t kLow = 0x0f0f0f0f;
     constexpr int kLowSharing = 4 / kLowBits, kHighSharing = 4 / most(kHighBits, 1);  // chunks that share a nibble
     const unsigned chunk = first_eight_ / 4;
-    const Run<Together == 4> low_run(codes_ + chunk / kLowSharing * kRunBytes, ahead_);
-    const Run<Together == 4 && kHighBits> high_run(codes_ + (kLowBits + chunk / kHighSharing) * kRunBytes, ahead_);
+    const Run<IsWhole> low_run(codes_ + chunk / kLowSharing * kRunBytes, ahead_);
+    const Run<IsWhole && kHighBits> high_run(codes_ + (kLowBits + chunk / kHighSharing) * kRunBytes, ahead_);
 #pragma GCC unroll 1
     for (int first = 0; first < Width / 8; first += Together) {
 #pragma GCC unroll 4

@@ -19,6 +19,7 @@ template <int Bits, bool IsE2m1>
 class FloatSpan {
  public:
   static constexpr bool kMayHaveOffsets = false, kHasPairs = IsE2m1, kHasZeros = false;
+  static constexpr int kQuadBits = 0, kUnrolledSpans = 1;
   static constexpr float kPairUnit = 0.5;
 
   EXQ_INLINE FloatSpan(const Record& record, int strip, int64_t index)

@@ -42,12 +42,14 @@ EXQ_INLINE void prefetch_page_after(const char* weights) { __builtin_prefetch(we
 // One tile of a weight.
 class Record {
  public:
-  Record(const Format& format, const ExqWeights& weights, const void* records, int64_t tile, int inputs)
+  Record(const Format& format, const ExqWeights& weights, const void* records, int64_t tile, int inputs,
+         bool is_last = false)
       : format(format), weights(weights), bytes(static_cast<const char*>(records) + tile * weights.tile_bytes) {
     const int unit = weights.bits % 4 ? kStage : 32;  // Planes mix the columns of a stage.
     const int used = ceil_div(inputs, unit) * unit * (kTile / 8) * weights.bits, rest = kPrefetchBytes % used;
     rows_ahead = (kPrefetchBytes / used + 1) * weights.tile_bytes;
     near_ = rows_ahead - weights.tile_bytes + rest, far_ = rows_ahead + rest - used, turn_ = bytes + used - rest;
+    if (is_last) rows_ahead = far_ = 0, near_ = near_ < used ? near_ : 0;
   }
 
   // Returns the distance to the codes that are read kPrefetchBytes later. It skips scale rows and padding.
@@ -74,8 +76,9 @@ struct Format {
   void (*add_floats)(const Record&, const Block&, StripSums*);
   void (*unpack_floats)(const Record&, int strip, int first_span, int count, Strip* weights);
   // With int16 activations. They are null if the format's levels are not small integers.
-  void (*add_pairs)(const Record&, const Block&, StripSums*);
+  void (*add_integers)(const Record&, const Block&, StripSums*);
   void (*unpack_pairs)(const Record&, int strip, int first_span, int count, Panel&);
+  bool takes_digits;      // whether `add_integers` needs its rows as `store_digits` writes them
   int zero, offset_sign;  // as hf_exq/formats/encodings.py defines them
 };
 

@@ -10,6 +10,7 @@ class IntegerSpan {
 
  public:
   static constexpr bool kMayHaveOffsets = false, kHasPairs = true, kHasZeros = true;
+  static constexpr int kQuadBits = Bits == 4 ? 4 : 0, kUnrolledSpans = 1;
   static constexpr float kPairUnit = 1;
 
   EXQ_INLINE IntegerSpan(const Record& record, int strip, int64_t index)
@@ -26,7 +27,7 @@ class IntegerSpan {
   }
 
   EXQ_INLINE Strip scales() const { return load_strip(scales_, scale_dtype_); }
-  EXQ_INLINE PairStrip zeros() const { return {zeros_ & 0xff, zeros_ >> 8}; }
+  EXQ_INLINE Zeros<Ints> zeros() const { return {Ints(zeros_ & 0xff), Ints(zeros_ >> 8)}; }
 
   template <class Use>
   EXQ_INLINE void for_each_column(Use use) const {
@@ -55,6 +56,13 @@ class IntegerSpan {
           use(first, 4 * i + 2, PairStrip{Words(codes >> 8 & 15), Words(codes >> 12)});
         }
       }
+    });
+  }
+
+  template <bool, class Use>
+  EXQ_INLINE void for_each_quad(Use use) const {
+    for_each_eight<4, 4>(codes_, ahead_, 0, 4 * chunks_, [&](size_t first, const Words* words) EXQ_INLINED {
+      use(first, 0, words[0], Words{}), use(first, 4, words[1], Words{});
     });
   }
 

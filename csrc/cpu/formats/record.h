@@ -25,7 +25,8 @@ EXQ_INLINE void prefetch_lines(const char* first) {
 template <bool IsWhole>
 class Run {
  public:
-  EXQ_INLINE Run(const char* codes, int64_t ahead) : codes_(codes), ahead_(ahead) {
+  EXQ_INLINE Run(const char* codes, int64_t ahead) : codes_(codes), upcoming_(codes + ahead) {
+    asm("" : "+r"(upcoming_));  // Otherwise GCC keeps each line's offset in a register of its own.
     if constexpr (IsWhole)
       load_quarters(codes, 2 * kQuadBytes, even_), load_quarters(codes + kQuadBytes, 2 * kQuadBytes, odd_);
   }
@@ -33,7 +34,7 @@ class Run {
   // Reads the pieces of the even quads and of the odd ones, for eight columns.
   EXQ_INLINE void read(unsigned quarter, Words& even, Words& odd) const {
     if (kStripBytes >= 256 || quarter % 2 == 0)
-      prefetch_lines<most(1, kStripBytes / 256)>(codes_ + ahead_ + kStripBytes / 4 * quarter);
+      prefetch_lines<most(1, kStripBytes / 256)>(upcoming_ + kStripBytes / 4 * quarter);
     even = IsWhole ? even_[quarter] : load_pieces(codes_ + 16 * quarter, 2 * kQuadBytes);
     odd = IsWhole ? odd_[quarter] : load_pieces(codes_ + 16 * quarter + kQuadBytes, 2 * kQuadBytes);
   }
@@ -46,8 +47,7 @@ class Run {
   }
 
  private:
-  const char* codes_;
-  int64_t ahead_;
+  const char *codes_, *upcoming_;
   Words even_[4], odd_[4];
 };
 

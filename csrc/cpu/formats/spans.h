@@ -5,12 +5,22 @@
 //   for_each_column(use)   calls use(first, offset, level - zero) for column first + offset, as floats. `first` is a
 //                          multiple of 8, and `offset` is a constant once this is inlined
 //   for_each_pair(use)     the same for two columns at a time, as int16 levels. It needs this only if kHasPairs
+//   for_each_quad(use)     calls use(first, offset, even, odd) for four columns, with a byte for each, if kQuadBits
+//   is 8.
+//                          If that is 4, `even` has both outputs' nibbles. If it is 0, there is no such function
+//   kUnrolledSpans         1, or the spans of a stage if they share work that the compiler should do once
 //   zeros(), kPairUnit     what to subtract from those levels if kHasZeros, and the value of one of their steps
 #pragma once
 
 #include "cpu/formats/record.h"
 
 namespace exq {
+
+// The even and the odd outputs' zero points: vectors, or one number for all.
+template <class T>
+struct Zeros {
+  T even, odd;
+};
 
 // Scales multiply each span's sum.
 template <class Span, int Rows = kNarrowRows>
@@ -66,42 +76,105 @@ EXQ_INLINE Strip pair_scales(const Span& span) {
   return {scales.even * Span::kPairUnit, scales.odd * Span::kPairUnit};
 }
 
+// The sums of a span's levels times each row's integers.
+template <int Rows>
+struct SpanSums {
+  Ints even[Rows], odd[Rows];
+};
+
+template <int Rows, class Span>
+EXQ_INLINE SpanSums<Rows> sums_by_pairs(const Span& span, const int16_t* x) {
+  constexpr int kChains = Rows == 1 ? 2 : 1;
+  PairSums even[Rows][kChains], odd[Rows][kChains];
+  span.for_each_pair([&](size_t first, int offset, const PairStrip& levels) EXQ_INLINED {
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row) {
+      const Words pair = Words{} + load<uint32_t>(x + first + row * kStage + offset);
+      even[row][offset / 2 % kChains].add(levels.even, pair), odd[row][offset / 2 % kChains].add(levels.odd, pair);
+    }
+  });
+  SpanSums<Rows> sums = {};
+#pragma GCC unroll 16
+  for (int i = 0; i < Rows * kChains; ++i)
+    sums.even[i % Rows] += even[i % Rows][i / Rows].total(), sums.odd[i % Rows] += odd[i % Rows][i / Rows].total();
+  return sums;
+}
+
+#ifdef EXQ_HAS_QUADS
+constexpr bool kMultipliesQuads = true;
+
+// The same sums, with far fewer instructions to take the codes apart.
+template <int Rows, class Span>
+EXQ_INLINE SpanSums<Rows> sums_by_quads(const Span& span, const int16_t* x) {
+  constexpr int kChains = Rows == 1 && Span::kUnrolledSpans == 1 ? 2 : 1;
+  constexpr bool kAreNibbles = Span::kQuadBits == 4;
+  QuadSums even[Rows][kChains], odd[Rows][kChains];
+  span.template for_each_quad<Rows == 1>([&](size_t first, int offset, Words evens, Words odds) EXQ_INLINED {
+    if (kAreNibbles) odds = evens, evens &= 0x0f0f0f0f;  // A whole byte is even + 16 * odd.
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row) {
+      const int16_t* digits = x + first + row * kStage + offset;
+      const Words low = Words{} + load<uint32_t>(digits), high = Words{} + load<uint32_t>(digits + 2);
+      even[row][offset / 4 % kChains].add(evens, low, high), odd[row][offset / 4 % kChains].add(odds, low, high);
+    }
+  });
+  SpanSums<Rows> sums;
+#pragma GCC unroll 16
+  for (int row = 0; row < Rows; ++row) {
+    if constexpr (kChains > 1) even[row][0].add(even[row][1]), odd[row][0].add(odd[row][1]);
+    sums.even[row] = even[row][0].total(), sums.odd[row] = odd[row][0].total();
+    if (kAreNibbles) sums.odd[row] = (sums.odd[row] - sums.even[row]) >> 4;
+  }
+  return sums;
+}
+#else
+constexpr bool kMultipliesQuads = false;
+
+template <int Rows, class Span>
+SpanSums<Rows> sums_by_quads(const Span&, const int16_t*);
+#endif
+
 // It adds the very terms that product.cpp adds for more rows, so a row's result does not depend on their number.
-template <class Span, int Rows = kNarrowRows>
-__attribute__((noinline)) void add_pairs(const Record& record, const Block& block, StripSums* sums) {
-  if constexpr (Rows > 1)
-    if (block.rows < Rows) return add_pairs<Span, Rows - 1>(record, block, sums);
-  constexpr int kChains = Rows > 1 ? 1 : kLanes == 16 ? 4 : 2;
-  const SpanFactors* factors = factors_at(block, 0);
-  const int16_t* const values = values_at<int16_t>(block, 0);
-  const Record own = record;  // The compiler then knows that no store changes it.
-  const unsigned width = own.weights.span, inputs = block.inputs;
-  for (unsigned index = 0, column = 0; column < inputs; ++index, column += width, factors += Rows) {
-    const int16_t* x = values + column / kStage * (Rows * kStage) + column % kStage;
-    for (int strip = 0; strip < kStrips; ++strip) {
-      const Span span(own, strip, index);
-      PairSums even[Rows][kChains], odd[Rows][kChains];
-      span.for_each_pair([&](size_t first, int offset, const PairStrip& levels) EXQ_INLINED {
-#pragma GCC unroll 16
-        for (int row = 0; row < Rows; ++row) {
-          const Words pair = Words{} + load<uint32_t>(x + first + row * kStage + offset);
-          even[row][offset / 2 % kChains].add(levels.even, pair), odd[row][offset / 2 % kChains].add(levels.odd, pair);
-        }
-      });
-      const Strip scales = pair_scales(span);
-#pragma GCC unroll 16
-      for (int row = 0; row < Rows; ++row) {
-        Ints evens = even[row][0].total(), odds = odd[row][0].total();
+template <int Rows, class Span>
+EXQ_INLINE void add_integer_span(const Record& record, const Span& span, const int16_t* x, const SpanFactors* factors,
+                                 Strip* totals) {
+  SpanSums<Rows> own;
+  if constexpr (kMultipliesQuads && Span::kQuadBits > 0) own = sums_by_quads<Rows>(span, x);
+  else own = sums_by_pairs<Rows>(span, x);
+  const Strip scales = pair_scales(span);
 #pragma GCC unroll 4
-        for (int i = 1; i < kChains; ++i) evens += even[row][i].total(), odds += odd[row][i].total();
-        if constexpr (Span::kHasZeros) {
-          const PairStrip zeros = span.zeros();
-          evens -= Ints(zeros.even) * factors[row].sum, odds -= Ints(zeros.odd) * factors[row].sum;
-        }
-        add_span(sums[row][strip], evens, odds, scales, factors[row].scale);
-        if constexpr (Span::kMayHaveOffsets)
-          if (own.format.offset_sign) add_product(sums[row][strip], span.offsets(), factors[row].total);
+  for (int row = 0; row < Rows; ++row) {
+    if constexpr (Span::kHasZeros) {
+      const auto zeros = span.zeros();
+      own.even[row] -= zeros.even * factors[row].sum, own.odd[row] -= zeros.odd * factors[row].sum;
+    }
+    add_span(totals[row], own.even[row], own.odd[row], scales, factors[row].scale);
+    if constexpr (Span::kMayHaveOffsets)
+      if (record.format.offset_sign) add_product(totals[row], span.offsets(), factors[row].total);
+  }
+}
+
+template <class Span, int Rows = kNarrowRows>
+__attribute__((noinline)) void add_integers(const Record& record, const Block& block, StripSums* sums) {
+  if constexpr (Rows > 1)
+    if (block.rows < Rows) return add_integers<Span, Rows - 1>(record, block, sums);
+  constexpr int kTogether = Rows == 1 ? Span::kUnrolledSpans : 1;
+  const int16_t* const values = values_at<int16_t>(block, 0);
+  const SpanFactors* const all_factors = factors_at(block, 0);
+  const size_t width = kTogether > 1 ? kStage / kTogether : record.weights.span, inputs = block.inputs;
+  for (size_t group = 0; group * kTogether * width < inputs; ++group) {
+    for (int strip = 0; strip < kStrips; ++strip) {
+      Strip totals[Rows];
+#pragma GCC unroll 4
+      for (int row = 0; row < Rows; ++row) totals[row] = sums[row][strip];
+#pragma GCC unroll 8
+      for (int i = 0; i < kTogether; ++i) {
+        const size_t index = group * kTogether + i, column = index * width;
+        const int16_t* x = values + column / kStage * (Rows * kStage) + column % kStage;
+        add_integer_span<Rows>(record, Span(record, strip, index), x, all_factors + index * Rows, totals);
       }
+#pragma GCC unroll 4
+      for (int row = 0; row < Rows; ++row) sums[row][strip] = totals[row];
     }
   }
 }
@@ -113,9 +186,12 @@ void unpack_pairs(const Record& record, int strip, int first_span, int count, Pa
     panel.scales[i] = pair_scales(span);
     if constexpr (Span::kMayHaveOffsets)
       if (record.format.offset_sign) panel.offsets[i] = span.offsets();
-    PairStrip zeros = {}, *const pairs = panel.pairs + i * record.weights.span / 2;
-    if constexpr (Span::kHasZeros) zeros = span.zeros();
-    const Shorts even = Shorts(zeros.even | zeros.even << 16), odd = Shorts(zeros.odd | zeros.odd << 16);
+    PairStrip* const pairs = panel.pairs + i * record.weights.span / 2;
+    Shorts even = {}, odd = {};
+    if constexpr (Span::kHasZeros) {
+      const auto zeros = span.zeros();
+      even = Shorts(Ints{} + (zeros.even | zeros.even << 16)), odd = Shorts(Ints{} + (zeros.odd | zeros.odd << 16));
+    }
     span.for_each_pair([&](int first, int offset, const PairStrip& levels) EXQ_INLINED {
       (pairs + first / 2)[offset / 2] = {Words(Shorts(levels.even) - even), Words(Shorts(levels.odd) - odd)};
     });
@@ -124,9 +200,10 @@ void unpack_pairs(const Record& record, int strip, int first_span, int count, Pa
 
 template <class Span>
 constexpr Format format_of(int zero = 0, int offset_sign = 0) {
-  if constexpr (Span::kHasPairs)
-    return {add_floats<Span>, unpack_floats<Span>, add_pairs<Span>, unpack_pairs<Span>, zero, offset_sign};
-  else return {add_floats<Span>, unpack_floats<Span>, nullptr, nullptr, zero, offset_sign};
+  Format format = {add_floats<Span>, unpack_floats<Span>, nullptr, nullptr, false, zero, offset_sign};
+  if constexpr (Span::kHasPairs) format.add_integers = add_integers<Span>, format.unpack_pairs = unpack_pairs<Span>;
+  format.takes_digits = kMultipliesQuads && Span::kQuadBits > 0;
+  return format;
 }
 
 }  // namespace exq

@@ -8,7 +8,8 @@ namespace exq {
 namespace {
 
 constexpr int kSlabBlocks = 8;  // blocks that are staged at a time, which bounds the scratch
-constexpr int kRowStep = 12;    // A block's rows are multiplied so many at a time, or a divisor of that.
+constexpr int kPieceBytes = 4096;
+constexpr int kRowStep = 12;  // A block's rows are multiplied so many at a time, or a divisor of that.
 
 // Adds one row's adapters to `count` outputs of a part, from `first` on.
 void expand(const ExqLowRank& low_rank, int part, int64_t row, int first, int count, TileSums& sums) {
@@ -36,7 +37,7 @@ void prefetch_adapters(const ExqLowRank& low_rank, int part, int64_t row, int fi
     if (!band.count || band.first) continue;
     const int bytes = kTile * band.lora->rank * size_of(band.lora->dtype);
     const char* b = at(band.lora->b, band.lora->dtype, int64_t(first) * band.lora->rank);
-    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(b + line);
+    prefetch_bytes(b, bytes);
   }
 }
 
@@ -62,18 +63,23 @@ int part_of(const ExqMatmul& args, int unit) {
   return args.gated ? 0 : (unit >= args.weights.parts[1].first_tile) + (unit >= args.weights.parts[2].first_tile);
 }
 
-// A thread starts with the units of its own share. The first piece of each weight is its first tile's scale rows.
-void prefetch_piece(const void* arguments, int thread, int threads, int piece) {
-  constexpr int kPieceBytes = 4096;
+// Prefetches one piece of a part's tiles [first, end). The first piece is the first tile's scale rows.
+void prefetch_piece(const ExqWeights& weights, int part, int64_t first, int64_t end, int64_t piece) {
+  const int64_t start = piece ? (piece - 1) * kPieceBytes : weights.code_bytes;
+  const int64_t stop = least(start + kPieceBytes, (piece ? end - first : 1) * weights.tile_bytes);
+  prefetch_bytes(static_cast<const char*>(weights.parts[part].records) + first * weights.tile_bytes + start,
+                 stop - start);
+}
+
+// A thread starts with the units of its own share, and the leader with the norm.
+void prefetch_share(const void* arguments, int thread, int threads, int piece) {
   const ExqMatmul& args = static_cast<const WithFormat<ExqMatmul>*>(arguments)->args;
-  const ExqWeights& weights = args.weights;
-  const int units = weights.tiles >> args.gated, unit = ceil_div(units * thread, threads), part = part_of(args, unit);
-  const ExqWeight& weight = weights.parts[args.gated ? piece % 2 : part];
-  const int64_t tile = unit - weights.parts[part].first_tile, place = piece >> args.gated;
-  const int64_t first = place ? (place - 1) * kPieceBytes : weights.code_bytes;
-  const int64_t end = least(first + kPieceBytes, (place ? units / threads : 1) * int64_t(weights.tile_bytes));
-  const char* const record = static_cast<const char*>(weight.records) + tile * weights.tile_bytes;
-  for (int64_t byte = first; byte < end; byte += 64) __builtin_prefetch(record + byte);
+  if (!thread && !piece && args.norm) prefetch_bytes(args.norm, args.inputs * size_of(args.dtype));
+  const int units = args.weights.tiles >> args.gated, unit = ceil_div(units * thread, threads);
+  const int part = part_of(args, unit), first = unit - args.weights.parts[part].first_tile;
+  const int64_t end = least(first + ceil_div(units, threads), ceil_div(args.weights.parts[part].outputs, kTile));
+  if (!args.gated) return prefetch_piece(args.weights, part, first, end, piece);
+  for (int half = 0; half < 2; ++half) prefetch_piece(args.weights, half, first, end, piece);
 }
 
 void multiply_unit(const ExqMatmul& args, const Block& block, int64_t first_row, int unit) {
@@ -83,6 +89,9 @@ void multiply_unit(const ExqMatmul& args, const Block& block, int64_t first_row,
   const int64_t start = first_row * args.out_stride + parts[part].first_output;
   for (int row = 0; row < block.rows; ++row)
     __builtin_prefetch(at(args.out, dtype, start + row * args.out_stride + tile * kTile), 1, 2);
+  if (!args.gated && part < 2 && unit + 1 == parts[part + 1].first_tile && parts[part + 1].outputs)
+    for (int piece = 0; piece <= kPrefetchBytes / kPieceBytes; ++piece)
+      prefetch_piece(args.weights, part + 1, 0, 1, piece);
   TileSums sums[kBlockRows], ups[kBlockRows];
   linear(args, block, first_row, part, tile, sums);
   if (args.gated) linear(args, block, first_row, 1, tile, ups);
@@ -156,7 +165,7 @@ using namespace exq;
 
 EXQ_API int exq_matmul_general(const ExqQueue* queue, const ExqMatmul* args, FormatOf format_of) {
   return launch<matmul>(*queue, WithFormat<ExqMatmul>{*args, format_of(&args->weights)},
-                        args->weights.bits == kDenseBits ? nullptr : prefetch_piece);
+                        args->weights.bits == kDenseBits ? nullptr : prefetch_share);
 }
 
 EXQ_API int exq_dequantize_any(const ExqQueue* queue, const ExqDequantize* args, FormatOf format_of) {

@@ -11,20 +11,24 @@ namespace {
 constexpr int kFloatRows = kRegisters * 3 / 8;  // Their sums fill three quarters of the registers.
 constexpr int kPairRows = kFloatRows / PairSums::kVectors;
 
-SpanFactors stage_integers(int16_t* to, const float* from, int width) {
+SpanFactors stage_integers(int16_t* to, const float* from, int width, bool as_digits) {
   Floats most_seen = {}, poison = {};
   for (int i = 0; i < width; i += kLanes) {
     const Floats values = load<Floats>(from + i);
     most_seen = max(most_seen, magnitude(values)), poison = fma(values, 0.f, poison);
   }
   const float range = most(largest(most_seen), 0x1p-100f);
-  const uint32_t exponent = (load<uint32_t>(&range) + 0x100) >> 23;  // The addition keeps 32767.5 from rounding up.
+  const uint32_t exponent = (load<uint32_t>(&range) + 0x8100) >> 23;  // The addition keeps a high digit below 128.
   const uint32_t scale_bits = (exponent - 14) << 23, factor_bits = (254 + 14 - exponent) << 23;
   const float scale = load<float>(&scale_bits), factor = load<float>(&factor_bits);
   Floats total = poison;  // It is zero, or NaN after a value that is not finite.
   for (int i = 0; i < width; i += kLanes) {
     const Ints integers = to_nearest(load<Floats>(from + i) * factor);
-    store_shorts(to + i, Words(integers) & 0xffff), total += to_floats(integers);
+    total += to_floats(integers);
+#ifdef EXQ_HAS_QUADS
+    if (as_digits) store_digits(to + i, integers);
+#endif
+    if (!as_digits) store_shorts(to + i, Words(integers) & 0xffff);
   }
   const float steps = sum(total);
   if (steps != steps) return {NAN, 0, NAN};
@@ -114,7 +118,7 @@ Block::Block(const Format& format, const ExqWeights& weights, int inputs, int dt
       inputs(inputs),
       dtype(dtype),
       rows(rows),
-      is_integer(format.add_pairs && dtype != EXQ_F32),
+      is_integer(format.add_integers && dtype != EXQ_F32),
       memory(static_cast<char*>(memory)) {}
 
 int64_t Block::row_bytes() const {
@@ -122,12 +126,13 @@ int64_t Block::row_bytes() const {
 }
 
 void Block::stage(int row, float* values) const {
-  const int width = weights.span, spans = ceil_div(inputs, width);
+  const int width = weights.span, spans = weights.stages * (kStage / width);
   memset(values + inputs, 0, (spans * width - inputs) * sizeof(float));
   for (int span = 0; span < spans; ++span, values += width) {
     SpanFactors& factors = factors_at(*this, span)[row];
     if (is_integer) {
-      factors = stage_integers(values_at<int16_t>(*this, span * width, row), values, width);
+      factors = stage_integers(values_at<int16_t>(*this, span * width, row), values, width,
+                               format.takes_digits && rows <= kNarrowRows);
     } else {
       Floats total = {};
       float* const to = values_at<float>(*this, span * width, row);
@@ -144,9 +149,9 @@ void Block::multiply(const void* records, int tile, int outputs, TileSums* sums)
     return multiply_dense(*this, at(records, dtype, int64_t(tile) * kTile * inputs), outputs - tile * kTile, sums);
   StripSums strips[kBlockRows];
   memset(strips, 0, rows * sizeof *strips);
-  const Record record(format, weights, records, tile, inputs);
+  const Record record(format, weights, records, tile, inputs, (tile + 1) * kTile >= outputs);
   if (rows > kNarrowRows) add_wide(record, *this, strips);
-  else (is_integer ? format.add_pairs : format.add_floats)(record, *this, strips);
+  else (is_integer ? format.add_integers : format.add_floats)(record, *this, strips);
   for (int row = 0; row < rows; ++row)
     for (int strip = 0; strip < kStrips; ++strip) store_strip(sums[row].at + strip * kStrip, strips[row][strip]);
 }

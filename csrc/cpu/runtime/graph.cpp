@@ -2,6 +2,7 @@
 #include <new>
 
 #include "cpu/runtime/launch.h"
+#include "matmul/exq_matmul.h"
 
 using namespace exq;
 
@@ -17,6 +18,7 @@ int exq_graph_launch(ExqGraph* graph, void* stream) {
         while (upcoming && !upcoming->prefetch);
         team.expect(upcoming);
       }
+      if (node->next) prefetch_bytes(node->next, sizeof(Node) + sizeof(ExqMatmul));
       error = node->run(team, node + 1);
     }
   });

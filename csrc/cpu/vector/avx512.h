@@ -21,8 +21,9 @@ EXQ_INLINE Words load_pieces(const char* from, int stride) {
 }
 
 EXQ_INLINE void load_quarters(const char* from, int stride, Words (&quarters)[4]) {
-  const __m512 a = load<__m512>(from), b = load<__m512>(from + stride);
-  const __m512 c = load<__m512>(from + 2 * stride), d = load<__m512>(from + 3 * stride);
+  __m512 a = load<__m512>(from), b = load<__m512>(from + stride);
+  __m512 c = load<__m512>(from + 2 * stride), d = load<__m512>(from + 3 * stride);
+  asm("" : "+v"(a), "+v"(b), "+v"(c), "+v"(d));  // Otherwise GCC loads each of them twice.
   const __m512 front[] = {_mm512_shuffle_f32x4(a, b, 0x44), _mm512_shuffle_f32x4(c, d, 0x44)};
   const __m512 back[] = {_mm512_shuffle_f32x4(a, b, 0xee), _mm512_shuffle_f32x4(c, d, 0xee)};
   quarters[0] = Words(_mm512_shuffle_f32x4(front[0], front[1], 0x88));
@@ -80,6 +81,30 @@ class PairSums {
 
  private:
   Ints sums_ = {};
+};
+
+#define EXQ_HAS_QUADS
+
+// Writes four int16 as their low digits and then their high ones, in signed bytes, in the order 0, 2, 1, 3.
+EXQ_INLINE void store_digits(void* to, Ints values) {
+  const __m128i order = _mm_setr_epi8(0, 4, 2, 6, 1, 5, 3, 7, 8, 12, 10, 14, 9, 13, 11, 15);
+  store(to,
+        _mm256_shuffle_epi8(_mm512_cvtepi32_epi16(__m512i((values + 128) ^ 128)), _mm256_broadcastsi128_si256(order)));
+}
+
+// Each lane's sum of products of four unsigned bytes and four such int16.
+class QuadSums {
+ public:
+  EXQ_INLINE void add(Words bytes, Words low_digits, Words high_digits) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(low_) : "v"(bytes), "v"(low_digits));
+    asm("vpdpbusd %2, %1, %0" : "+v"(high_) : "v"(bytes), "v"(high_digits));
+  }
+
+  EXQ_INLINE void add(const QuadSums& other) { low_ += other.low_, high_ += other.high_; }
+  EXQ_INLINE Ints total() const { return Ints(low_ + (high_ << 8)); }
+
+ private:
+  Words low_ = {}, high_ = {};
 };
 
 EXQ_INLINE void relax() { _mm_pause(); }

@@ -49,6 +49,7 @@ EXQ_INLINE Floats to_floats(Words values) { return to_floats(Ints(values)); }
 //   ShortTable            the same for int16, by the low four bits of each half of a lane
 //   PairSums              each lane's sum of products of pairs, in int32
 //   relax                 tells the processor that this thread is only waiting
+// One that defines EXQ_HAS_QUADS also has `QuadSums` and `store_digits`, which do that work on bytes.
 #if EXQ_LANES == 16
 #include "cpu/vector/avx512.h"
 #elif EXQ_LANES == 8
