@@ -71,10 +71,10 @@ void prefetch_piece(const ExqWeights& weights, int part, int64_t first, int64_t 
                  stop - start);
 }
 
-// A thread starts with the units of its own share, and the leader with the norm.
+// A thread starts with the norm, and with the units of its own share.
 void prefetch_share(const void* arguments, int thread, int threads, int piece) {
   const ExqMatmul& args = static_cast<const WithFormat<ExqMatmul>*>(arguments)->args;
-  if (!thread && !piece && args.norm) prefetch_bytes(args.norm, args.inputs * size_of(args.dtype));
+  if (!piece && args.norm) prefetch_bytes(args.norm, args.inputs * size_of(args.dtype));
   const int units = args.weights.tiles >> args.gated, unit = ceil_div(units * thread, threads);
   const int part = part_of(args, unit), first = unit - args.weights.parts[part].first_tile;
   const int64_t end = least(first + ceil_div(units, threads), ceil_div(args.weights.parts[part].outputs, kTile));
@@ -106,14 +106,35 @@ void multiply_unit(const ExqMatmul& args, const Block& block, int64_t first_row,
   }
 }
 
+// Each thread stages the row for itself, which takes less time than to fetch it from another core.
+void multiply_one_row(Team& team, const WithFormat<ExqMatmul>& given) {
+  const ExqMatmul& args = given.args;
+  const int64_t columns = args.weights.stages * kStage;
+  const int64_t row_bytes = Block(*given.format, args.weights, args.inputs, args.dtype, 0).row_bytes();
+  const int64_t own_bytes = kPieceBytes * ceil_div(row_bytes + columns * sizeof(float), kPieceBytes);
+  const Scratch<char> scratch(team.size() * own_bytes);
+  team.share(args.weights.tiles >> args.gated, columns * args.weights.tiles * kTile / 4,
+             [&given, memory = static_cast<char*>(scratch), own_bytes, row_bytes, &team](int64_t unit, int thread) {
+               const ExqMatmul& args = given.args;
+               const Block block(*given.format, args.weights, args.inputs, args.dtype, 1, memory + thread * own_bytes);
+               if (team.is_first_task(thread)) {
+                 float* const values = reinterpret_cast<float*>(block.memory + row_bytes);
+                 Norm::of(args).apply(values, EXQ_F32, args.x, args.dtype, args.inputs);
+                 block.stage(0, values);
+               }
+               multiply_unit(args, block, 0, unit);
+             });
+}
+
 void matmul(Team& team, const WithFormat<ExqMatmul>& given) {
   const ExqMatmul& args = given.args;
+  if (args.rows == 1) return multiply_one_row(team, given);
   const int64_t columns = args.weights.stages * kStage, units = args.weights.tiles >> args.gated;
   const int64_t block_rows = kRowStep * ceil_div(args.rows, kRowStep * ceil_div(args.rows, kBlockRows));
   const int64_t slab_rows = least(args.rows, kSlabBlocks * block_rows);
   const int64_t row_bytes = Block(*given.format, args.weights, args.inputs, args.dtype, 0).row_bytes();
   const Scratch<char> staged(slab_rows * row_bytes);
-  const Scratch<float> values((args.rows == 1 ? 1 : team.size()) * columns);
+  const Scratch<float> values(team.size() * columns);
   for (int64_t first = 0; first < args.rows; first += slab_rows) {
     const int64_t rows = least(slab_rows, args.rows - first);
     const auto block = [&](int64_t index) {

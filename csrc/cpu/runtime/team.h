@@ -47,12 +47,21 @@ class Team {
   template <class Run>
   void share(int64_t tasks, int64_t operations, Run run) {
     if (size_ == 1 || tasks <= 1 || operations < (is_gathered_ ? kFewWhenGathered : kFewWhenApart)) {
-      for (int64_t task = 0; task < tasks; ++task) run(task, 0);
+      for (int64_t& task = shares_[0].done = 0; task < tasks; ++task) run(task, 0);
       return;
     }
-    run_ = [](void* data, int64_t task, int thread) { (*static_cast<Run*>(data))(task, thread); }, data_ = &run;
-    gathered([&] { lead(tasks); });
+    if constexpr (sizeof run > sizeof(Job::captures)) {
+      share(tasks, operations, [&run](int64_t task, int thread) { run(task, thread); });
+    } else {
+      static_assert(__is_trivially_copyable(Run));
+      Job job{[](void* captures, int64_t task, int thread) { (*static_cast<Run*>(captures))(task, thread); }, {}};
+      memcpy(job.captures, &run, sizeof run);
+      gathered([&] { lead(job, tasks); });
+    }
   }
+
+  // Whether the task that this thread is in is its first since `share` was called.
+  bool is_first_task(int thread) const { return !shares_[thread].done; }
 
   // Threads that wait will prefetch for this kernel, so that the memory is busy while they are not.
   void expect(const Node* upcoming) { upcoming_.store(upcoming, std::memory_order_release); }
@@ -69,9 +78,16 @@ class Team {
   static constexpr int kFewestPieces = 3, kMostPieces = 64;
   static constexpr int kSpins = 512;  // A thread that has waited for longer lets others have its core.
 
+  struct Job {
+    void (*run)(void* captures, int64_t task, int thread);
+    uint64_t captures[6];
+  };
+
   // The tasks that are left of one thread's share. The next is in the low half of the word, and the end in the high.
   struct alignas(128) Share {
     std::atomic<uint64_t> tasks;
+    Job job;       // It comes in the same cache line, as each line takes long to reach another core.
+    int64_t done;  // how many tasks its own thread has done
   };
 
   static bool has_task(uint64_t tasks) { return uint32_t(tasks) != tasks >> 32; }
@@ -106,14 +122,15 @@ class Team {
     parallel_([](void* part) { (*static_cast<decltype(take_part)*>(part))(); }, &take_part, size_, 0);
   }
 
-  __attribute__((noinline)) void lead(int64_t tasks) {
-    ended_.store(0, std::memory_order_relaxed);
+  __attribute__((noinline)) void lead(const Job& job, int64_t tasks) {
+    posted_ += tasks;
     for (int thread = size_ - 1; thread >= 0; --thread) {
       const uint64_t first = ceil_div(tasks * thread, size_), end = ceil_div(tasks * (thread + 1), size_);
+      shares_[thread].job = job;
       shares_[thread].tasks.store(first | end << 32, std::memory_order_release);
     }
     work(0);
-    wait_until(0, leaders_progress_, [&] { return ended_.load(std::memory_order_acquire) == tasks; });
+    wait_until(0, leaders_progress_, [&] { return ended_.load(std::memory_order_acquire) == posted_; });
   }
 
   void follow(int thread, const fenv_t& float_mode) {
@@ -129,12 +146,12 @@ class Team {
 
   // Does the thread's own share, and then what is left of the others'.
   void work(int thread) {
-    int64_t ended = 0;
+    int64_t& ended = shares_[thread].done = 0;
     for (int step = 0; step < size_; ++step) {
-      std::atomic<uint64_t>& share = shares_[(thread + step) % size_].tasks;
-      for (uint64_t tasks = share.load(std::memory_order_relaxed); has_task(tasks);) {
-        if (!share.compare_exchange_weak(tasks, tasks + 1, std::memory_order_acquire)) continue;
-        run_(data_, uint32_t(tasks), thread);  // Holding a task keeps these two fields from changing.
+      Share& share = shares_[(thread + step) % size_];
+      for (uint64_t tasks = share.tasks.load(std::memory_order_relaxed); has_task(tasks);) {
+        if (!share.tasks.compare_exchange_weak(tasks, tasks + 1, std::memory_order_acquire)) continue;
+        share.job.run(share.job.captures, uint32_t(tasks), thread);  // Holding a task keeps the job from changing.
         ++ended, ++tasks;
       }
     }
@@ -144,11 +161,10 @@ class Team {
   const decltype(ExqThreads::parallel) parallel_;
   const int size_;
   std::atomic<bool> is_gathered_{false};
-  alignas(128) void (*run_)(void* data, int64_t task, int thread);
-  void* data_;
-  std::atomic<const Node*> upcoming_{nullptr};
+  alignas(128) std::atomic<const Node*> upcoming_{nullptr};
   alignas(128) Progress leaders_progress_;
-  alignas(128) std::atomic<int64_t> ended_;
+  int64_t posted_ = 0;  // the tasks of all jobs so far
+  alignas(128) std::atomic<int64_t> ended_{0};
   Share shares_[kMaxThreads];
 };
 
