@@ -20,6 +20,7 @@ BACKENDS = {
     "quantize": EMULATED,
     "training": EMULATED,
     "ops/training": EMULATED,
+    "ops/linear/test_gradient.py": EMULATED,
 }
 
 

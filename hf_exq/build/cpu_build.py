@@ -1,5 +1,6 @@
 """Builds the libraries that csrc/cpu/libraries.toml lists. They link neither torch, Python, OpenMP nor each other."""
 
+import os
 import platform
 import re
 import tomllib
@@ -44,7 +45,7 @@ class CpuSources:
             function: name
             for name, units in self.units.items()
             for unit in units
-            for function in exported_functions(self._files.get(unit, b""))
+            for function in exported_functions(self._files[unit])
         }
 
     def of(self, library: str) -> Sources:
@@ -105,7 +106,8 @@ def _location(files: Sources, target: str, library: str) -> Path:
 
 
 def _recipe(target: str, units: list[str]) -> Recipe:
-    _is_arm()
+    if _is_arm() != (target == "neon") and "CXX" not in os.environ:
+        raise BuildError(f"{target} is not for {platform.machine()}. Set CXX to a cross compiler.")
     compiler, ninja = find_cpu_toolchain()
     lines = [
         "rule compile",

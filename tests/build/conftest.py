@@ -28,10 +28,12 @@ def sources(tmp_path, monkeypatch):
     write_manifest(folder, core='["first.cu", "second.cu"]')
     (folder / "common.cuh").write_text("// shared\n")
     (folder / "cpu").mkdir()
-    (folder / "cpu/matmul.cpp").write_text("matmul\n")
+    (folder / "cpu/libraries.toml").write_text('[libraries]\ncore = ["matmul.cpp"]\nmore = ["more.cpp"]\n[serves]\n')
+    (folder / "cpu/matmul.cpp").write_text('#include "cpu/vector.h"\n')
+    (folder / "cpu/more.cpp").write_text("more\n")
     (folder / "cpu/vector.h").write_text("// vectors\n")
     monkeypatch.setattr(cuda_build, "SOURCES", folder)
-    monkeypatch.setattr(cpu_build, "SOURCES", folder / "cpu")
+    monkeypatch.setattr(cpu_build, "SOURCES", folder)
     return folder
 
 

@@ -67,7 +67,8 @@ def test_a_cpu_without_a_compiler_still_runs_and_gets_the_remedy(cxx, plug_in, c
 
 def test_cpu_targets_build_beside_a_gpus_whatever_this_processor_has(nvcc, cxx, capsys):
     assert main(["doctor", "--build", "avx512", "sm_80"]) == 0
-    assert capsys.readouterr().out.splitlines()[0] == str(cpu_build.planned_path("avx512"))
+    built = [str(cpu_build.planned_path("avx512", name)) for name in ("core", "more")]
+    assert capsys.readouterr().out.splitlines()[:2] == built
     assert "-mavx512f" in steps(cxx)[0] and steps(nvcc)
 
 

@@ -18,7 +18,7 @@ SpanFactors stage_integers(int16_t* to, const float* from, int width, bool as_di
     most_seen = max(most_seen, magnitude(values)), poison = fma(values, 0.f, poison);
   }
   const float range = most(largest(most_seen), 0x1p-100f);
-  const uint32_t exponent = (load<uint32_t>(&range) + 0x8100) >> 23;  // The addition keeps a high digit below 128.
+  const uint32_t exponent = (load<uint32_t>(&range) + 0x10100) >> 23;  // The addition keeps a high digit below 128.
   const uint32_t scale_bits = (exponent - 14) << 23, factor_bits = (254 + 14 - exponent) << 23;
   const float scale = load<float>(&scale_bits), factor = load<float>(&factor_bits);
   Floats total = poison;  // It is zero, or NaN after a value that is not finite.

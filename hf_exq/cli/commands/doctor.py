@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--build",
         nargs="*",
         metavar="ARCH",
-        help="only build the kernels: for this machine or, with no GPU needed, for the likes of sm_86, avx2 and avx512",
+        help="only build the kernels: for this machine or, with no GPU needed, for the likes of sm_86, avx2 and neon",
     )
     parser.add_argument(
         "--gguf", nargs="+", default=[], metavar="TYPE", help="with --build, also for types such as Q4_K, or for all"
@@ -144,5 +144,5 @@ def _build(targets: list[str], gguf_types: list[str]) -> None:
         builder.planned_path(target)  # This refuses a bad name before any slow build starts.
     for target, builder in builders.items():
         print(builder.library_path(target), flush=True)
-        for name in libraries if builder is cuda_build else ():
-            print(cuda_build.library_path(target, name), flush=True)
+        for name in libraries if builder is cuda_build else list(cpu_build.CpuSources().units)[1:]:
+            print(builder.library_path(target, name), flush=True)

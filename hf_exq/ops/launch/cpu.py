@@ -18,7 +18,7 @@ from hf_exq.ops.launch.shapes import DeviceLimits
 from hf_exq.ops.layout import DTYPES
 
 _SUFFIXES = sorted({traits.kernels for traits in TRAITS.values()}, key=len, reverse=True)
-_READING_WEIGHTS = (abi.Matmul, abi.Dequantize, abi.ExpertMatmul)
+_READING_WEIGHTS = (abi.Matmul, abi.Dequantize, abi.ExpertMatmul, abi.Fold, abi.Unfold)
 
 
 class _Threads(ctypes.Structure):  # ExqThreads
@@ -59,9 +59,9 @@ class CpuLibrary(Library):
 
     def _bind(self, name: str) -> Callable[..., int]:
         """A kernel that reads weights is one function for all formats, and is given the format's own."""
-        if (arguments := abi.KERNELS.get(name)) not in _READING_WEIGHTS:
-            return self._function(self._served_by.get(name, name), arguments)
         job = name.removesuffix(suffix := next(filter(name.endswith, _SUFFIXES)))
+        if (arguments := abi.KERNELS.get(name) or abi.KERNELS.get(job)) not in _READING_WEIGHTS:
+            return self._function(self._served_by.get(name, name), arguments)
         kernel, format = self._function(self._served_by.get(job, job), arguments), self._function(f"exq_format{suffix}")
         return lambda queue, described: kernel(queue, described, format)
 

@@ -3,6 +3,8 @@
 import types
 import weakref
 
+import pytest
+
 from hf_exq.ops.launch.uploads import GROUP_UPLOADS
 
 
@@ -10,6 +12,7 @@ class Source(bytes):
     """Unlike plain bytes, it can hold a witness that dies with it."""
 
 
+@pytest.mark.cuda_sources
 def test_a_source_lives_until_the_device_has_passed_it_and_no_longer(kernels, monkeypatch):
     device = types.SimpleNamespace(is_done=False)
     event = types.SimpleNamespace(record=lambda stream: None, query=lambda: device.is_done)

@@ -105,7 +105,10 @@ def test_16_bit_values_are_read_and_rounded_as_torch_does(each_path, dtype):
     weight = random_weight(1, 2, symmetric=True)
     weight = dataclasses.replace(weight, codes=weight.codes.fill_(11), scales=torch.tensor([[0.5], [0.125]]))
     expected = (every_value.float() * torch.tensor([1.5, 0.375])).to(dtype)
-    torch.testing.assert_close(linear(every_value, to_kernel(weight)), expected, rtol=0, atol=0)
+    packed, is_near_one = to_kernel(weight), (every_value.abs() >= 1) & (every_value.abs() < 2)
+    assert torch.equal(linear(every_value, packed), expected)
+    by_fours = [linear(each[:, None], packed) for each in every_value[is_near_one].split(4)]  # the narrow kernel
+    assert torch.equal(torch.cat(by_fours), expected[is_near_one[:, 0]])
 
 
 @pytest.mark.parametrize("rows", [1, 7])

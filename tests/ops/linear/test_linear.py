@@ -97,6 +97,7 @@ def test_no_rows(kernels, shape):
     assert linear(torch.zeros(shape, dtype=torch.float16, device=kernels.device), packed).shape == (*shape[:-1], 40)
 
 
+@pytest.mark.cuda_sources
 def test_fp32_inputs_stay_exact_and_say_that_they_are_slow(kernels, caplog):
     weight = random_weight(480, 48, act_order=True, device=kernels.device)
     check(randn(5, 480, device=kernels.device) * 1e6, weight, randn(48, device=kernels.device))
