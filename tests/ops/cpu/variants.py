@@ -13,7 +13,6 @@ import contextlib
 import ctypes
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -55,7 +54,7 @@ VARIANTS = {
 def sharing_everything(team: bytes) -> bytes:
     """Changes team.h so that even a tiny model's tasks are shared, and no thread takes all before the others wake."""
     team, thresholds = re.subn(rb"(kFewWhen\w+) = [^,;]+", rb"\1 = 0", team)
-    team, calls = re.subn(rb"\brun_\(data_,", rb"sched_yield(), \g<0>", team)
+    team, calls = re.subn(rb"\+\+ended\b", rb"sched_yield(), \g<0>", team)
     if not (thresholds and calls):
         raise LookupError("csrc/cpu/runtime/team.h has changed. Adapt `sharing_everything` to it.")
     return team
@@ -71,8 +70,7 @@ def installed(name: str) -> Iterator[Any]:
     from hf_exq.ops.launch import cpu  # Imported late, as a sanitizer must first start the process again.
     from tests.ops.cpu import arm
 
-    variant, read_files, (_, ninja) = VARIANTS[name], cpu_build.read_files, cpu_build.find_cpu_toolchain()
-    target = _target(name)
+    variant, target, read_files = VARIANTS[name], _target(name), cpu_build.read_files
 
     def read_changed(*arguments: Any) -> dict[str, bytes]:
         files = read_files(*arguments)
@@ -84,7 +82,7 @@ def installed(name: str) -> Iterator[Any]:
         contextlib.ExitStack() as stack,
     ):
         patch.setattr(cpu_build, "FLAGS", (*cpu_build.FLAGS, *variant.flags))  # They also name the cached files.
-        patch.setattr(cpu_build, "find_cpu_toolchain", lambda: (Path(shutil.which(variant.compiler)), ninja))
+        patch.setenv("CXX", variant.compiler)
         if variant.runtimes:
             patch.setattr(cpu_build, "read_files", read_changed)
         if name == "neon":
