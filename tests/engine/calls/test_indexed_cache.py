@@ -29,9 +29,9 @@ def model(kernels):
     return text_model(kernels, "qwen4_exp", indexer_budget=8, **ONE_LAYER)
 
 
-def assert_mostly_near(actual, expected):
+def assert_mostly_near(actual, expected, dtype=torch.float16):
     errors = ((actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).flatten()
-    assert errors.isfinite().all() and (errors > LIMITS[torch.float16]).sum() <= 1 + len(errors) // 20
+    assert errors.isfinite().all() and (errors > LIMITS[dtype]).sum() <= 1 + len(errors) // 20
 
 
 class Turns:
@@ -61,9 +61,9 @@ class Turns:
         self.logits = [each[rows] for each in self.logits]
 
     @torch.no_grad()
-    def check(self):
+    def check(self, dtype=torch.float16):
         expected = dense_twin(self.model)(self.ids, attention_mask=self.mask, position_ids=self.positions).logits
-        assert_mostly_near(torch.cat(self.logits, dim=1)[self.mask.bool()], expected[self.mask.bool()])
+        assert_mostly_near(torch.cat(self.logits, dim=1)[self.mask.bool()], expected[self.mask.bool()], dtype)
 
 
 def test_a_padded_batch_generates_past_the_budget(kernels, fused_calls):
@@ -77,11 +77,21 @@ def test_a_padded_batch_generates_past_the_budget(kernels, fused_calls):
     assert_mostly_near(torch.stack(output.logits, dim=1), teacher_forced(twin, inputs, output))
 
 
+@pytest.mark.both_backends  # It is the test of the kernel that moves an indexer's past.
 def test_the_engine_and_the_stock_code_take_turns(model):
+    take_turns(model).check()
+
+
+@pytest.mark.parametrize("kernels", ["cpu"], indirect=True)
+def test_they_take_turns_in_fp32(kernels):
+    take_turns(text_model(kernels, "qwen4_exp", torch.float32, indexer_budget=8, **ONE_LAYER)).check(torch.float32)
+
+
+def take_turns(model):
     turns = Turns(model, [44, 41, 25])
     for count, fused in ((14, False), (1, True), (7, True), (3, False), (9, True), (1, False), (1, True), (8, False)):
         turns.run(count, fused)
-    turns.check()
+    return turns
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
