@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[2]
 USE = """
 import hf_exq.patching
 from hf_exq.build import cpu_build, cuda_build
-print(hf_exq.patching.__file__, cuda_build.SOURCES / "libraries.toml", cpu_build.SOURCES / "cpu/libraries.toml", sep="\\n")
+manifests = cuda_build.SOURCES / "libraries.toml", cpu_build.SOURCES / "cpu/libraries.toml"
+print(hf_exq.patching.__file__, *manifests, sep="\\n")
 """
 
 

@@ -35,6 +35,7 @@ EXQ_INLINE SpanFactors* factors_at(const Block& block, int span) {
 
 // How far ahead weights are prefetched. The processor's own prefetching stops at the end of a page.
 constexpr int kPrefetchBytes = 8192;
+constexpr int kPieceBytes = 4096;  // what a waiting thread prefetches at a time
 
 // Makes the processor look up a later page's address. In a virtual machine that takes longer than reading the page.
 EXQ_INLINE void prefetch_page_after(const char* weights) { __builtin_prefetch(weights + 32768); }

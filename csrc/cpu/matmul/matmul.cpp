@@ -1,45 +1,14 @@
 // The matmul, with its norm, adapters, gate and residual, and dequantizing.
 //
 // A unit is the tiles that make 32 outputs: two if gated, else one. A task is one unit for one block of rows.
-#include "cpu/matmul/lora.h"
+#include "cpu/matmul/expand.h"
 #include "cpu/formats/format.h"
 
 namespace exq {
 namespace {
 
 constexpr int kSlabBlocks = 8;  // blocks that are staged at a time, which bounds the scratch
-constexpr int kPieceBytes = 4096;
-constexpr int kRowStep = 12;  // A block's rows are multiplied so many at a time, or a divisor of that.
-
-// Adds one row's adapters to `count` outputs of a part, from `first` on.
-void expand(const ExqLowRank& low_rank, int part, int64_t row, int first, int count, TileSums& sums) {
-  for (int index = 0; index < low_rank.parts[part].bands; ++index) {
-    const Band band(low_rank, part, index, row);
-    if (!band.count) continue;
-    const ExqLora& lora = *band.lora;
-    for (int i = 0; i < count; ++i) {
-      if (band.first < 0) {
-        sums.at[i] += lora.scale * read_one(lora.bias, lora.dtype, first + i);
-        continue;
-      }
-      const char* b = at(lora.b, lora.dtype, int64_t(first + i) * lora.rank + band.first);
-      Floats products = {};
-      for (int rank = 0; rank < band.count; rank += kLanes)
-        products = fma(read(b, lora.dtype, rank, band.count), load<Floats>(band.values + rank), products);
-      sums.at[i] += sum(products);
-    }
-  }
-}
-
-void prefetch_adapters(const ExqLowRank& low_rank, int part, int64_t row, int first) {
-  for (int index = 0; index < low_rank.parts[part].bands; ++index) {
-    const Band band(low_rank, part, index, row);
-    if (!band.count || band.first) continue;
-    const int bytes = kTile * band.lora->rank * size_of(band.lora->dtype);
-    const char* b = at(band.lora->b, band.lora->dtype, int64_t(first) * band.lora->rank);
-    prefetch_bytes(b, bytes);
-  }
-}
+constexpr int kRowStep = 12;    // A block's rows are multiplied so many at a time, or a divisor of that.
 
 // Writes a tile's outputs as its own linear gives them, for the block's rows from `first_row` on.
 void linear(const ExqMatmul& args, const Block& block, int64_t first_row, int part, int tile, TileSums* sums) {

@@ -93,6 +93,7 @@ def test_a_norm_adapters_and_several_parts_in_a_graph(kernels, dtype, gguf_type,
 
 
 @pytest.mark.parametrize(("rows", "kinds"), [(1, (0, 1)), (5, (1, 0))])
+@pytest.mark.cuda_sources
 def test_two_types_in_one_launch(kernels, dtype, gguf_type, rows, kinds):
     options, names = {"dtype": dtype, "device": kernels.device}, (gguf_type, "q6_k")
     sizes = zip(kinds, ((96, 40), (33,)), strict=True)
