@@ -36,10 +36,10 @@ OTHER_MODELS = {
 
 def condition(model):
     return (
+        logits(model).tolist(),  # first, as a model's first call gives it the engine's state
         [(name, id(module), module.training, sorted(vars(module))) for name, module in model.named_modules()],
         [(name, id(parameter), parameter.requires_grad) for name, parameter in model.named_parameters()],
         sorted(getattr(model, "peft_config", ())),
-        logits(model).tolist(),
     )
 
 

@@ -3,15 +3,17 @@
 import pytest
 import torch
 
+from hf_exq import ExqConfig
 from tests.adapters.cases import CASES, CHANGES, MIXED_ROWS, two_adapters
 from tests.models import dense_twin, load, logits, quant_layers, relative_error, token_ids
 
 LIMITS = {"cpu": 1e-4, "cuda": 0.01}
 
 
-@pytest.fixture
-def base(base_folder, device):
-    return load(base_folder, dtype=torch.float32 if device == "cpu" else torch.float16, device_map=device)
+@pytest.fixture(params=[False, True], ids=["layer by layer", "on the engine"])
+def base(request, base_folder, device):
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    return load(base_folder, options=ExqConfig(fast_decode=request.param), dtype=dtype, device_map=device)
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -79,8 +79,6 @@ def test_mistakes_are_refused_before_the_weights_are_read(folder, dense_folder, 
 
 def test_the_pipeline_runs_on_the_engine(folder, kernels, fused_calls):  # noqa: F811
     model = load(folder, auto=AutoModelForImageTextToText, dtype=torch.float16, device_map=kernels.device)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()  # on the CPU they lie in the file, unaligned
     answer = pipeline("image-text-to-text", model=model, processor=AutoProcessor.from_pretrained(folder))
     turns = [{"role": "user", "content": [{"type": "image", "image": picture(0)}, {"type": "text", "text": "w5"}]}]
     (result,) = answer(text=turns, max_new_tokens=5, return_full_text=False)

@@ -8,7 +8,7 @@ import torch
 from hf_exq.engine.runtime.state import enable_engine
 from hf_exq.nn.linear import QuantLinear
 from hf_exq.ops.layout import to_kernel
-from tests.models import dense_model, quant_layers, quantized_model
+from tests.models import dense_model, logits, quant_layers, quantized_model
 from tests.weights import random_weight
 
 SIZES = {"hidden_size": 128, "intermediate_size": 160, "num_attention_heads": 4, "head_dim": 64}
@@ -49,6 +49,12 @@ def stock_path(model):
         yield
     finally:
         enable_engine(model, True)
+
+
+def unfused_logits(model):
+    """Returns the logits of transformers' own code around the quantized layers, as an offloaded model runs."""
+    with stock_path(model):
+        return logits(model)
 
 
 def prompts(model, lengths, seed=0):

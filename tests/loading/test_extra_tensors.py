@@ -10,7 +10,6 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from hf_exq import ExqConfig
 from hf_exq.formats import CheckpointError
-from tests import emulator
 from tests.loading.files import editing_tensors, saved_settings
 from tests.loading.packing import pack, save_exact
 from tests.models import SIZES, load, logits, relative_error
@@ -155,12 +154,10 @@ def test_a_dense_checkpoints_extra_tensor_is_reported_as_by_transformers(dense_c
     assert set(load(dense_copy, output_loading_info=True)[1]["unexpected_keys"]) == {f"{BLOCK}.extra"}
 
 
-@pytest.mark.slow
-def test_activation_scales_are_not_fused_away(tmp_path, monkeypatch, caplog):
+def test_activation_scales_are_not_fused_away(tmp_path, caplog):
     dense = save_scaled(tmp_path, "llama")
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     prompt = torch.arange(3, 9)[None]
     expected = dense.generate(prompt, **options).logits
-    emulator.install(monkeypatch)
     actual = load(tmp_path, dtype=torch.float16).generate(prompt, **options).logits
     assert relative_error(torch.stack(actual), torch.stack(expected)) < 1e-2 and "ScaledActivation" in caplog.text

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from hf_exq import ExqConfig
 from hf_exq.calibration.own_text import Budget, write_text
 from tests.adapters.cases import CASES, add, two_adapters
+from tests.engine.models import unfused_logits
 from tests.models import dense_twin, load, logits, quant_layers, quantized_model, relative_error
 from tests.placement.offloading import offloaded
 
@@ -201,7 +202,7 @@ def test_unmerge_restores_every_bit(base_folder, device, build):
 
 def test_disabling_a_merged_adapter_gives_the_base_and_training_goes_on(base_folder):
     base = load(base_folder)
-    plain, model = logits(base), add(base)
+    plain, model = unfused_logits(base), add(base)
     with torch.inference_mode():
         model.merge_adapter()
         with model.disable_adapter():

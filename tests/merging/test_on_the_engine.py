@@ -1,7 +1,5 @@
 """A merged model stays on the engine, with one matmul for each set of siblings."""
 
-import copy
-
 import pytest
 
 from hf_exq import ExqConfig
@@ -37,7 +35,7 @@ def test_merged_and_reloaded(kernels, fused_calls, projections, caplog, tmp_path
         use_act_order(model, shared=True)
     merged = add(model, target_modules=["v_proj", "up_proj"]).merge_and_unload()
     merged.save_pretrained(tmp_path)
-    again = copy.deepcopy(load(tmp_path, device_map=kernels.device))  # On a CPU, the file's tensors may be unaligned.
+    again = load(tmp_path, device_map=kernels.device)
     for each in (merged, again):
         check(each, dense_twin(merged))
     assert len(fused_calls) == 2 and not slow_path_lines(caplog)
@@ -54,6 +52,7 @@ def test_merge_adapter_and_unmerge_adapter(kernels, fused_calls, projections):
     assert len(fused_calls) == 3 and projections and all(each.together for each in projections)
 
 
+@pytest.mark.cuda_sources
 @pytest.mark.parametrize("bits", [8, 16])
 def test_a_merge_that_the_gpu_cannot_hold_is_refused(kernels, monkeypatch, bits):
     model = add(fused_model(kernels, num_hidden_layers=1))

@@ -11,6 +11,7 @@ from accelerate import cpu_offload
 from hf_exq.nn.embedding import QuantEmbedding, can_pack
 from hf_exq.ops.layout import to_kernel
 from tests.blocks import in_blocks
+from tests.engine.models import unfused_logits
 from tests.models import dense_twin, logits, quantized_model, relative_error, token_ids
 from tests.weights import random_blocks
 
@@ -97,7 +98,7 @@ def test_the_tie_survives(change):
 
 def test_an_offloaded_tie_runs():
     model = packed_model()
-    assert torch.equal(logits(model), logits(cpu_offload(model, torch.device("cpu"))))
+    assert torch.equal(unfused_logits(model), logits(cpu_offload(model, torch.device("cpu"))))
 
 
 @pytest.mark.parametrize("is_tied", [False, True])

@@ -14,7 +14,7 @@ from transformers.distributed import DistributedConfig
 import hf_exq
 from hf_exq import ExqConfig, QuantLinear  # noqa: F401  the ranks fork with the patches installed
 from hf_exq.log import logger, warn_once
-from hf_exq.ops.launch.library import Library
+from hf_exq.ops.launch.backend import Library
 from tests import emulator
 from tests.adapters.files import ENTRY_POINTS
 from tests.models import load, logits, quant_layers, token_ids

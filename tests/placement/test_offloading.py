@@ -16,6 +16,7 @@ from hf_exq import ExqConfig
 from hf_exq.nn.stock import NOT_ON_ONE_DEVICE
 from tests.adapters.cases import CASES, add
 from tests.adapters.files import ENTRY_POINTS, save_adapter
+from tests.engine.models import stock_path, unfused_logits
 from tests.kernels import kernels  # noqa: F401
 from tests.loading.files import editing_tensors
 from tests.models import dense_model, dense_twin, load, logits, quant_layers, relative_error, token_ids
@@ -27,6 +28,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:Attempting to save a model with 
 @pytest.fixture(params=["cpu", "disk"])
 def place(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def gptq_logits(gptq_folder):
+    return unfused_logits(load(gptq_folder))
 
 
 def contents(folder):
@@ -57,17 +63,17 @@ def test_an_offloaded_model_runs_and_saves(shared, tmp_path, device, place):
 def test_a_whole_model_on_disk(tmp_path, model_type, settings, options):
     dense_model(model_type, **settings).save_pretrained(tmp_path / "dense", max_shard_size="100kB")
     arguments = {"options": ExqConfig(calibration=None, **options), "dtype": torch.bfloat16}
-    expected = logits(load(tmp_path / "dense", **arguments))
+    expected = unfused_logits(load(tmp_path / "dense", **arguments))
     model = load(tmp_path / "dense", device_map={"": "disk"}, **arguments)
     assert torch.equal(logits(model), expected) and all(parameter.is_meta for parameter in model.parameters())
     model.save_pretrained(tmp_path / "saved")
-    assert torch.equal(logits(load(tmp_path / "saved")), expected)
+    assert torch.equal(unfused_logits(load(tmp_path / "saved")), expected)
 
 
 def test_a_bias_that_the_model_was_built_without(gptq_copy, gptq_logits, place):
     with editing_tensors(gptq_copy) as tensors:
         tensors["model.layers.1.mlp.down_proj.bias"] = torch.ones(64)
-    expected = logits(load(gptq_copy))
+    expected = unfused_logits(load(gptq_copy))
     assert torch.equal(logits(offloaded(gptq_copy, "cpu", place)), expected) and not torch.equal(expected, gptq_logits)
 
 
@@ -98,7 +104,8 @@ def test_caches(gptq_folder, device, place, kind):
         settings = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
         return torch.stack(model.generate(token_ids(model), **settings, **cache).logits)
 
-    assert torch.equal(generate(offloaded(gptq_folder, device, place)), generate(load(gptq_folder, device_map=device)))
+    with stock_path(resident := load(gptq_folder, device_map=device)):
+        assert torch.equal(generate(offloaded(gptq_folder, device, place)), generate(resident))
 
 
 def test_models_share_an_offload_folder_and_leave_nothing_in_it(dense_folder, gptq_folder, gptq_logits, tmp_path):

@@ -202,7 +202,7 @@ def test_the_kernels_are_asked_for_before_any_weight_is_read(gptq_folder, monkey
     def no_compiler(device):
         raise LookupError("no compiler")
 
-    monkeypatch.setattr(library, "find", no_compiler)
+    monkeypatch.setattr(library, "find_cuda", no_compiler)
     with PeakMemory() as memory, pytest.raises(LookupError, match="no compiler"):
         load(gptq_folder, device_map=placement)
     assert memory.peak < 2000  # the constructor makes a few tiny tensors, but the embedding alone has 24 kB

@@ -15,21 +15,14 @@ from hf_exq.scheduler import drafting
 from hf_exq.scheduler.dispatcher import Inbox
 from hf_exq.scheduler.jobs import End, Sampling
 from hf_exq.scheduler.model import EngineModel
-from tests.engine.model.architectures.models import text_model, vision_model, with_images
+from tests.engine.model.architectures.models import also_emulated, text_model, vision_model, with_images
 from tests.engine.speculation.test_switches import prediction_logits, save_with_prediction_layer
 from tests.models import dense_twin, load, relative_error
 from tests.scheduler.running import LIMIT, Forcing, assert_right, dispatcher, job, run, tokens_of, words
 from tests.scheduler.test_images import error_with_images, image_job
 from tests.scheduler.test_results import ADAPTERS, with_adapters
 
-pytestmark = pytest.mark.usefixtures("small_steps")
-
-
-@pytest.fixture(autouse=True)
-def cheap_drafts(monkeypatch):
-    """Makes drafts seem free, so that even a draft model as large as the target is used."""
-    sizes = iter([0, 1] * 100)
-    monkeypatch.setattr(draft_models, "_bytes_read", lambda *_: next(sizes))
+pytestmark = pytest.mark.usefixtures("small_steps", "cheap_drafts")
 
 
 @pytest.fixture
@@ -81,7 +74,7 @@ def varied_jobs():
     return [job([10 + index, *words(4 + 5 * index, index)], 18, **each) for index, each in enumerate(settings)]
 
 
-@pytest.mark.parametrize("case", ["qwen3_5", "lfm2", "llama", "mistral"])
+@pytest.mark.parametrize("case", also_emulated(["qwen3_5", "lfm2", "llama", "mistral"], "qwen3_5"))
 def test_four_jobs_with_any_settings_draw_the_same_tokens_in_far_fewer_steps(kernels, checks, monkeypatch, case):
     model, jobs, stats = text_model(kernels, case), varied_jobs(), []
     drafts_from(monkeypatch, jobs, plain := answers(model, jobs))

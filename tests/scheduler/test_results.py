@@ -10,14 +10,15 @@ from peft import LoraConfig, get_peft_model
 
 from hf_exq import QuantizedKVCache
 from hf_exq.engine.step.pages import Page
+from hf_exq.ops.launch import cpu
 from hf_exq.scheduler import scheduler
 from hf_exq.scheduler.dispatcher import Inbox
 from hf_exq.scheduler.jobs import End, Job, Sampling, SchedulerLimits
 from hf_exq.scheduler.model import EngineModel
-from tests.engine.model.architectures.models import text_model, vision_model
+from tests.engine.model.architectures.models import also_emulated, text_model, vision_model
 from tests.engine.models import fused_model, traced
 from tests.kernels import error
-from tests.models import dense_twin
+from tests.models import dense_twin, quantized_model
 from tests.scheduler.running import (
     LIMIT,
     assert_right,
@@ -40,9 +41,10 @@ def live_pages_and_jobs():
     return kinds.count(Page), kinds.count(Job)
 
 
-@pytest.mark.parametrize(
-    "case", ["llama", "qwen3_5", "lfm2", "gemma4 small", "granite", "qwen3_moe", "qwen4_exp", "vision"]
-)
+CASES = ["llama", "qwen3_5", "lfm2", "gemma4 small", "granite", "qwen3_moe", "qwen4_exp", "vision"]
+
+
+@pytest.mark.parametrize("case", also_emulated(CASES, "qwen3_5", "qwen3_moe"))
 def test_jobs_that_arrive_at_any_time_share_steps(kernels, steps, caplog, case):
     model = vision_model(kernels, "qwen2_5_vl") if case == "vision" else text_model(kernels, case)
     jobs = [job(words(length, length), tokens) for length, tokens in [(3, 6), (37, 2), (1, 4), (9, 1)]]
@@ -211,6 +213,15 @@ def test_each_job_has_its_own_adapter_and_shares_no_prefix_with_another(kernels,
     for each in jobs + again:
         twin.base_model.set_adapter(each.adapter or "none")
         assert_right(twin, [each], results)
+
+
+def test_without_kernels_each_job_goes_through_generate(monkeypatch, caplog, launches):
+    monkeypatch.setattr(cpu, "find", lambda: None)
+    model, jobs = quantized_model(), [job(words(20)), job(words(5))]
+    with dispatcher(model) as running:
+        results = run(running, jobs)
+    assert "one at a time" in caplog.text and "kernels do not run on cpu" in caplog.text and not launches
+    assert_right(dense_twin(model), jobs, results)
 
 
 def test_past_ropes_steady_length_a_job_goes_through_generate(kernels, caplog):

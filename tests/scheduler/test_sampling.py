@@ -74,6 +74,17 @@ def test_the_bias_and_the_penalties_count_the_right_tokens(kernels, is_fused):
         assert scores.max() - scores[token] < 0.02
 
 
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_each_filter_can_leave_only_the_likeliest_token(kernels, is_fused):
+    model, hot = fused_model(kernels), Sampling(temperature=50, seed=1)
+    settings = [Sampling(), hot, hot._replace(top_k=1), hot._replace(top_p=1e-3), hot._replace(min_p=1.0)]
+    jobs = [job(words(4), 6, sampling=each) for each in settings]
+    with dispatcher(model if is_fused else dense_twin(model)) as running:
+        results = run(running, jobs)
+    greedy, free, *filtered = (tokens_of(results[each.id]) for each in jobs)
+    assert filtered == [greedy] * 3 and free != greedy
+
+
 @pytest.mark.parametrize("is_fused", [True, False])
 def test_a_seed_gives_the_same_tokens_in_any_company(kernels, is_fused):
     model, state = fused_model(kernels), torch.get_rng_state()

@@ -15,7 +15,6 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 
 from hf_exq import ExqConfig
-from tests import emulator
 from tests.conftest import needs_gpu
 from tests.engine.models import SIZES
 from tests.models import dense_model, load, save_tokenizer
@@ -34,7 +33,7 @@ class Server:
         self.root, self.device, self.name = root, device, str(root / "model")
         dense = dense_model(max_position_embeddings=CONTEXT, **SIZES)
         dense.save_pretrained(self.name)
-        dense.config.dtype = torch.float16  # a cast aligns the norms for the emulator, as a copy to a GPU does
+        dense.config.dtype = torch.float16
         dense.config.save_pretrained(self.name)
         save_tokenizer(self.name)
         lora = LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
@@ -43,7 +42,7 @@ class Server:
         save_tokenizer(root / "adapter")
         (root / "adapter/chat_template.jinja").write_text(TEMPLATE)
 
-        command = [sys.executable, "-m", "tests.serve.launcher", "serve", self.name, "--port", "0"]
+        command = [sys.executable, "-m", "hf_exq", "serve", self.name, "--port", "0"]
         (root / "stored").mkdir()
         command += ["--adapter-dir", root / "stored"]
         cards = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
@@ -81,25 +80,22 @@ class Server:
 
 
 def _serve(request, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        if request.param == "emulated":
-            emulator.install(monkeypatch)
-        server = Server(tmp_path_factory.mktemp("served"), "cuda" if request.param == "cuda" else "cpu")
-        try:
-            base = load(server.name, options=ExqConfig(), device_map=server.device)
-            server.model = PeftModel.from_pretrained(base, server.root / "adapter")
-            server.model.load_adapter(server.root / "second", "second")
-            with client_of(server.wait_for_url(), "key") as client:
-                server.client = client
-                yield server
-        finally:
-            server.process.kill()
-            server.process.wait()
+    server = Server(tmp_path_factory.mktemp("served"), request.param)
+    try:
+        base = load(server.name, options=ExqConfig(), device_map=server.device)
+        server.model = PeftModel.from_pretrained(base, server.root / "adapter")
+        server.model.load_adapter(server.root / "second", "second")
+        with client_of(server.wait_for_url(), "key") as client:
+            server.client = client
+            yield server
+    finally:
+        server.process.kill()
+        server.process.wait()
 
 
-KERNELS = ["emulated", pytest.param("cuda", marks=needs_gpu)]
-server = pytest.fixture(_serve, name="server", scope="module", params=KERNELS)
-own_server = pytest.fixture(_serve, name="own_server", params=KERNELS)  # for a test that stops it
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+server = pytest.fixture(_serve, name="server", scope="module", params=DEVICES)
+own_server = pytest.fixture(_serve, name="own_server", params=DEVICES)  # for a test that stops it
 
 
 def test_it_listens_on_loopback_and_lists_its_models(server):

@@ -151,14 +151,15 @@ from hf_exq.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())
-from hf_exq.scheduler import stock
+from hf_exq.engine.runtime.runner import Runner
 
-def stuck_with_the_interpreters_lock(*arguments, generate=stock.generate):
+def stuck_with_the_interpreters_lock(*arguments, step=Runner.step, **options):
     if os.path.exists("gate"):
         ctypes.PyDLL(None).open(b"gate", os.O_RDONLY)  # which waits for a writer
-    generate(*arguments)
+        os.remove("gate")
+    return step(*arguments, **options)
 
-stock.generate = stuck_with_the_interpreters_lock
+Runner.step = stuck_with_the_interpreters_lock
 open("pid", "w").write(str(os.getpid()))
 """
 

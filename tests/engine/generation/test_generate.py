@@ -268,7 +268,7 @@ def test_what_cannot_be_fused_is_right_and_says_why(model, fused_calls, caplog, 
     [
         ({"model_type": "gemma2", "hidden_activation": "relu"}, "ReLU"),
         ({"head_dim": 24}, "have size 24"),
-        ({"dtype": torch.float32}, "float32"),
+        pytest.param({"dtype": torch.float32}, "float32", marks=pytest.mark.cuda_sources),
     ],
 )
 def test_other_models_say_why(kernels, caplog, settings, reason):

@@ -1,5 +1,6 @@
 """Compares every step's logits with one forward of the dense fp32 model."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -10,7 +11,7 @@ from hf_exq import ExqConfig
 from hf_exq.engine.calls.forward import CACHE
 from hf_exq.ops.layout import from_kernel, to_kernel
 from tests.engine.models import LIMITS, fused_model, prompts, teacher_forced, traced, use_act_order, worst_error
-from tests.kernels import error, on_hopper
+from tests.kernels import CUDA, error
 from tests.models import dense_twin, load
 
 LLAMA3_ROPE = {
@@ -53,7 +54,7 @@ def test_across_page_edges_and_the_windows_edge(kernels, check, dtype, name):
     check(fused_model(kernels, model_type, dtype, **settings), [13] if dtype == torch.float16 else [13, 4], 24)
 
 
-@on_hopper
+@pytest.mark.parametrize("kernels", ["cpu", "emulated_hopper", CUDA], indirect=True)
 @pytest.mark.usefixtures("small_steps")
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_across_chunk_edges(kernels, check, steps, name):
@@ -67,6 +68,7 @@ def test_other_head_sizes(kernels, check, size):
     check(fused_model(kernels, "qwen3", head_dim=size), [9, 4], 4)
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize(
     "dense", [["k_proj"], ["layers.0.mlp.up_proj", "down_proj"], ["self_attn"], ["layers.1"]], ids=" ".join
 )
@@ -74,8 +76,7 @@ def test_other_head_sizes(kernels, check, size):
 def test_dense_linears_among_the_others(kernels, check, dense):
     model = fused_model(kernels, options=ExqConfig(modules_to_not_convert=dense, calibration=None), attention_bias=True)
     assert any(type(module) is torch.nn.Linear for module in model.model.modules())
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()  # on the CPU they are mapped from the file, unaligned
+    model = copy.deepcopy(model)  # This aligns the file's tensors, as a copy to a GPU does.
     check(model, [5], 3)
     check(model, [30, 2], 3)
 
@@ -93,6 +94,7 @@ def test_a_sliding_model_with_a_cache_that_keeps_everything(kernels, check):
 
 
 @pytest.mark.slow
+@pytest.mark.both_backends
 def test_batch_sizes_share_one_model(kernels, check):
     model = fused_model(kernels)
     for rows in (1, 9, 2, 64, 8, 33, 17, 16):
@@ -104,6 +106,7 @@ def test_a_context_long_enough_to_split(kernels, check):
     check(fused_model(kernels, num_key_value_heads=1, max_position_embeddings=1024), [765], 6)
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize("shared_order", [True, False])
 @pytest.mark.parametrize("lengths", [[7], [7, 3, 5]])
 def test_act_order(kernels, check, shared_order, lengths):
@@ -112,6 +115,7 @@ def test_act_order(kernels, check, shared_order, lengths):
     check(model, lengths, 5)
 
 
+@pytest.mark.both_backends
 def test_linears_of_different_formats(kernels, check):
     model = fused_model(kernels)
     for layer in (model.model.layers[0].self_attn.k_proj, model.model.layers[1].mlp.up_proj):
@@ -156,8 +160,6 @@ def test_one_forward_equals_the_text_in_chunks(kernels, name):
 )
 def test_producers_checkpoints(kernels, check, shared, name):
     model = load(shared / "checkpoints" / name / "model", dtype=torch.float16, device_map=kernels.device)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()  # on the CPU they are mapped from the file, unaligned
     check(model, [9], 4, min_new_tokens=4)
 
 

@@ -1,11 +1,14 @@
 """LoRA on the engine, against PEFT on the dense fp32 model."""
 
+import copy
+
 import pytest
 import torch
 
 from hf_exq import ExqConfig
 from hf_exq.nn.linear import QuantLinear
 from tests.adapters.cases import CASES, CHANGES, MIXED_ROWS, add, two_adapters
+from tests.engine.model.architectures.models import also_emulated
 from tests.engine.models import (
     LIMITS,
     fused_model,
@@ -28,14 +31,13 @@ def check(model, twin, lengths=(6,), **options):
     assert worst_error(output, teacher_forced(twin, inputs, output, **options)) <= LIMITS[model.dtype]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", also_emulated(CASES, "DoRA", "LoRA bias", "k_proj alone", "two active"))
 def test_each_kind_of_adapter(kernels, fused_calls, caplog, case):
     base = fused_model(kernels, mlp_bias=True, intermediate_size=544)
     twin, model = CASES[case](dense_twin(base)), CASES[case](base)
     check(model, twin)
-    if kernels.device.type == "cuda" or case in ("DoRA", "LoRA bias", "rank 13", "k_proj alone", "two active"):
-        for rows in (2, 9, 17):
-            check(model, twin, [2] * rows)
+    for rows in (2, 9, 17):
+        check(model, twin, [2] * rows)
     assert (bool(fused_calls), bool(slow_path_lines(caplog))) == (case not in NOT_FUSED, case in NOT_FUSED)
 
 
@@ -52,7 +54,7 @@ def test_a_change_shows_after_the_graph_was_built(kernels, fused_calls, change, 
     assert len(fused_calls) == 2
 
 
-@pytest.mark.parametrize("repeats", [1, 3, 20])
+@pytest.mark.parametrize("repeats", also_emulated([1, 3, 20], 3))
 def test_each_row_has_its_own_adapter(kernels, fused_calls, repeats):
     base = fused_model(kernels, num_hidden_layers=1)
     twin, model = (two_adapters(each, second={"lora_bias": True}) for each in (dense_twin(base), base))
@@ -85,15 +87,15 @@ def test_long_prompts(kernels, small_steps, options):
     check(model, twin, [40, 7, 13, 3], **options)
 
 
+@pytest.mark.both_backends
 def test_on_dense_linears(kernels, small_steps, caplog):
     base = fused_model(kernels, options=ExqConfig(modules_to_not_convert=["v_proj", "mlp"], calibration=None))
-    for parameter in base.parameters():
-        parameter.data = parameter.data.clone()  # on the CPU they are mapped from the file, unaligned
-    twin, model = add(dense_twin(base)), add(base)
+    twin, model = add(dense_twin(base)), add(copy.deepcopy(base))  # A copy aligns the file's tensors.
     check(model, twin, [20, 3])
     assert not slow_path_lines(caplog)
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize("shared_order", [True, False])
 @pytest.mark.parametrize("upcast", [True, False])
 def test_on_an_act_order_base(kernels, dtype, fused_calls, shared_order, upcast):

@@ -92,8 +92,6 @@ def test_other_kinds_of_adapter_on_dense_linears(kernels, caplog, config):
     base = fused_model(
         kernels, options=ExqConfig(modules_to_not_convert=["down_proj", "self_attn"], calibration=None), head_dim=32
     )
-    for parameter in base.parameters():
-        parameter.data = parameter.data.clone()  # on the CPU they are mapped from the file, unaligned
     model = get_peft_model(base, copy.deepcopy(config)).eval()
     actual = logits(model, use_cache=False)
     with stock_path(model):

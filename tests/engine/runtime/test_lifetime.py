@@ -40,7 +40,9 @@ def kept_runner(model):
     return weakref.ref(*engine_of(model.model).idle)
 
 
-def test_lengths_share_a_graph_and_graphs_are_bounded(model, built, monkeypatch):
+def test_lengths_share_a_graph_and_graphs_are_bounded(kernels, model, built, monkeypatch):
+    monkeypatch.setattr(type(kernels), "decode_buckets", (1, 2, 12))
+    monkeypatch.setattr(type(kernels), "prompt_buckets", (8, 16, 32))
     monkeypatch.setattr(runner, "MAX_GRAPHS", 3)
     for lengths in ([3], [7], [9], [2, 3], [1], [2] * 9, [3] * 10, [9]):
         run(model, lengths)

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from hf_exq import ExqConfig
 from hf_exq.engine.runtime.runner import Runner
@@ -18,13 +17,6 @@ from tests.engine.speculation.forcing import ANSWER, PROMPT, assert_right, force
 from tests.models import dense_model, dense_twin, load, relative_error, save_tokenizer
 from tests.scheduler.greedy import assert_greedy
 from tests.scheduler.running import dispatcher, error_of, job, run, tokens_of, words
-
-
-@pytest.fixture
-def cheap_drafts(monkeypatch):
-    """Makes drafts seem free, so that even a draft model as large as the target is used."""
-    sizes = iter([0, 1] * 100)
-    monkeypatch.setattr(draft_models, "_bytes_read", lambda *_: next(sizes))
 
 
 @pytest.fixture
@@ -189,14 +181,16 @@ def test_the_prediction_layer_survives_a_save_and_drafts_by_its_formula(kernels,
         assert relative_error(logits, expected[start - 2]) < 0.01 and logits[tokens[0]] == logits.max()
 
 
-def test_the_quantize_command_keeps_the_prediction_layer_and_a_cpu_leaves_it_unused(tmp_path, command, caplog):
+def test_the_quantize_command_keeps_the_prediction_layer_and_transformers_loop_leaves_it_unused(
+    tmp_path, command, caplog
+):
     own = save_with_prediction_layer(tmp_path / "dense", "qwen3_5")
     save_tokenizer(tmp_path / "dense")
     command("quantize", tmp_path / "dense", tmp_path / "packed")
     saved = load_file(tmp_path / "packed/model.safetensors")
     assert all(torch.equal(saved[name], each) for name, each in own.items())
     assert "mtp" in (tmp_path / "packed/config.json").read_text()  # as layers that other engines must leave dense
-    model = load(tmp_path / "packed", auto=AutoModelForCausalLM)
+    model = load(tmp_path / "packed", options=ExqConfig(fast_decode=False))
     expected = model.generate(**inputs_of(model), max_new_tokens=3)
     assert torch.equal(model.generate(**inputs_of(model), max_new_tokens=3, use_mtp=True), expected)
     assert "drafts no tokens" in caplog.text

@@ -12,7 +12,6 @@ from hf_exq import ExqConfig
 from hf_exq.calibration.method import calibrate
 from hf_exq.formats import CheckpointError
 from hf_exq.quantize.rounding import round_to_nearest, round_to_nf4
-from tests import emulator
 from tests.loading.files import editing_config, editing_tensors
 from tests.loading.model_types import tiny_model
 from tests.loading.packing import as_awq, as_gptq
@@ -261,10 +260,9 @@ def test_blocks_convert_to_compressed_tensors(gpt_oss, tmp_path):
     assert torch.equal(logits(load(tmp_path / "saved", dtype=torch.float32)), logits(model))
 
 
-def test_calibrations_own_hooks_are_not_reported_as_a_slow_path(dense, tmp_path, monkeypatch, caplog):
+def test_calibrations_own_hooks_are_not_reported_as_a_slow_path(dense, tmp_path, caplog):
     dense.save_pretrained(tmp_path)
     model = load(tmp_path, options=ExqConfig(calibration=None, fast_decode=False), dtype=torch.float16)
-    emulator.install(monkeypatch)
     name, stack = next(each for each in model.named_modules() if each[0].endswith("down_stack"))
     target = torch.randn(stack.experts, stack.out_features, stack.in_features)
     calibrate(model, [ids := torch.arange(4)[None]], {name: target.clone})

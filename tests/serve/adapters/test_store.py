@@ -17,7 +17,7 @@ from hf_exq.scheduler.jobs import End, Sampling
 from hf_exq.serve.adapters.folders import find_adapter
 from hf_exq.serve.adapters.store import FolderStore
 from tests.adapters.cases import add, randomize
-from tests.engine.model.architectures.models import text_model, vision_model, with_images
+from tests.engine.model.architectures.models import also_emulated, text_model, vision_model, with_images
 from tests.models import dense_model, dense_twin
 from tests.scheduler.running import LIMIT, assert_right, dispatcher, error_of, job, run, words
 from tests.scheduler.test_images import error_with_images, image_job
@@ -70,7 +70,7 @@ def edit_weights(adapter, edit):
     save_file(tensors, adapter.folder / WEIGHTS)
 
 
-@pytest.mark.parametrize("case", ["llama", "phi3", "qwen3_5", "gemma4"])
+@pytest.mark.parametrize("case", also_emulated(["llama", "phi3", "qwen3_5", "gemma4"], "llama"))
 def test_adapters_of_every_plain_kind_share_steps_with_the_model(kernels, tmp_path, steps, caplog, case):
     folder = Folder(tmp_path, text_model(kernels, case))
     every, patterns = (
@@ -94,6 +94,7 @@ def test_adapters_of_every_plain_kind_share_steps_with_the_model(kernels, tmp_pa
     folder.assert_right(jobs, results)
 
 
+@pytest.mark.both_backends
 def test_a_load_takes_turns_with_steps_and_builds_no_graph(folder, built, monkeypatch):
     monkeypatch.setattr(loader, "UPLOAD_BYTES", 8192)
     first, second = folder.save("first", r=16), folder.save("second", 1)
