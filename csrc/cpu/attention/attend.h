@@ -144,7 +144,7 @@ class PagedAttention {
       for (int is_value = 0; is_value < 2 && !is_taken; ++is_value) {
         float* const head = key + is_value * size;
         if (slot < tile.past) {
-          prefetch(next.keys[i] + is_value * block.to_values, entry.bytes());
+          prefetch_bytes(next.keys[i] + is_value * block.to_values, entry.bytes());
           entry.dequantize(head, block.keys[i] + is_value * block.to_values);
         } else {
           const int row = tile.row + slot - tile.slot;

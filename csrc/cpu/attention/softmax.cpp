@@ -82,7 +82,7 @@ EXQ_INLINE void sum_along(float* sums, int size, int first, const float (&weight
   const int64_t offset = block.to_values + first * size_of(Dtype);
   int key = 0;
   do {
-    if (next) prefetch(next->keys[key] + offset, Vectors * kLanes * size_of(Dtype));
+    if (next) prefetch_bytes(next->keys[key] + offset, Vectors * kLanes * size_of(Dtype));
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
       const Floats values = load_floats(at(block.keys[key] + offset, Dtype, v * kLanes), Dtype);
@@ -171,7 +171,7 @@ template <int Dtype>
 void widen(float* to, const KeyBlock& block, const KeyBlock& next, int64_t offset, int count, int size) {
   for (int key = 0; key < count; ++key, to += size) {
     const char* const from = block.keys[key] + offset;
-    prefetch(next.keys[key] + offset, size * size_of(Dtype));
+    prefetch_bytes(next.keys[key] + offset, size * size_of(Dtype));
     for (int i = 0; i < size; i += kLanes) store(to + i, load_floats(at(from, Dtype, i), Dtype));
   }
 }

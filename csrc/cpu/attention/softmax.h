@@ -23,11 +23,6 @@ struct KeyBlock {
 
 constexpr int whole_vectors(int count) { return ceil_div(count, kLanes) * kLanes; }
 
-// Brings bytes towards the cache.
-EXQ_INLINE void prefetch(const char* from, int bytes) {
-  for (int i = 0; i < bytes; i += 64) __builtin_prefetch(from + i);
-}
-
 struct HeadShape {
   int key_size, value_size;  // multiples of 16; a value is no wider than a key
   float score_scale, soft_cap;

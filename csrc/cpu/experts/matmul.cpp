@@ -1,7 +1,7 @@
 // Multiplies each choice's row by its own expert's weight, with the bias, the adapters and the gate.
 //
 // A batch is some choices of the same expert, so only chosen experts are read, and each once for all of its rows. A
-// task is the tiles that make 32 outputs, for one batch. Adjacent tasks read adjacent memory.
+// task is the tiles that make a few times 32 outputs, for one batch. Adjacent tasks read adjacent memory.
 #include "cpu/experts/terms.h"
 #include "cpu/matmul/product.h"
 
@@ -35,10 +35,11 @@ EXQ_INLINE Floats gate_of(const ExqGating& gating, Floats gates, Floats ups, int
   return rounded(activate(gating.activation, gates), dtype) * (ups + gating.up_offset);
 }
 
-void multiply_tile(const ExqExpertMatmul& args, const Block& block, ExqExpertBatch batch, int tile) {
+// Writes a tile's outputs, given its first part's.
+void finish_tile(const ExqExpertMatmul& args, const Block& block, ExqExpertBatch batch, int tile,
+                 const TileSums* sums) {
   const int dtype = block.dtype, width = args.weights.tiles * kTile, count = args.outputs - tile * kTile;
-  TileSums sums[kBlockRows], ups[kBlockRows];
-  linear(args, block, batch, 0, tile, sums);
+  TileSums ups[kBlockRows];
   if (args.gated) linear(args, block, batch, 1, tile, ups);
   for (int row = 0; row < batch.rows; ++row) {
     const int64_t first = int64_t(choice_at(args.choices, batch.first + row)) * width + tile * kTile;
@@ -77,7 +78,7 @@ void matmul(Team& team, const WithFormat<ExqExpertMatmul>& given) {
 
   for (int next = 0; next < choices.batch_count;) {
     Staged slab[kSlabRows];
-    int count = 0, staged_rows = 0, rows = 0;
+    int count = 0, staged_rows = 0, rows = 0, most_rows = 1;
     for (; next < choices.batch_count; ++next) {
       const ExqExpertBatch batch = batch_at(choices, next);
       if (!batch.rows) continue;
@@ -86,6 +87,7 @@ void matmul(Team& team, const WithFormat<ExqExpertMatmul>& given) {
                              x_of(batch, 0) == x_of(slab[count - 1].batch, 0);
       if (!is_repeat) staged_rows += batch.rows;
       slab[count++] = {batch, staged_rows - batch.rows, is_repeat}, rows += batch.rows;
+      most_rows = most(most_rows, batch.rows);
     }
     team.share(count, staged_rows * columns, [&](int64_t task, int thread) {
       const Staged& own = slab[task];
@@ -95,9 +97,17 @@ void matmul(Team& team, const WithFormat<ExqExpertMatmul>& given) {
         block_of(own).stage(row, row_values);
       }
     });
-    team.share(count * tiles, rows * columns * tiles * kTile / 4, [&](int64_t task, int) {
-      const Staged& own = slab[task / tiles];
-      multiply_tile(args, block_of(own), own.batch, task % tiles);
+    const int64_t step = args.gated ? units_in_task(count * tiles, most_rows, team.size()) : 1,
+                  tasks = ceil_div(tiles, step);
+    team.share(count * tasks, rows * columns * tiles * kTile / 4, [&](int64_t task, int) {
+      const Staged& own = slab[task / tasks];
+      const Block block = block_of(own);
+      const int first = task % tasks * step, end = least(first + step, tiles);
+      TileSums sums[kBlockRows];
+      for (int tile = first; tile < end; ++tile)
+        linear(args, block, own.batch, 0, tile, sums + (tile - first) * block.rows);
+      for (int tile = first; tile < end; ++tile)
+        finish_tile(args, block, own.batch, tile, sums + (tile - first) * block.rows);
     });
   }
 }

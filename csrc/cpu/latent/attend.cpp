@@ -44,7 +44,7 @@ class LatentAttention {
       for (int i = 0, bytes = halves.entry_bytes; i < block.count; ++i) {
         char* const entry = at(task.scratch, dtype, i * width);
         for (int half = 0; half < 2; ++half) {
-          prefetch(next.keys[i] + half * halves.to_values(), bytes);
+          prefetch_bytes(next.keys[i] + half * halves.to_values(), bytes);
           memcpy(entry + half * bytes, block.keys[i] + half * halves.to_values(), bytes);
         }
         joined.keys[i] = entry;

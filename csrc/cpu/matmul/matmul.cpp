@@ -1,6 +1,6 @@
 // The matmul, with its norm, adapters, gate and residual, and dequantizing.
 //
-// A unit is the tiles that make 32 outputs: two if gated, else one. A task is one unit for one block of rows.
+// A unit is the tiles that make 32 outputs: two if gated, else one. A task is a few units for one block of rows.
 #include "cpu/matmul/expand.h"
 #include "cpu/formats/format.h"
 
@@ -51,27 +51,38 @@ void prefetch_share(const void* arguments, int thread, int threads, int piece) {
   for (int half = 0; half < 2; ++half) prefetch_piece(args.weights, half, first, end, piece);
 }
 
-void multiply_unit(const ExqMatmul& args, const Block& block, int64_t first_row, int unit) {
+// Applies the gate and the residual to one row of a unit, and writes it.
+EXQ_INLINE void finish(const ExqMatmul& args, int64_t row, int unit, const TileSums& sums, const TileSums& ups) {
+  const ExqWeight& part = args.weights.parts[part_of(args, unit)];
+  const int64_t start = row * args.out_stride + part.first_output;
+  const int dtype = args.dtype;
+  for (int i = 0, output = (unit - part.first_tile) * kTile; i < kTile; i += kLanes, output += kLanes) {
+    Floats values = load<Floats>(sums.at + i);
+    if (args.gated) values = rounded(activate(args.activation, values), dtype) * load<Floats>(ups.at + i);
+    if (args.residual) values += read(at(args.residual, dtype, start), dtype, output, part.outputs);
+    write(at(args.out, dtype, start), dtype, output, part.outputs, values);
+  }
+}
+
+// Multiplies `count` units, as `units_in_task` describes.
+void multiply_units(const ExqMatmul& args, const Block& block, int64_t first_row, int first_unit, int count) {
   const ExqWeight* parts = args.weights.parts;
-  const int part = part_of(args, unit);
-  const int tile = unit - parts[part].first_tile, dtype = args.dtype, outputs = parts[part].outputs;
-  const int64_t start = first_row * args.out_stride + parts[part].first_output;
-  for (int row = 0; row < block.rows; ++row)
-    __builtin_prefetch(at(args.out, dtype, start + row * args.out_stride + tile * kTile), 1, 2);
-  if (!args.gated && part < 2 && unit + 1 == parts[part + 1].first_tile && parts[part + 1].outputs)
-    for (int piece = 0; piece <= kPrefetchBytes / kPieceBytes; ++piece)
-      prefetch_piece(args.weights, part + 1, 0, 1, piece);
   TileSums sums[kBlockRows], ups[kBlockRows];
-  linear(args, block, first_row, part, tile, sums);
-  if (args.gated) linear(args, block, first_row, 1, tile, ups);
-  for (int row = 0; row < block.rows; ++row) {
-    const int64_t own = start + row * args.out_stride;
-    for (int i = 0, output = tile * kTile; i < kTile; i += kLanes, output += kLanes) {
-      Floats values = load<Floats>(sums[row].at + i);
-      if (args.gated) values = rounded(activate(args.activation, values), dtype) * load<Floats>(ups[row].at + i);
-      if (args.residual) values += read(at(args.residual, dtype, own), dtype, output, outputs);
-      write(at(args.out, dtype, own), dtype, output, outputs, values);
-    }
+  for (int unit = first_unit; unit < first_unit + count; ++unit) {
+    const int part = part_of(args, unit);
+    if (!args.gated && part < 2 && unit + 1 == parts[part + 1].first_tile && parts[part + 1].outputs)
+      for (int piece = 0; piece <= kPrefetchBytes / kPieceBytes; ++piece)
+        prefetch_piece(args.weights, part + 1, 0, 1, piece);
+    const int tile = unit - parts[part].first_tile;
+    for (int64_t row = first_row; row < first_row + block.rows; ++row)
+      __builtin_prefetch(at(args.out, args.dtype, row * args.out_stride + parts[part].first_output + tile * kTile), 1,
+                         2);
+    linear(args, block, first_row, part, tile, sums + (unit - first_unit) * block.rows);
+  }
+  for (int unit = first_unit; unit < first_unit + count; ++unit) {
+    if (args.gated) linear(args, block, first_row, 1, unit, ups);
+    for (int row = 0; row < block.rows; ++row)
+      finish(args, first_row + row, unit, sums[(unit - first_unit) * block.rows + row], ups[row]);
   }
 }
 
@@ -82,17 +93,19 @@ void multiply_one_row(Team& team, const WithFormat<ExqMatmul>& given) {
   const int64_t row_bytes = Block(*given.format, args.weights, args.inputs, args.dtype, 0).row_bytes();
   const int64_t own_bytes = kPieceBytes * ceil_div(row_bytes + columns * sizeof(float), kPieceBytes);
   const Scratch<char> scratch(team.size() * own_bytes);
-  team.share(args.weights.tiles >> args.gated, columns * args.weights.tiles * kTile / 4,
-             [&given, memory = static_cast<char*>(scratch), own_bytes, row_bytes, &team](int64_t unit, int thread) {
-               const ExqMatmul& args = given.args;
-               const Block block(*given.format, args.weights, args.inputs, args.dtype, 1, memory + thread * own_bytes);
-               if (team.is_first_task(thread)) {
-                 float* const values = reinterpret_cast<float*>(block.memory + row_bytes);
-                 Norm::of(args).apply(values, EXQ_F32, args.x, args.dtype, args.inputs);
-                 block.stage(0, values);
-               }
-               multiply_unit(args, block, 0, unit);
-             });
+  const int units = args.weights.tiles >> args.gated, step = args.gated ? units_in_task(units, 1, team.size()) : 1;
+  const auto run = [&given, &team, memory = static_cast<char*>(scratch), own_bytes, row_bytes, units, step](
+                       int64_t task, int thread) {
+    const ExqMatmul& args = given.args;
+    const Block block(*given.format, args.weights, args.inputs, args.dtype, 1, memory + thread * own_bytes);
+    if (team.is_first_task(thread)) {
+      float* const values = reinterpret_cast<float*>(block.memory + row_bytes);
+      Norm::of(args).apply(values, EXQ_F32, args.x, args.dtype, args.inputs);
+      block.stage(0, values);
+    }
+    multiply_units(args, block, 0, task * step, least<int>(step, units - task * step));
+  };
+  team.share(ceil_div(units, step), columns * args.weights.tiles * kTile / 4, run);
 }
 
 void matmul(Team& team, const WithFormat<ExqMatmul>& given) {
@@ -117,10 +130,12 @@ void matmul(Team& team, const WithFormat<ExqMatmul>& given) {
                            args.inputs);
       block(row / block_rows).stage(row % block_rows, own);
     });
-    team.share(ceil_div(rows, block_rows) * units, rows * columns * args.weights.tiles * kTile / 4,
-               [&](int64_t task, int) {
-                 multiply_unit(args, block(task / units), first + task / units * block_rows, task % units);
-               });
+    const int64_t step = args.gated ? units_in_task(units, least(rows, block_rows), team.size()) : 1;
+    const int64_t tasks = ceil_div(units, step);
+    team.share(ceil_div(rows, block_rows) * tasks, rows * columns * units * kTile / 4, [&](int64_t task, int) {
+      const int64_t index = task / tasks, unit = task % tasks * step;
+      multiply_units(args, block(index), first + index * block_rows, unit, least(step, units - unit));
+    });
   }
 }
 

@@ -51,6 +51,12 @@ class Block {
   char* const memory;
 };
 
+// Returns how many of a gated matmul's `units` a task takes. It reads all their gates before their ups, as the
+// processor's prefetching starts anew at each jump. Each thread still gets several tasks, so that all end together.
+inline int units_in_task(int64_t units, int64_t rows, int threads) {
+  return most<int64_t>(1, least(least<int64_t>(8, kBlockRows / rows), units / (6 * threads)));
+}
+
 // Writes `count` outputs' weights from `first` on, which lie in one tile, as rows of 128 * stages floats.
 void dequantize_outputs(const Format& format, const ExqWeights& weights, const void* records, int first, int count,
                         float* out);

@@ -9,10 +9,6 @@ namespace exq {
 
 enum Error { kNoError, kOutOfMemory };
 
-inline void prefetch_bytes(const void* first, int64_t count) {
-  for (int64_t byte = 0; byte < count; byte += 64) __builtin_prefetch(static_cast<const char*>(first) + byte);
-}
-
 // Uninitialised scratch, aligned to a cache line. Only the thread that leads may make one, and not within a task.
 template <class T>
 class Scratch {

@@ -91,7 +91,7 @@ void score_groups(uint32_t* scores, const ExqIndex& index, int64_t row, int firs
   const Past past = {index, token.table};
   const auto pooled = [&](int group) { return past.pooled(token.first + (group + 1) * index.choice.group_tokens - 1); };
   for (int group = first; group < end; ++group) {
-    if (group + kGroupsAhead < end) prefetch(pooled(group + kGroupsAhead), past.key_bytes());
+    if (group + kGroupsAhead < end) prefetch_bytes(pooled(group + kGroupsAhead), past.key_bytes());
     const char* const key = pooled(group);
     float score = 0;
     for (int head = 0; head < heads; head += 4) {

@@ -29,6 +29,11 @@ EXQ_INLINE char* at(const void* tensor, int dtype, int64_t index) {
   return const_cast<char*>(static_cast<const char*>(tensor)) + index * size_of(dtype);
 }
 
+EXQ_INLINE void prefetch_bytes(const void* first, int64_t count) {
+  for (int64_t byte = 0; byte < count; byte += 64) __builtin_prefetch(static_cast<const char*>(first) + byte);
+  asm volatile("");  // GCC drops calls of a function that only prefetches.
+}
+
 // Rounds to nearest even. A NaN is handled apart, as its rounding could carry into its sign.
 EXQ_INLINE Words to_bf16(Floats values) {
   const Words bits = Words(values), is_nan = Words(values != values);
