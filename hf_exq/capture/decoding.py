@@ -106,8 +106,10 @@ class _Decoding:
 
     def _begin(self, inputs: Inputs) -> None:
         model, ids = self._model, inputs.get("input_ids")
+        if (kernels := library.find_cuda(model.device if ids is None else ids.device)) is None:
+            raise Unsupported(f"the engine has no description of {model.config.model_type}, and only a GPU has graphs")
         require_mirrorable(inputs.get(CACHE))
-        if ids is None or ids.shape[1:] != (1,) or (kernels := library.find_cuda(ids.device)) is None:
+        if ids is None or ids.shape[1:] != (1,):
             raise Unsupported("a step is not one token for each row")
         if not is_plain_inference(ids) or cuda.Recorder.is_capturing():
             raise Unsupported("the call is being traced or captured")

@@ -1,7 +1,7 @@
 // Stages activations, and multiplies them by a tile.
 //
 // 16-bit activations become int16, with a power of two as the scale of each span of each row. That is exact for bf16
-// values down to 1/128 of the span's largest, and for fp16 down to 1/16. Smaller ones move by at most 2^-15 of it. The
+// values down to 1/128 of the span's largest, and for fp16 down to 1/16. Smaller ones move by at most 2^-14 of it. The
 // weights' levels are integers too, so a span's sum is exact.
 #include "cpu/formats/format.h"
 

@@ -134,6 +134,8 @@ class Decoder:
         for each in {*self.partition_kernels, self.norm_kernels}:
             if self.dtype not in each.dtypes:
                 raise Unsupported(f"the model is {self.dtype}; load it with dtype={each.dtypes[-1]}")
+        if len({type(each) for each in (*self.partition_kernels, self.norm_kernels)}) > 1:
+            raise Unsupported("some of the model's layers are on the CPU, and others on a GPU")
         if self.is_spread and not all(
             is_only_placed(body.layers[partition.layers[0]]) for partition in self.partitions
         ):
