@@ -54,7 +54,7 @@ VARIANTS = {
 def sharing_everything(team: bytes) -> bytes:
     """Changes team.h so that even a tiny model's tasks are shared, and no thread takes all before the others wake."""
     team, thresholds = re.subn(rb"(kFewWhen\w+) = [^,;]+", rb"\1 = 0", team)
-    team, calls = re.subn(rb"\+\+ended\b", rb"sched_yield(), \g<0>", team)
+    team, calls = re.subn(rb"\+\+ended\b", rb"void(ended || sched_yield()), \g<0>", team)
     if not (thresholds and calls):
         raise LookupError("csrc/cpu/runtime/team.h has changed. Adapt `sharing_everything` to it.")
     return team
