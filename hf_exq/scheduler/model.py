@@ -100,4 +100,6 @@ class EngineModel(BoundModel):
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """Returns fp32 logits, which the caller may overwrite."""
-        return self.outer.logits(hidden[None])[0].float().contiguous()
+        logits = self.outer.logits(hidden[None])[0]
+        with self.kernels.between_steps():
+            return logits.float().contiguous()

@@ -30,4 +30,6 @@ void exq_graph_destroy(ExqGraph* graph) {
   delete graph;
 }
 
+EXQ_API int exq_is_crowded() { return Crowding::own().leaves_out(); }
+
 const char* exq_error_text(int error) { return error == kOutOfMemory ? "out of memory" : "no error"; }

@@ -13,7 +13,7 @@
 
 #include <atomic>
 
-#include "cpu/vector/values.h"
+#include "cpu/runtime/crowding.h"
 
 // On the CPU, an ExqQueue's `stream` points to this. hf_exq/ops/launch/cpu.py mirrors it.
 struct ExqThreads {
@@ -37,7 +37,8 @@ class Team {
   static constexpr int kMaxThreads = 128;
 
   explicit Team(const ExqThreads& threads)
-      : parallel_(threads.parallel), size_(least<int>(threads.count, kMaxThreads)) {}
+      : parallel_(threads.parallel),
+        size_(Crowding::own().threads(least<int>(threads.count, kMaxThreads), seconds_on(CLOCK_MONOTONIC))) {}
 
   // For scratch, and for the size of tasks. No result may depend on it.
   int size() const { return size_; }
@@ -88,6 +89,7 @@ class Team {
     std::atomic<uint64_t> tasks;
     Job job;       // It comes in the same cache line, as each line takes long to reach another core.
     int64_t done;  // how many tasks its own thread has done
+    double lost;   // the seconds for which that thread had no core
   };
 
   static bool has_task(uint64_t tasks) { return uint32_t(tasks) != tasks >> 32; }
@@ -113,13 +115,20 @@ class Team {
     const pthread_t leader = pthread_self();
     std::atomic<int> arrivals{0};
     for (int thread = 0; thread < size_; ++thread) shares_[thread].tasks.store(0, std::memory_order_relaxed);
+    const double start = seconds_on(CLOCK_MONOTONIC);
     auto take_part = [&] {
-      if (!pthread_equal(pthread_self(), leader)) return follow(++arrivals, float_mode);
-      body(data);
-      is_gathered_ = false;
+      const int thread = pthread_equal(pthread_self(), leader) ? 0 : ++arrivals;
+      const double used = seconds_on(CLOCK_THREAD_CPUTIME_ID);
+      if (thread) follow(thread, float_mode);
+      else body(data), is_gathered_ = false;
+      shares_[thread].lost = seconds_on(CLOCK_MONOTONIC) - start - (seconds_on(CLOCK_THREAD_CPUTIME_ID) - used);
     };
     is_gathered_ = true;
     parallel_([](void* part) { (*static_cast<decltype(take_part)*>(part))(); }, &take_part, size_, 0);
+    double lost = 0;
+    for (int thread = 0; thread <= arrivals; ++thread) lost = most(lost, shares_[thread].lost);
+    const double end = seconds_on(CLOCK_MONOTONIC);
+    Crowding::own().record(size_, end - start, lost, end);
   }
 
   __attribute__((noinline)) void lead(const Job& job, int64_t tasks) {

@@ -59,8 +59,9 @@ def _loop(request: Request, stepper: Stepper, sample: Sampler, logits: torch.Ten
     max_length = request.criteria.max_length or torch.inf
 
     while True:
-        logits = logits[:, -1].to(sequences.device, torch.float32, copy=True)
-        sampled, processed = sample(sequences, logits)
+        with sample.kernels.between_steps():
+            logits = logits[:, -1].to(sequences.device, torch.float32, copy=True)
+            sampled, processed = sample(sequences, logits)
         tokens = sampled if pad is None else torch.where(finished, pad, sampled)
         fed = tokens if can_embed_pad else sampled
         room = max_length - sequences.shape[1] - 2

@@ -23,7 +23,7 @@ class Sampler:
     """Runs transformers' logits processors, but replaces the commonest ones with kernels that need fewer launches."""
 
     def __init__(self, request: Request, kernels: Library) -> None:
-        config, self._kernels = request.config, kernels
+        config, self.kernels = request.config, kernels
         self._samples = config.do_sample
         self._failed = torch.zeros(1, dtype=torch.int32, device=kernels.device)
         self._filters: Filters | None = None
@@ -37,12 +37,12 @@ class Sampler:
         """Returns the tokens, and the scores that the processors gave."""
         scores = self._process(input_ids, logits)
         if self._filters is not None:
-            return sample(Queue(self._kernels), self._for_kernel(scores), self._filters, self._failed), scores
+            return sample(Queue(self.kernels), self._for_kernel(scores), self._filters, self._failed), scores
         if self._samples:
             return torch.multinomial(scores.softmax(dim=-1), num_samples=1).squeeze(1), scores
-        if (scores.device, scores.dtype) != (self._kernels.device, torch.float32):
+        if (scores.device, scores.dtype) != (self.kernels.device, torch.float32):
             return scores.argmax(dim=-1), scores
-        return argmax(Queue(self._kernels), self._for_kernel(scores)), scores
+        return argmax(Queue(self.kernels), self._for_kernel(scores)), scores
 
     def _process(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """Uses transformers' list only once, since its check of each processor's signature can take 0.4 ms."""
@@ -58,7 +58,7 @@ class Sampler:
             raise ValueError(
                 f"A logits processor returned scores of shape {tuple(scores.shape)}, not [batch, vocabulary]."
             )
-        scores = scores.to(self._kernels.device, torch.float32)
+        scores = scores.to(self.kernels.device, torch.float32)
         return scores if scores.stride(1) == 1 else scores.contiguous()
 
     def raise_if_failed(self) -> None:

@@ -3,6 +3,7 @@
 import abc
 import ctypes
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +58,10 @@ class Library(abc.ABC):
 
     def _on_device(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> int:
         return function(*arguments)
+
+    def between_steps(self) -> AbstractContextManager[None]:
+        """Returns the context for torch's small operators between two steps, such as those on logits."""
+        return nullcontext()
 
     @abc.abstractmethod
     def upload(self, data: bytes, to: torch.Tensor | None = None, stream: Any = None) -> torch.Tensor:

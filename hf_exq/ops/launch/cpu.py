@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -53,8 +54,8 @@ class CpuLibrary(Library):
         super().__init__(torch.device("cpu"), lambda name: cpu_build.library_path(target, name, sources), sources.homes)
         self._served_by = sources.served_by
         # A library's handle also finds what its dependencies export, so this is the runtime that torch uses.
-        parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0)
-        self._parallel = ctypes.cast(parallel, ctypes.c_void_p).value
+        self._openmp = ctypes.CDLL(torch._C.__file__)
+        self._parallel = ctypes.cast(getattr(self._openmp, "GOMP_parallel", 0), ctypes.c_void_p).value
         self._threads: dict[int, _Threads] = {}
 
     def _bind(self, name: str) -> Callable[..., int]:
@@ -64,6 +65,19 @@ class CpuLibrary(Library):
             return self._function(self._served_by.get(name, name), arguments)
         kernel, format = self._function(self._served_by.get(job, job), arguments), self._function(f"exq_format{suffix}")
         return lambda queue, described: kernel(queue, described, format)
+
+    def between_steps(self) -> AbstractContextManager[None]:
+        """While other processes compete for the cores, torch's operators would wait for a thread that has none."""
+        return self._alone() if self.functions.exq_is_crowded() else super().between_steps()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        threads = torch.get_num_threads()
+        self._openmp.omp_set_num_threads(1)  # Unlike torch's function, it changes only this thread's setting.
+        try:
+            yield
+        finally:
+            self._openmp.omp_set_num_threads(threads)
 
     def upload(self, data: bytes, to: torch.Tensor | None = None, stream: Any = None) -> torch.Tensor:
         to = torch.empty(len(data), dtype=torch.uint8, device=self.device) if to is None else to
