@@ -5,7 +5,7 @@
     python -m tests.ops.cpu.variants thread                   # ThreadSanitizer
     python -m tests.ops.cpu.variants clang tests/ops -k mamba # Any further arguments are pytest's.
 
-With no further arguments it runs `TESTS`, which reach every library and every weight format.
+It runs each test that has a case for the CPU backend. Those reach every library and every weight format.
 ATEN_CPU_CAPABILITY=avx2 chooses that instruction set over AVX-512.
 """
 
@@ -27,12 +27,6 @@ from hf_exq.build import cpu_build
 THREADS = 3
 PARALLEL = Path(__file__).with_name("parallel.cpp")
 WARNINGS = ("-Wall", "-Werror")
-_MODELS = "tests/engine/model/architectures"
-TESTS = [
-    "tests/engine/step",
-    *(f"tests/ops/{each}" for each in ("linear", "attention", "experts", "test_mapped.py", "test_sample.py")),
-    *(f"{_MODELS}/test_{each}.py" for each in ("mamba", "recurrent_states", "streams", "latents", "mixtures", "text")),
-]
 
 
 class Variant(NamedTuple):
@@ -130,7 +124,7 @@ def main(name: str, *arguments: str) -> int:
         os.execve(sys.executable, [sys.executable, "-m", __spec__.name, name, *arguments], os.environ | environment)
     os.environ.pop("LD_PRELOAD", None)  # The compiler needs no sanitizer.
     # A sanitizer ends the process, so its report must not be captured.
-    return pytest.main(["--capture=sys", *(arguments or TESTS)], [_Plugin(name)])
+    return pytest.main(["--capture=sys", *arguments], [_Plugin(name)])
 
 
 if __name__ == "__main__":
