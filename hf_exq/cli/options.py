@@ -11,7 +11,7 @@ _SHORT_NAMES = {"fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp32"
 def add_dtype(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype", type=lambda name: _SHORT_NAMES.get(name, name), choices=_DTYPES, default="auto",
-        help="the type of activations and dense weights; auto takes the checkpoint's, if the GPU runs it",
+        help="the type of activations and dense weights; auto takes the checkpoint's, if the device runs it",
     )  # fmt: skip
 
 

@@ -6,16 +6,29 @@ from array import array
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+GPU_BATCH_SIZE, GPU_STEP_TOKENS = 256, 2048
+# On a CPU a row costs no less in a step larger than this, which would only keep answers and new requests waiting.
+CPU_BATCH_SIZE = CPU_ROWS = 64
+
 
 class SchedulerLimits(NamedTuple):
-    batch_size: int = 256  # the most sequences in a step
-    step_tokens: int = 2048
-    kv_bytes: int | None = None  # By default the KV cache may take most of the free memory.
+    """A size of 0 stands for the device's default."""
+
+    batch_size: int = 0  # the most sequences in a step
+    step_tokens: int = 0
+    kv_bytes: int | None = None  # By default the KV cache may take a share of the free memory.
     kv_bits: int = 16
     reuses_prefixes: bool = True
     # Prefixes are reused in whole steps of this many tokens. With small steps, a client could learn another's prompt
     # token by token, from `cached_tokens` or from the time that an answer takes.
     reuse_step: int = 32
+    tokens_beside_answers: int = 0  # the most tokens of prompts in a step that running answers wait for
+
+    def with_defaults(self, is_cpu: bool) -> "SchedulerLimits":
+        batch_size = self.batch_size or (CPU_BATCH_SIZE if is_cpu else GPU_BATCH_SIZE)
+        step_tokens = self.step_tokens or (batch_size + 3 * CPU_ROWS if is_cpu else GPU_STEP_TOKENS)
+        beside = self.tokens_beside_answers or (CPU_ROWS if is_cpu and not self.step_tokens else step_tokens)
+        return self._replace(batch_size=batch_size, step_tokens=step_tokens, tokens_beside_answers=beside)
 
 
 class SchedulerStats(NamedTuple):

@@ -13,7 +13,7 @@ from hf_exq.nn.stock import Unsupported
 from hf_exq.ops.attention.long_runs import CHUNK_TOKENS
 from hf_exq.scheduler.context import context_length
 from hf_exq.scheduler.drafting import prompt_lookup
-from hf_exq.scheduler.jobs import Job, Sampling, SchedulerLimits
+from hf_exq.scheduler.jobs import GPU_BATCH_SIZE, Job, Sampling, SchedulerLimits
 from hf_exq.scheduler.memory import default_budget, free_bytes
 from hf_exq.scheduler.model import EngineModel
 from hf_exq.scheduler.scheduler import Scheduler
@@ -31,7 +31,7 @@ def _limits(model: EngineModel, sizes: Any) -> SchedulerLimits:
         budget = (tokens // model.format.page_tokens + 1) * sum(model.format.page_bytes)
         budget += 2 * given["num_blocks"] * model.format.state_bytes
     step_tokens = min(given.get("max_batch_tokens", CHUNK_TOKENS), CHUNK_TOKENS)
-    batch_size = min(given.get("max_requests_per_batch", SchedulerLimits().batch_size), step_tokens)
+    batch_size = min(given.get("max_requests_per_batch", GPU_BATCH_SIZE), step_tokens)
     reuses_prefixes = given.get("allow_block_sharing", True)
     # There is only one client, so prefixes may be reused token by token.
     return SchedulerLimits(batch_size, step_tokens, budget, reuses_prefixes=reuses_prefixes, reuse_step=1)

@@ -48,10 +48,15 @@ def _describe(error: Exception) -> str:
     return "Out of memory." if isinstance(error, torch.OutOfMemoryError) else f"{type(error).__name__}: {error}"
 
 
+def _is_answering(task: Task) -> bool:
+    return task.uncomputed == 1 and (task.drawn is not None or task.job.answered > 0)
+
+
 class Scheduler:
     """Runs jobs together on the engine. Only one thread may call it, under `torch.no_grad()`."""
 
     def __init__(self, model: EngineModel, runner: Runner, limits: SchedulerLimits, drafting: Drafting | None) -> None:
+        limits = limits.with_defaults(model.kernels.limits.is_cpu)
         self._model, self._runner, self._limits, self._drafting = model, runner, limits, drafting
         self._kv, self._tower = KvBudget(model.format, limits.step_tokens), Tower(model)
         self.prefixes = PrefixCache(model.format, limits.reuse_step)
@@ -207,7 +212,9 @@ class Scheduler:
         alone = self._suspects.pop(0) if self._suspects else None
         scheduled, room, preemptions = [], self._limits.step_tokens - len(self._running), self._preemptions
         index, last_prompt, self._has_images = 0, None, False
-        beyond_graphs = max(0, self._limits.step_tokens - GRAPH_TOKENS) if self._model.slots else 0
+        if room > self._limits.tokens_beside_answers and any(map(_is_answering, self._running)):
+            room = self._limits.tokens_beside_answers
+        beyond_graphs = max(0, room + len(self._running) - GRAPH_TOKENS) if self._model.slots else 0
         while index < len(self._running) or (
             room > 0 and alone is None and preemptions == self._preemptions and self._admit(last_prompt)
         ):

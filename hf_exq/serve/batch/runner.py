@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tqdm.auto import tqdm
 
 from hf_exq.scheduler.dispatcher import Dispatcher, Inbox
-from hf_exq.scheduler.jobs import Job, SchedulerLimits, Update
+from hf_exq.scheduler.jobs import GPU_BATCH_SIZE, Job, SchedulerLimits, Update
 from hf_exq.serve.api.replies import ChatReply, CompletionReply, Reply
 from hf_exq.serve.batch.lines import IDS, Line, fields_of, request_of
 from hf_exq.serve.batch.results import Results
@@ -20,7 +20,7 @@ from hf_exq.serve.protocol.errors import ApiError
 from hf_exq.serve.protocol.validation import validated
 from hf_exq.serve.text.constraints import ConstraintFactory
 
-JOBS_AHEAD = 2 * SchedulerLimits().batch_size  # the most unfinished jobs before no new line is started
+JOBS_AHEAD = 2 * GPU_BATCH_SIZE  # the most unfinished jobs before no new line is started
 LINES_AHEAD = 8192  # how far to run ahead of the last result written, and so the most lines that a kill loses
 LINES_AT_ONCE = 16  # the most lines to tokenize between two steps
 
