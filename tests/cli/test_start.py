@@ -30,3 +30,17 @@ def test_doctor_reports_a_torch_that_does_not_import():
     done = run("import sys; sys.modules['torch'] = None; from hf_exq.cli import main; sys.exit(main(['doctor']))")
     assert (done.returncode, done.stderr) == (1, "")
     assert "\nCompiler " in done.stdout and "torch does not import" in done.stdout
+
+
+def test_only_a_first_import_is_hidden_from_the_garbage_collector():
+    script = """
+import gc, sys
+from hf_exq.cli.imports import uncollected
+for _ in range(2):
+    gc.unfreeze()
+    with uncollected():
+        print(gc.isenabled(), end=" ")
+        sys.modules["torch"] = sys
+    print(gc.isenabled(), gc.get_freeze_count() > 0)
+"""
+    assert run(script).stdout == "False True True\nTrue True False\n"

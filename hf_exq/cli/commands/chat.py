@@ -2,6 +2,7 @@
 
 import argparse
 
+from hf_exq.cli.imports import uncollected
 from hf_exq.cli.options import add_answering, add_model
 from hf_exq.cli.prompting import Prompting, add_prompting
 
@@ -13,14 +14,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from hf_exq.cli.commands.conversation import Conversation, converse
-    from hf_exq.cli.inputs import read_draft, read_inputs
-    from hf_exq.cli.loading import load_draft, load_model
-    from hf_exq.cli.served import build_catalog
-    from hf_exq.scheduler.dispatcher import Dispatcher
-    from hf_exq.scheduler.jobs import SchedulerLimits
-    from hf_exq.serve.catalog import ModelInfo
-    from hf_exq.serve.job_builder import JobBuilder
+    with uncollected():
+        from hf_exq.cli.commands.conversation import Conversation, converse
+        from hf_exq.cli.inputs import read_draft, read_inputs
+        from hf_exq.cli.loading import load_draft, load_model
+        from hf_exq.cli.served import build_catalog
+        from hf_exq.scheduler.dispatcher import Dispatcher
+        from hf_exq.scheduler.jobs import SchedulerLimits
+        from hf_exq.serve.catalog import ModelInfo
+        from hf_exq.serve.job_builder import JobBuilder
 
     inputs = read_inputs(arguments.model, arguments.adapter, arguments.dtype, generating=True)
     inputs.check_generates("chat", decoder_only=True)

@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+from hf_exq.cli.imports import uncollected
 from hf_exq.cli.options import add_answering, add_model
 from hf_exq.cli.prompting import Prompting, add_prompting
 
@@ -28,13 +29,14 @@ def run(arguments: argparse.Namespace) -> int:
     if given not in ({"prompt"}, {"prompt", "image"}, {"input", "output"}):
         arguments.usage_error("give a PROMPT, with any --image, or else --input and --output")
 
-    import torch
-    from transformers import TextStreamer
+    with uncollected():
+        import torch
+        from transformers import TextStreamer
 
-    from hf_exq.cli.images import encode_with_images
-    from hf_exq.cli.inputs import read_draft, read_inputs
-    from hf_exq.cli.loading import load_draft, load_model
-    from hf_exq.scheduler.settings import token_set
+        from hf_exq.cli.images import encode_with_images
+        from hf_exq.cli.inputs import read_draft, read_inputs
+        from hf_exq.cli.loading import load_draft, load_model
+        from hf_exq.scheduler.settings import token_set
 
     inputs = read_inputs(arguments.model, arguments.adapter, arguments.dtype, generating=True)
     inputs.check_generates("generate")

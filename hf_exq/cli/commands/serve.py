@@ -10,9 +10,11 @@ import socket
 from functools import partial
 from pathlib import Path
 
+from hf_exq.cli.imports import uncollected
 from hf_exq.cli.options import add_draft, add_model, add_tool_format, positive
 from hf_exq.disk.scratch import scratch_folder
 from hf_exq.log import warn_once
+from hf_exq.scheduler.jobs import CPU_BATCH_SIZE, GPU_BATCH_SIZE, SchedulerLimits
 from hf_exq.serve.api.access import ANY, Access, host_name, is_loopback
 from hf_exq.serve.process.launch import model_process
 from hf_exq.serve.protocol.limits import STALL_SECONDS
@@ -83,8 +85,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an origin whose pages may call the server, such as http://localhost:3000; may be repeated",
     )  # fmt: skip
     add("--kv-bits", type=int, choices=(16, 8, 4), default=16, help="bits of the KV cache; default: %(default)s")
-    add("--kv-memory", type=_gibibytes, metavar="GIB", help="the KV cache's limit; default: most free memory")
-    add("--max-batch-size", type=batch_size, default=256, metavar="N", help="sequences at once; default: %(default)s")
+    add(
+        "--kv-memory", type=_gibibytes, metavar="GIB",
+        help="the KV cache's limit; default: most of a GPU's free memory, or a quarter of the free RAM",
+    )  # fmt: skip
+    add(
+        "--max-batch-size", type=batch_size, default=0, metavar="N",
+        help=f"sequences at once; default: {GPU_BATCH_SIZE} on a GPU, and {CPU_BATCH_SIZE} on a CPU",
+    )  # fmt: skip
     add(
         "--no-speculate", dest="speculate", action="store_false",
         help="never draft tokens with the checkpoint's prediction layer or from a request's own text",
@@ -137,10 +145,10 @@ def run(arguments: argparse.Namespace) -> int:
         scratch_folder() as scratch,  # The model's process gets killed, so this one removes its offloaded layers.
         model_process() as pipe,
     ):
-        from hf_exq.cli import served
-        from hf_exq.cli.inputs import read_draft, read_inputs
-        from hf_exq.scheduler.jobs import SchedulerLimits
-        from hf_exq.serve.process.worker import Setup
+        with uncollected():
+            from hf_exq.cli import served
+            from hf_exq.cli.inputs import read_draft, read_inputs
+            from hf_exq.serve.process.worker import Setup
 
         name, (bare, named) = arguments.served_model_name or arguments.model, served.split_adapters(arguments.adapter)
         inputs = read_inputs(arguments.model, bare, arguments.dtype, generating=True)
