@@ -11,7 +11,7 @@ from hf_exq.ops.linear.op import dense_linear
 from hf_exq.ops.training.loss import LogitRule
 
 # These vision models do nothing to a new text token or its logits, and may hold a text model of any family.
-VISION_MODELS = {"llava": "Llava", "mistral3": "Mistral3"}
+VISION_MODELS = {"idefics3": "Idefics3", "llava": "Llava", "mistral3": "Mistral3"}
 
 
 def body_of(model: Any) -> Any:
