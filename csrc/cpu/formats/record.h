@@ -21,13 +21,15 @@ EXQ_INLINE void prefetch_lines(const char* first) {
   for (int line = 0; line < Lines; ++line) __builtin_prefetch(first + 64 * line);
 }
 
-// A strip's codes in one run. With `IsWhole` all four quarters will be read, which takes fewer instructions.
-template <bool IsWhole>
+// A strip's codes in one run. If it `ReadsAll` four quarters, the widest vectors load them in fewer instructions.
+template <bool ReadsAll>
 class Run {
+  static constexpr bool kIsWhole = ReadsAll && kLanes == 16;
+
  public:
   EXQ_INLINE Run(const char* codes, int64_t ahead) : codes_(codes), upcoming_(codes + ahead) {
     asm("" : "+r"(upcoming_));  // Otherwise GCC keeps each line's offset in a register of its own.
-    if constexpr (IsWhole)
+    if constexpr (kIsWhole)
       load_quarters(codes, 2 * kQuadBytes, even_), load_quarters(codes + kQuadBytes, 2 * kQuadBytes, odd_);
   }
 
@@ -35,8 +37,8 @@ class Run {
   EXQ_INLINE void read(unsigned quarter, Words& even, Words& odd) const {
     if (kStripBytes >= 256 || quarter % 2 == 0)
       prefetch_lines<most(1, kStripBytes / 256)>(upcoming_ + kStripBytes / 4 * quarter);
-    even = IsWhole ? even_[quarter] : load_pieces(codes_ + 16 * quarter, 2 * kQuadBytes);
-    odd = IsWhole ? odd_[quarter] : load_pieces(codes_ + 16 * quarter + kQuadBytes, 2 * kQuadBytes);
+    even = kIsWhole ? even_[quarter] : load_pieces(codes_ + 16 * quarter, 2 * kQuadBytes);
+    odd = kIsWhole ? odd_[quarter] : load_pieces(codes_ + 16 * quarter + kQuadBytes, 2 * kQuadBytes);
   }
 
   // Reads eight columns of 4-bit codes, in the columns' order.

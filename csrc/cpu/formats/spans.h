@@ -100,6 +100,21 @@ EXQ_INLINE SpanSums<Rows> sums_by_pairs(const Span& span, const int16_t* x) {
   return sums;
 }
 
+// The same for one row and 4-bit codes. It leaves two of each four nibbles joined, and takes the sums apart instead.
+template <class Span>
+EXQ_INLINE SpanSums<1> sums_by_nibbles(const Span& span, const int16_t* x) {
+  PairSums first_even, first_byte, second_byte, second_odd;  // A byte is even + 16 * odd.
+  span.template for_each_quad<true>([&](size_t first, int offset, Words word, Words) EXQ_INLINED {
+    const Shorts codes = Shorts(word);
+    const Words pair = Words{} + load<uint32_t>(x + first + offset),
+                next = Words{} + load<uint32_t>(x + first + offset + 2);
+    first_even.add(Words(codes & 15), pair), first_byte.add(Words(codes & 0xff), pair);
+    second_byte.add(Words(codes >> 8), next), second_odd.add(Words(codes >> 12), next);
+  });
+  const Ints even = first_even.total(), odd = second_odd.total();
+  return {{even + second_byte.total() - 16 * odd}, {odd + ((first_byte.total() - even) >> 4)}};
+}
+
 #ifdef EXQ_HAS_QUADS
 constexpr bool kMultipliesQuads = true;
 
@@ -140,6 +155,7 @@ EXQ_INLINE void add_integer_span(const Record& record, const Span& span, const i
                                  Strip* totals) {
   SpanSums<Rows> own;
   if constexpr (kMultipliesQuads && Span::kQuadBits > 0) own = sums_by_quads<Rows>(span, x);
+  else if constexpr (Rows == 1 && Span::kQuadBits == 4) own = sums_by_nibbles(span, x);
   else own = sums_by_pairs<Rows>(span, x);
   const Strip scales = pair_scales(span);
 #pragma GCC unroll 4
