@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from hf_exq.calibration.own_text import ROWS, Budget
 from hf_exq.calibration.texts import BATCH_TOKENS
+from hf_exq.nn.stock import residual_streams
 
 MOST_BATCH_TOKENS, MOST_ROWS = 16384, 128
 WIDEST_MLP = 8  # times the hidden size
@@ -45,7 +46,7 @@ class Room(NamedTuple):
         rows = memory.free // 2 // (4 * layers * keys * budget.length)
         batch_tokens = memory.spare // 2 // (ACTIVATION_BYTES * WIDEST_MLP * hidden)
         fitted = _doubled(1, min(rows, MOST_ROWS)), _doubled(BATCH_TOKENS, min(batch_tokens, MOST_BATCH_TOKENS))
-        streams = getattr(config, "hc_count", 1)  # Qwen4's residual is that much wider.
+        streams = residual_streams(config)
         state_bytes = 4 * budget.tokens * hidden * streams
         return cls(*fitted, memory.spare // 2 > 2 * state_bytes, memory.to_park)
 

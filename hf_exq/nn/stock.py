@@ -163,3 +163,8 @@ def _require_own_code(module: Any, with_calls: bool) -> None:
     for name in code.methods & attributes.keys():
         if name != "forward" or not ((forward := _own_forward(module)) is None or _is_hub_kernel(forward)):
             raise Replaced(f"the {name} of a {type(module).__name__} was replaced")
+
+
+def residual_streams(config: Any) -> int:
+    """Returns how many residual streams a text model has. Qwen4 has four."""
+    return getattr(config, "hc_count", 1)

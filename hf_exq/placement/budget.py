@@ -25,6 +25,7 @@ from hf_exq.loading.plan import Plan
 from hf_exq.log import warn_once
 from hf_exq.nn.embedding import QuantEmbedding
 from hf_exq.nn.experts.stack import ExpertStack
+from hf_exq.nn.stock import residual_streams
 from hf_exq.ops.experts.layout import run_length
 from hf_exq.ops.launch import memory
 from hf_exq.quantize.rounding import CHUNK_ELEMENTS
@@ -108,7 +109,7 @@ class MemoryBudget:
         found, gpus = [], set(devices.values())
         for device in gpus:
             names = [name for name, own in devices.items() if own == device]
-            free = min(memory.free_bytes(device), memory.allowed_bytes(device))
+            free = memory.allowed_of(memory.free_bytes(device), device)
             if self.max_memory and device.index in self.limits:
                 free = min(free, self.limits[device.index] - torch.cuda.memory_allocated(device))
             spare = free - self._solver_bytes(names, device.index) - self._dense_block_bytes(names, device.index)
@@ -242,7 +243,7 @@ class MemoryBudget:
         stacks = 3 * max((count * self._stored_bytes(name) for name, count in self.experts.items()), default=0)
         routed = [min(count, USUAL_TOP_K) * self.shapes[name][0] for name, count in self.experts.items()]
         if self.is_by_block:  # These are two streams of the width that most layers read, and one mixture's rows.
-            width = Counter(widths).most_common(1)[0][0] * getattr(self.model.config.get_text_config(), "hc_count", 1)
+            width = Counter(widths).most_common(1)[0][0] * residual_streams(self.model.config.get_text_config())
             return stacks + size * self.tokens * (2 * width + sum(routed[:3]))
         unrouted = [inputs for name, (inputs, _) in self.shapes.items() if name not in self.experts]
         return stacks + size * self.tokens * (sum(unrouted) + sum(routed))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from hf_exq.nn.experts.module import QuantExperts
+from hf_exq.nn.stock import residual_streams
 from hf_exq.ops.experts.cache import STAGED_ROWS, CacheStatistics, ExpertCache, caches_of
 from hf_exq.ops.launch import lending, library, pinned
 from hf_exq.ops.launch.shapes import NARROW_ROWS
@@ -32,7 +33,7 @@ def _terms(model: Any, mixtures: list[QuantExperts], limit: int) -> lending.Term
     weights = sum(each.nbytes for each in tensors if each.device == device and not pinned.holds(each))
     k = getattr(config, "num_experts_per_tok", None) or USUAL_TOP_K
     choice_width = max(2 * each.form.hidden + each.form.inner for each in mixtures)
-    rows = WORK_ROWS + STREAM_ROWS * getattr(config, "hc_count", 1)
+    rows = WORK_ROWS + STREAM_ROWS * residual_streams(config)
     token_bytes = 2 * (k * choice_width + rows * config.hidden_size)
     staged = max(sum(stack.qweight.nbytes for stack in each.stacks[:-1]) for each in mixtures)
     return lending.Terms(limit, weights, token_bytes, staged, STAGED_ROWS * mixtures[0].form.experts // k)

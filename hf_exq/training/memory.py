@@ -14,7 +14,7 @@ from hf_exq.log import warn_once
 from hf_exq.ops.experts.matmul import GatedExperts
 from hf_exq.ops.launch import lending
 from hf_exq.ops.launch.backend import Library
-from hf_exq.ops.launch.memory import allowed_bytes
+from hf_exq.ops.launch.memory import allowed_of
 from hf_exq.ops.linear.matmul import DENSE_SLICE_BYTES
 from hf_exq.ops.training.attention import BLOCK_SCORES
 from hf_exq.training.layers import Layer, walk
@@ -115,7 +115,7 @@ class Memory:
         free = room = lending.room(device, self._caches)
         if free is None:
             free = self._kernels.free_bytes()
-            free = min(free, allowed_bytes(device)) if device.type == "cuda" else free
+            free = allowed_of(free, device)
         for_chunk = CHUNK_SHARE * free
         if room is not None:  # Each chunk fetches the pinned experts again, which costs more than offloading does.
             for_chunk = max(for_chunk, free - self._working(tokens, 0, 0) - 2 * each)

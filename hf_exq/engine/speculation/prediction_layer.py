@@ -19,6 +19,7 @@ from hf_exq.formats.index import open_safetensors
 from hf_exq.formats.module import SCALE_DTYPES, TensorInfo
 from hf_exq.log import warn_once
 from hf_exq.nn.linear import QuantLinear
+from hf_exq.nn.stock import residual_streams
 from hf_exq.ops.launch import lending
 from hf_exq.ops.layout import STAGE, to_kernel
 from hf_exq.quantize.rounding import round_to_nearest
@@ -30,7 +31,7 @@ _HEAD_ROWS = 8192  # The head is rounded this many rows at a time, to save memor
 
 def _join_shapes(config: Any) -> dict[str, tuple[int, ...]]:
     """Names the tensors that join an embedding and a hidden state: their two norms, and then any projections."""
-    size, streams = config.hidden_size, getattr(config, "hc_count", 1)
+    size, streams = config.hidden_size, residual_streams(config)
     shapes: dict[str, tuple[int, ...]] = {"pre_fc_norm_embedding": (size,), "pre_fc_norm_hidden": (streams * size,)}
     shapes |= {"fc": (size, 2 * size)} if streams == 1 else dict.fromkeys(("fc_embedding", "fc_hidden"), (size, size))
     return {f"{PREFIX}{name}.weight": shape for name, shape in shapes.items()}

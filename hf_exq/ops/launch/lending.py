@@ -68,7 +68,7 @@ class Loan:
         allocated = memory.held_bytes(device)[1]
         self._others = min(self._others, max(0, allocated - own))
         free = min(self.kernels.free_bytes(), self.terms.limit - max(allocated - self._others, own))
-        return self.held + (min(free, memory.allowed_bytes(device)) if device.type == "cuda" else free)
+        return self.held + memory.allowed_of(free, device)
 
     def _ceiling(self, need: int) -> int:
         self._unchecked = 0

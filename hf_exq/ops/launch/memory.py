@@ -35,10 +35,12 @@ def free_bytes(device: torch.device | int) -> int:
     return free + reserved - allocated
 
 
-def allowed_bytes(device: torch.device) -> int:
-    """Returns the bytes that torch may still allocate under `set_per_process_memory_fraction`."""
+def allowed_of(free: int, device: torch.device) -> int:
+    """Returns how many of the `free` bytes torch may still allocate under `set_per_process_memory_fraction`."""
+    if not _is_gpu(device):
+        return free
     limit = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.get_device_properties(device).total_memory
-    return int(limit) - held_bytes(device)[1]
+    return min(free, int(limit) - held_bytes(device)[1])
 
 
 def with_padding(size: int) -> int:
