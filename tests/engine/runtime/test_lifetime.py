@@ -135,7 +135,7 @@ def test_changed_weights_take_effect(kernels, model, change):
         run(model)
         assert len(calls) == 4
     elif change == "cast":
-        model.to(kernels.dtypes[-1])
+        model.to(torch.bfloat16 if torch.bfloat16 in kernels.dtypes else torch.float16)
     else:
         model = copy.deepcopy(model)
         model.model.norm.weight.data.neg_()
