@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from hf_exq.build import cpu_build
+from hf_exq.ops.launch import library
 from tests.engine.models import LIMITS, fused_model, prompts, slow_path_lines, teacher_forced, traced, worst_error
 from tests.models import dense_twin
 from tests.ops.cpu import arm, variants
@@ -36,7 +37,7 @@ def test_a_model_on_neon_gives_the_stock_logits(neon, launches, caplog, dtype, l
     inputs = prompts(model, [21, 2])
     output = traced(model, inputs, 3)
     assert worst_error(output, teacher_forced(dense_twin(model), inputs, output)) <= limit
-    assert launches["exq_graph_launch"] and "attention" in neon._libraries and not slow_path_lines(caplog)
+    assert library.find(model.device) is neon and launches["exq_graph_launch"] and not slow_path_lines(caplog)
 
 
 @needs("clang++")
