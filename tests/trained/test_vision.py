@@ -1,9 +1,10 @@
 """SmolVLM-256M on the CPU's engine, against stock transformers with the same weights."""
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from tests.engine.models import traced, worst_error
 from tests.models import load
@@ -12,6 +13,11 @@ from tests.trained.models import FP32_LIMIT, VISION_MODEL, download, twin_of
 
 pytestmark = pytest.mark.slow
 TOKENS = 5
+# The model's processor makes this of one unsplit image, but needs torchvision in transformers 5.17.
+PROMPT = (
+    f"<|im_start|>User:<fake_token_around_image><global-img>{'<image>' * 64}<fake_token_around_image>"
+    "What colour is the circle?<end_of_utterance>\nAssistant:"
+)
 
 
 @pytest.fixture(scope="module")
@@ -20,8 +26,8 @@ def folder():
 
 
 @pytest.fixture(scope="module")
-def processor(folder):
-    return AutoProcessor.from_pretrained(folder, do_image_splitting=False)
+def tokenizer(folder):
+    return AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.fixture(scope="module")
@@ -30,12 +36,11 @@ def model(folder):
 
 
 @pytest.fixture(scope="module")
-def inputs(processor):
+def inputs(tokenizer):
     image = Image.new("RGB", (512, 512), "white")
     ImageDraw.Draw(image).ellipse((100, 100, 400, 400), fill="red")
-    content = [{"type": "image", "image": image}, {"type": "text", "text": "What colour is the circle?"}]
-    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    return processor.apply_chat_template([{"role": "user", "content": content}], **options)
+    pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1) / 127.5 - 1
+    return dict(tokenizer(PROMPT, return_tensors="pt"), pixel_values=pixels[None, None])
 
 
 @pytest.fixture(scope="module")
@@ -43,18 +48,18 @@ def expected(model, inputs):
     return traced(twin_of(model), inputs, TOKENS)
 
 
-def test_generate_sees_the_image(model, processor, inputs, expected, steps, fused_calls):
+def test_generate_sees_the_image(model, tokenizer, inputs, expected, steps, fused_calls):
     output = traced(model, inputs, TOKENS)
     assert output.sequences.tolist() == expected.sequences.tolist()
-    assert "red" in processor.decode(output.sequences[0, -TOKENS:])
+    assert "red" in tokenizer.decode(output.sequences[0, -TOKENS:])
     assert worst_error(output, torch.stack(expected.logits, dim=1)) <= FP32_LIMIT
     assert fused_calls and steps[:2] == [[inputs["input_ids"].shape[1]], [1]]
 
 
-def test_the_scheduler_shares_steps_with_it_and_reuses_its_image(model, processor, inputs, expected, steps):
-    images = {name: each for name, each in inputs.items() if name.startswith("pixel")}
+def test_the_scheduler_shares_steps_with_it_and_reuses_its_image(model, tokenizer, inputs, expected, steps):
+    images = {"pixel_values": inputs["pixel_values"]}
     first, again = (job(inputs["input_ids"][0].tolist(), TOKENS, best_count=0, images=images) for _ in range(2))
-    text = job(processor.tokenizer("Once upon a time").input_ids, 8, best_count=None)
+    text = job(tokenizer("Once upon a time").input_ids, 8, best_count=None)
     with dispatcher(model) as running:
         steps.clear()
         results = run(running, [text], [first]) | run(running, [again])
