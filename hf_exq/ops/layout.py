@@ -176,6 +176,7 @@ def _span_groups(weight_order: torch.Tensor | None, layout: Layout, device: torc
 # As a matrix, codes are [tile, quad, half tile, output, stage, chunk, lane, mma step, register, element].
 # In a record a lane's 16 bytes are adjacent, and a register's two elements 16 bits apart.
 _FRAGMENT_AXES = {4: (0, 4, 5, 1, 6, 2, 7, 9, 8, 3), 8: (0, 4, 5, 2, 1, 6, 7, 8, 9, 3)}
+_WORTH_AN_INDEX = 16  # Building an index takes as much memory as the codes of this many tiles.
 
 
 def _matrix_shape(layout: Layout) -> tuple[int, ...]:
@@ -212,8 +213,15 @@ def _to_fragments(codes: torch.Tensor, layout: Layout) -> torch.Tensor:
     if layout.bits not in _FRAGMENT_AXES:
         return _to_planes(codes, layout)
     matrix = codes[0::2] | (codes[1::2] << 4) if layout.bits == 4 else codes
-    fragments = matrix.reshape(_matrix_shape(layout)).permute(_FRAGMENT_AXES[layout.bits])
-    return fragments.reshape(layout.tiles, -1)
+    tiles, shape = matrix.reshape(layout.tiles, -1), _matrix_shape(layout)[1:]
+
+    def permuted(rows: torch.Tensor) -> torch.Tensor:
+        return rows.unflatten(1, shape).permute(_FRAGMENT_AXES[layout.bits]).flatten(1)
+
+    if not tiles.is_cpu or layout.tiles < _WORTH_AN_INDEX:
+        return permuted(tiles)
+    # A CPU copies along axes this short far slower than it gathers.
+    return tiles.gather(1, permuted(torch.arange(tiles.shape[1], device="cpu")[None]).expand_as(tiles))
 
 
 def _from_fragments(fragments: torch.Tensor, layout: Layout) -> torch.Tensor:

@@ -9,6 +9,7 @@ from hf_exq.formats.packed import NF4, PackedWeight, consecutive_groups
 from hf_exq.formats.readers import bitsandbytes
 
 CHUNK_ELEMENTS = 1 << 24  # This bounds the fp32 copy of a large weight.
+CPU_CHUNK_ELEMENTS = 1 << 20  # malloc would map new memory for each larger copy, which costs more than the rounding.
 SMALLEST_SCALE = 2.0**-24  # fp16's smallest positive number
 
 
@@ -46,8 +47,8 @@ def round_to_nearest(weight: torch.Tensor, bits: int, group_size: int, symmetric
     check_options(bits, group_size)
     in_features = weight.shape[1]
     width = in_features if group_size == -1 else min(group_size, in_features)
-    chunks = []
-    for rows in weight.split(CHUNK_ELEMENTS // in_features + 1):
+    chunks, size = [], min(CHUNK_ELEMENTS, CPU_CHUNK_ELEMENTS) if weight.is_cpu else CHUNK_ELEMENTS
+    for rows in weight.split(size // in_features + 1):
         # Every range includes 0, so padding a short last group with zeros changes nothing.
         groups = pad(rows.float(), (0, -in_features % width)).unflatten(1, (-1, width))
         scales, zeros = (_symmetric_grids if symmetric else _shifted_grids)(groups, (1 << bits) - 1)
@@ -73,7 +74,7 @@ def _shifted_grids(groups: torch.Tensor, top_code: int) -> tuple[torch.Tensor, t
 
 def signed_extremes(groups: torch.Tensor) -> torch.Tensor:
     """Returns the value that is furthest from 0 along the last dimension."""
-    low, high = groups.aminmax(dim=-1, keepdim=True)
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)  # A CPU's aminmax takes ten times as long.
     return torch.where(-low > high, low, high)
 
 

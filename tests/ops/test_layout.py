@@ -14,7 +14,7 @@ def test_repacking_loses_nothing(seed):
     rng = random.Random(seed)
     weight = random_weight(
         rng.choice([1, 8, 100, 128, 480, 576, 1031]),
-        rng.choice([1, 8, 32, 48, 97]),
+        rng.choice([1, 8, 32, 48, 97, 520]),
         rng.choice([-1, 16, 32, 48, 64, 96, 128, 256, 2048]),
         bits=rng.choice([4, 8]),
         symmetric=rng.random() < 0.5,
