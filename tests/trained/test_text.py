@@ -157,7 +157,7 @@ def test_generate_batch_computes_a_shared_prefix_once(model, twin, chats, steps)
 def test_the_scheduler_drafts_for_one_answer_and_fits_a_prompt_beside_it(model, twin, tokenizer, steps, monkeypatch):
     monkeypatch.setattr(model.config.quantization_config, "speculate", True)
     texts = ["one, two, three, four, one, two, three, four, one, two,", f"{PASSAGE}\n{PASSAGE}\nThe keeper"]
-    jobs = [job(tokenizer(text).input_ids, tokens, best_count=None) for text, tokens in zip(texts, (8, 16), strict=True)]
+    jobs = [job(tokenizer(text).input_ids, most, best_count=None) for text, most in zip(texts, (8, 16), strict=True)]
     with dispatcher(model) as running:
         steps.clear()
         results = run(running, jobs[:1], jobs[1:])
