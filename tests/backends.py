@@ -26,7 +26,9 @@ BACKENDS = {
 
 def has_its_backend(item):
     backend = item.callspec.params.get("kernels") if hasattr(item, "callspec") else None
-    if backend not in BOTH or item.get_closest_marker("both_backends") or _lists_its_own(item):
+    if backend not in BOTH or item.get_closest_marker("both_backends"):
+        return True
+    if backend == "emulated" and _lists_its_own(item):
         return True
     if item.get_closest_marker("cuda_sources"):
         return backend == "emulated"

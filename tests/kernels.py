@@ -13,7 +13,7 @@ CUDA = pytest.param("cuda", marks=needs_gpu)
 
 # Above 16 rows sm_90a has a matmul of its own. The emulator has both, and takes the other unless a test has one of
 # these marks. A GPU has the one that it was built for, which HF_EXQ_ARCH can choose.
-on_both_matmuls = pytest.mark.parametrize("kernels", ["emulated", "emulated_hopper", CUDA], indirect=True)
+on_both_matmuls = pytest.mark.parametrize("kernels", ["cpu", "emulated", "emulated_hopper", CUDA], indirect=True)
 on_hopper = pytest.mark.parametrize("kernels", ["emulated_hopper", CUDA], indirect=True)
 
 

@@ -169,10 +169,12 @@ void dequantize(Team& team, const WithFormat<ExqDequantize>& given) {
 using namespace exq;
 
 EXQ_API int exq_matmul_general(const ExqQueue* queue, const ExqMatmul* args, FormatOf format_of) {
+  if (args->update.ranks || args->ungated) return kUnsupported;
   return launch<matmul>(*queue, WithFormat<ExqMatmul>{*args, format_of(&args->weights)},
                         args->weights.bits == kDenseBits ? nullptr : prefetch_share);
 }
 
 EXQ_API int exq_dequantize_any(const ExqQueue* queue, const ExqDequantize* args, FormatOf format_of) {
+  if (args->a.ranks) return kUnsupported;  // This and the matmul's updates are for the fused training step.
   return launch<dequantize>(*queue, WithFormat<ExqDequantize>{*args, format_of(&args->weights)});
 }

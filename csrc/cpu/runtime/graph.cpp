@@ -32,4 +32,6 @@ void exq_graph_destroy(ExqGraph* graph) {
 
 EXQ_API int exq_is_crowded() { return Crowding::own().leaves_out(); }
 
-const char* exq_error_text(int error) { return error == kOutOfMemory ? "out of memory" : "no error"; }
+const char* exq_error_text(int error) {
+  return error == kOutOfMemory ? "out of memory" : error ? "only a GPU does this" : "no error";
+}

@@ -7,7 +7,7 @@
 
 namespace exq {
 
-enum Error { kNoError, kOutOfMemory };
+enum Error { kNoError, kOutOfMemory, kUnsupported };
 
 // Uninitialised scratch, aligned to a cache line. Only the thread that leads may make one, and not within a task.
 template <class T>

@@ -18,12 +18,11 @@ from hf_exq.ops.launch.queue import Queue
 from hf_exq.ops.layout import DTYPES, to_kernel
 from hf_exq.ops.rowwise import SILU, Activation, Norm
 from tests import emulator
-from tests.kernels import CUDA, LIMITS, error, randn
+from tests.kernels import LIMITS, error, on_both_matmuls, randn
 from tests.weights import FLOATS, random_blocks, random_floats, random_weight
 
 # Tokens, each with two choices among 4 experts, for: no sorting, and batches of 8 rows and of more.
 TOKENS = [1, 11, 40, 150]
-on_every_matmul = pytest.mark.parametrize("kernels", ["cpu", "emulated", "emulated_hopper", CUDA], indirect=True)
 
 
 def stack_of(weights):
@@ -54,7 +53,7 @@ def check_product(kernels, dtype, stack, dense, experts):
     assert torch.equal(*out)
 
 
-@on_every_matmul
+@on_both_matmuls
 @pytest.mark.parametrize("seed", range(16))
 def test_any_format_and_size(kernels, seed):
     rng = random.Random(seed)
@@ -66,7 +65,7 @@ def test_any_format_and_size(kernels, seed):
     check_product(kernels, rng.choice(kernels.dtypes), stack, dense, chosen(kernels, TOKENS[seed % 4], 4))
 
 
-@on_every_matmul
+@on_both_matmuls
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("kind", FLOATS)
 def test_floats(kernels, kind, tokens):
@@ -80,14 +79,14 @@ def test_tables_that_differ_are_not_stacked():
         stack_of([random_floats("nf4", 64, 32, seed=seed) for seed in range(2)])
 
 
-@on_every_matmul
+@on_both_matmuls
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_all_tokens_choose_one_expert_of_many(kernels, tokens):
     stack, dense = integers(kernels, 6, 64, 32, 32)
     check_product(kernels, torch.float16, stack, dense, torch.full((tokens, 1), 4, device=kernels.device).int())
 
 
-@on_every_matmul
+@on_both_matmuls
 def test_batches_of_every_height_over_several_blocks(kernels):
     heights = torch.tensor([1, 32, 33, 0, 64, 65, 96, 97, 128, 129])
     experts = torch.arange(10).repeat_interleave(heights)[randn(int(heights.sum())).argsort(), None]
@@ -114,7 +113,7 @@ def random_term(count, inputs, outputs, rank, **options):
     return ExpertTerm(a, b, a.stride(), b.stride(), *b.shape, 0.5), 0.5 * b.double() @ a.double()
 
 
-@on_every_matmul
+@on_both_matmuls
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("is_adapted", [False, True])
 def test_blocks(kernels, gguf_type, tokens, is_adapted):
@@ -130,7 +129,7 @@ def test_blocks(kernels, gguf_type, tokens, is_adapted):
         assert error(out, each_product(x, dense + update * is_adapted, experts)) <= (1 + is_adapted) * LIMITS[dtype]
 
 
-@on_every_matmul
+@on_both_matmuls
 @pytest.mark.parametrize("seed", range(24))
 def test_any_adapters_give_the_same_bits_in_place_and_from_copies(kernels, seed):
     rng, device = random.Random(seed), kernels.device
@@ -168,7 +167,7 @@ def test_any_adapters_give_the_same_bits_in_place_and_from_copies(kernels, seed)
     assert torch.equal(out, project(Queue(kernels), x, Stacks((Stack(stack),)), choices))
 
 
-@on_every_matmul
+@on_both_matmuls
 @pytest.mark.parametrize("tokens", TOKENS)
 @pytest.mark.parametrize("case", ["plain", "gpt-oss", "act-order", "two adapters"])
 def test_whole_experts_in_a_graph(kernels, case, tokens):
@@ -212,7 +211,7 @@ def check_whole_experts(kernels, case, tokens, dtype):
     assert error(out, residual + routed + gate.sigmoid() * shared) <= 2 * LIMITS[dtype]
 
 
-@on_every_matmul
+@on_both_matmuls
 @pytest.mark.parametrize("tokens", TOKENS)
 def test_experts_without_a_gate(kernels, tokens):
     dtype, queue, picked = kernels.dtypes[-1], Queue(kernels), chosen(kernels, tokens, 4)

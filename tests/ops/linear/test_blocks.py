@@ -15,6 +15,7 @@ from hf_exq.ops.linear.matmul import Part, Parts, embed, matmul
 from hf_exq.ops.linear.op import dequantize, linear
 from hf_exq.ops.linear.pairs import is_pair, matmul_pair
 from hf_exq.ops.rowwise import Norm
+from tests.emulator import EmulatedLibrary
 from tests.kernels import LIMITS, error, on_both_matmuls, randn
 from tests.ops.linear.products import check, expected_output, random_term
 from tests.weights import random_blocks, random_floats, random_weight
@@ -74,7 +75,7 @@ def test_rows_are_looked_up_in_any_format(kernels, dtype, gguf_type):
 
 @pytest.mark.parametrize("rows", [1, 3, 12])
 def test_a_norm_adapters_and_several_parts_in_a_graph(kernels, dtype, gguf_type, rows):
-    if kernels.device.type == "cpu" and gguf_type != "q4_k":
+    if isinstance(kernels, EmulatedLibrary) and gguf_type != "q4_k":
         pytest.skip("the emulator builds the general matmul for one type")
     rng, options = random.Random(rows), {"dtype": dtype, "device": kernels.device}
     weights = [sized(gguf_type, 512, outputs, kernels, outputs) for outputs in (64, 32)]
@@ -101,7 +102,7 @@ def test_two_types_in_one_launch(kernels, dtype, gguf_type, rows, kinds):
     x, gains, bias = randn(rows, 1280, **options), 1 + randn(1280, seed=1, **options) / 8, randn(96, **options)
     runs = [Parts(Part(to_kernel(each), bias[: len(each.codes)]) for each in own) for own in weights]
     assert is_pair(x, runs) == (gguf_type != "q6_k") and not is_pair(x.repeat(9, 1), runs)
-    if gguf_type != "q4_k" and (gguf_type == "q6_k" or kernels.device.type == "cpu"):
+    if gguf_type != "q4_k" and (gguf_type == "q6_k" or isinstance(kernels, EmulatedLibrary)):
         return
     out, norm = torch.empty(rows, 169, **options), Norm(gains, 1e-5) if rows == 1 else None
     matmul_pair(Queue(kernels), x, runs, out.split([136, 33], dim=1), norm)

@@ -80,7 +80,7 @@ def vision_config(model_type, **more):
     ids = {"image_token_id": IMAGE, "video_token_id": VIDEO, "audio_token_id": AUDIO}
     ids |= {"image_token_index": IMAGE, "vision_start_token_id": IMAGE_START}
     own = {"mm_tokens_per_image": IMAGE_TOKENS, "tie_word_embeddings": False, "vision_feature_layer": -1}
-    own |= {"out_hidden_size": 128, "projector_hidden_size": 32}
+    own |= {"out_hidden_size": 128, "projector_hidden_size": 32, "scale_factor": 1}
     defaults = AutoConfig.for_model(model_type).to_dict()
     own = {name: value for name, value in (ids | own).items() if name in defaults}
     own |= {"spatial_merge_size": 1} if model_type == "mistral3" else {}
@@ -112,6 +112,9 @@ def with_images(model, lengths, starts):
         places = ids.new_tensor([[[x, y] for y in range(side) for x in range(side)]] * count)
         image = {"pixel_values": pixels(count, side * side, 48), "image_position_ids": places}
         return inputs | image | {"mm_token_type_ids": types}
+    if kind == "idefics3":  # Each row has as many images as the fullest, and one of zeros is padding.
+        rows = torch.nn.utils.rnn.pad_sequence(pixels(count, 3, 12, 12).split(list(map(len, starts))), batch_first=True)
+        return inputs | {"pixel_values": rows}
     more = {"gemma3": {"token_type_ids": types}, "mistral3": {"image_sizes": ids.new_tensor([[12, 12]] * count)}}
     return inputs | {"pixel_values": pixels(count, 3, 12, 12)} | more.get(kind, {})
 

@@ -116,6 +116,7 @@ QWEN4_TEXT = TEXT_MODELS["qwen4_exp"][1] | rope(theta=10.0, partial_rotary_facto
 # Each model type maps to its language model, as above, and the settings of its vision tower.
 VISION_MODELS = {
     "llava": (TEXT_MODELS["llama"], SQUARES | {"model_type": "clip_vision_model"}),
+    "idefics3": (TEXT_MODELS["llama"], SQUARES),
     "mistral3": (TEXT_MODELS["ministral3"], SQUARES | {"model_type": "pixtral", "head_dim": 16}),
     "qwen2_vl": (("qwen2_vl_text", QWEN2_TEXT), QWEN_TOWER | {"embed_dim": 32, "hidden_size": 64}),
     "qwen2_5_vl": (("qwen2_5_vl_text", QWEN2_TEXT), QWEN_TOWER | {"out_hidden_size": 64, "window_size": 16}),
