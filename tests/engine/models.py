@@ -51,10 +51,10 @@ def stock_path(model):
         enable_engine(model, True)
 
 
-def unfused_logits(model):
+def unfused_logits(model, input_ids=None):
     """Returns the logits of transformers' own code around the quantized layers, as an offloaded model runs."""
     with stock_path(model):
-        return logits(model)
+        return logits(model, input_ids)
 
 
 def prompts(model, lengths, seed=0):

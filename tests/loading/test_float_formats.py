@@ -17,7 +17,7 @@ from hf_exq.patches.loading import routing
 from tests.adapters.cases import add
 from tests.engine.conftest import fused_calls  # noqa: F401
 from tests.engine.models import LIMITS as ENGINE_LIMITS
-from tests.engine.models import prompts, teacher_forced, traced, worst_error
+from tests.engine.models import prompts, teacher_forced, traced, unfused_logits, worst_error
 from tests.kernels import kernels  # noqa: F401
 from tests.loading.files import editing_config, editing_tensors, saved_settings
 from tests.loading.float_packing import FORMATS, save_floats
@@ -47,10 +47,12 @@ def test_producers_logits_match_before_and_after_a_save(shared, tmp_path, device
     model, report = load(folder / "model", dtype=dtype, device_map=device, output_loading_info=True)
     assert not any(report.values())
     before = logits(model, expected["input_ids"])
-    flips_experts = "moe" in name or "gpt_oss" in name
-    assert relative_error(before, expected["logits"]) < LIMITS[dtype] * (
-        3 if flips_experts and dtype.itemsize == 2 else 1
-    )
+    if ("moe" in name or "gpt_oss" in name) and dtype.itemsize == 2:  # A token whose experts nearly tie may get others.
+        assert relative_error(unfused_logits(model, expected["input_ids"]), expected["logits"]) < 3 * LIMITS[dtype]
+        by_token = (before - expected["logits"]).norm(dim=-1) / expected["logits"].norm(dim=-1)
+        assert by_token.median() < LIMITS[dtype] and by_token.quantile(0.9) < 3 * LIMITS[dtype]
+    else:
+        assert relative_error(before, expected["logits"]) < LIMITS[dtype]
     model.save_pretrained(tmp_path)
     assert torch.equal(logits(load(tmp_path, device_map=device), expected["input_ids"]), before)
     if dtype == torch.bfloat16:
