@@ -19,6 +19,7 @@ from hf_exq.quantize.rounding import round_to_nearest
 from tests.adapters.files import save_adapter, with_load_adapter
 from tests.calibration.test_calibration import texts
 from tests.conftest import needs_gpu
+from tests.engine.models import unfused_logits
 from tests.loading.files import editing_tensors
 from tests.memory import PeakMemory, dense_weights_memory
 from tests.models import dense_model, load, logits, relative_error, save_tokenizer, token_ids
@@ -115,7 +116,7 @@ def test_each_device_is_filled_up_to_its_limit(deep, strategy):
 @pytest.mark.parametrize("source", ["dense", "gptq"])
 def test_loading_and_running_stay_under_max_memory(deep, source, caplog):
     limit, ids = deep["bytes"] // 2, torch.tensor([[5, 7]])
-    expected = logits(load(deep[source]), ids)
+    expected = unfused_logits(load(deep[source]), ids)
     with PeakMemory() as memory:
         model = load(deep[source], device_map="auto", max_memory={"cpu": limit})
         assert torch.equal(logits(model, ids), expected) and memory.peak <= limit
