@@ -37,7 +37,8 @@ _FUNCTIONS: list[Callable[[Options], Table]] = [
     quality.nf4_adapter, quality.merging, quality.loss_curve,
     serving.files, serving.serve, serving.serve_adapters, serving.serve_latency, serving.soak, agents.agents,
     gguf_models.gguf, gguf_models.llama_cpp,
-    cpu.cpu, cpu.cpu_matmul, training.adapter_loading, training.training,
+    cpu.cpu, cpu.cpu_gguf, cpu.cpu_uses, cpu.cpu_matmul,
+    training.adapter_loading, training.training,
     training.training_peers, trainers.sft, trainers.grpo, trainers.grpo_reward, trainers.resuming,
 ]  # fmt: skip
 BENCHMARKS = {function.__name__.replace("_", "-"): function for function in _FUNCTIONS}

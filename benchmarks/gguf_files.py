@@ -10,6 +10,8 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from benchmarks.models import EMBEDDING_DEVIATION
+from benchmarks.options import Options
+from benchmarks.shapes import LLAMA, config_of
 from hf_exq.formats.gguf.families import Kind, tensor_table, write_settings
 from hf_exq.formats.gguf.file_writer import FileWriter
 
@@ -76,4 +78,15 @@ def write_gguf(path: Path, config: Any, recipe: str = "Q4_0") -> Path:
         for name, tensor in fixed.items():
             writer.add(name, Type.F32, tensor)
         writer.finish({})
+    return path
+
+
+def random_file(options: Options, name: str) -> Path:
+    """Returns the file of a shape and a recipe, which is written on first use."""
+    shape, _, recipe = name.partition(":")
+    if recipe not in RECIPES:
+        raise ValueError(f"Name a shape and one of {', '.join(RECIPES)}, as in {LLAMA}:Q4_K_M.")
+    path = options.folder / f"{shape}{'-tiny' * options.tiny}-{recipe}.gguf"
+    if not path.exists():
+        write_gguf(path.with_suffix(".partial"), config_of(shape, options.tiny), recipe).rename(path)
     return path

@@ -6,7 +6,7 @@ import subprocess
 from typing import Any
 
 from benchmarks import models
-from benchmarks.gguf_files import RECIPES, write_gguf
+from benchmarks.gguf_files import random_file, write_gguf
 from benchmarks.options import Options, Table, figure, skip
 from benchmarks.shapes import LLAMA, MIXTURE, config_of
 from benchmarks.timing import PROMPT, STEPS, first_token_seconds, now, prompt, rate, reset_memory
@@ -16,12 +16,8 @@ PROGRAMS = ("llama-bench", "llama-batched-bench")
 CASES = (f"{LLAMA}:Q4_K_M", f"{LLAMA}:Q3_K_M", f"{LLAMA}:Q4_0", "qwen3.6-35b-a3b:Q4_K_M")
 
 
-def _figures(options: Options, shape: str, recipe: str) -> tuple[str, ...]:
-    if recipe not in RECIPES:
-        raise ValueError(f"Name a shape and one of {', '.join(RECIPES)}, as in {CASES[0]}.")
-    path = options.folder / f"{shape}{'-tiny' * options.tiny}-{recipe}.gguf"
-    if not path.exists():
-        write_gguf(path.with_suffix(".partial"), config_of(shape, options.tiny), recipe).rename(path)
+def _figures(options: Options, name: str) -> tuple[str, ...]:
+    path = random_file(options, name)
     reset_memory()
     started = now()
     model = models.load(path.parent, gguf_file=path.name)
@@ -34,7 +30,7 @@ def gguf(options: Options) -> Table:
     """GGUF files on hf-exq. Its --shapes are such as llama-3-8b:Q4_K_M."""
     yield "File", "Batch 1, tokens/s", "Batch 32", "Prefill of 2,048, ms", "Load, s", "Memory over the file's size"
     for name in options.shapes or CASES:
-        yield name, *_figures(options, *name.partition(":")[::2])
+        yield name, *_figures(options, name)
 
 
 def run_program(*command: object) -> str:

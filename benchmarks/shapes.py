@@ -15,6 +15,7 @@ _GEMMA_4 = {
     "attention_k_eq_v": True, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0,
 }  # fmt: skip
 _QWEN_3_MOE = {"head_dim": 128, "norm_topk_prob": True, "num_experts": 128, "moe_intermediate_size": 768}
+_OLMOE = _QWEN_3_MOE | {"num_experts": 64, "moe_intermediate_size": 1024}  # OLMoE's sizes
 _QWEN_3_6 = {"head_dim": 256, "full_attention_interval": 4, "linear_num_key_heads": 16, "linear_num_value_heads": 48}
 _QWEN_3_6_MOE = _QWEN_3_6 | {"linear_num_value_heads": 32, "num_experts": 256, "moe_intermediate_size": 512}
 _LFM2_LAYERS = ["full_attention" if layer in (2, 6, 10, 14, 18, 21) else "conv" for layer in range(24)]
@@ -38,6 +39,7 @@ _QWEN_VL = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrop
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "llama-3-8b": ("llama", (4096, 14336, 32, 32, 8, 128256), {}),
     "llama-3.2-1b": ("llama", (2048, 8192, 16, 32, 8, 128256), {}),
+    "smollm2-1.7b": ("llama", (2048, 8192, 24, 32, 32, 49152), {}),
     "llama-2-70b": ("llama", (8192, 28672, 80, 64, 8, 32000), {}),
     "qwen2.5-7b": ("qwen2", (3584, 18944, 28, 28, 4, 152064), {}),
     "qwen2.5-vl-7b": ("qwen2_5_vl", (3584, 18944, 28, 28, 4, 152064), _QWEN_VL),
@@ -46,6 +48,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "phi-4": ("phi3", (5120, 17920, 40, 40, 10, 100352), {}),
     "qwen3.6-27b": ("qwen3_5_text", (5120, 17408, 64, 24, 4, 248320), _QWEN_3_6),
     "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4, 151936), _QWEN_3_MOE),
+    "mixture-7b-a1b": ("qwen3_moe", (2048, 1024, 16, 16, 16, 50304), _OLMOE),
     "qwen3.6-35b-a3b": ("qwen3_5_moe_text", (2048, 512, 40, 16, 2, 248320), _QWEN_3_6_MOE),
     "qwen4-35b-a3b": ("qwen4_exp_text", (2048, 512, 40, 16, 2, 248320), _QWEN_4),
     "glm-4.7-flash": ("glm4_moe_lite", (2048, 10240, 47, 20, 20, 154880), _GLM),

@@ -126,6 +126,7 @@ def test_vision_models_train_their_towers_too(kernels, case):
     batch = with_images(pair.model, [26, 17], [[-23, -12], [-11]])
     batch["labels"] = batch["input_ids"].where(batch["input_ids"] < 90, -100)
     batch["labels"][1, :10] = -100
+    batch |= {"use_cache": False} if case == "idefics3" else {}  # Its wrapper would make a cache, even to train.
     in_fp32 = batch | {"pixel_values": batch["pixel_values"].float()}
     actual, expected = gradients(pair.model, batch), gradients(pair.twin, in_fp32)
     assert any("lora" not in name and "lm_head" not in name for name in actual.keys() - {"loss"})
