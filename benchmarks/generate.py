@@ -127,7 +127,7 @@ def calls(options: Options) -> Table:
     yield "A loop of your own over `model(...)`", f"{_own_loop(options, model, False):,.0f}"
     yield "The same, reading each token on the host", f"{_own_loop(options, model, True):,.0f}"
     if library.find(model.device) is None:
-        skip("generate_batch", "without a GPU, transformers' own would take most of the host's memory")
+        skip("generate_batch", "without the kernels, transformers' own would take most of the host's memory")
         return
     yield "`generate_batch` on 128 prompts of 32 to 1,024 tokens", f"{_batch_job(options, model):,.0f}"
 

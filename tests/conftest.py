@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import shutil
 import signal
@@ -94,6 +95,17 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(Library, "call", call)
     return counts
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries and the tests' cases last for the whole run. Scanning them for garbage would take a tenth of it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects

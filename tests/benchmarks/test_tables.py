@@ -9,11 +9,9 @@ from benchmarks import serving
 from benchmarks.__main__ import BENCHMARKS, main, parse
 from benchmarks.chart import published
 from benchmarks.timing import HAS_GPU
-from tests import emulator
 
 PUBLISHED = published()
 COMMANDS = [command for command in PUBLISHED if "--model" not in command]  # That option would download a model.
-NEED_KERNELS = ("experts", "speculation")
 NEED_A_SERVER = ("serve", "serve-adapters", "serve-latency", "soak")
 # Other pages have these tables, or none has them yet.
 OTHER_ROWS = {"perplexity": 6, "kv-quality": 2, "nf4-adapter": 3, "merging": 6, "calibration": 8}
@@ -54,10 +52,8 @@ def run(folder, capsys):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_benchmark_prints_the_table_in_the_docs(command, run, request, monkeypatch):
+def test_a_benchmark_prints_the_table_in_the_docs(command, run, request):
     arguments = command.partition(" --text")[0].split()
-    if arguments[0] in NEED_KERNELS and not HAS_GPU:
-        emulator.install(monkeypatch)
     if arguments[0] in NEED_A_SERVER:
         arguments += ["--port", str(request.getfixturevalue("client").port)]
     header, rows, skipped = run(*arguments)

@@ -8,6 +8,7 @@ from hf_exq import ExqConfig
 from hf_exq.engine.runtime.runner import Runner
 from hf_exq.engine.runtime.state import engine_of
 from hf_exq.engine.speculation import draft_models
+from hf_exq.ops.launch import cpu
 from hf_exq.ops.layout import STAGE
 from hf_exq.quantize.rounding import round_to_nearest
 from tests.engine.model.architectures.models import LIMITS, text_config, text_model
@@ -182,7 +183,7 @@ def test_the_prediction_layer_survives_a_save_and_drafts_by_its_formula(kernels,
 
 
 def test_the_quantize_command_keeps_the_prediction_layer_and_transformers_loop_leaves_it_unused(
-    tmp_path, command, caplog
+    tmp_path, command, caplog, monkeypatch
 ):
     own = save_with_prediction_layer(tmp_path / "dense", "qwen3_5")
     save_tokenizer(tmp_path / "dense")
@@ -190,7 +191,8 @@ def test_the_quantize_command_keeps_the_prediction_layer_and_transformers_loop_l
     saved = load_file(tmp_path / "packed/model.safetensors")
     assert all(torch.equal(saved[name], each) for name, each in own.items())
     assert "mtp" in (tmp_path / "packed/config.json").read_text()  # as layers that other engines must leave dense
-    model = load(tmp_path / "packed", options=ExqConfig(fast_decode=False))
+    monkeypatch.setattr(cpu, "find", lambda: None)  # as on a device that has no kernels
+    model = load(tmp_path / "packed")
     expected = model.generate(**inputs_of(model), max_new_tokens=3)
     assert torch.equal(model.generate(**inputs_of(model), max_new_tokens=3, use_mtp=True), expected)
     assert "drafts no tokens" in caplog.text
